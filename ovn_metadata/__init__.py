@@ -1,0 +1,3 @@
+"""Instance metadata for guests on OVN, Open vSwitch and macvtap."""
+
+__version__ = "1.0.0"

@@ -1,0 +1,91 @@
+"""ovn-metadata: the operator's tool.
+
+Each command is a module here, imported only when it is chosen. It has `add_arguments(parser)`
+and `run(args) -> int`; its docstring is its help. `args.config_flags` selects the config files.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import ovn_metadata
+from ovn_metadata.errors import Error
+
+COMMANDS = {
+    "demo": "watch guests fetch their metadata in a sealed cloud",
+    "status": "show the connections, and which networks and guests are served",
+    "explain": "follow one guest's request hop by hop, and name the first that is broken",
+    "check-config": "validate the options, files, programs and connections",
+    "cleanup": "remove all that the agent made",
+    "install": "put the user, unit, sudoers line, rootwrap files and a config in place",
+    "wait": "block until ports can be answered",
+    "northbound": "manage localports and routes, for OVN without Neutron",
+    "serve": "offer the instance files to many hypervisors, as Nova would",
+    "instance": "list, show, validate and import instance files",
+    "device": "attach and detach an instance's tagged devices",
+    "config-drive": "write an instance's metadata as a config-2 drive",
+    "macvtap": "create, hand over and remove macvtap NICs",
+}
+
+
+class _Command(argparse.ArgumentParser):
+    """A command's parser, which imports the command when it is first asked to parse."""
+
+    module: str | None = None
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self.module:
+            self._describe(importlib.import_module(self.module))
+        return super().parse_known_args(args, namespace)
+
+    def _describe(self, command: ModuleType) -> None:
+        self.module, self.description = None, command.__doc__
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
+        command.add_arguments(self)
+        self.set_defaults(run=command.run)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ovn-metadata", description="The operator's tool for ovn-metadata-agent.",
+        epilog="Exit status: 0 fine, 1 what was asked about is not fine, 2 wrong usage or input.")
+    parser.add_argument("--version", action="version", version=ovn_metadata.__version__)
+    for flag, name, what in [
+        ("--config-file", "FILE", "the agent's config file; may be repeated, and later ones win "
+                                  "(default: /etc/ovn-metadata/ovn-metadata-agent.conf)"),
+        ("--config-dir", "DIR", "a directory of *.conf files"),
+    ]:
+        parser.add_argument(flag, dest="config_flags", action="append", default=[], metavar=name,
+                            type=f"{flag}={{}}".format, help=what)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True,
+                                     parser_class=_Command)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary).module = f"{__package__}.{name.replace('-', '_')}"
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit would flush again
+        return 128 + signal.SIGPIPE
+    except (Error, OSError) as error:
+        print(f"ovn-metadata: {error}", file=sys.stderr)
+        return error.exit_status if isinstance(error, Error) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

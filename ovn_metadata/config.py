@@ -1,0 +1,151 @@
+"""The configuration as typed values. `options` builds it from files and flags."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Remote:
+    """How to reach an OVSDB server."""
+
+    addresses: tuple[str, ...]
+    timeout_s: int = 180
+    retry_max_s: int = 180
+    probe_interval_ms: int = 60000
+    private_key: str = ""
+    certificate: str = ""
+    ca_cert: str = ""
+
+    def __str__(self) -> str:
+        return ",".join(self.addresses)
+
+
+@dataclass(frozen=True)
+class Nova:
+    host: str
+    port: int
+    protocol: str
+    insecure: bool
+    ca_cert: str
+    client_cert: str
+    client_key: str
+
+
+@dataclass(frozen=True)
+class RateLimit:
+    ip_versions: tuple[int, ...]
+    base_window_s: int
+    base_requests: int
+    burst_window_s: int
+    burst_requests: int
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """haproxy's, in seconds."""
+
+    connect: int
+    http_request: int
+    http_keep_alive: int
+    client: int
+    server: int
+
+
+@dataclass(frozen=True)
+class Flow:
+    provider_cidr: str
+    provider_base_mac: str
+    bridges: tuple[str, ...]
+    next_hops: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Macvtap:
+    default_link: str
+    default_mode: str
+
+
+@dataclass(frozen=True)
+class State:
+    """The files below `state_path` that are ours alone.
+
+    Only the agent's user can enter `private`. haproxy and the proxy are started inside `shared`,
+    so they reach it whichever user they are, and no other process does.
+    """
+
+    private: Path
+
+    @property
+    def lock(self) -> Path:
+        return self.private / "lock"
+
+    @property
+    def agent_control(self) -> Path:
+        return self.private / "agent-control.sock"
+
+    @property
+    def proxy_control(self) -> Path:
+        return self.private / "proxy-control.sock"
+
+    @property
+    def proxy_launch(self) -> Path:
+        return self.private / "proxy-launch.sock"
+
+    @property
+    def last_networks(self) -> Path:
+        return self.private / "networks.json"
+
+    @property
+    def shared(self) -> Path:
+        return self.private / "shared"
+
+    @property
+    def guest_table(self) -> Path:
+        return self.shared / "guests.jsonl"
+
+    @property
+    def proxy_socket(self) -> Path:
+        return self.shared / "proxy.sock"
+
+    @property
+    def passwords(self) -> Path:
+        return self.shared / "passwords"
+
+    def create(self) -> None:
+        self.private.parent.mkdir(parents=True, exist_ok=True)
+        for path, mode in [(self.private, 0o700), (self.shared, 0o755), (self.passwords, 0o777)]:
+            path.mkdir(mode=0o700, exist_ok=True)
+            path.chmod(mode)
+
+
+@dataclass(frozen=True)
+class Config:
+    state_path: Path
+    external_pids: Path
+    proxy_socket: Path
+    proxy_socket_mode: str
+    proxy_user: str
+    proxy_group: str
+    backlog: int
+    agent_down_time_s: int
+    shared_secret: str = field(repr=False)
+    datapaths: tuple[str, ...]
+    backend: str
+    instance_dir: Path
+    publish_networks: bool
+    metrics_listen: tuple[str, int] | None
+    manage_northbound: bool
+    nova: Nova
+    southbound: Remote
+    northbound: Remote
+    vswitch: Remote
+    rate_limit: RateLimit | None
+    timeouts: Timeouts
+    flow: Flow
+    macvtap: Macvtap
+
+    @property
+    def state(self) -> State:
+        return State(self.state_path / "ovn-metadata")

@@ -1,0 +1,1 @@
+"""Namespaces, links, switches and processes, and the privileged way to them."""

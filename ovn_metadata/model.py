@@ -1,0 +1,94 @@
+"""What is plugged in on this host, as immutable values.
+
+Addresses are text in canonical form: MACs in lower case with colons, IPs as `ipaddress` prints
+them. Sources check that at the edge, so everything below may compare them with `==`.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+METADATA_IPV4 = "169.254.169.254"
+METADATA_IPV6 = "fe80::a9fe:a9fe"
+
+_MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def is_mac(text: str) -> bool:
+    return bool(_MAC.fullmatch(text))
+
+
+def is_uuid(text: str) -> bool:
+    return bool(_UUID.fullmatch(text))
+
+
+def link_local(mac: str) -> str:
+    """Return the IPv6 link-local address that EUI-64 derives from `mac`."""
+    octets = bytes.fromhex(mac.replace(":", ""))
+    interface_id = bytes([octets[0] ^ 2]) + octets[1:3] + b"\xff\xfe" + octets[3:]
+    return str(ipaddress.IPv6Address(b"\xfe\x80" + bytes(6) + interface_id))
+
+
+def network_id(switch_name: str, switch_uuid: str) -> str:
+    """Return the id of a logical switch. Its name is neither unique nor safe in a path."""
+    suffix = switch_name.removeprefix("neutron-")
+    return suffix if suffix != switch_name and is_uuid(suffix) else switch_uuid
+
+
+def namespace_of(network: str) -> str:
+    """Return the name of a network's namespace, which is also its localport's device id."""
+    return f"ovnmeta-{network}"
+
+
+class Address(NamedTuple):
+    ip: str
+    mac: str
+
+
+@dataclass(frozen=True)
+class Port:
+    """A guest's NIC. Any change to it withdraws its identity until the host has followed."""
+
+    name: str
+    instance: str
+    project: str
+    attachment: str = ""  # what it is plugged into; differs after every replug
+    macs: tuple[str, ...] = ()
+    addresses: tuple[Address, ...] = ()  # the link-local ones too
+    disputed: tuple[str, ...] = ()  # IPs or MACs that another port claims too; not in the above
+    refusal: str = ""  # why this port is not to be answered at all
+
+
+@dataclass(frozen=True)
+class Site:
+    """The unit of work: ports that a datapath serves with one set of host resources."""
+
+    id: str
+    ports: tuple[Port, ...]
+
+
+@dataclass(frozen=True)
+class Localport:
+    name: str
+    mac: str
+    cidrs: tuple[str, ...]
+    mtu: int | None
+
+
+@dataclass(frozen=True)
+class Network(Site):
+    """A logical switch with a port bound here."""
+
+    localport: Localport
+
+
+class Caller(NamedTuple):
+    """Whom a backend is to answer."""
+
+    instance: str
+    project: str
+    address: str

@@ -1,0 +1,1 @@
+"""OVSDB connections, and the rows that we write."""

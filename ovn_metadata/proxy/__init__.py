@@ -1,0 +1,1 @@
+"""The unprivileged process that identifies a guest and gets it its answer."""
