@@ -1,0 +1,122 @@
+"""ovn-metadata-agent as a process on a host, and the operator's tool beside it."""
+
+from __future__ import annotations
+
+import configparser
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ovn_metadata.config import State
+from ovn_metadata.sandbox import nova, processes
+from ovn_metadata.sandbox.host import Host
+from ovn_metadata.sandbox.machine import Daemon, wait
+from ovn_metadata.sandbox.processes import Process
+
+Settings = Mapping[str, object]  # by "section.option", or "option" in DEFAULT; None leaves it out
+
+
+class Agent(Daemon):
+    """Not yet started. `stop` and `kill` end the main process alone, as a service manager would.
+
+    Its config holds what the host needs to reach its databases and the stand-in Nova, and then
+    `settings`. To run it as another user, or to run another agent, change `command`.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.config_path = host.directory / "agent.conf"
+        self.state_path = host.directory / "state"
+        self.instance_dir = self.state_path / "instances"
+        self.state = State(self.state_path / "ovn-metadata")
+        self.settings: dict[str, object] = {}
+        super().__init__(host, "agent",
+                         [*_program("ovn-metadata-agent"), "--config-file", self.config_path])
+        host.daemons[self.name] = self
+        for directory in (self.state_path, self.instance_dir):
+            directory.mkdir()
+            directory.chmod(0o755)
+
+    def configure(self, settings: Settings | None = None) -> None:
+        """Add to the settings, and write the config file."""
+        self.settings |= settings or {}
+        config = configparser.RawConfigParser()
+        for key, value in {"state_path": self.state_path, "nova_metadata_port": nova.PORT,
+                           "metadata_proxy_shared_secret": nova.SECRET,
+                           **self.host.settings, **self.settings}.items():
+            section, _, option = key.rpartition(".")
+            if value is not None:
+                config.read_dict({section or "DEFAULT": {option: str(value)}})
+        with self.config_path.open("w") as file:
+            config.write(file)
+
+    def start(self, settings: Settings | None = None) -> None:
+        """Start the process. That a guest is served, only the guest can tell."""
+        self.configure(settings)
+        super().start()
+
+    def tool_argv(self, *arguments: str | Path) -> list[str | Path]:
+        self.configure()
+        return [*_program("ovn-metadata"), "--config-file", self.config_path, *arguments]
+
+    def tool(self, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+        """Run `ovn-metadata` on this host, with this agent's config."""
+        return self.host.attempt(self.tool_argv(*arguments))
+
+    def write_instance(self, instance: Mapping[str, Any]) -> Path:
+        """Add or replace an instance file, atomically."""
+        path = self.instance_dir / f"{instance['id']}.json"
+        draft = self.state_path / "draft"
+        draft.write_text(json.dumps(instance, indent=2))
+        draft.chmod(0o644)
+        return draft.replace(path)
+
+    def processes(self) -> list[Process]:
+        """Return the agent and all that it started, also what an earlier one left running."""
+        everyone = {process.pid: process for process in processes.living()}
+        main = self.pid if self.is_running() else None
+
+        def is_ours(process: Process | None) -> bool:
+            while process and process.pid not in (1, os.getpid()):
+                if process.pid == main or process.parent == 1:  # the orphans' new parent
+                    return True
+                process = everyone.get(process.parent)
+            return False
+
+        return [process for process in everyone.values()
+                if is_ours(process) and self.host.runs(process)]
+
+    def haproxies(self) -> list[Process]:
+        return [process for process in self.processes() if process.name == "haproxy"]
+
+    def proxies(self) -> list[Process]:
+        """Return the proxy; two of them while one replaces another, none while it is dead."""
+        return [process for process in self.processes()
+                if process.name != "haproxy" and "proxy" in _module_of(process)]
+
+    def kill_all(self) -> None:
+        """End the agent and all that it started, as stopping its container would."""
+        def none_left() -> bool:
+            left = self.processes()
+            for process in left:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process.pid, signal.SIGKILL)
+            return not left
+
+        wait(none_left, "the agent's processes to end")
+
+
+def _program(name: str) -> list[str | Path]:
+    """Return an entry point of the installation that we are part of, if it has a bin directory."""
+    beside = Path(sys.executable).with_name(name)
+    return [beside if beside.exists() else name]
+
+
+def _module_of(process: Process) -> str:
+    return process.command.partition(" -m ")[2].partition(" ")[0]

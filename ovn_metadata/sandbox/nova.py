@@ -1,0 +1,147 @@
+"""A stand-in for Nova's metadata API.
+
+It shares no code with the proxy, so that a mistake in parsing or signing cannot cancel itself out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import hmac
+import http.server
+import json
+import socket
+import ssl
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ovn_metadata.sandbox import seal
+from ovn_metadata.sandbox.tls import Identity
+
+SECRET = "sandbox-secret"
+PORT = 8775
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int = 200
+    body: bytes | None = None  # None: the echo
+    content_type: str = "application/json"
+    delay_s: float = 0
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+class Nova:
+    """Checks each request's signature, adds it to `requests`, and answers with that as JSON.
+
+    The keys are instance, project, address, method, path, body, headers (by lower-case name) and
+    connection (a serial number). `answers` holds other answers, by path.
+    """
+
+    def __init__(self, port: int = PORT) -> None:
+        self.port, self.secret = port, SECRET
+        self.requests: list[dict[str, Any]] = []
+        self.answers: dict[str, Answer] = {}
+        self.delay_s = 0.0  # before every answer
+        self._server: _Server | None = None
+        self.start()
+
+    def start(self, identity: Identity | None = None, client_ca: Path | None = None) -> None:
+        """Listen anew: with TLS if given an identity, and only to clients of `client_ca`."""
+        seal.require()
+        self.stop()
+        self._server = _Server(self, _context(identity, client_ca) if identity else None)
+        threading.Thread(target=self._server.accept_all, daemon=True).start()
+
+    def stop(self) -> None:
+        """Stop listening, and hang up on every client."""
+        if self._server:
+            self._server.hang_up()
+            self._server = None
+
+
+def _context(identity: Identity, client_ca: Path | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*identity)
+    if client_ca:
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(client_ca)
+    return context
+
+
+class _Server:
+    def __init__(self, nova: Nova, tls: ssl.SSLContext | None) -> None:
+        self.nova, self._tls = nova, tls
+        self._listener = socket.create_server(("", nova.port), backlog=1024)
+        self._sockets = {self._listener}
+        self.accepted = 0
+
+    def accept_all(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                client, peer = self._listener.accept()
+                if self._tls:
+                    client = self._tls.wrap_socket(client, True, do_handshake_on_connect=False)
+                self._sockets.add(client)
+                self.accepted += 1
+                threading.Thread(target=self._converse, args=[client, (peer[0], self.accepted)],
+                                 daemon=True).start()
+
+    def _converse(self, client: socket.socket, origin: tuple[str, int]) -> None:
+        with client, contextlib.suppress(OSError):
+            _Handler(client, origin, self)  # type: ignore[arg-type]
+        self._sockets.discard(client)
+
+    def hang_up(self) -> None:
+        for open_socket in [self._listener, *self._sockets.copy()]:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(open_socket, socket.SHUT_RDWR)
+        self._listener.close()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    wbufsize = -1
+    server: Any
+
+    def do_GET(self) -> None:
+        nova: Nova = self.server.nova
+        request = self._read()
+        nova.requests.append(request)
+        answer = self._refusal(nova.secret) or nova.answers.get(self.path, Answer())
+        body = json.dumps(request).encode() if answer.body is None else answer.body
+        time.sleep(nova.delay_s + answer.delay_s)
+        self.send_response(answer.status)
+        for name, value in {"Content-Type": answer.content_type, "Content-Length": str(len(body)),
+                            **answer.headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_PATCH = do_OPTIONS = do_GET
+
+    def _read(self) -> dict[str, Any]:
+        headers = {name.lower(): ", ".join(self.headers.get_all(name, [])) for name in self.headers}
+        body = self.rfile.read(int(headers.get("content-length", 0)))
+        return {"instance": headers.get("x-instance-id"), "project": headers.get("x-tenant-id"),
+                "address": headers.get("x-forwarded-for"), "method": self.command,
+                "path": self.requestline.split()[1], "body": body.decode("latin-1"),
+                "headers": headers, "connection": self.client_address[1]}
+
+    def _refusal(self, secret: str) -> Answer | None:
+        instance, project, signature = (
+            self.headers.get(f"X-{name}")
+            for name in ("Instance-ID", "Tenant-ID", "Instance-ID-Signature"))
+        if instance is None or project is None or signature is None:
+            return Answer(400, b"an identity header is missing", "text/plain")
+        if signature != hmac.new(secret.encode(), instance.encode(), hashlib.sha256).hexdigest():
+            return Answer(403, b"the signature is wrong", "text/plain")
+        return None
+
+    def log_message(self, *_: Any) -> None:
+        pass

@@ -1,0 +1,216 @@
+"""Private net, mount and pid namespaces with no uplink. The rest of the sandbox needs them.
+
+`python -m ovn_metadata.sandbox.seal COMMAND...` runs any command inside.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import stat
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from ovn_metadata.errors import Error, InputError
+from ovn_metadata.sandbox import processes
+
+DIRECTORY = Path("/run/sandbox")
+
+_MARK = Path("/run/sealed.json")
+_FS, _MOUNT, _UTS, _IPC, _PID, _NET = 0x200, 0x20000, 0x4000000, 0x8000000, 0x20000000, 0x40000000
+_MS_BIND, _MS_MOVE, _MS_REC, _MS_PRIVATE, _MS_SHARED = 0x1000, 0x2000, 0x4000, 1 << 18, 1 << 20
+_PR_SET_PDEATHSIG = 1
+_SI_KERNEL = 0x80
+_RELAYED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_DEVICES = ["null", "zero", "full", "random", "urandom", "tty", "ptmx", "net/tun", "vhost-net",
+            "kvm", "fuse", "loop-control", "loop[0-9]*"]
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def obstacle() -> str:
+    """Return why this process cannot seal itself, or nothing if it can."""
+    if os.geteuid():
+        return "the sandbox needs root, to create its private namespaces; run this with sudo"
+    child = os.fork()
+    if not child:
+        os._exit(bool(_libc.unshare(_NET | _MOUNT | _PID)))
+    if os.waitpid(child, 0)[1]:
+        return ("the sandbox cannot create its private namespaces: that takes CAP_SYS_ADMIN, "
+                "which a container has only if it is privileged")
+    return ""
+
+
+def is_sealed() -> bool:
+    try:
+        mark = json.loads(_MARK.read_text())
+    except FileNotFoundError:
+        return False
+    now = _namespaces()
+    return now["pid"] == mark["inside"]["pid"] and all(
+        now[kind] != outside for kind, outside in mark["outside"].items())
+
+
+def require() -> None:
+    if not is_sealed():
+        raise Error("refusing to run the sandbox in the machine's own namespaces; "
+                    "call seal.enter() first")
+
+
+def enter() -> None:
+    """Return in a child process inside new namespaces. Call it before starting any thread.
+
+    The calling process stays outside, relays signals, and exits with the child's status. When
+    either of them ends, however it does, the kernel ends all that is inside.
+    """
+    if reason := obstacle():
+        raise InputError(reason)
+    outside = _namespaces()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_RELAYED, signal.SIGCHLD})
+    _check(_libc.unshare(_PID), "create a pid namespace")
+    if init := os.fork():
+        _attend(init)
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _check(_libc.unshare(_NET | _MOUNT | _UTS | _IPC), "create namespaces")
+    _mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
+    _mount("proc", "/proc", "proc")
+    # Programs that we installed come first, and `sudo` or `su` may have left out sbin.
+    os.environ["PATH"] = os.pathsep.join(
+        [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
+    # Such as OVN_NB_DB, which would aim the sandbox's tools at a real deployment's socket.
+    for name in [name for name in os.environ if name.startswith(("OVS_", "OVN_", "OS_"))]:
+        del os.environ[name]
+    _furnish(json.dumps({"outside": outside, "inside": _namespaces()}))
+    if child := os.fork():
+        _attend(child)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextlib.contextmanager
+def scope() -> Iterator[None]:
+    """Give this thread, and those that it starts, an empty network and an empty /run.
+
+    At the end its processes are killed, and its links, mounts and files in /run go with them.
+    """
+    require()
+    older = {process.pid for process in processes.living()}
+    mark, directory = _MARK.read_text(), os.getcwd()
+    with _returning("net"), _returning("mnt", directory):
+        _check(_libc.unshare(_NET | _MOUNT), "create namespaces")
+        _mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
+        _furnish(mark)
+        try:
+            yield
+        finally:
+            while younger := {process.pid for process in processes.living()} - older:
+                for pid in younger:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+                time.sleep(0.005)
+            # The kernel gives each macvtap a node in the machine's /dev, for as long as it exists.
+            for device in Path("/sys/class/net").glob("*/macvtap"):
+                subprocess.run(["ip", "link", "del", device.parent.name], check=False)
+
+
+@contextlib.contextmanager
+def network_namespace(path: str | Path) -> Iterator[None]:
+    """Make the sockets that this thread creates belong to the namespace at `path`."""
+    require()
+    with _returning("net"), open(path) as namespace:
+        _check(_libc.setns(namespace.fileno(), _NET), f"enter {path}")
+        yield
+
+
+@contextlib.contextmanager
+def _returning(kind: str, directory: str = "") -> Iterator[None]:
+    with open(f"/proc/thread-self/ns/{kind}") as home:
+        try:
+            yield
+        finally:
+            if directory:  # only a thread with a working directory of its own may change mounts
+                _check(_libc.unshare(_FS), "leave the other threads")
+            _check(_libc.setns(home.fileno(), 0), f"return to the {kind} namespace")
+            if directory:
+                os.chdir(directory)
+
+
+def _attend(child: int) -> NoReturn:
+    """Relay signals to `child` and reap orphans; then exit as it did."""
+    while True:
+        received = signal.sigwaitinfo({*_RELAYED, signal.SIGCHLD})
+        if received.si_signo != signal.SIGCHLD:
+            # A terminal signals the whole process group itself, except when it hangs up.
+            if received.si_code != _SI_KERNEL or received.si_signo == signal.SIGHUP:
+                os.kill(child, received.si_signo)
+            continue
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == child:
+                status = os.waitstatus_to_exitcode(ended[1])
+                os._exit(status if status >= 0 else 128 - status)
+
+
+def _furnish(mark: str) -> None:
+    """Hide the machine's /run, /sys and /dev behind ones of our own."""
+    _mount("tmpfs", "/run", "tmpfs", options="mode=755")
+    _mount("sysfs", "/sys", "sysfs")
+    for name in ["netns", "openvswitch", "ovn", "lock", "tmp", DIRECTORY.name]:
+        Path("/run", name).mkdir()
+        Path("/run", name).chmod(0o1777 if name in ("lock", "tmp") else 0o755)
+    _mount("/run/netns", "/run/netns", flags=_MS_BIND)
+    _mount("none", "/run/netns", flags=_MS_SHARED)
+    _replace_dev()
+    _MARK.write_text(mark)
+    if uplinks := [name for _, name in socket.if_nameindex()
+                   if Path("/sys/class/net", name, "device").exists()]:
+        raise Error(f"refusing to run: the sandbox has an uplink, {uplinks[0]}")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+def _replace_dev() -> None:
+    new = Path("/run/dev")
+    new.mkdir()
+    _mount("tmpfs", str(new), "tmpfs", options="mode=755")
+    for name, mode in [("net", 0o755), ("pts", 0o755), ("shm", 0o1777)]:
+        (new / name).mkdir()
+        (new / name).chmod(mode)
+    for device in (path for pattern in _DEVICES for path in Path("/dev").glob(pattern)):
+        found, copy = device.stat(), new / device.relative_to("/dev")
+        os.mknod(copy, found.st_mode, found.st_rdev)
+        copy.chmod(stat.S_IMODE(found.st_mode))
+    for name, target in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")]:
+        (new / name).symlink_to(f"/proc/self/fd{target}")
+    _mount("/dev/pts", str(new / "pts"), flags=_MS_BIND)
+    _mount(str(new), "/dev", flags=_MS_MOVE)
+    new.rmdir()
+
+
+def _namespaces() -> dict[str, str]:
+    return {kind: os.readlink(f"/proc/thread-self/ns/{kind}") for kind in ("net", "mnt", "pid")}
+
+
+def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    _check(_libc.mount(source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags),
+                       options.encode()), f"mount {target}")
+
+
+def _check(result: int, action: str) -> None:
+    if result:
+        raise Error(f"the sandbox cannot {action}: {os.strerror(ctypes.get_errno())}")
+
+
+if __name__ == "__main__":
+    try:
+        enter()
+    except Error as error:
+        sys.exit(str(error))
+    os.execvp(sys.argv[1], sys.argv[1:])

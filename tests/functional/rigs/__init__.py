@@ -1,0 +1,54 @@
+"""What a test needs to know of a datapath, so that one suite runs on all of them.
+
+Each module here has `RIGS`, which maps a test id to a function from pytest's request to a `Rig`.
+"""
+
+import abc
+import importlib
+import pkgutil
+
+
+class Rig(abc.ABC):
+    """A host that is ready for one datapath. Its agent answers from the stand-in Nova."""
+
+    datapath: str
+
+    def __init__(self, request):
+        self.host, self.agent, self.nova = map(request.getfixturevalue, ["host", "agent", "nova"])
+        self.agent.configure({"metadata.datapaths": self.datapath})
+
+    @abc.abstractmethod
+    def add_guest(self, number=10, network="a"):
+        """Return a plugged guest of a new instance, at 10.0.0.`number`, that can use IPv6 too.
+
+        Guests with the same `network` are neighbours. Those on different ones may share a number.
+        """
+
+    @abc.abstractmethod
+    def unplug(self, guest):
+        """Take a guest's NIC off the host, as when its instance is shut off."""
+
+    @abc.abstractmethod
+    def plug(self, guest):
+        """Undo `unplug`."""
+
+    @abc.abstractmethod
+    def remove(self, guest):
+        """Delete a plugged guest's instance, so that its address is free."""
+
+    def close(self):  # noqa: B027
+        """End what the rig runs in this process, and make any last check."""
+
+    def serve(self, *numbers, settings=None):
+        """Start the agent, and return neighbours with these numbers once all are served."""
+        self.agent.start(settings)
+        guests = [self.add_guest(number) for number in numbers]
+        for guest in guests:
+            guest.wait_served()
+        return guests
+
+
+def discover():
+    modules = [importlib.import_module(f"{__name__}.{module.name}")
+               for module in pkgutil.iter_modules(__path__)]
+    return {name: make for module in modules for name, make in module.RIGS.items()}
