@@ -39,9 +39,7 @@ class Agent(Daemon):
         super().__init__(host, "agent",
                          [*_program("ovn-metadata-agent"), "--config-file", self.config_path])
         host.daemons[self.name] = self
-        for directory in (self.state_path, self.instance_dir):
-            directory.mkdir()
-            directory.chmod(0o755)
+        self.instance_dir.mkdir(parents=True)
 
     def configure(self, settings: Settings | None = None) -> None:
         """Add to the settings, and write the config file."""
@@ -74,7 +72,6 @@ class Agent(Daemon):
         path = self.instance_dir / f"{instance['id']}.json"
         draft = self.state_path / "draft"
         draft.write_text(json.dumps(instance, indent=2))
-        draft.chmod(0o644)
         return draft.replace(path)
 
     def processes(self) -> list[Process]:

@@ -44,7 +44,6 @@ class Machine:
         self.name, self.prefix, self.netns = name, list(prefix), netns
         self.directory = seal.DIRECTORY / name
         self.directory.mkdir()
-        self.directory.chmod(0o755)
         self.daemons: dict[str, Daemon] = {}
 
     def __repr__(self) -> str:

@@ -84,6 +84,7 @@ def enter() -> None:
     _check(_libc.unshare(_NET | _MOUNT | _UTS | _IPC), "create namespaces")
     _mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
     _mount("proc", "/proc", "proc")
+    os.umask(0o022)  # haproxy and the proxy must get through our directories
     # Programs that we installed come first, and `sudo` or `su` may have left out sbin.
     os.environ["PATH"] = os.pathsep.join(
         [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])

@@ -20,7 +20,6 @@ class Authority:
     def __init__(self, machine: Machine, name: str = "ca") -> None:
         self._machine, self._directory = machine, machine.directory / name
         self._directory.mkdir()
-        self._directory.chmod(0o755)
         self._own = self._create(name, "-addext", "keyUsage=critical,keyCertSign")
         self.certificate = self._own.certificate
 
