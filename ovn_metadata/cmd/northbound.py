@@ -1,0 +1,90 @@
+"""Manage the northbound rows that bring guests' requests to the agent, for OVN without Neutron.
+
+Every logical switch with guest ports gets a metadata localport, and a route to 169.254.169.254
+in its DHCP replies and in its routers. What Neutron manages is left alone, and so is a switch
+with external_ids:ovn-metadata=off. The database is [ovn] ovn_nb_connection.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import logging
+import signal
+import sys
+from typing import Any
+
+from ovn_metadata import config_files
+from ovn_metadata.cmd import output
+from ovn_metadata.config import Remote
+from ovn_metadata.ovn.northbound import plan
+from ovn_metadata.ovn.northbound.apply import Northbound
+from ovn_metadata.ovn.northbound.changes import Plan
+from ovn_metadata.ovn.northbound.watch import Watcher
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True,
+                                    parser_class=argparse.ArgumentParser)
+    for name, planner, summary in [
+        ("sync", plan.sync, "add, update and remove our rows to suit the switches and routers"),
+        ("remove", plan.remove, "take back all that sync wrote; stop every watching copy first"),
+    ]:
+        action = actions.add_parser(
+            name, help=summary, description=f"{summary.capitalize()}.",
+            epilog="Exits 1 if an error is reported; the rest of the work is still done.")
+        action.set_defaults(planner=planner, watch=False)
+        if name == "sync":
+            action.add_argument("--watch", action="store_true",
+                                help="keep running and follow changes; JSON is one object a line")
+        action.add_argument("--dry-run", action="store_true",
+                            help="print what would change, and change nothing")
+        output.add_format(action)
+
+
+def run(args: argparse.Namespace) -> int:
+    remote = config_files.load(args.config_flags).northbound
+    if args.watch:
+        return _watch(args, remote)
+    logging.getLogger().addHandler(logging.NullHandler())  # a failure is raised as well
+    northbound = Northbound(remote)
+    with contextlib.closing(northbound.database):
+        northbound.connect()
+        done = (northbound.preview if args.dry_run else northbound.converge)(args.planner)
+    output.report(args, _as_data(args, done), "\n".join([*_lines(done), _summary(args, done)]))
+    return int(any(problem.level == "error" for problem in done.problems))
+
+
+def _watch(args: argparse.Namespace, remote: Remote) -> int:
+    def report(news: Plan) -> None:
+        as_json = args.format == "json"
+        print(json.dumps(_as_data(args, news)) if as_json else "\n".join(_lines(news)), flush=True)
+
+    logging.basicConfig(level=logging.WARNING, format="ovn-metadata: %(message)s")
+    logging.getLogger("ovn_metadata").setLevel(logging.INFO)
+    # A transaction is all or nothing, so there is never anything to finish.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    Watcher(remote, dry_run=args.dry_run, report=report).run()
+    return 0
+
+
+def _as_data(args: argparse.Namespace, done: Plan) -> dict[str, Any]:
+    return {"dry_run": args.dry_run,
+            "changes": [dataclasses.asdict(change) for change in done.changes],
+            "problems": [dataclasses.asdict(problem) for problem in done.problems]}
+
+
+def _lines(done: Plan) -> list[str]:
+    colours = {"error": "red", "warning": "yellow"}
+    return [*map(str, done.changes),
+            *(f"{output.paint(problem.level, colours[problem.level])}: {problem}"
+              for problem in done.problems)]
+
+
+def _summary(args: argparse.Namespace, done: Plan) -> str:
+    if not done.changes:
+        return "nothing to change"
+    count = f"{len(done.changes)} change{'s' if len(done.changes) > 1 else ''}"
+    return f"dry run: {count} not made" if args.dry_run else f"{count} made"

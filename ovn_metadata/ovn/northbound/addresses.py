@@ -1,0 +1,133 @@
+"""A switch's subnets, the addresses that are spoken for, and the choice of free ones."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import ipaddress
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+
+from ovn_metadata.model import METADATA_IPV4, link_local
+
+Ip = IPv4Address | IPv6Address
+Subnet = IPv4Network | IPv6Network
+
+# Each pass reads every port again, and parsing is most of its cost.
+_CACHED_TEXTS = 1 << 16
+_MAC = re.compile(r"(?<![\w:])[0-9a-f]{1,2}(?::[0-9a-f]{1,2}){5}(?![\w:])")
+
+
+@functools.lru_cache(_CACHED_TEXTS)
+def ips_in(text: str) -> tuple[Ip, ...]:
+    """Return the IP addresses in a column's value, whatever separates them."""
+    found = []
+    for word in re.findall(r"[0-9A-Fa-f:.]{3,}", text):
+        # The second form is a load balancer's ADDRESS:PORT.
+        ip = _ip(word) or ("." in word and _ip(word.partition(":")[0]))
+        if ip:
+            found.append(ip)
+    return tuple(found)
+
+
+def macs_in(text: str) -> list[str]:
+    return [":".join(octet.zfill(2) for octet in mac.split(":"))
+            for mac in _MAC.findall(text.lower())]
+
+
+def _ip(text: str) -> Ip | None:
+    try:
+        return ipaddress.ip_address(text)
+    except ValueError:
+        return None
+
+
+@functools.lru_cache(_CACHED_TEXTS)
+def subnet_of(text: str) -> Subnet | None:
+    try:
+        return ipaddress.ip_network(text.strip(), strict=False)
+    except ValueError:
+        return None
+
+
+def usable(subnets: Iterable[Subnet | None]) -> list[Subnet]:
+    """Return those in which a port can have an address, the narrowest of each family first."""
+    return sorted(
+        {subnet for subnet in subnets
+         if subnet and 0 < subnet.prefixlen < subnet.max_prefixlen and not subnet.is_multicast
+         and not (subnet.version == 6 and subnet.is_link_local)},
+        key=lambda subnet: (subnet.version, -subnet.prefixlen, int(subnet[0])))
+
+
+def excluded_ranges(text: str) -> tuple[list[tuple[Ip, Ip]], list[str]]:
+    """Return the ranges in an `exclude_ips` value, and the words that are none."""
+    ranges, unreadable = [], []
+    for word in re.findall(r"[^,\s]+", re.sub(r"\s*\.\.\s*", "..", text)):
+        ends = [_ip(end) for end in word.split("..")]
+        if len(ends) == 2 and ends[0] and ends[1] and ends[0].version == ends[1].version:
+            ranges.append((min(ends[0], ends[1], key=int), max(ends[0], ends[1], key=int)))
+        elif block := subnet_of(word):
+            ranges.append((block[0], block[-1]))
+        else:
+            unreadable.append(word)
+    return ranges, unreadable
+
+
+@dataclass(frozen=True)
+class Taken:
+    ips: frozenset[Ip]
+    ranges: Sequence[tuple[Ip, Ip]]
+
+    def start_of(self, ip: Ip) -> int | None:
+        """Return the lowest address of a taken stretch that holds `ip`, or None if it is free."""
+        for first, last in self.ranges:
+            if first.version == ip.version and int(first) <= int(ip) <= int(last):
+                return int(first)
+        return int(ip) if ip in self.ips else None
+
+
+def choose_mac(seed: str, current: Sequence[str], taken: set[str]) -> str:
+    """Return the current MAC if it will do, or one that every copy derives alike from `seed`."""
+    derived = ("02:" + hashlib.sha256(f"{seed}/{attempt}".encode()).digest()[:5].hex(":")
+               for attempt in itertools.count())
+    return next(mac for mac in itertools.chain(current, derived)
+                if mac not in taken and not int(mac[:2], 16) & 1)
+
+
+def choose_ips(subnets: Sequence[Subnet], current: Sequence[Ip], taken: Taken,
+               mac: str) -> dict[Subnet, Ip]:
+    """Return an address for each subnet that has room. Nested subnets share one."""
+    edges = {ip for subnet in subnets for ip in _edges(subnet)}
+    taken = Taken(taken.ips | edges | {IPv4Address(METADATA_IPV4)}, taken.ranges)
+    chosen: dict[Subnet, Ip] = {}
+    for subnet in subnets:
+        # Leases name the current address, so it stays for as long as it can.
+        wishes = [*chosen.values(), *current, *_autoconfigured(subnet, mac)]
+        ip = next((ip for ip in wishes if ip in subnet and taken.start_of(ip) is None),
+                  None) or _highest_free(subnet, taken)
+        if ip:
+            chosen[subnet] = ip
+    return chosen
+
+
+def _edges(subnet: Subnet) -> tuple[Ip, ...]:
+    return (subnet[0], subnet[-1]) if subnet.num_addresses > 2 else ()
+
+
+def _autoconfigured(subnet: Subnet, mac: str) -> Iterator[Ip]:
+    if subnet.version == 6 and subnet.prefixlen <= 64:
+        yield subnet[int(IPv6Address(link_local(mac))) % (1 << 64)]
+
+
+def _highest_free(subnet: Subnet, taken: Taken) -> Ip | None:
+    # People and ovn-northd both count upwards, so the top is least likely to be wanted later.
+    base, offset = int(subnet[0]), subnet.num_addresses - 1
+    while offset >= 0:
+        start = taken.start_of(subnet[offset])
+        if start is None:
+            return subnet[offset]
+        offset = start - base - 1
+    return None

@@ -1,0 +1,103 @@
+"""The northbound as frozen values: only the columns that a plan depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# Every row that we create has this key in its external_ids. The value is the version of what
+# we write; a row that a later version marked is not ours to change.
+MARK = "ovn-metadata:managed"
+VERSION = "1"
+
+Map = Mapping[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    uuid: str
+    name: str = ""
+    external_ids: Map = field(default_factory=dict)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.external_ids.get(MARK) == VERSION
+
+    @property
+    def has_neutron_keys(self) -> bool:
+        return not self.is_ours and any(key.startswith("neutron:") for key in self.external_ids)
+
+    @property
+    def label(self) -> str:
+        """What to call the row in a message."""
+        return (self.name if self.name.isprintable() else repr(self.name)) or self.uuid
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwitchPort(Row):
+    type: str = ""
+    addresses: tuple[str, ...] = ()
+    dynamic_addresses: str = ""
+    port_security: tuple[str, ...] = ()
+    options: Map = field(default_factory=dict)
+    dhcp: tuple[str, ...] = ()  # the UUIDs of its DHCPv4 and DHCPv6 options
+
+    @property
+    def is_guest(self) -> bool:
+        return self.type in ("", "external")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Switch(Row):
+    other_config: Map = field(default_factory=dict)
+    ports: tuple[SwitchPort, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DhcpOptions(Row):
+    cidr: str = ""
+    options: Map = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterPort(Row):
+    mac: str = ""
+    networks: tuple[str, ...] = ()
+    options: Map = field(default_factory=dict)
+    enabled: bool = True
+    is_gateway: bool = False  # a distributed gateway port, which lives on one chassis
+
+
+@dataclass(frozen=True, kw_only=True)
+class StaticRoute(Row):
+    ip_prefix: str
+    nexthop: str
+    route_table: str = ""
+    by_source: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy(Row):
+    priority: int
+    match: str
+    action: str
+    nexthops: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router(Row):
+    options: Map = field(default_factory=dict)
+    ports: tuple[RouterPort, ...] = ()
+    routes: tuple[StaticRoute, ...] = ()
+    policies: tuple[Policy, ...] = ()
+    nat_addresses: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    switches: tuple[Switch, ...] = ()
+    routers: tuple[Router, ...] = ()
+    dhcp: Mapping[str, DhcpOptions] = field(default_factory=dict)
+    vips: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by switch or router UUID
+    has_route_tables: bool = True  # since OVN 21.12
+    has_nexthops: bool = True  # since OVN 21.03
