@@ -2,7 +2,7 @@
 """Give this guest's NICs and disks their role tags in udev.
 
 Reads `devices` from the instance's metadata, finds each device in sysfs, and writes udev rules
-that set a tag, the property OVN_METADATA_TAGS and, for a disk, a link in /dev/disk/by-tag/.
+that set a tag, OVN_METADATA_TAG* properties and, for a disk, a link in /dev/disk/by-tag/.
 Each run replaces the last. With no source named, it asks the metadata service, and falls back
 on a config drive.
 """
@@ -32,7 +32,8 @@ import urllib.parse
 from typing import Any, BinaryIO, Callable, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 PROGRAM = "ovn-metadata-tag-devices"
-PROPERTY = "OVN_METADATA_TAGS"
+LIST_PROPERTY = "OVN_METADATA_TAGS"
+TAG_PROPERTY_PREFIX = "OVN_METADATA_TAG_"
 RULES_DIR = "/run/udev/rules.d"
 RULES_NAME = "70-ovn-metadata-tags.rules"
 DOCUMENT = "openstack/latest/meta_data.json"
@@ -40,8 +41,8 @@ DRIVE_LINKS = ("/dev/disk/by-label/config-2", "/dev/disk/by-label/CONFIG-2")
 
 MAX_DOCUMENT_BYTES = 16 << 20
 MAX_DEVICES = 4096
-# A name becomes a file name, and udev cuts a property at 512 bytes.
-MAX_NAME_LENGTH = 128
+MAX_NAME_LENGTH = 128  # a name becomes part of a file name
+MAX_PROPERTY_LENGTH = 500  # udev refuses 512 bytes
 REQUEST_TIMEOUT_S = 10.0
 FOLLOW_INTERVAL_S = 3.0
 # virtio-blk, IDE and NVMe keep 20 characters of a serial; QEMU's SCSI disks keep 36.
@@ -511,8 +512,11 @@ def selector(device: Device, partitions: bool = False) -> str:
 
 
 def tag_rules(device: Device, names: List[str]) -> Iterator[str]:
+    if names:
+        listed = (" ".join(names) + " ")[:MAX_PROPERTY_LENGTH + 1].rpartition(" ")[0]
+        yield f'{selector(device)}, ENV{{{LIST_PROPERTY}}}="{listed}"'
     for name in names:
-        yield f'{selector(device)}, TAG+="{name}", ENV{{{PROPERTY}}}+="{name}"'
+        yield f'{selector(device)}, TAG+="{name}", ENV{{{TAG_PROPERTY_PREFIX}{name}}}="1"'
         if device.type == "disk":
             yield f'{selector(device)}, SYMLINK+="disk/by-tag/{name}"'
             yield f'{selector(device, partitions=True)}, SYMLINK+="disk/by-tag/{name}-part%n"'
@@ -522,9 +526,13 @@ def tag_rules(device: Device, names: List[str]) -> Iterator[str]:
             yield f'{selector(device, partitions)}, OPTIONS+="link_priority=10"'
 
 
+def applied_names(known: Dict[str, str]) -> Set[str]:
+    return {key[len(TAG_PROPERTY_PREFIX):] for key in known if key.startswith(TAG_PROPERTY_PREFIX)}
+
+
 def untag_rules(device: Device, names: List[str], known: Dict[str, str]) -> Iterator[str]:
     """Since systemd 247 a tag sticks until all are cleared, so clear them and restore the rest."""
-    ours = set(known.get(PROPERTY, "").split())
+    ours = applied_names(known)
     if ours - set(names):
         others = [tag for tag in known.get("TAGS", "").split(":") if tag and tag not in ours]
         first, *rest = [pattern(tag) for tag in others] or ["ovn-metadata"]
@@ -588,7 +596,7 @@ def apply(args: argparse.Namespace, devices: List[Device], matches: List[Match],
     os.chmod(path + ".new", 0o644)
     os.replace(path + ".new", path)
     changed = [device for device in devices
-               if database.get(device.devpath, {}).get(PROPERTY, "").split() != names[device]]
+               if applied_names(database.get(device.devpath, {})) != set(names[device])]
     if is_this_machine and changed:
         if os.path.exists("/run/udev/control"):
             announce(changed)

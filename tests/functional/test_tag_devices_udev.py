@@ -156,6 +156,17 @@ def test_any_tag_text_stays_a_name(guest, sysfs):
     assert "RUN+=" not in (RULES / tag_devices.RULES_NAME).read_text()
 
 
+def test_more_tags_than_a_property_holds_are_all_set_and_all_dropped(guest, udevd):
+    tags = [f"{index:02}" * 30 for index in range(20)]
+    tag(guest, nic("pci", "", mac=FRONT, tags=tags))
+    found = properties(guest, "/sys/class/net/eth0")
+    assert found["OVN_METADATA_TAGS"].split() == tags[:8]
+    assert found[f"OVN_METADATA_TAG_{tags[-1]}"] == "1"
+    assert tagged(guest, tags[-1]) == ["eth0"]
+    tag(guest)
+    assert tagged(guest, tags[-1]) == []
+
+
 def test_the_hotplug_rule_starts_the_service_for_hardware_alone(guest, sysfs):
     shutil.copy(ETC / "90-ovn-metadata-hotplug.rules", RULES)
     sysfs.virtio_disk(6, "vda")
