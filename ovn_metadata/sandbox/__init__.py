@@ -22,4 +22,5 @@ guest       a namespace with a NIC and an HTTP client
 nova        a stand-in for Nova's metadata API
 tls         a throwaway certificate authority
 agent       ovn-metadata-agent as a process, and `ovn-metadata` beside it
+demo        the story of `ovn-metadata demo`, and a scenery for each datapath
 """

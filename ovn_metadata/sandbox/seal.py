@@ -23,6 +23,7 @@ from ovn_metadata.errors import Error, InputError
 from ovn_metadata.sandbox import processes
 
 DIRECTORY = Path("/run/sandbox")
+SYSTEM_PATH = ("/usr/local/sbin", "/usr/sbin", "/sbin")  # which `su` leaves out of PATH
 
 _MARK = Path("/run/sealed.json")
 _FS, _MOUNT, _UTS, _IPC, _PID, _NET = 0x200, 0x20000, 0x4000000, 0x8000000, 0x20000000, 0x40000000
@@ -85,9 +86,8 @@ def enter() -> None:
     _mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
     _mount("proc", "/proc", "proc")
     os.umask(0o022)  # haproxy and the proxy must get through our directories
-    # Programs that we installed come first, and `sudo` or `su` may have left out sbin.
     os.environ["PATH"] = os.pathsep.join(
-        [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
+        [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath), *SYSTEM_PATH])
     # Such as OVN_NB_DB, which would aim the sandbox's tools at a real deployment's socket.
     for name in [name for name in os.environ if name.startswith(("OVS_", "OVN_", "OS_"))]:
         del os.environ[name]

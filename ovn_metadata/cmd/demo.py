@@ -1,0 +1,84 @@
+"""Build a small cloud in private namespaces, and watch two guests fetch their metadata.
+
+The guests belong to different tenants and have the same address. Every answer is checked, and the
+exit status is 1 if one is wrong. It needs root, touches nothing of this machine's network, and
+leaves nothing behind.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import sys
+import time
+
+from ovn_metadata.cmd import output
+from ovn_metadata.errors import Error, InputError
+from ovn_metadata.options import DATAPATHS
+from ovn_metadata.sandbox import seal
+from ovn_metadata.sandbox.agent import Agent
+from ovn_metadata.sandbox.demo import sceneries, shell
+from ovn_metadata.sandbox.demo.narrator import Narrator
+from ovn_metadata.sandbox.demo.story import Story
+from ovn_metadata.sandbox.host import Host
+
+_PROGRAMS = {"ip": "iproute2", "ethtool": "ethtool", "haproxy": "haproxy"}
+_LOG_LINES_SHOWN = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--datapath", choices=DATAPATHS, default="namespace",
+                        help="how requests reach the agent (default: namespace)")
+    parser.add_argument("--shell", action="store_true",
+                        help="afterwards, stay in a shell inside the cloud")
+
+
+def run(args: argparse.Namespace) -> int:
+    scenery_class = sceneries.load(args.datapath)
+    _check_needs({**_PROGRAMS, **scenery_class.programs})
+    started = time.monotonic()
+    seal.enter()
+    with seal.scope():
+        print(output.paint(f"ovn-metadata-agent on the {args.datapath} datapath", "bold"))
+        print("All of this runs in private namespaces, and is gone when the demo ends.")
+        agent = Agent(Host())
+        narrator = Narrator(agent, output.paint)
+        scenery = scenery_class(agent, narrator)
+        story = Story(scenery, agent, narrator)
+        try:
+            story.tell()
+        except Error:
+            _show_log(agent)
+            raise
+        _conclude(narrator, time.monotonic() - started)
+        if narrator.failures:
+            _show_log(agent)
+        if args.shell:
+            shell.stay(agent, story.guests, narrator, scenery.suggestions)
+    return int(bool(narrator.failures))
+
+
+def _check_needs(packages: dict[str, str]) -> None:
+    """Name all that is lacking at once. `packages` has the Debian package of each program."""
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), *seal.SYSTEM_PATH])
+    missing = [program for program in packages if not shutil.which(program, path=path)]
+    needs = [seal.obstacle()]
+    if missing:
+        needs.append(f"not found: {', '.join(missing)}; on Debian and Ubuntu, install "
+                     f"{' '.join(sorted({packages[program] for program in missing}))}")
+    if any(needs):
+        raise InputError("; ".join(filter(None, needs)))
+
+
+def _conclude(narrator: Narrator, elapsed_s: float) -> None:
+    if narrator.failures:
+        verdict = output.paint(f"{narrator.failures} of {narrator.checks} checks failed", "red")
+    else:
+        verdict = output.paint(f"All {narrator.checks} checks passed", "green")
+    print(f"\n{verdict}, in {elapsed_s:.1f} s.", flush=True)
+
+
+def _show_log(agent: Agent) -> None:
+    if lines := agent.log().splitlines()[-_LOG_LINES_SHOWN:]:
+        print("\nThe end of the agent's log:", *lines, sep="\n", file=sys.stderr)

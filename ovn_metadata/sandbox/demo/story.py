@@ -1,0 +1,118 @@
+"""What the demo shows on every datapath: two guests with one address, each told its own data."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from ovn_metadata.model import METADATA_IPV4
+from ovn_metadata.sandbox.agent import Agent
+from ovn_metadata.sandbox.demo.narrator import Narrator
+from ovn_metadata.sandbox.demo.sceneries import Scenery
+from ovn_metadata.sandbox.guest import META_DATA, Guest, Reply
+from ovn_metadata.sandbox.ports import Port
+
+USER_DATA = "/openstack/latest/user_data"
+ADDRESS = "10.0.0.10/24"
+DISK = {"type": "disk", "bus": "scsi", "address": "1:0:2:0", "serial": "vol-0042"}
+TAG = "database"
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    key: str
+    user_data: str
+    port: Port
+
+
+def _tenant(name: str, digit: int, package: str) -> Tenant:
+    port = Port([ADDRESS], name=f"{name}-eth0", mac=f"fa:16:3e:00:00:0{digit}",
+                instance="xxxxxxxx-xxxx-4xxx-8xxx-xxxxxxxxxxxx".replace("x", str(digit)))
+    return Tenant(name, f"ssh-ed25519 AAAAC3NzaC1lZDI1NTE5 ops@{name}.example",
+                  f"#cloud-config\npackages: [{package}]\n", port)
+
+
+class Story:
+    def __init__(self, scenery: Scenery, agent: Agent, narrator: Narrator) -> None:
+        self._scenery, self._agent, self._narrator = scenery, agent, narrator
+        self._tenants = [_tenant("red", 1, "nginx"), _tenant("blue", 2, "postgresql")]
+        self.guests: dict[str, Guest] = {}
+
+    def tell(self) -> None:
+        red, blue = self._tenants
+        self._scenery.build({tenant.name: tenant.port for tenant in self._tenants})
+        self._describe_instances()
+        self._start_agent()
+        self.guests = self._scenery.boot()
+        self._narrator.step("Each guest fetches its own name, key and user data",
+                            "Both ask the same address, from the same address.")
+        for tenant in self._tenants:
+            self._fetch(tenant)
+        self._forge(red, blue)
+        self._tag(blue, red)
+
+    def _describe_instances(self) -> None:
+        self._narrator.step("An instance file describes each guest",
+                            "The built-in store answers from these, so no Nova is needed.")
+        for tenant in self._tenants:
+            path = self._agent.instance_dir / f"{tenant.name}.yaml"
+            nic = {"mac": tenant.port.mac, **self._scenery.nic(tenant.port)}
+            path.write_text(textwrap.dedent(f"""\
+                id: {tenant.port.instance}
+                name: {tenant.name}
+                public_keys: {{ops: {tenant.key}}}
+                user_data: {json.dumps(tenant.user_data)}
+                nics:
+                  - """) + "    ".join(f"{key}: {value}\n" for key, value in nic.items()))
+        self._narrator.run(f"cat {self._agent.instance_dir / self._tenants[0].name}.yaml")
+
+    def _start_agent(self) -> None:
+        settings = {"metadata.backend": "local", **self._scenery.settings}
+        self._narrator.step("The agent starts")
+        self._narrator.action("$", f"ovn-metadata-agent --config-file {self._agent.config_path} &")
+        for key, value in sorted(settings.items()):
+            self._narrator.quote("[{}] {} = {}".format(*key.split("."), value))
+        self._agent.start(settings)
+
+    def _get(self, tenant: Tenant, path: str, headers: dict[str, str] | None = None) -> Reply:
+        self._narrator.action(f"{tenant.name}>", f"GET http://{METADATA_IPV4}{path}")
+        for name, value in (headers or {}).items():
+            self._narrator.quote(f"{name}: {value}")
+        reply = self.guests[tenant.name].get(path, headers=headers, timeout_s=10)
+        if reply.status != 200:
+            self._narrator.check("status", reply.status or reply.body, 200)
+        return reply
+
+    def _fetch(self, tenant: Tenant) -> None:
+        seen = self._get(tenant, META_DATA).seen
+        self._narrator.check("name", seen.get("name"), tenant.name)
+        self._narrator.check("key", seen.get("public_keys", {}).get("ops"), tenant.key)
+        user_data = self._get(tenant, USER_DATA).body.decode(errors="replace")
+        self._narrator.check("user data", user_data, tenant.user_data)
+
+    def _forge(self, forger: Tenant, victim: Tenant) -> None:
+        self._narrator.step("A forged identity changes nothing",
+                            f"{forger.name} claims to be {victim.name}, but identity comes from "
+                            "where a guest is plugged in, never from what it says.")
+        headers = {"X-Instance-ID": victim.port.instance}
+        if victim.port.network:
+            headers["X-OVN-Network-ID"] = victim.port.network.id
+        seen = self._get(forger, META_DATA, headers).seen
+        self._narrator.check("name", seen.get("name"), forger.name)
+
+    def _tag(self, owner: Tenant, other: Tenant) -> None:
+        self._narrator.step("The operator tags a disk, and its guest sees that at once")
+        flags = [word for key in ("serial", "bus", "address") for word in (f"--{key}", DISK[key])]
+        self._narrator.tool("device", "attach", owner.name, "disk", *flags, "--tag", TAG)
+        for tenant, expected in [(owner, f"{TAG}: {_describe(DISK)}"), (other, "none")]:
+            devices = self._get(tenant, META_DATA).seen.get("devices", [])
+            tags = [f"{tag}: {_describe(device)}"
+                    for device in devices for tag in device.get("tags", [])]
+            self._narrator.check("tags", ", ".join(tags) or "none", expected)
+
+
+def _describe(device: dict[str, Any]) -> str:
+    return f"{device['type']} {device.get('serial')} at {device['bus']} {device['address']}"
