@@ -7,7 +7,7 @@ import itertools
 import json
 import socket
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -130,15 +130,24 @@ class Guest(Machine):
 
     def wait_served(self, within_s: float = TIMEOUT_S, **options: Any) -> Reply:
         """Ask, with the options of `get`, until the answer is this guest's own."""
+        return self._ask_until(lambda reply: reply.instance == self.instance, "be served",
+                               within_s, options)
+
+    def wait_status(self, status: int, within_s: float = TIMEOUT_S, **options: Any) -> Reply:
+        return self._ask_until(lambda reply: reply.status == status, f"get a {status}",
+                               within_s, options)
+
+    def _ask_until(self, is_wanted: Callable[[Reply], bool], what: str, within_s: float,
+                   options: dict[str, Any]) -> Reply:
         last = Reply(0)
 
-        def is_served() -> bool:
+        def ask() -> bool:
             nonlocal last
             last = self.probe(**options)
-            return last.instance == self.instance
+            return is_wanted(last)
 
         try:
-            wait(is_served, f"{self.name} to be served", within_s)
+            wait(ask, f"{self.name} to {what}", within_s)
         except SandboxError as error:
             raise SandboxError(f"{error}; last reply: {last.status} {last.body[:300]!r}") from None
         return last

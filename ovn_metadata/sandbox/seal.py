@@ -105,8 +105,8 @@ def scope() -> Iterator[None]:
     """
     require()
     older = {process.pid for process in processes.living()}
-    mark, directory = _MARK.read_text(), os.getcwd()
-    with _returning("net"), _returning("mnt", directory):
+    mark = _MARK.read_text()
+    with _returning("net"), _returning_to_mounts():
         _check(_libc.unshare(_NET | _MOUNT), "create namespaces")
         _mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
         _furnish(mark)
@@ -133,16 +133,29 @@ def network_namespace(path: str | Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _returning(kind: str, directory: str = "") -> Iterator[None]:
+def _returning(kind: str) -> Iterator[None]:
     with open(f"/proc/thread-self/ns/{kind}") as home:
         try:
             yield
         finally:
-            if directory:  # only a thread with a working directory of its own may change mounts
-                _check(_libc.unshare(_FS), "leave the other threads")
             _check(_libc.setns(home.fileno(), 0), f"return to the {kind} namespace")
-            if directory:
-                os.chdir(directory)
+
+
+@contextlib.contextmanager
+def _returning_to_mounts() -> Iterator[None]:
+    """Going back resets the root and working directories, and so would leave a chroot."""
+    root, directory = os.open("/", os.O_PATH), os.getcwd()
+    try:
+        with _returning("mnt"):
+            try:
+                yield
+            finally:  # only a thread that shares those with no other may go back
+                _check(_libc.unshare(_FS), "leave the other threads")
+    finally:
+        os.fchdir(root)
+        os.close(root)
+        os.chroot(".")
+        os.chdir(directory)
 
 
 def _attend(child: int) -> NoReturn:
