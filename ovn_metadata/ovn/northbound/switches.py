@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import collections
-import itertools
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ovn_metadata import model
-from ovn_metadata.ovn.northbound import addresses
+from ovn_metadata.ovn.northbound import addresses, classless_routes
 from ovn_metadata.ovn.northbound.addresses import Subnet, Taken
 from ovn_metadata.ovn.northbound.changes import Plan, Subject
+from ovn_metadata.ovn.northbound.classless_routes import METADATA, OPTION
 from ovn_metadata.ovn.northbound.rows import (
     DhcpOptions,
     Router,
@@ -113,8 +114,7 @@ class Surroundings:
             plan.warn(Subject.of("switch", self.switch),
                       f"other_config:exclude_ips: {unreadable[0]!r} is neither an address nor "
                       "FIRST..LAST, and excludes nothing")
-        claims = itertools.chain(self._port_claims(), self._router_claims(), self.vips, (
-            dhcp.options.get(option, "") for dhcp in self.dhcp for option in _DHCP_HOSTS))
+        claims = [*self._port_claims(), *self._router_claims(), *self._dhcp_claims(), *self.vips]
         return Taken(frozenset(ip for claim in claims for ip in addresses.ips_in(claim)), ranges)
 
     def taken_macs(self) -> set[str]:
@@ -138,9 +138,18 @@ class Surroundings:
     def _router_claims(self) -> Iterator[str]:
         for router, port in self.attachments:
             yield from (*port.networks, *router.nat_addresses)
-            yield from (route.nexthop for route in router.routes if not route.is_ours)
-            yield from (hop for policy in router.policies if not policy.is_ours
-                        for hop in policy.nexthops)
+            # A next hop for the metadata address may well be the localport, whoever wrote it.
+            yield from (route.nexthop for route in router.routes
+                        if addresses.subnet_of(route.ip_prefix) != METADATA)
+            yield from (hop for policy in router.policies for hop in policy.nexthops
+                        if model.METADATA_IPV4 not in policy.match)
+
+    def _dhcp_claims(self) -> Iterator[str]:
+        for dhcp in self.dhcp:
+            yield from (dhcp.options.get(option, "") for option in _DHCP_HOSTS)
+            with contextlib.suppress(ValueError):  # reported where the route is written
+                routes = classless_routes.parse(dhcp.options.get(OPTION, ""))
+                yield from (str(route.via) for route in routes if route.destination != METADATA)
 
 
 def surroundings(snapshot: Snapshot, switches: Iterator[Switch]) -> Iterator[Surroundings]:

@@ -55,7 +55,8 @@ class Operator:
     def ctl(self, commands):
         """Run ovn-nbctl commands, one a line, as one transaction."""
         lines = [shlex.split(line) for line in commands.strip().splitlines()]
-        return self.host.run(["ovn-nbctl", *(word for line in lines for word in ["--", *line])])
+        return self.host.run(["ovn-nbctl", f"--db={self.database.address}", "--no-leader-only",
+                              *(word for line in lines for word in ["--", *line])])
 
     def switch(self, name, subnet="", guest=""):
         """Add a switch with one guest port, which is named after it."""

@@ -52,6 +52,7 @@ def test_it_moves_away_from_every_address_that_somebody_claims(nb):
         "lr-route-add r 0.0.0.0/0 {}",
         "lb-add lb {}:80 10.0.0.5:80\nls-lb-add sw lb",
         f"set DHCP_Options {dhcp} options:router={{}}",
+        f"set DHCP_Options {dhcp} 'options:classless_static_route=\"{{{{10.5.0.0/16,{{}}}}}}\"'",
     ]
     nb.sync()
     for count, claim in enumerate(claims):
@@ -59,10 +60,19 @@ def test_it_moves_away_from_every_address_that_somebody_claims(nb):
         nb.ctl(claim.format(*nb.ips("sw")))
         assert nb.sync() == []
     (last,) = nb.ips("sw")
-    assert last == "10.0.0.244"
+    assert last == "10.0.0.243"
     assert nb.option(dhcp).startswith(f"{{{MD}/32,{last},")
     assert nb.policies()[f'inport == "r-sw" && ip4.dst == {MD}'] == last
     assert (f"{MD}/32", last, "") in nb.routes()
+
+
+def test_it_stays_when_the_operator_routes_the_metadata_address_to_it(nb):
+    nb.switch("sw")
+    nb.attach("sw", "10.0.0.1/24")
+    nb.sync()
+    nb.ctl(f"lr-policy-add r 10 'ip4.dst == {MD}' reroute 10.0.0.254")
+    nb.sync()
+    assert nb.ips("sw") == ["10.0.0.254"]
 
 
 def test_it_keeps_a_free_address_that_the_operator_gave_it_and_mends_the_rest(nb):

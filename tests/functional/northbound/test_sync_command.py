@@ -1,3 +1,4 @@
+import contextlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -5,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from ovn_metadata.config import Remote
 from ovn_metadata.ovn.northbound import plan
+from ovn_metadata.ovn.northbound.apply import SCHEMA
 from ovn_metadata.ovn.northbound.watch import Watcher
+from ovn_metadata.sandbox.database import Database
 from ovn_metadata.sandbox.machine import wait
 from tests.functional.northbound.operator import MD, Operator
 
@@ -164,3 +168,28 @@ def test_a_schema_without_route_tables_nexthops_and_balancer_groups_will_do(host
     assert nb.sync() == []
     assert nb.routes() == [(f"{MD}/32", "10.0.0.254", "")]
     assert sorted(nb.policies().values()) == ["10.0.0.254", "drop"]
+
+
+def test_watchers_on_each_member_of_a_cluster_make_each_thing_once(host):
+    members = [Database(host, f"nb{n}", SCHEMA, Path(f"/run/ovn/nb{n}.sock")) for n in range(3)]
+    raft = [f"unix:/run/ovn/raft{n}" for n in range(3)]
+    host.run(["ovsdb-tool", "create-cluster", members[0].file, members[0].schema, raft[0]])
+    for member, address in zip(members[1:], raft[1:], strict=True):
+        host.run(["ovsdb-tool", "join-cluster", member.file, SCHEMA, address, raft[0]])
+    for member in members:
+        member.start()
+        host.run(["ovsdb-client", "wait", member.address, SCHEMA, "connected"])
+    nb = Operator(host, members[0])
+    watchers = [Watcher(Remote((member.address,))) for member in members]
+    with contextlib.ExitStack() as stack:
+        for watcher in watchers:
+            watcher.start()
+            stack.callback(watcher.stop)
+        wait(lambda: all(watcher.status()["connected"] for watcher in watchers), "connections")
+        for number in range(8):
+            nb.switch(f"sw{number}")
+            nb.attach(f"sw{number}", f"10.{number}.0.1/24")
+        wait(lambda: len(nb.policies()) == 9, "the policies")
+        wait(lambda: not any(watcher.status()["problems"] for watcher in watchers), "calm")
+    assert (len(nb.localports()), len(nb.routes())) == (8, 1)
+    assert len(nb.database.rows("Logical_Router_Policy")) == 9

@@ -1,0 +1,99 @@
+"""The boot gate, with the test in the agent's place as publisher."""
+
+import json
+
+import pytest
+
+from ovn_metadata.config import Remote
+from ovn_metadata.ovn import boot_gate
+from ovn_metadata.sandbox.cloud import PUBLISHED_KEY
+from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.sandbox.ports import Port
+
+
+def publish(cloud, chassis, *networks):
+    listed = json.dumps(",".join(network.id for network in networks))
+    cloud.sbctl("set", "Chassis", chassis, f"external_ids:{PUBLISHED_KEY}={listed}")
+
+
+def missing(cloud, port):
+    cloud.settle()
+    (found,) = boot_gate.wait(Remote((cloud.sb.address,)), [port], 0)
+    return found.missing
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    monkeypatch.setattr(boot_gate, "FIRST_LOOK_S", 20)
+
+
+def test_it_names_each_thing_that_is_missing_in_turn(cloud, host):
+    network = cloud.add_network(localport=False)
+    port = Port([network.cidr(10)], network)
+    assert missing(cloud, port.name).startswith("no such port")
+    cloud.add_ports(port)
+    assert missing(cloud, port.name).startswith("no chassis holds it")
+    cloud.boot(port)
+    assert "has no metadata localport" in missing(cloud, port.name)
+    localport = cloud.add_localport(network)
+    assert "not a guest's port" in missing(cloud, localport.name)
+    cloud.sbctl("chassis-add", "far", "geneve", "192.0.2.9")
+    publish(cloud, "far", network)
+    publish(cloud, host.chassis, cloud.add_network())
+    assert missing(cloud, port.name).startswith(
+        f"chassis {host.chassis} has not published network {network.id}: check there that the")
+    publish(cloud, host.chassis, cloud.add_network(), network)
+    assert missing(cloud, port.name) == ""
+    cloud.update_port(port, addresses=["dynamic"])
+    assert "dynamic address" in missing(cloud, port.name)
+
+
+def test_during_a_migration_the_target_must_have_published_too(cloud, host):
+    network, target = cloud.add_network(), cloud.add_chassis()
+    port = Port([network.cidr(10)], network)
+    cloud.add_ports(port, options={"requested-chassis": f"{host.chassis},{target.chassis}"})
+    cloud.boot(port)
+    cloud.boot(port, target)
+    publish(cloud, host.chassis, network)
+    wait(lambda: missing(cloud, port.name).startswith(f"chassis {target.chassis} has not"),
+         "the target to be named")
+    publish(cloud, target.chassis, network)
+    assert missing(cloud, port.name) == ""
+
+
+def test_it_blocks_until_every_port_is_ready_even_across_an_outage(cloud, host, tool):
+    networks = [cloud.add_network(), cloud.add_plain_network("sw/0 ")]
+    ports = [Port([network.cidr(10)], network) for network in networks]
+    gate = host.spawn("gate", tool.tool_argv("wait", *(port.name for port in ports),
+                                             "--timeout", "60", "--format", "json"))
+    cloud.add_ports(*ports)
+    for port in ports:
+        cloud.boot(port)
+    publish(cloud, host.chassis, networks[0])
+
+    late = tool.tool("wait", *(port.name for port in ports), "--timeout", "2")
+    assert (late.returncode, late.stdout) == (
+        1, f"{ports[0].name}: ready on chassis {host.chassis}\n")
+    assert late.stderr.startswith(f"ovn-metadata: port {ports[1].name} is not ready after 2 s: ")
+    assert gate.is_running()
+
+    cloud.sb.restart()
+    publish(cloud, host.chassis, *networks)
+    assert gate.process.wait(30) == 0
+    assert json.loads(gate.log()) == {"ready": True, "ports": [
+        {"port": port.name, "ready": True, "missing": "", "network": port.network.id,
+         "chassis": [host.chassis]} for port in ports]}
+
+
+def test_a_database_that_is_away_is_what_is_missing(host, tool):
+    tool.configure({"ovn.ovn_sb_connection": f"unix:{host.directory}/absent.sock"})
+    done = tool.tool("wait", "vm", "--timeout", "0.5")
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert "no answer from OVN_Southbound" in line and "No such file" in line
+
+
+@pytest.mark.parametrize("arguments", [["vm", "--timeout", "nan"], ["vm", "--timeout=-1"], [""]])
+def test_wrong_usage_is_status_2(tool, arguments):
+    done = tool.tool("wait", *arguments)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
