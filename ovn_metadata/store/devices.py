@@ -49,20 +49,27 @@ def label(device: Nic | Disk) -> str:
     return " ".join(filter(None, [device.type, name, where]))
 
 
+def slot(device: Nic | Disk) -> tuple[str, ...]:
+    """Return what no two devices of a guest can share, or () if the address is not known."""
+    if not device.address:
+        return ()
+    return device.bus, device.address, device.type if device.bus == "xen" else ""
+
+
 def repeated_tag(devices: Sequence[Nic | Disk]) -> tuple[int, str] | None:
     """Return the index of the first of `devices` whose tag another has, and a message."""
     holders: dict[str, list[Nic | Disk]] = {}
     for index, device in enumerate(devices):
         for tag in device.tags:
             for other in holders.setdefault(tag, []):
-                if not _is_one_disk(device, other):
+                if not is_one_disk(device, other):
                     return index, (f"tag {quote(tag)} is already on {label(other)}; a tag is "
                                    f"unique among an instance's {device.type}s")
             holders[tag].append(device)
     return None
 
 
-def _is_one_disk(one: Nic | Disk, other: Nic | Disk) -> bool:
+def is_one_disk(one: Nic | Disk, other: Nic | Disk) -> bool:
     """Return whether these are one disk on two buses, as Xen offers it."""
     return (isinstance(one, Disk) and isinstance(other, Disk) and one.bus != other.bus
             and one.serial == other.serial != "")

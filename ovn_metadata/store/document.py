@@ -18,6 +18,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # this and the next count an alias as all that it stands for
 MAX_CHARACTERS = 8 * 2**20
 
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _JSON_TOKEN = re.compile(
     r'''"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\n]*'|//.*|#.*|/\*[\s\S]*?(?:\*/|\Z)|\t''')
@@ -113,6 +114,8 @@ class _Builder:
     def _syntax_fault(self, error: Any) -> Fault:
         lines = self._text.rstrip("\n").split("\n")
         line = min(error.problem_mark.line + 1, len(lines))
+        if "nesting depth" in error.problem:  # the parser looks ahead, and may get there first
+            return Fault(line, _TOO_DEEP)
         message = f"not valid {'JSON' if self._is_json else 'YAML'}: {error.problem}"
         if error.context and error.context_mark and error.context_mark.line + 1 < line:
             message += f" {error.context} that starts on line {error.context_mark.line + 1}"
@@ -149,7 +152,7 @@ class _Builder:
         if depth > self._deepest:
             self._deepest = depth
         if depth > MAX_DEPTH:
-            raise Fault(node.line, f"nested deeper than the limit of {MAX_DEPTH} levels")
+            raise Fault(node.line, _TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             raise Fault(node.line, f"over the limit of {MAX_VALUES} values or {MAX_CHARACTERS} "
                                    "characters, with aliases expanded")
@@ -199,12 +202,12 @@ class _Builder:
 
     def _collection(self, event: Any, node: Node, depth: int) -> None:
         children = []
-        inner: Any
         while not isinstance(inner := next(self._events), yaml.CollectionEndEvent):
             children.append(self._node(inner, depth))
         node.style = "flow" if event.flow_style else "block"
         # A block's end event lies after the comments that follow it, which are not part of it.
-        node.end = inner.end_mark.index if event.flow_style else children[-1].end
+        last: Any = inner
+        node.end = last.end_mark.index if event.flow_style else children[-1].end
         node.value = children if isinstance(event, yaml.SequenceStartEvent) else _mapping(children)
 
 
@@ -226,6 +229,6 @@ def _mapping(children: list[Node]) -> dict[str, Node]:
             if not isinstance(source.value, dict):
                 raise Fault(merge.line, "'<<' merges mappings only")
             for name, value in source.value.items():
-                entries.setdefault(name, Node(value.value, value.line, merge.start, merge.end,
+                entries.setdefault(name, Node(value.value, value.line, merge.key.start, merge.end,
                                               value.style, alias=True))
     return entries

@@ -1,0 +1,226 @@
+import os
+import shutil
+import threading
+
+import pytest
+
+from ovn_metadata import files
+from ovn_metadata.errors import InputError
+from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.store import directory, instance_file, watches
+from ovn_metadata.store.directory import InstanceDirectory
+from tests.unit.store.samples import ID, PORT, WEB1
+
+
+@pytest.fixture(params=["inotify"])
+def watch(request, monkeypatch):
+    """Follows a directory. The slow sweep is off, so that it cannot cover for a missed event."""
+    def refuse():
+        raise OSError("too many open files")
+
+    monkeypatch.setattr(directory, "SWEEP_S", 3600)
+    if request.param == "polling":
+        monkeypatch.setattr(watches, "INotify", refuse)
+        monkeypatch.setattr(directory, "POLL_S", 0.05)
+    started = []
+
+    def start(path, on_change=None):
+        started.append(InstanceDirectory(path, on_change).watch())
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.close()
+
+
+both_ways = pytest.mark.parametrize("watch", ["inotify", "polling"], indirect=True)
+
+
+def write(path, name, id="a", more=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"id: {id}\nname: {name}\n{more}")
+
+
+def wait_for_name(store, name, id="a"):
+    wait(lambda: getattr(store.get(id), "name", None) == name, f"the name {name}")
+
+
+def test_instances_are_found_by_id_name_port_and_macvtap_mac(folder):
+    (folder / "any name.YML").write_text(WEB1)
+    store = InstanceDirectory(folder).load()
+    (instance,) = store.instances()
+    assert (store.get(ID.upper()) is store.by_port(PORT.upper()) is store.find("web1")
+            is store.find(ID) is store.by_mac("fa:16:3e:00:00:02") is instance)
+    assert store.by_mac("fa:16:3e:00:00:01") is store.get("web1") is store.by_port("") is None
+
+
+def test_backups_and_user_data_in_the_folder_are_no_instances(folder):
+    for name in ["a.yaml", "a.yaml~", ".a.yaml.swp", "#a.yaml#", "._a.yaml", "a.yaml.bak",
+                 "a.yaml.dpkg-old", "~$a.yaml"]:
+        write(folder / name, "one", more="user_data_file: ./cloud.yaml")
+    (folder / ".#a.yaml").symlink_to("me@host.123")
+    (folder / "cloud.yaml").write_text("#cloud-config\npackages: []")
+    store = InstanceDirectory(folder).load()
+    assert (len(store.instances()), store.problems()) == (1, [])
+
+
+def test_what_is_no_file_is_reported_and_not_waited_for(folder):
+    os.mkfifo(folder / "pipe.yaml")
+    (folder / "dir.yaml").mkdir()
+    (folder / "loop.yaml").symlink_to("loop.yaml")
+    (folder / "latin.yaml").write_bytes(b"id: b\nname: caf\xe9\n")
+    write(folder / "a.yaml", "one")
+    store = InstanceDirectory(folder).load()
+    assert store.get("a")
+    assert len(store.problems()) == 4
+    assert f"{folder}/latin.yaml:2: not UTF-8 text; save the file as UTF-8" in store.problems()
+
+
+def test_a_name_that_two_instances_have_needs_the_id(folder):
+    write(folder / "a.yaml", "web")
+    write(folder / "b.yaml", "web", "b")
+    with pytest.raises(InputError, match=r"a\.yaml and .*b\.yaml have the same name"):
+        InstanceDirectory(folder).load().find("web")
+
+
+@both_ways
+def test_files_are_followed_as_they_come_change_and_go(watch, folder):
+    changed = threading.Event()
+    store = watch(folder, changed.set)
+    for name in ["one", "other"]:
+        write(folder / "a.yaml", name)
+        wait_for_name(store, name)
+    (folder / "a.yaml").unlink()
+    wait_for_name(store, None)
+    assert changed.wait(30)
+
+
+@both_ways
+def test_a_broken_file_keeps_its_last_good_content(watch, folder, caplog):
+    write(folder / "a.yaml", "one")
+    store = watch(folder)
+    files.replace(folder / "a.yaml", b"id: a\nname: two\nnics: [")
+    write(folder / "b.yaml", "other", "b")
+    wait_for_name(store, "other", "b")
+    wait(lambda: "a.yaml:3: not valid YAML" in caplog.text, "the log")
+    assert store.get("a").name == "one"
+    assert "last good content" in store.problems()[0]
+    write(folder / "a.yaml", "three")
+    wait_for_name(store, "three")
+    assert store.problems() == []
+
+
+@pytest.mark.parametrize("name", ["a.yaml", "data"])
+def test_half_of_a_file_is_not_served_even_if_it_is_valid(watch, folder, name):
+    (folder / "data").write_text("old")
+    write(folder / "a.yaml", "one", more="user_data_file: data")
+    store = watch(folder)
+    before = store.get("a")
+    with open(folder / name, "w") as file:
+        print("id: a", file=file, flush=True)
+        write(folder / "b.yaml", "later", "b")
+        wait_for_name(store, "later", "b")
+        assert store.latest("a") == before
+        print("name: two", file=file)
+    wait(lambda: store.get("a") != before, "the whole file")
+
+
+@pytest.mark.parametrize("claim", ["", "port: p", "macvtap: {}"])
+def test_files_with_one_claim_are_both_refused_until_one_gives_way(watch, folder, claim):
+    nic = f"nics:\n- mac: fa:16:3e:00:00:01\n  {claim}"
+    write(folder / "a.yaml", "one", more=nic)
+    write(folder / "c.yaml", "bystander", "c", "nics: {mac: fa:16:3e:00:00:01}")
+    store = watch(folder)
+    write(folder / "b.yaml", "two", "b" if claim else "a", nic)
+    wait_for_name(store, None)
+    (problem,) = store.problems()
+    assert f"{folder}/a.yaml and {folder}/b.yaml claim the same" in problem
+    assert [each.name for each in store.instances()] == ["bystander"]
+    assert store.by_port("p") is store.by_mac("fa:16:3e:00:00:01") is None
+    (folder / "b.yaml").unlink()
+    wait_for_name(store, "one")
+
+
+def test_renaming_or_saving_by_way_of_a_backup_leaves_no_gap(watch, folder, monkeypatch):
+    monkeypatch.setattr(directory, "REPLACEMENT_GRACE_S", 0.5)
+    write(folder / "a.yaml", "one")
+    seen = []
+    store = watch(folder, lambda: seen.append(store.get("a")))
+    (folder / "a.yaml").rename(folder / "b.yaml")
+    wait(lambda: seen, "the rename")
+    (folder / "b.yaml").rename(folder / "b.yaml~")
+    write(folder / "b.yaml", "two")
+    wait_for_name(store, "two")
+    assert None not in seen
+
+
+@both_ways
+def test_the_directory_may_appear_be_replaced_and_go(watch, tmp_path):
+    folder = tmp_path / "deep/er/instances"
+    store = watch(folder)
+    assert store.problems() == []
+    write(folder / "a.yaml", "one")
+    wait_for_name(store, "one")
+    write(tmp_path / "new/er/instances/b.yaml", "two")
+    (tmp_path / "deep").rename(tmp_path / "old")
+    (tmp_path / "new").rename(tmp_path / "deep")
+    wait_for_name(store, "two")
+    write(folder / "b.yaml", "three")
+    wait_for_name(store, "three")
+    shutil.rmtree(folder)
+    wait_for_name(store, None)
+    write(folder / "a.yaml", "four")
+    wait_for_name(store, "four")
+
+
+@both_ways
+@pytest.mark.parametrize("linked", ["directory", "file"])
+def test_links_are_followed_when_switched_and_when_their_target_changes(watch, tmp_path, linked):
+    write(tmp_path / "v1/a.yaml", "one")
+    write(tmp_path / "v2/a.yaml", "two")
+    (tmp_path / "current").symlink_to("v1")
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/a.yaml").symlink_to("../current/a.yaml")
+    store = watch(tmp_path / ("current" if linked == "directory" else "links"))
+    assert store.get("a").name == "one"
+    (tmp_path / "next").symlink_to(tmp_path / "v2")
+    (tmp_path / "next").replace(tmp_path / "current")
+    wait_for_name(store, "two")
+    write(tmp_path / "v2/a.yaml", "three")
+    wait_for_name(store, "three")
+
+
+@both_ways
+def test_a_user_data_file_is_followed_wherever_it_is(watch, folder, tmp_path):
+    write(folder / "a.yaml", "one", more=f"user_data_file: {tmp_path}/later/data")
+    store = watch(folder)
+    assert "No such file" in store.problems()[0]
+    (tmp_path / "later").mkdir()
+    for content in [b"first", b"second"]:
+        (tmp_path / "later/data").write_bytes(content)
+        wait(lambda: getattr(store.get("a"), "user_data", None) == content,  # noqa: B023
+             "the user data")
+
+
+def test_latest_sees_a_change_at_once_and_reads_no_other_file(watch, folder, monkeypatch):
+    monkeypatch.setattr(directory, "CATCH_UP_S", 30)
+    for number in range(20):
+        write(folder / f"{number}.yaml", "other", number)
+    store, read, paths = watch(folder), instance_file.read, set()
+    monkeypatch.setattr(instance_file, "read",
+                        lambda path, *more: paths.add(path) or read(path, *more))
+    for number in range(50):
+        files.replace(folder / "a.yaml", f"id: a\nname: n{number}".encode())
+        assert store.latest("a").name == f"n{number}"
+    assert paths == {f"{folder}/a.yaml"}
+
+
+def test_a_file_that_this_user_cannot_read_says_so(folder, monkeypatch):
+    def deny(path, *_):
+        raise PermissionError(13, "Permission denied", path)
+
+    write(folder / "a.yaml", "one")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", deny)
+        (problem,) = InstanceDirectory(folder).load().problems()
+    assert problem.startswith(f"{folder}/a.yaml: permission denied: user ")

@@ -1,0 +1,86 @@
+import http.client
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from ovn_metadata.model import Caller
+from ovn_metadata.proxy import signing
+from tests.unit.store.samples import ID, WEB1
+
+SIGNED = signing.identity_headers("s3cret", Caller(ID, "2222222222224222822222222222abcd", "::1"))
+META_DATA = "/openstack/latest/meta_data.json"
+
+
+@pytest.fixture
+def with_secret(config):
+    config.write_text(config.read_text() + "metadata_proxy_shared_secret = s3cret\n")
+
+
+@pytest.fixture
+def ask(config, folder, with_secret):
+    (folder / "a.yaml").write_text(WEB1)
+    with subprocess.Popen([sys.executable, "-m", "ovn_metadata.cmd.main", "--config-file", config,
+                           "serve", "--listen", "127.0.0.1:0"],
+                          stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = re.search(r"serving 1 .* at http://127.0.0.1:(\d+)", server.stderr.readline())[1]
+            client = http.client.HTTPConnection("127.0.0.1", int(port), timeout=60)
+
+            def request(path, headers=SIGNED, method="GET"):
+                client.request(method, path, headers=headers)
+                response = client.getresponse()
+                return response.status, response.read()
+
+            yield request
+            client.close()
+        finally:
+            server.send_signal(signal.SIGTERM)
+        assert "s3cret" not in server.stderr.read()
+    assert server.returncode == 0
+
+
+def test_only_a_signed_request_is_answered(ask):
+    assert ask("/", {})[1].endswith(b"latest")
+    assert ask(META_DATA, method="HEAD") == (200, b"")
+    assert ask("/latest/meta-data/hostname") == (200, b"web1.example.org")
+    assert ask("/%ff")[0] == 404
+    for header in ["X-Instance-ID", "X-Tenant-ID", "X-Instance-ID-Signature"]:
+        assert ask(META_DATA, {key: SIGNED[key] for key in SIGNED if key != header})[0] == 400
+    for wrong in ["é", signing.signature("", ID), signing.signature("s3cret", "other")]:
+        assert ask(META_DATA, SIGNED | {"X-Instance-ID-Signature": wrong})[0] == 403
+    assert ask(META_DATA, SIGNED | {"X-Tenant-ID": "theirs"})[0] == 404
+    assert ask(META_DATA, signing.identity_headers("s3cret", Caller("other", "p", "")))[0] == 404
+
+
+def test_the_next_request_sees_a_device_come_and_go(ask, tool):
+    for action, count in [("attach", 4), ("detach", 3)] * 3:
+        tool(f"device {action} web1 disk --serial new --tag t")
+        assert len(json.loads(ask(META_DATA)[1])["devices"]) == count
+
+
+def test_an_empty_secret_is_refused(tool):
+    result = tool("serve --listen 127.0.0.1:0")
+    assert result.status == 2
+    assert "metadata_proxy_shared_secret is empty" in result.err
+
+
+@pytest.mark.parametrize(("flags", "cause"), [
+    ("--tls-key k", "need --tls-cert"), ("--tls-cert missing.pem", "missing.pem: No such file"),
+    (f"--tls-cert {__file__}", "not PEM"), ("--listen 8775", "is not HOST:PORT")],
+    ids=["key", "missing", "garbage", "listen"])
+def test_wrong_flags_are_explained(tool, with_secret, flags, cause):
+    result = tool(f"serve {flags} --listen 127.0.0.1:0")
+    assert result.status == 2
+    assert cause in result.err
+
+
+def test_a_port_in_use_is_explained(tool, with_secret):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = tool(f"serve --listen 127.0.0.1:{taken.getsockname()[1]}")
+    assert result.status == 1
+    assert "Address already in use" in result.err
