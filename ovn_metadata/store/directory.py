@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import time
+import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -138,9 +139,11 @@ class InstanceDirectory:
 
     def find(self, id_or_name: str) -> Instance:
         """Return the instance that an operator means, or raise InputError."""
+        name = unicodedata.normalize("NFC", id_or_name)  # macOS stores accents apart
         with self._lock:
             files = self._catalog.claimants(("id", canonical_id(id_or_name))) or sorted(
-                file for file, each in self._catalog.by_file.items() if each.name == id_or_name)
+                file for file, each in self._catalog.by_file.items()
+                if unicodedata.normalize("NFC", each.name) == name)
             for file in files:
                 if disputes := self._catalog.disputes(file):
                     raise InputError(disputes[0])

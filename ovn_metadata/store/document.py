@@ -22,6 +22,7 @@ _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _JSON_TOKEN = re.compile(
     r'''"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\n]*'|//.*|#.*|/\*[\s\S]*?(?:\*/|\Z)|\t''')
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
 _LEADING_COLONS = re.compile(r"(?<=[\s\[,])::(?=[0-9A-Fa-f/])")
 
 
@@ -121,6 +122,12 @@ class _Builder:
             message += f" {error.context} that starts on line {error.context_mark.line + 1}"
         if not self._is_json and lines[line - 1].lstrip(" ").startswith("\t"):
             message += "; indent with spaces, not tabs"
+        elif odd := next((number for number in range(line, max(line - 2, 0), -1)
+                          if _ODD_SPACE.search(lines[number - 1])), None):
+            message += f"; line {odd} has a no-break or other special space, so type it again"
+        elif "cannot start any token" in error.problem:
+            character = self._text[error.problem_mark.index]
+            message += f", {character!r}; remove it, or put quotes around the value"
         elif "mapping values" in error.problem:
             message += "; check the indentation, and put quotes around text that holds ': '"
         return Fault(line, message)

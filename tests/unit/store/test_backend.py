@@ -45,7 +45,7 @@ def test_every_listed_path_is_served(store):
         return sum(walk(path + (f"{name[0]}/" if "=" in name else name))
                    for name in listing.text.split("\n"))
 
-    assert sum(walk(f"/{version}/") for version in ask("/").text.split()) == 150
+    assert sum(walk(f"/{version}/") for version in ask("/").text.split()) == 151
     assert sum(walk(f"/openstack/{version}/") for version in ask("/openstack").text.split()) == 54
 
 

@@ -77,10 +77,10 @@ def test_what_is_no_file_is_reported_and_not_waited_for(folder):
 
 
 def test_a_name_that_two_instances_have_needs_the_id(folder):
-    write(folder / "a.yaml", "web")
-    write(folder / "b.yaml", "web", "b")
+    write(folder / "a.yaml", "wéb")
+    write(folder / "b.yaml", "we\u0301b", "b")
     with pytest.raises(InputError, match=r"a\.yaml and .*b\.yaml have the same name"):
-        InstanceDirectory(folder).load().find("web")
+        InstanceDirectory(folder).load().find("wéb")
 
 
 @both_ways

@@ -69,7 +69,8 @@ LAYOUTS = {
 
 
 @settings(derandomize=True, max_examples=250, deadline=None, database=None)
-@given(st.sampled_from(list(LAYOUTS)), st.lists(DEVICE, max_size=3), DEVICE, TEXT, st.integers(0, 9))
+@given(st.sampled_from(list(LAYOUTS)), st.lists(DEVICE, max_size=3), DEVICE, TEXT,
+       st.integers(0, 9))
 def test_another_reader_finds_what_was_meant(layout, devices, device, text, pick):
     draft = Draft(LAYOUTS[layout]({"d": devices, "z": "end"}), is_json="json" in layout)
     devices = [*map(dict, devices), dict(device)]

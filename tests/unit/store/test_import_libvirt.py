@@ -63,7 +63,8 @@ def test_a_domain_becomes_an_instance_file(run, folder, head, codec):
     ("lxc", f"<interface>{MAC}<guest dev='eth1'/><mtu size='1400'/></interface>",
      Nic("02:00:00:00:00:01", devname="eth1", mtu=1400)),
     ("kvm", f"<interface type='hostdev'>{MAC}<vlan><tag id='42'/></vlan><source><address "
-            "type='pci' bus='0x81' slot='0x10'/></source><address type='pci' slot='10'/></interface>",
+            "type='pci' bus='0x81' slot='0x10'/></source>"
+            "<address type='pci' slot='10'/></interface>",
      Nic("02:00:00:00:00:01", vlan=42, bus="pci", address="0000:00:0a.0")),
     ("kvm", f"<interface type='direct'>{MAC}<source dev='e0'/></interface>",
      Nic("02:00:00:00:00:01", macvtap=Macvtap("e0", "vepa"))),
@@ -79,8 +80,8 @@ def test_each_kind_of_device_is_understood(run, folder, type, xml, device):
 
 def test_a_second_import_changes_the_hardware_and_nothing_else(run, folder):
     (folder / "shop.yml").write_text(WEB1)
-    moved = DOMAIN.replace("'0x05'", "'0x09'").replace("'eth0'", "'eth1'").replace(" queues='2'", "")
-    assert run(moved.replace("target='2'", "target='3'")).status == 0
+    moved = DOMAIN.replace("'0x05'", "'0x09'").replace("'eth0'", "'eth1'")
+    assert run(moved.replace("target='2'", "target='3'").replace(" queues='2'", "")).status == 0
     assert (folder / "shop.yml").read_text() == (
         WEB1.replace("00:05.0", "00:09.0").replace("1:0:2:0", "1:0:3:0")
         .replace("eth0, mode: bridge, queues: 2}\n",

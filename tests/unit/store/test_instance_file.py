@@ -143,6 +143,8 @@ def test_json_may_have_comments_tabs_and_any_escape():
     ('project: "a\\r\\nX-Evil: 1"', "holds a line break"),
     ("colour: red\nformat: 2", "3: format: '2' is not known to this release"),
     ("meta:\n\ta: b", "indent with spaces, not tabs"),
+    ("name:\u00a0b\nmeta: {}", "line 2 has a no-break or other special space"),
+    ("name: @home", "'@'; remove it, or put quotes"),
     ("name: 'open\n", "not valid YAML"),
     ("name: \0", "2: holds the control character"),
     ("name: !important", "a YAML tag; quote it"),
@@ -197,12 +199,13 @@ def test_user_data_is_bytes(tmp_path, content):
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(st.integers(0, len(WEB1)), st.integers(0, 30), st.text("[]{}:,-&*!|>'\"#\n\t a1\\", max_size=4),
-       st.booleans())
+@given(st.integers(0, len(WEB1)), st.integers(0, 30),
+       st.text("[]{}:,-&*!|>'\"#\n\t a1\\", max_size=4), st.booleans())
 def test_damage_is_refused_or_read_but_never_a_crash(start, length, noise, as_json):
     text = json.dumps(yaml.safe_load(WEB1), indent=1) if as_json else WEB1
+    damaged = text[:start] + noise + text[start + length:]
     with contextlib.suppress(InputError):
-        assert parse(text[:start] + noise + text[start + length:], "a.json" if as_json else "a.yml").id
+        assert parse(damaged, "a.json" if as_json else "a.yml").id
 
 
 def test_the_published_schema_is_current_and_agrees_with_the_reader():
