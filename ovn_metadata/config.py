@@ -71,7 +71,7 @@ class Macvtap:
 class State:
     """The files below `state_path` that are ours alone.
 
-    Only the agent's user can enter `private`. haproxy and the proxy are started inside `shared`,
+    Only the agent's user can enter `private`. haproxy and the proxy are handed `shared` open,
     so they reach it whichever user they are, and no other process does.
     """
 
@@ -94,8 +94,8 @@ class State:
         return self.private / "proxy-launch.sock"
 
     @property
-    def last_networks(self) -> Path:
-        return self.private / "networks.json"
+    def last_bindings(self) -> Path:
+        return self.private / "bindings.jsonl"
 
     @property
     def shared(self) -> Path:

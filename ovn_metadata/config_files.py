@@ -42,6 +42,13 @@ def parse(conf: Any, argv: Sequence[str]) -> Any:
     return conf
 
 
+def flags(conf: Any) -> list[str]:
+    """Return the flags that select the files of a parsed ConfigOpts, from any directory."""
+    return [word for flag, paths in [("--config-file", conf.config_file),
+                                     ("--config-dir", conf.config_dir or [])]
+            for path in paths for word in (flag, str(Path(path).absolute()))]
+
+
 def _syntax_error(path: str, detail: str) -> str:
     if Path(path).read_bytes().startswith(codecs.BOM_UTF8):
         return f"{path}:1: starts with a byte-order mark; save it as UTF-8 without one"

@@ -44,6 +44,12 @@ def namespace_of(network: str) -> str:
     return f"ovnmeta-{network}"
 
 
+def network_of(namespace: str) -> str | None:
+    """Return the id of the network that has this namespace, if it is a network's."""
+    network = namespace.removeprefix("ovnmeta-")
+    return network if network != namespace and is_uuid(network) else None
+
+
 class Address(NamedTuple):
     ip: str
     mac: str
@@ -72,6 +78,13 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Unservable(Site):
+    """A site for which nothing can be built until something else is mended."""
+
+    problem: str
+
+
+@dataclass(frozen=True)
 class Localport:
     name: str
     mac: str
@@ -92,3 +105,11 @@ class Caller(NamedTuple):
     instance: str
     project: str
     address: str
+
+
+class Finding(NamedTuple):
+    """What was seen at one hop of a request's path."""
+
+    hop: str
+    ok: bool
+    detail: str

@@ -90,7 +90,7 @@ SECTIONS: dict[str, list[Any]] = {
                    help="Milliseconds of silence before a connection is probed. 0: never."),
         cfg.StrOpt("ovsdb_log_level", default="INFO",
                    choices=["CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG"],
-                   help="Log level of the OVSDB library."),
+                   help="DEBUG logs all that the OVSDB library does; any other, only its errors."),
     ],
     "ovs": [
         cfg.StrOpt("ovsdb_connection", default="unix:/usr/local/var/run/openvswitch/db.sock",

@@ -198,9 +198,11 @@ class Database:
 
     def _after_run(self, live: bool) -> None:
         self._set_problem("" if live else self.problem or "the connection was lost")
-        self._on_change()
-        with self._state:
-            self._state.notify_all()
+        try:
+            self._on_change()
+        finally:
+            with self._state:
+                self._state.notify_all()
 
     def _set_problem(self, problem: str) -> None:
         self.problem = problem

@@ -187,7 +187,11 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
             self._changes = None  # the next dump reports no deletes
         was_live, self._was_live, self._received = self._was_live, live, received
         if changed or heard or live != was_live:
-            self._after_run(live)
+            try:
+                self._after_run(live)
+            except Exception:
+                self._changes = None  # or those that it took would be lost
+                raise
         return changed
 
     def wait(self, waiting: Any) -> None:

@@ -20,13 +20,14 @@ from typing import TYPE_CHECKING, Any
 
 import httptools
 
+from ovn_metadata.wire import MAX_BODY_BYTES
+
 if TYPE_CHECKING:
     import ssl
 
 LOG = logging.getLogger(__name__)
 
 MAX_HEADER_BYTES = 32 * 1024  # above what haproxy lets through, with its own additions
-MAX_BODY_BYTES = 64 * 1024
 MAX_CONNECTIONS = 8192
 REQUEST_TIMEOUT_S = 60  # from the last reply, or the connect, to the end of the next request
 

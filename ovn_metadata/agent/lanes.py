@@ -1,0 +1,102 @@
+"""Which source feeds which datapath, and the connections that they share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ovn_metadata.config import Config
+from ovn_metadata.datapath.base import Datapath, LookAgain
+from ovn_metadata.datapath.namespace import NamespaceDatapath
+from ovn_metadata.host import drift
+from ovn_metadata.host.vswitch import Vswitch
+from ovn_metadata.ovn.chassis import Registration
+from ovn_metadata.ovn.database import Database
+from ovn_metadata.sources.base import Nobody, Publisher, Source
+from ovn_metadata.sources.bindings import Replica
+from ovn_metadata.sources.last_bindings import LastBindings
+from ovn_metadata.sources.southbound import Southbound
+from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.sync.lane import Lane
+from ovn_metadata.sync.loop import Loop
+
+
+class Parts:
+    """Each part is made when a lane first asks for it. Nothing runs until `start`."""
+
+    def __init__(self, config: Config, wake: Callable[[], None]) -> None:
+        self.config, self.wake = config, wake
+        self.databases: dict[str, Database] = {}
+        self.drift = drift.Watch()
+        self.on_instance_change: list[Callable[[], None]] = []
+        self.instances = InstanceDirectory(config.instance_dir, self._instances_changed)
+        self._starts: list[Callable[[], None]] = [self.instances.watch, self.drift.start]
+
+    def start(self) -> None:
+        for start in [*(database.start for database in self.databases.values()), *self._starts]:
+            start()
+
+    def at_start(self, start: Callable[[], None]) -> None:
+        self._starts.append(start)
+
+    def _instances_changed(self) -> None:
+        for callback in self.on_instance_change:
+            callback()
+
+    def instance_of_port(self, port: str) -> tuple[str, str] | None:
+        instance = self.instances.by_port(port)
+        return (instance.id, instance.project) if instance else None
+
+    @functools.cached_property
+    def vswitch(self) -> Vswitch:
+        vswitch = Vswitch(self.config.vswitch)
+        self.databases["vswitch"] = vswitch.database
+        return vswitch
+
+    def southbound(self) -> tuple[Source, Publisher]:
+        def on_change() -> None:
+            registration.wake()
+            self.wake()
+
+        config, vswitch = self.config, self.vswitch
+        replica = Replica(config.southbound, on_change)
+        registration = Registration(
+            replica.database, lambda: (vswitch.system_id, vswitch.integration_bridge),
+            config.agent_down_time_s, config.publish_networks, self.wake)
+        source = Southbound(replica, vswitch, LastBindings(config.state.last_bindings),
+                            self.instance_of_port, self.wake)
+        self.databases["southbound"] = replica.database
+        self.on_instance_change.append(source.instance_files_changed)
+        self.at_start(registration.start)
+        return source, registration
+
+
+DATAPATHS: dict[str, Callable[[Parts, LookAgain], Datapath[Any]]] = {
+    "namespace": lambda parts, look_again: NamespaceDatapath(
+        parts.config, parts.vswitch, parts.drift, look_again),
+}
+
+SOURCES: dict[str, Callable[[Parts], tuple[Source, Publisher | None]]] = {
+    "namespace": Parts.southbound,
+}
+
+
+def retired(config: Config) -> list[str]:
+    """Return the datapaths that are not in use, and whose leftovers are to be removed."""
+    # Without flow, the ovnmeta-* namespaces may be those of another agent that is still at work.
+    return ["namespace"] if "flow" in config.datapaths else []
+
+
+def add_lanes(loop: Loop, parts: Parts) -> None:
+    for name in parts.config.datapaths:
+        _add_lane(loop, parts, name, *SOURCES[name](parts))
+    for name in retired(parts.config):
+        _add_lane(loop, parts, name, Nobody(), None)
+
+
+def _add_lane(loop: Loop, parts: Parts, name: str, source: Source,
+              publisher: Publisher | None) -> None:
+    datapath = DATAPATHS[name](parts, lambda site: lane.look_again(site))
+    lane: Lane = Lane(name, source, datapath, loop.table, loop.wake, publisher=publisher)
+    loop.lanes.append(lane)

@@ -1,0 +1,26 @@
+"""One agent to a state directory. `cleanup` takes the same lock."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+
+from ovn_metadata.config import State
+from ovn_metadata.errors import Error
+
+
+class Locked(Error):
+    pass
+
+
+def hold(state: State) -> None:
+    """Take the lock until this process ends. A process forked from it does not hold it."""
+    descriptor = os.open(state.lock, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        holder = os.read(descriptor, 20).decode(errors="replace").strip()
+        os.close(descriptor)
+        raise Locked(f"an agent, pid {holder}, is running on {state.private}") from None
+    os.ftruncate(descriptor, 0)
+    os.write(descriptor, b"%d\n" % os.getpid())

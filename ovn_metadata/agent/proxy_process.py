@@ -1,0 +1,126 @@
+"""Starts the proxy, and again whenever it ends.
+
+The agent binds the proxy's sockets and keeps them open, so that while the proxy is replaced a
+request waits in the queue and is not refused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+
+from ovn_metadata import unix_socket
+from ovn_metadata.config import Config
+from ovn_metadata.errors import Error
+from ovn_metadata.host import accounts, processes
+from ovn_metadata.proxy import log_relay
+from ovn_metadata.proxy.settings import Settings
+
+LOG = logging.getLogger(__name__)
+
+LONGEST_PAUSE_S = 5
+STEADY_AFTER_S = 2  # a proxy that ends sooner is started again only after a pause
+LAST_WORDS_S = 0.3
+
+
+def socket_mode(config: Config) -> int:
+    """Return the mode of `metadata_proxy_socket`, deduced as Neutron's agent documents it."""
+    mode = config.proxy_socket_mode
+    if mode == "deduce":
+        if not config.proxy_user or accounts.user_id(config.proxy_user) in (0, os.geteuid()):
+            mode = "user"
+        elif not config.proxy_group or accounts.group_id(config.proxy_group) == os.getegid():
+            mode = "group"
+        else:
+            mode = "all"
+    return {"user": 0o644, "group": 0o664, "all": 0o666}[mode]
+
+
+class ProxyProcess:
+    def __init__(self, config: Config, settings: Settings) -> None:
+        self.pid: int | None = None
+        self.restarts = 0
+        self._config, self._settings = config, settings
+        self._lock = threading.Lock()
+        self._channel: socket.socket | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._supervise, name="proxy", daemon=True)
+        state = config.state
+        # Only those who were handed the shared directory can reach what lies there.
+        self._modes = {state.proxy_launch: 0o600, state.proxy_control: 0o600,
+                       state.proxy_socket: 0o666, config.proxy_socket: socket_mode(config)}
+        self._sockets: list[socket.socket] = []
+        self._bind()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def reconfigure(self, settings: Settings) -> None:
+        with self._lock, contextlib.suppress(OSError):  # a new proxy gets them at its start
+            self._settings = settings
+            if self._channel:
+                self._channel.sendall(settings.encode())
+
+    def repair_sockets(self) -> None:
+        """Replace the proxy if one of its sockets was deleted."""
+        if not all(map(os.path.lexists, self._modes)):
+            self._dismiss()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._dismiss()
+        self._thread.join(LAST_WORDS_S)
+
+    def _dismiss(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._channel:
+                self._channel.shutdown(socket.SHUT_WR)
+
+    def _bind(self) -> None:
+        self._config.state.create()
+        self._config.proxy_socket.parent.mkdir(parents=True, exist_ok=True)
+        for earlier in self._sockets:
+            earlier.close()
+        self._sockets = [unix_socket.listen(path, mode, self._config.backlog)
+                         for path, mode in self._modes.items()]
+
+    def _supervise(self) -> None:
+        pause_s, reported = 0.0, ""
+        while not self._stopping.wait(pause_s):
+            began = time.monotonic()
+            try:
+                self._run_one()
+                cause = "the proxy has ended"
+            except (Error, OSError, ValueError) as error:
+                cause = f"the proxy failed: {error}"
+            if steady := time.monotonic() > began + STEADY_AFTER_S:
+                reported = ""
+            if cause != reported and not self._stopping.is_set():
+                LOG.warning("%s; starting it again", cause)
+            self.pid, reported = None, cause
+            self.restarts += 1
+            pause_s = 0 if steady else min(2 * pause_s + 0.05, LONGEST_PAUSE_S)
+
+    def _run_one(self) -> None:
+        if not all(map(os.path.lexists, self._modes)):
+            self._bind()
+        launch, *handed_over = self._sockets
+        pid = processes.start_proxy()
+        launch.settimeout(1)  # the helper has already connected
+        channel, _ = launch.accept()
+        with channel, channel.makefile("rb") as log_lines:
+            directory = os.open(self._config.state.shared, os.O_PATH)
+            try:
+                with self._lock:
+                    socket.send_fds(channel, [b"x"], [directory, *(s.fileno() for s in handed_over)])
+                    channel.sendall(self._settings.encode())
+                    self._channel, self.pid = channel, pid
+            finally:
+                os.close(directory)
+            with contextlib.suppress(ConnectionError):
+                for line in log_lines:
+                    log_relay.replay(line, pid)

@@ -1,0 +1,108 @@
+"""The oslo.service service."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from oslo_service import backend
+
+import ovn_metadata
+from ovn_metadata import control, guest_table, unix_socket
+from ovn_metadata.agent import lanes, report
+from ovn_metadata.agent.proxy_process import ProxyProcess
+from ovn_metadata.config import Config
+from ovn_metadata.errors import Error
+from ovn_metadata.proxy.settings import Settings
+from ovn_metadata.sync.loop import Loop
+
+backend.init_backend(backend.BackendType.THREADING)  # or the next import would ask for eventlet
+
+from oslo_service import service  # noqa: E402
+
+LOG = logging.getLogger(__name__)
+
+
+class Agent(service.ServiceBase):  # type: ignore[misc]
+    """`reload` reads the config files again, applies their log options, and returns the rest."""
+
+    def __init__(self, config: Config, reload: Callable[[], Config]) -> None:
+        self.config, self._reload = config, reload
+        # The guests in an earlier agent's table may have left since.
+        config.state.guest_table.unlink(missing_ok=True)
+        self.proxy = ProxyProcess(config, Settings.of(config))
+        self.loop = Loop(guest_table.Writer(config.state.guest_table))
+        self.parts = lanes.Parts(config, self.loop.wake)
+        lanes.add_lanes(self.loop, self.parts)
+        self.northbound = None
+        if config.manage_northbound:
+            from ovn_metadata.ovn.northbound import watch
+            self.northbound = watch.Watcher(config.northbound)
+        self._control = unix_socket.listen(config.state.agent_control, 0o600)
+
+    def run(self, conf: Any) -> None:
+        """Run in this process until a signal ends it."""
+        service.launch(conf, self, restart_method="mutate", no_fork=True)
+
+    def start(self) -> None:
+        LOG.info("ovn-metadata-agent %s starts: datapaths %s, backend %s", ovn_metadata.__version__,
+                 ",".join(self.config.datapaths), self.config.backend)
+        threading.excepthook = _crash
+        # oslo.service's own handler would end the agent over a typing error in the config file.
+        signal.signal(signal.SIGHUP, lambda *_: self.reset())
+        self.proxy.start()
+        self.parts.start()
+        if self.northbound:
+            self.northbound.start()
+        control.serve(self._control, {"status": self.status, "inspect": self.inspect})
+        threading.Thread(target=self.loop.run, name="sync", daemon=True).start()
+
+    def wait(self) -> None:
+        while True:
+            time.sleep(1)
+            self.proxy.repair_sockets()
+
+    def stop(self, graceful: bool = True) -> None:
+        """Remove nothing: haproxy holds the requests until the next agent's proxy is there."""
+        LOG.info("stopping; the host stays as it is")
+        self.proxy.stop()
+
+    def reset(self) -> None:
+        try:
+            self.proxy.reconfigure(Settings.of(self._reload()))
+            LOG.info("reloaded the log options, the secret, Nova's address and the rate limits")
+        except Error as error:
+            LOG.error("keeping the configuration as it was: %s", error)
+        for lane in self.loop.lanes:
+            lane.look_again()
+
+    def status(self) -> dict[str, Any]:
+        connections = {name: {"remote": str(database.remote), "connected": database.live,
+                              "problem": database.problem}
+                       for name, database in self.parts.databases.items()}
+        with self.loop.lock:
+            sites = [site for lane in self.loop.lanes for site in report.sites(lane)]
+            in_use = [lane for lane in self.loop.lanes if lane.name in self.config.datapaths]
+            return {"version": ovn_metadata.__version__, "pid": os.getpid(),
+                    "datapaths": self.config.datapaths, "connections": connections,
+                    "loaded": all(lane.view.loaded for lane in in_use),
+                    "northbound": self.northbound and self.northbound.status(),
+                    "proxy": {"pid": self.proxy.pid, "restarts": self.proxy.restarts},
+                    "repairs": {lane.name: lane.repairs for lane in in_use}, "sites": sites}
+
+    def inspect(self, datapath: str, site: str) -> list[dict[str, Any]]:
+        with self.loop.lock:
+            found = [(lane.datapath, progress.wanted) for lane in self.loop.lanes
+                     if lane.name == datapath and (progress := lane.sites.get(site)) and progress.wanted]
+        return [finding._asdict() for owner, wanted in found for finding in owner.inspect(wanted)]
+
+
+def _crash(failure: threading.ExceptHookArgs) -> None:
+    """Without one of its threads the agent would go on serving what may no longer be true."""
+    LOG.critical("ending after an internal error", exc_info=failure.exc_value)
+    os._exit(1)

@@ -1,0 +1,54 @@
+"""ovn-metadata-agent: the service, in the foreground."""
+
+from __future__ import annotations
+
+import gc
+import resource
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from oslo_config import cfg
+
+from ovn_metadata import config_files
+from ovn_metadata.agent import lock, logs, preflight, service
+from ovn_metadata.config import Config
+from ovn_metadata.errors import Error, InputError
+from ovn_metadata.host import helper
+
+
+def _configure(conf: Any, argv: Sequence[str]) -> Config:
+    logs.register_options(conf)
+    config = config_files.build(config_files.parse(conf, argv))
+    for check in preflight.CHECKS.values():
+        check(config)
+    logs.set_up(conf)
+    return config
+
+
+def _prepare(argv: Sequence[str]) -> service.Agent:
+    config = _configure(cfg.CONF, argv)  # oslo.privsep reads the global one
+    try:
+        config.state.create()
+    except OSError as error:
+        raise InputError(f"[DEFAULT] state_path: cannot use {error.filename}: {error.strerror}") from None
+    lock.hold(config.state)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each haproxy
+    gc.freeze()  # or the collector would write to the pages that a forked helper shares with us
+    helper.start(config, config_files.flags(cfg.CONF))
+    return service.Agent(config, reload=lambda: _configure(cfg.ConfigOpts(), argv))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        agent = _prepare(sys.argv[1:] if argv is None else argv)
+    except (Error, OSError) as error:
+        print(f"ovn-metadata-agent: {error}", file=sys.stderr)
+        return InputError.exit_status
+    agent.run(cfg.CONF)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+"""Control sockets: one JSON request on a line, one JSON reply. For the operator's tools alone."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ovn_metadata import unix_socket
+from ovn_metadata.errors import Error
+
+LOG = logging.getLogger(__name__)
+
+MAX_REQUEST_BYTES = 64 * 1024
+TIMEOUT_S = 20
+
+Handlers = Mapping[str, Callable[..., Any]]
+
+
+class NotRunning(Error):
+    """Nothing listens on a control socket."""
+
+
+def serve(listener: socket.socket, handlers: Handlers) -> None:
+    """Answer `{"command": NAME, **arguments}` with `handlers[NAME](**arguments)`, in threads."""
+    def accept() -> None:
+        while True:
+            with contextlib.suppress(ConnectionError):
+                client, _ = listener.accept()
+                threading.Thread(target=_answer, args=[client, handlers], daemon=True).start()
+
+    threading.Thread(target=accept, name="control", daemon=True).start()
+
+
+def _answer(client: socket.socket, handlers: Handlers) -> None:
+    client.settimeout(TIMEOUT_S)
+    with contextlib.suppress(OSError), client, client.makefile("rb") as stream:
+        line = stream.readline(MAX_REQUEST_BYTES)
+        try:
+            request = json.loads(line)
+            reply = json.dumps({"result": handlers[request.pop("command")](**request)})
+        except Exception as error:
+            LOG.debug("a control request failed", exc_info=True)
+            reply = json.dumps({"error": str(error) if isinstance(error, Error) else repr(error)})
+        client.sendall(reply.encode() + b"\n")
+
+
+def ask(path: Path, command: str, **arguments: Any) -> Any:
+    """Return the result of `command` from the process behind the socket at `path`."""
+    try:
+        with unix_socket.connect(path, TIMEOUT_S) as server, server.makefile("rb") as stream:
+            server.sendall(json.dumps({"command": command, **arguments}).encode() + b"\n")
+            reply = json.loads(stream.readline())
+    except (FileNotFoundError, ConnectionRefusedError):
+        raise NotRunning(f"nothing listens on {path}; is the agent running?") from None
+    except PermissionError:
+        raise Error(f"cannot open {path}: run this as root or as the agent's user") from None
+    except (OSError, ValueError) as error:
+        raise Error(f"no answer on {path}: {error}") from None
+    if "error" in reply:
+        raise Error(f"{command} failed: {reply['error']}")
+    return reply["result"]

@@ -1,0 +1,112 @@
+"""Notices when something inside one of our namespaces, or the namespace itself, is changed.
+
+One netlink socket in the helper hears all of them. Only the type and the origin of an event are
+read: it says "look again", no more. The agent collects the news once a second.
+"""
+
+from __future__ import annotations
+
+import errno
+import logging
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from ovn_metadata.host import netns
+from ovn_metadata.host.helper import privileged
+
+LOG = logging.getLogger(__name__)
+
+INTERVAL_S = 1
+
+_SOL_NETLINK, _LISTEN_ALL_NSID, _SO_RCVBUFFORCE = 270, 8, 33
+# Links, neighbours, tc, IPv4 addresses, routes and rules, IPv6 addresses, routes and rules.
+_GROUPS = 0x1 | 0x4 | 0x8 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x40000
+_NEWLINK = 16
+_DELETIONS = {17, 21, 25, 29, 33, 37, 45}  # link, address, route, neighbour, rule, qdisc, filter
+
+
+class _Events:
+    """The helper's side."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.followed: dict[str, tuple[int | None, int | None]] = {}  # name: nsid, identity
+        self.heard: dict[int, set[int]] = {}  # nsid: types of event
+        self.lost = True  # a new helper knows nothing of what its predecessor followed
+        self._socket: socket.socket | None = None
+
+    def read(self) -> None:
+        if not self._socket:
+            events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+            events.setsockopt(_SOL_NETLINK, _LISTEN_ALL_NSID, 1)
+            events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 8 << 20)
+            events.bind((0, _GROUPS))
+            self._socket = events
+        while True:
+            try:
+                header, origins, _, _ = self._socket.recvmsg(16, 64)
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    return
+                self.lost = True
+                continue
+            kind = struct.unpack_from("=H", header, 4)[0]
+            if origins and (kind == _NEWLINK or kind in _DELETIONS):
+                self.heard.setdefault(struct.unpack("=i", origins[0][2])[0], set()).add(kind)
+
+
+_events = _Events()
+
+
+def follow(namespace: str, nsid: int | None) -> None:
+    """In the helper, after a namespace was made to match: report what happens to it from now on."""
+    with _events.lock:
+        _events.read()
+        if nsid in _events.heard:
+            _events.heard[nsid].discard(_NEWLINK)  # the echo of our own work
+        _events.followed[namespace] = (nsid, netns.identity(namespace))
+
+
+def unfollow(namespace: str) -> None:
+    with _events.lock:
+        _events.followed.pop(namespace, None)
+
+
+@privileged
+def changed_namespaces() -> Sequence[str] | None:
+    """Return those that were touched since the last call, or None if any may have been."""
+    with _events.lock:
+        _events.read()
+        heard, lost, _events.heard, _events.lost = _events.heard, _events.lost, {}, False
+        return None if lost else [
+            name for name, (nsid, identity) in _events.followed.items()
+            if (nsid is not None and heard.get(nsid)) or netns.identity(name) != identity]
+
+
+class Watch:
+    """The agent's side: tells each subscriber the name of a changed namespace, or None."""
+
+    def __init__(self) -> None:
+        self._subscribers: list[Callable[[str | None], None]] = []
+
+    def subscribe(self, callback: Callable[[str | None], None]) -> None:
+        self._subscribers.append(callback)
+
+    def start(self) -> None:
+        changed_namespaces()  # the first answer is always None
+        threading.Thread(target=self._run, name="drift", daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(INTERVAL_S)
+            try:
+                changed = changed_namespaces()
+            except Exception as error:
+                LOG.debug("cannot ask the helper for drift: %s", error)
+                continue
+            for name in [None] if changed is None else changed:
+                for callback in self._subscribers:
+                    callback(name)

@@ -1,0 +1,84 @@
+"""haproxy's configuration. What differs between two starts comes from the environment."""
+
+from __future__ import annotations
+
+from ovn_metadata import wire
+from ovn_metadata.config import Config
+from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
+
+CONNECTIONS_PER_GUEST = 64
+CONNECTIONS_PER_NETWORK = 1024
+CONNECTIONS_SHARED = 8192
+PROBE_ADDRESS = "127.0.0.1"  # only a process inside the namespace can reach it
+
+
+def render(config: Config, scope: str, *, shared: bool) -> str:
+    """Return the text for one network's haproxy, or for one that all ports of a datapath share.
+
+    Behind a shared one, the datapath has swapped the addresses: the source is an address of ours
+    that stands for the port, and the destination is the one that the guest used as its source.
+    """
+    timeouts = config.timeouts
+    proxy = f'"unix@${{SHARED_DIRECTORY}}/{config.state.proxy_socket.name}"'
+    if shared:
+        admission, guest_address = "", f"set-header {wire.GUEST_ADDRESS} %[dst]"
+        is_probe = f"{{ src {PROBE_ADDRESS} }}"
+    else:
+        admission = ("tcp-request connection reject unless "
+                     f"{{ dst {METADATA_IPV4} {METADATA_IPV6} {PROBE_ADDRESS} }}")
+        guest_address, is_probe = f"del-header {wire.GUEST_ADDRESS}", f"{{ dst {PROBE_ADDRESS} }}"
+    return f"""\
+# Written by ovn-metadata-agent.
+global
+    nbthread 1
+    maxconn {CONNECTIONS_SHARED if shared else CONNECTIONS_PER_NETWORK}
+    no strict-limits
+    hard-stop-after {timeouts.server}s
+
+defaults
+    timeout connect {timeouts.connect}s
+    timeout client {timeouts.client}s
+    timeout server {timeouts.server}s
+
+listen metadata
+    mode http
+    bind "fd@${{LISTENER_IPV4}}"
+.if defined(LISTENER_IPV6)
+    bind "fd@${{LISTENER_IPV6}}"
+.endif
+    timeout http-request {timeouts.http_request}s
+    timeout http-keep-alive {timeouts.http_keep_alive}s
+    stick-table type ipv6 size 128k expire 10s store conn_cur
+    {admission}
+    tcp-request connection track-sc0 src
+    tcp-request connection reject if {{ sc0_conn_cur gt {CONNECTIONS_PER_GUEST} }}
+    option http-buffer-request
+    http-request return status 204 if {is_probe}
+    http-request deny deny_status 413 if {{ req.body_size gt {wire.MAX_BODY_BYTES} }}
+    http-request set-header {wire.SCOPE} {scope}
+    http-request set-header {wire.SOURCE} %[src]
+    http-request {guest_address}
+
+    # The proxy may ask for the connection to be closed without a reply.
+    errorfile 410 /dev/null
+    http-response deny deny_status 410 if {{ res.hdr({wire.HANG_UP}) -m found }}
+
+    # Hold a request while the proxy restarts. Only one that is safe to repeat is sent again.
+    retries 200
+    retry-on conn-failure empty-response
+    option redispatch 1
+    balance first
+    http-reuse always
+    http-request disable-l7-retry unless METH_GET
+    server proxy {proxy} pool-max-conn 16
+    server later "abns@later-${{HAPROXY_LOCALPEER}}" pool-max-conn 0
+
+# A refused UNIX socket fails at once, and would use up the retries: this is the pause between.
+listen later
+    mode tcp
+    bind "abns@later-${{HAPROXY_LOCALPEER}}"
+    retries 0
+    tcp-request inspect-delay 250ms
+    tcp-request content accept if WAIT_END
+    server proxy {proxy}
+"""

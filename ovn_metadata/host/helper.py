@@ -1,0 +1,105 @@
+"""The privileged helper: its oslo.privsep context, and how it is started.
+
+Entry points live in this package, marked `@privileged`. They take ids and addresses, which they
+validate, and never a command, a path or config text. What else they need comes from `settings`.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+import signal
+import sysconfig
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, ParamSpec, TypeVar, cast
+
+from oslo_config import cfg
+from oslo_privsep import capabilities, daemon, priv_context
+from pyroute2.netlink.exceptions import NetlinkError
+
+from ovn_metadata import config_files
+from ovn_metadata.config import Config
+from ovn_metadata.errors import HostError, InputError
+
+ROOTWRAP_CONFIG = "/etc/ovn-metadata/rootwrap.conf"
+SECTION = "ovn_metadata_privsep"  # [privsep] is Neutron's, and names its helper
+
+CONTEXT = priv_context.PrivContext(
+    __package__, cfg_section=SECTION, pypath=f"{__name__}.CONTEXT", timeout=120,
+    capabilities=[
+        capabilities.CAP_SYS_ADMIN,  # namespaces and their mounts
+        capabilities.CAP_NET_ADMIN,  # links, addresses, routes
+        capabilities.CAP_NET_BIND_SERVICE,  # port 80, for haproxy
+        capabilities.CAP_NET_BROADCAST,  # netlink events from our namespaces
+        capabilities.CAP_KILL,  # haproxy is another user's
+        capabilities.CAP_DAC_OVERRIDE,  # and so is the state directory
+    ])
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Settings(NamedTuple):
+    config: Config
+    agent_uid: int
+
+
+_inherited: Settings | None = None
+
+
+def privileged(function: Callable[P, R]) -> Callable[P, R]:
+    """Make `function` an entry point. Sequences reach it, and come back, as tuples."""
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except (OSError, NetlinkError) as error:
+            cause = os.strerror(error.code) if isinstance(error, NetlinkError) else error
+            raise HostError(f"{function.__name__.replace('_', ' ')}: {cause}") from None
+
+    return cast(Callable[P, R], CONTEXT.entrypoint(guarded))
+
+
+@functools.cache
+def settings() -> Settings:
+    """In the helper: the agent's settings, from a source that the agent cannot forge."""
+    return _inherited or Settings(config_files.load(config_files.flags(cfg.CONF)),
+                                  int(os.environ.get("SUDO_UID", 0)))
+
+
+def start(config: Config, config_flags: Sequence[str]) -> None:
+    """Start the helper. Call this before any thread: root's helper is forked."""
+    global _inherited
+    # oslo.privsep also uses this command to replace a helper that has died.
+    cfg.CONF.set_default("helper_command", shlex.join([*_command(config), *config_flags]), SECTION)
+    cfg.CONF.set_default("thread_pool_size", 8, SECTION)
+    if os.geteuid() == 0:
+        _inherited = Settings(config, 0)
+        interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback in the fork
+        CONTEXT.start(priv_context.Method.FORK)
+        signal.signal(signal.SIGINT, interrupt)
+        return
+    try:
+        CONTEXT.start(priv_context.Method.ROOTWRAP)
+    except (daemon.FailedToDropPrivileges, OSError):
+        raise InputError(
+            f"cannot start the privileged helper with '{CONTEXT.conf.helper_command}'; "
+            "'ovn-metadata install' sets up sudo and rootwrap, for config files below /etc") from None
+    if state_path() != str(config.state_path):
+        raise InputError("state_path must be set in a config file: the privileged helper reads "
+                         "no flag or environment variable of an agent that is not root")
+
+
+def _command(config: Config) -> list[str]:
+    scripts = Path(sysconfig.get_path("scripts"))
+    if os.geteuid() == 0:
+        return ["env", "-u", "SUDO_UID", f"OS_DEFAULT__STATE_PATH={config.state_path}",
+                str(scripts / "privsep-helper")]
+    return ["sudo", "-n", str(scripts / "ovn-metadata-rootwrap"), ROOTWRAP_CONFIG, "privsep-helper"]
+
+
+@privileged
+def state_path() -> str:
+    return str(settings().config.state_path)

@@ -1,0 +1,76 @@
+"""Ties each guest's address to its port's MAC, inside a network's namespace. Runs in the helper.
+
+With a permanent neighbour entry, a guest that borrows an address never sees a reply, so it cannot
+even connect. A host route besides serves an address that lies in none of the localport's subnets.
+"""
+
+from __future__ import annotations
+
+import errno
+import socket
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from pyroute2.netlink.exceptions import NetlinkError
+
+from ovn_metadata.host import programs
+
+_NUD_PERMANENT = 0x80
+_MAIN_TABLE, _PROTO_STATIC, _SCOPE_LINK = 254, 4, 253
+
+
+def _family(ip: str) -> int:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def neighbours(route: Any, ifindex: int) -> dict[str, str]:
+    return {message.get_attr("NDA_DST"): message.get_attr("NDA_LLADDR")
+            for message in route.get_neighbours()
+            if message["ifindex"] == ifindex and message["state"] & _NUD_PERMANENT}
+
+
+def host_routes(route: Any, ifindex: int) -> set[str]:
+    return {message.get_attr("RTA_DST") for message in route.route("dump")
+            if (message["table"], message["proto"]) == (_MAIN_TABLE, _PROTO_STATIC)
+            and message.get_attr("RTA_OIF") == ifindex and message["dst_len"] in (32, 128)}
+
+
+def routed(ips: Iterable[str]) -> set[str]:
+    return {ip for ip in ips if not ip.startswith("fe80:")}
+
+
+def hang_up(ips: Collection[str]) -> None:
+    """Abort the connections of addresses that change hands.
+
+    Otherwise TCP would send what it still has for the previous owner to the next one.
+    """
+    if ips:
+        programs.run("ss", "--kill", "--tcp", "--numeric", "--filter", "-",
+                     stdin=" or ".join(f"dst [{ip}]" if ":" in ip else f"dst {ip}" for ip in ips))
+
+
+def change_neighbours(route: Any, ifindex: int, add: Mapping[str, str], drop: Iterable[str]) -> None:
+    for ip in drop:
+        _delete(route.neigh, ifindex=ifindex, family=_family(ip), dst=ip)
+    for ip, mac in add.items():
+        route.neigh("replace", ifindex=ifindex, family=_family(ip), dst=ip, lladdr=mac,
+                    state=_NUD_PERMANENT)
+
+
+def change_routes(route: Any, ifindex: int, add: Iterable[str], drop: Iterable[str]) -> None:
+    def fields(ip: str) -> dict[str, Any]:
+        return {"family": _family(ip), "dst": f"{ip}/{128 if ':' in ip else 32}", "oif": ifindex,
+                "proto": _PROTO_STATIC, "scope": _SCOPE_LINK}
+
+    for ip in drop:
+        _delete(route.route, **fields(ip))
+    for ip in add:
+        route.route("replace", **fields(ip))
+
+
+def _delete(request: Any, **fields: Any) -> None:
+    try:
+        request("del", **fields)
+    except NetlinkError as error:
+        if error.code not in (errno.ENOENT, errno.ESRCH):
+            raise

@@ -1,0 +1,130 @@
+"""The proxy's process: `python -m ovn_metadata.proxy BACKEND UID GID`, started by the helper.
+
+Standard input is a socket to the agent. It brings the descriptors of the shared state directory,
+the control socket and the listeners, and then a line of `Settings` at the start and at every
+reload. When it closes, the proxy finishes its requests and ends: nobody would revoke a guest.
+"""
+
+from __future__ import annotations
+
+import codecs
+import ctypes
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import webob
+
+from ovn_metadata import control, guest_table
+from ovn_metadata.config import State
+from ovn_metadata.model import Caller
+from ovn_metadata.proxy import log_relay
+from ovn_metadata.proxy.activity import Activity
+from ovn_metadata.proxy.app import Application
+from ovn_metadata.proxy.backend import Backend, BackendError
+from ovn_metadata.proxy.server import Server
+from ovn_metadata.proxy.settings import Settings
+
+DRAIN_S = 30
+_PR_SET_NO_NEW_PRIVS = 38
+_NAMES = State(Path())  # of the files in the shared directory, which is our working directory
+
+
+def _backend_maker(kind: str) -> Callable[[Settings], Backend]:
+    """Import one backend alone. The function returned makes it, or brings it up to date."""
+    if kind == "nova":
+        from ovn_metadata.proxy.nova import NovaBackend
+        return NovaBackend
+
+    from ovn_metadata.store.backend import LocalBackend
+    from ovn_metadata.store.directory import InstanceDirectory
+    made: list[Backend] = []
+
+    def local(settings: Settings) -> Backend:
+        if not made:  # it follows its files by itself
+            directory = InstanceDirectory(Path(settings.instance_dir))
+            directory.watch()
+            made.append(LocalBackend(directory, Path(_NAMES.passwords.name)))
+        return made[0]
+
+    return local
+
+
+def _give_up_root(uid: int, gid: int) -> None:
+    for codec in ("ascii", "idna", "latin-1", "unicode-escape"):  # each is an import at first use
+        codecs.lookup(codec)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    os.setgroups([])
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)  # this drops every capability
+    if ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+        sys.exit("cannot set no-new-privs")
+
+
+def _control_handlers(kind: str, app: Application, activity: Activity) -> control.Handlers:
+    def status() -> dict[str, Any]:
+        return {"pid": os.getpid(), "backend": {"name": kind, **app.backend.status()},
+                **activity.status()}
+
+    def probe(instance: str, project: str, address: str) -> dict[str, Any]:
+        """Ask the backend as a guest would. Only the status is returned."""
+        path = "/openstack/latest/meta_data.json"
+        request = webob.Request.blank(path, {"REQUEST_URI": path, "CONTENT_LENGTH": "0"})
+        try:
+            response = app.backend.answer(request, Caller(instance, project, address))
+        except BackendError as error:
+            return {"status": error.status, "error": str(error)}
+        return {"status": response.status_code, "error": ""}
+
+    return {"status": status, "probe": probe}
+
+
+def _follow_settings(lines: BinaryIO, app: Application, make_backend: Callable[[Settings], Backend],
+                     server: Server) -> None:
+    try:
+        for settings in map(Settings.decode, lines):
+            app.backend = make_backend(settings)
+            app.limit_rate(settings.rate_limit)
+    except ConnectionError:
+        pass
+    finally:
+        server.stop()
+
+
+def main(kind: str, uid: str, gid: str) -> None:
+    make_backend = _backend_maker(kind)
+    _give_up_root(int(uid), int(gid))
+    channel = socket.socket(fileno=0)
+    relay = log_relay.Relay(channel)
+    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[relay])
+    _, descriptors, _, _ = socket.recv_fds(channel, 1, 8)
+    lines = channel.makefile("rb")
+    if not (first := lines.readline()):
+        return
+    os.fchdir(descriptors[0])
+    control_socket, *listeners = (socket.socket(fileno=each) for each in descriptors[1:])
+    settings, activity = Settings.decode(first), Activity(relay.access)
+    app = Application(guest_table.Reader(Path(_NAMES.guest_table.name)), make_backend(settings), activity)
+    app.limit_rate(settings.rate_limit)
+    server = Server(app, listeners)
+    signal.signal(signal.SIGTERM, lambda *_: server.stop())
+    control.serve(control_socket, _control_handlers(kind, app, activity))
+    threading.Thread(target=_follow_settings, args=[lines, app, make_backend, server], daemon=True).start()
+    server.run()
+    for listener in listeners:
+        listener.close()
+    server.drain(DRAIN_S)
+    relay.flush()
+    os._exit(0)  # other threads are blocked in reads
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

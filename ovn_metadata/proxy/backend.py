@@ -1,0 +1,26 @@
+"""What the proxy asks of a backend."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import webob
+
+from ovn_metadata.errors import Error
+from ovn_metadata.model import Caller
+
+
+class BackendError(Error):
+    """The backend gave no answer. `status` is what the guest is told."""
+
+    def __init__(self, status: int, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+class Backend(Protocol):
+    def answer(self, request: webob.Request, caller: Caller) -> webob.Response:
+        """Return `caller`'s answer. Called from many threads."""
+
+    def status(self) -> dict[str, Any]:
+        """Describe the backend, as JSON."""

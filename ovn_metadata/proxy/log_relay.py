@@ -1,0 +1,71 @@
+"""Sends the proxy's log to the agent, whose oslo.log writes it.
+
+So the proxy needs no access to a log file, and a slow log never holds up a request. Each line on
+the channel is a JSON array of [logger, level, time, message] records.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import socket
+import threading
+import time
+from collections import deque
+
+ACCESS_LOGGER = "ovn_metadata.access"
+MOST_WAITING = 20000  # records; beyond that the newest are dropped, and counted
+GATHER_S = 0.05
+
+
+class Relay(logging.Handler):
+    def __init__(self, channel: socket.socket) -> None:
+        super().__init__()
+        self._channel = channel
+        self._waiting: deque[tuple[str, int, float, str]] = deque()
+        self._dropped = 0
+        self._any = threading.Event()
+        self._sending = threading.Lock()
+        threading.Thread(target=self._run, name="log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._add(record.name, record.levelno, self.format(record))
+
+    def access(self, message: str) -> None:
+        """Log a request, at a tenth of the cost of going through `logging`."""
+        self._add(ACCESS_LOGGER, logging.INFO, message)
+
+    def _add(self, logger: str, level: int, message: str) -> None:
+        if len(self._waiting) >= MOST_WAITING:
+            self._dropped += 1
+            return
+        self._waiting.append((logger, level, time.time(), message))
+        if not self._any.is_set():
+            self._any.set()
+
+    def flush(self) -> None:
+        with self._sending, contextlib.suppress(OSError):  # the agent has gone
+            records = [self._waiting.popleft() for _ in range(len(self._waiting))]
+            dropped, self._dropped = self._dropped, 0
+            if dropped:
+                records.append((__name__, logging.WARNING, time.time(),
+                                f"the log cannot keep up: {dropped} lines were dropped"))
+            if records:
+                self._channel.sendall(json.dumps(records).encode() + b"\n")
+
+    def _run(self) -> None:
+        while self._any.wait():
+            time.sleep(GATHER_S)
+            self._any.clear()
+            self.flush()
+
+
+def replay(line: bytes, pid: int) -> None:
+    """In the agent: log the records of one line as the proxy's."""
+    for name, level, created, message in json.loads(line):
+        logger = logging.getLogger(name if name.startswith("ovn_metadata.") else __package__)
+        if logger.isEnabledFor(level):
+            record = logger.makeRecord(logger.name, level, "proxy", 0, "%s", (message,), None)
+            record.created, record.msecs, record.process = created, created % 1 * 1000, pid
+            logger.handle(record)

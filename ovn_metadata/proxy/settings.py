@@ -1,0 +1,69 @@
+"""What the agent hands the proxy, at its start and at every reload. The proxy reads no config."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ovn_metadata.config import Config, RateLimit
+from ovn_metadata.errors import InputError
+
+
+@dataclass(frozen=True)
+class Tls:
+    """The files' contents, since the proxy's user may be unable to read them."""
+
+    insecure: bool
+    ca_pem: str
+    client_pem: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    secret: str = field(repr=False)
+    nova_host: str
+    nova_port: int
+    tls: Tls | None
+    timeout_s: float
+    instance_dir: str
+    rate_limit: RateLimit | None
+
+    @classmethod
+    def of(cls, config: Config) -> Settings:
+        nova = config.nova
+        uses_tls = config.backend == "nova" and nova.protocol == "https"
+        # Just inside haproxy's time-out, so that the request ends here and is logged.
+        timeout_s = max(config.timeouts.server - 1, config.timeouts.server * 0.8)
+        return cls(config.shared_secret, nova.host, nova.port, _tls(config) if uses_tls else None,
+                   timeout_s, str(config.instance_dir), config.rate_limit)
+
+    def encode(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self)).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> Settings:
+        fields = json.loads(line)
+        for name, kind in [("tls", Tls), ("rate_limit", RateLimit)]:
+            fields[name] = fields[name] and kind(**fields[name])
+        return cls(**fields)
+
+
+def _tls(config: Config) -> Tls:
+    nova = config.nova
+    pair = {"nova_client_cert": nova.client_cert, "nova_client_priv_key": nova.client_key}
+    return Tls(nova.insecure,
+               _read("auth_ca_cert", nova.ca_cert) if nova.ca_cert and not nova.insecure else "",
+               "\n".join(_read(*each) for each in pair.items()) if all(pair.values()) else "")
+
+
+def _read(option: str, path: str) -> str:
+    try:
+        parts = sorted(Path(path).glob("*.0")) if Path(path).is_dir() else [Path(path)]
+        text = "\n".join(part.read_text("latin-1") for part in parts)
+    except OSError as error:
+        raise InputError(f"[DEFAULT] {option}: cannot read {path}: {error.strerror}") from None
+    if "-----BEGIN " not in text:
+        raise InputError(f"[DEFAULT] {option}: {path} holds nothing in PEM format")
+    return text

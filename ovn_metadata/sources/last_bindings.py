@@ -1,0 +1,58 @@
+"""The bindings behind the guest table, on disk, for a start while the southbound is away."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ovn_metadata import files
+from ovn_metadata.sources.bindings import Binding
+
+LOG = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+class Remembered(NamedTuple):
+    binding: Binding
+    network: str
+    attachment: str
+
+
+class LastBindings:
+    """A header line, then one line for each network: a JSON array of `Remembered`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines: dict[str, bytes] = {}
+
+    def load(self) -> list[Remembered]:
+        try:
+            header, *networks = map(json.loads, self._path.read_bytes().splitlines())
+            if header["format"] != FORMAT:
+                raise ValueError(f"format {header['format']} is not {FORMAT}")
+            return [Remembered(Binding(*(tuple(value) if isinstance(value, list) else value  # type: ignore[arg-type]
+                                         for value in fields)), network, attachment)
+                    for rows in networks for fields, network, attachment in rows]
+        except FileNotFoundError:
+            return []
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            LOG.warning("ignoring %s: %s", self._path, error)
+            return []
+
+    def save(self, changed: Mapping[str, Iterable[Remembered]]) -> None:
+        """Replace these networks' bindings. If that fails, leave no file rather than a stale one."""
+        for network, rows in changed.items():
+            if listed := list(rows):
+                self._lines[network] = json.dumps(listed).encode()
+            else:
+                self._lines.pop(network, None)
+        try:
+            header = json.dumps({"format": FORMAT}).encode()
+            files.replace(self._path, b"\n".join([header, *self._lines.values()]), 0o600)
+        except OSError as error:
+            LOG.debug("cannot write %s: %s", self._path, error)
+            self._path.unlink(missing_ok=True)

@@ -1,0 +1,105 @@
+"""Decides who owns which address on a network. Pure: bindings in, a `Network` out."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import ipaddress
+from collections.abc import Iterable, Sequence
+
+from ovn_metadata import model
+from ovn_metadata.model import Address, Localport, Network, Port, Site, Unservable
+from ovn_metadata.sources.bindings import Binding
+
+_CACHED_PORTS = 8192  # above any host's, so that one more port costs the same on a full one
+
+
+@functools.lru_cache(_CACHED_PORTS)
+def port_of(binding: Binding, attachment: str, from_file: tuple[str, str] | None) -> Port:
+    """Return a port with all that it claims. `from_file` is an instance file's id and project."""
+    macs: list[str] = []
+    addresses: dict[str, Address] = {}
+    for entry in binding.macs:
+        mac, ips = _parse_entry(binding.dynamic if "dynamic" in entry.split() else entry)
+        if mac:
+            macs.append(mac)
+            for ip in [*ips, model.link_local(mac)]:
+                addresses.setdefault(ip, Address(ip, mac))
+    instance, project = (binding.device_id, binding.project) if binding.device_id else (
+        from_file or ("", ""))
+    return Port(binding.name, instance, project, attachment, tuple(dict.fromkeys(macs)),
+                tuple(addresses.values()), refusal=_refusal(binding, macs, instance, project))
+
+
+def _refusal(binding: Binding, macs: Sequence[str], instance: str, project: str) -> str:
+    if not macs and any("dynamic" in entry.split() for entry in binding.macs):
+        return ("its address is 'dynamic', which the southbound does not resolve; "
+                "run 'ovn-metadata northbound sync'")
+    if not macs:
+        return "it has no MAC address of its own, so a neighbour could pose as it"
+    if not instance:
+        return "it has no neutron:device_id, and no instance file names it"
+    if not f"{instance}{project}".isprintable():
+        return "its instance or project id holds a control character"
+    return ""
+
+
+def _parse_entry(entry: str) -> tuple[str, list[str]]:
+    """Split `MAC IP...`. There is no MAC in `unknown`, nor in an entry that OVN would reject."""
+    first, *rest = entry.lower().split() or [""]
+    mac = ":".join(octet.zfill(2) for octet in first.split(":"))
+    if not model.is_mac(mac) or int(mac[:2], 16) & 1:  # replies to a group address reach everyone
+        return "", []
+    return mac, [str(found.ip) for found in _interfaces(rest)]
+
+
+def _interfaces(words: Iterable[str]) -> list[ipaddress.IPv4Interface | ipaddress.IPv6Interface]:
+    """Return the words that are addresses which a host on the network may have."""
+    found = []
+    for word in words:
+        try:
+            interface = ipaddress.ip_interface(word)
+        except ValueError:
+            continue
+        ip = interface.ip
+        if not (ip.is_multicast or ip.is_unspecified or ip.is_loopback or "%" in word
+                or str(ip) in (model.METADATA_IPV4, model.METADATA_IPV6, "255.255.255.255")
+                or getattr(ip, "ipv4_mapped", None)):
+            found.append(interface)
+    return found
+
+
+def without_disputes(ports: Sequence[Port]) -> tuple[Port, ...]:
+    """Take from each port the MACs and IPs that another claims too: guessing could leak."""
+    claims = collections.Counter(
+        claim for port in ports for claim in (*port.macs, *(ip for ip, _ in port.addresses)))
+    shared = {claim for claim, count in claims.items() if count > 1}
+    if not shared:
+        return tuple(ports)
+    return tuple(_without(port, shared) for port in ports)
+
+
+def _without(port: Port, shared: set[str]) -> Port:
+    lost = [address for address in port.addresses if not shared.isdisjoint(address)]
+    macs = tuple(mac for mac in port.macs if mac not in shared)
+    return dataclasses.replace(
+        port, macs=macs, addresses=tuple(each for each in port.addresses if each not in lost),
+        disputed=(*(mac for mac in port.macs if mac in shared), *(ip for ip, _ in lost)),
+        refusal=port.refusal or ("" if macs else "another port has the same MAC address"))
+
+
+def network_of(network: str, ports: Sequence[Port], localports: Iterable[Binding]) -> Site:
+    """Return the network with these local ports, or why it cannot be served."""
+    owned = without_disputes(sorted(ports, key=lambda port: port.name))
+    candidates = sorted(each for each in localports if each.device_id == model.namespace_of(network))
+    if not candidates:
+        return Unservable(network, owned, "it has no metadata localport; Neutron creates one, "
+                                          "as does 'ovn-metadata northbound sync'")
+    binding = candidates[0]
+    mac = next((mac for mac, _ in map(_parse_entry, binding.macs) if mac), None)
+    if not mac:
+        return Unservable(network, owned, f"its localport {binding.name!r} has no MAC address")
+    mtu = int(binding.mtu) if binding.mtu.isdecimal() and len(binding.mtu) < 6 else 0
+    cidrs = tuple(map(str, _interfaces(binding.cidrs.split())))
+    return Network(network, owned, Localport(binding.name, mac, cidrs, mtu if 68 <= mtu <= 65535 else None))

@@ -1,0 +1,226 @@
+"""The networks with a guest on this host: the southbound's bindings, joined with local OVS ports.
+
+A guest counts only while it is both bound here and plugged in here. Unplugging thus revokes it
+whatever the southbound says. A new OVS port counts once the southbound has been heard from since
+it appeared, because until then the port may have changed hands without our knowing.
+"""
+
+from __future__ import annotations
+
+import logging
+import queue
+import time
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
+
+from ovn_metadata.host.vswitch import Interface, Vswitch
+from ovn_metadata.model import Site, Unservable
+from ovn_metadata.sources import networks
+from ovn_metadata.sources.base import View
+from ovn_metadata.sources.bindings import GUEST_TYPES, Binding, News, Replica
+from ovn_metadata.sources.last_bindings import LastBindings, Remembered
+
+LOG = logging.getLogger(__name__)
+
+PATIENCE_S = 2  # at start, before the last known bindings stand in for the southbound's
+BINDING_TIME_S = 15  # for ovn-controller to claim a new port, or all ports for a new Chassis row
+
+V = TypeVar("V")
+
+
+class _Index(Generic[V]):
+    """Groups of values by key."""
+
+    def __init__(self) -> None:
+        self.groups: dict[str, dict[str, V]] = {}
+
+    def put(self, key: str, member: str, value: V) -> None:
+        self.groups.setdefault(key, {})[member] = value
+
+    def drop(self, key: str, member: str) -> None:
+        self.groups.get(key, {}).pop(member, None)
+        if not self.groups.get(key):
+            self.groups.pop(key, None)
+
+    def get(self, key: str) -> Iterable[V]:
+        return self.groups.get(key, {}).values()
+
+
+class Southbound:
+    """`from_file(port)` returns the id and project of the instance whose file names a port."""
+
+    def __init__(self, replica: Replica, vswitch: Vswitch, last: LastBindings,
+                 from_file: Callable[[str], tuple[str, str] | None], wake: Callable[[], None],
+                 clock: Callable[[], float] = time.monotonic) -> None:
+        self._replica, self._vswitch, self._last = replica, vswitch, last
+        self._from_file, self._wake, self._clock = from_file, wake, clock
+        self._started_at = clock()
+        self._interface_changes: queue.SimpleQueue[tuple[Interface | None, Interface | None]] = (
+            queue.SimpleQueue())
+        self._files_changed = False
+        self._early = News()  # what arrives before the first full view
+        self._synced = False
+        self._stand_ins: list[Remembered] | None = None
+        self._bindings: dict[str, Binding] = {}  # by row
+        self._network_ids: dict[str, str] = {}  # by datapath
+        self._datapaths: _Index[str] = _Index()  # by network
+        self._on_datapath: _Index[Binding] = _Index()
+        self._behind_iface_id: _Index[Binding] = _Index()
+        self._interfaces: _Index[Interface] = _Index()  # by iface-id
+        self._unconfirmed: dict[str, Interface] = {}  # by row
+        self._recent: dict[str, Interface] = {}  # by row, those that may yet be bound
+        self._dirty: set[str] = set()
+        self._epoch: tuple[str, float] | None = None
+        self._hold_until = 0.0
+        self._bridge = ""
+        vswitch.subscribe(self._on_interfaces)
+
+    def instance_files_changed(self) -> None:
+        self._files_changed = True
+        self._wake()
+
+    def _on_interfaces(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
+        self._replica.set_chassis_name(self._vswitch.system_id)
+        for pair in changed:
+            self._interface_changes.put(pair)
+        self._wake()
+
+    def poll(self) -> View:
+        if not self._vswitch.loaded:
+            return View({}, loaded=False, complete=False)
+        now, news = self._clock(), self._replica.take_news()
+        self._take_interfaces(news.heard_at)
+        if not self._synced and not self._catch_up(news, now):
+            loaded = self._stand_ins is not None and bool(self._stand_ins)
+            return View(self._changed_sites(), loaded, complete=False, expecting=self._expecting(now))
+        self._take(news)
+        expecting = self._expecting(now)
+        if news.settled and self._epoch != (epoch := (news.chassis, news.dumped_at)):
+            # Ports are missing for a while after our row or the database was made again.
+            if expecting or (self._epoch and self._epoch[0] != news.chassis):
+                self._hold_until = now + BINDING_TIME_S
+            self._epoch = epoch
+        holding = now < self._hold_until
+        complete = news.settled and bool(news.chassis) and not holding and self._vswitch.database.live
+        return View(self._changed_sites(), True, complete,
+                    expecting or holding or (self._replica.database.live and not news.settled))
+
+    def _catch_up(self, news: News, now: float) -> bool:
+        """Before the first full view: return whether `news` now is one, else use stand-ins."""
+        self._early.bindings |= news.bindings
+        self._early.networks |= news.networks
+        if news.settled:
+            self._synced = True
+            gone = self._stand_ins or []
+            news.bindings = {row.binding.name: None for row in gone} | self._early.bindings
+            news.networks = {row.binding.datapath: None for row in gone} | self._early.networks
+            self._early, self._stand_ins = News(), None
+            self._last.save({})
+        elif self._stand_ins is None and now > self._started_at + PATIENCE_S:
+            self._stand_ins = self._last.load()
+            if self._stand_ins:
+                LOG.warning("serving the guests last known, until the southbound answers")
+            for row in self._stand_ins:
+                if (interface := self._unconfirmed.get(row.attachment)) and (
+                        interface.iface_id == _iface_id(row.binding)):
+                    del self._unconfirmed[row.attachment]
+            self._take(News({row.binding.name: row.binding for row in self._stand_ins},
+                            {row.binding.datapath: row.network for row in self._stand_ins}))
+        return self._synced
+
+    def _take_interfaces(self, heard_at: float) -> None:
+        while not self._interface_changes.empty():
+            before, after = self._interface_changes.get()
+            if before and after and (before.iface_id, before.bridge) == (after.iface_id, after.bridge):
+                continue
+            if before:
+                self._interfaces.drop(before.iface_id, before.uuid)
+                self._unconfirmed.pop(before.uuid, None)
+                self._recent.pop(before.uuid, None)
+                self._touch_iface_id(before.iface_id)
+            if after and after.iface_id:
+                self._interfaces.put(after.iface_id, after.uuid, after)
+                self._unconfirmed[after.uuid] = self._recent[after.uuid] = after
+                self._replica.database.ping()
+        for interface in [each for each in self._unconfirmed.values() if each.seen_at < heard_at]:
+            del self._unconfirmed[interface.uuid]
+            self._touch_iface_id(interface.iface_id)
+
+    def _take(self, news: News) -> None:
+        for datapath, network in news.networks.items():
+            self._touch(datapath)
+            self._datapaths.drop(self._network_ids.pop(datapath, ""), datapath)
+            if network:
+                self._network_ids[datapath] = network
+                self._datapaths.put(network, datapath, datapath)
+                self._touch(datapath)
+        for row, binding in news.bindings.items():
+            if before := self._bindings.pop(row, None):
+                self._on_datapath.drop(before.datapath, row)
+                self._behind_iface_id.drop(_iface_id(before), row)
+                self._touch(before.datapath)
+            if binding:
+                self._bindings[row] = binding
+                self._on_datapath.put(binding.datapath, row, binding)
+                self._behind_iface_id.put(_iface_id(binding), row, binding)
+                self._touch(binding.datapath)
+
+    def _touch(self, datapath: str) -> None:
+        if network := self._network_ids.get(datapath):
+            self._dirty.add(network)
+
+    def _touch_iface_id(self, iface_id: str) -> None:
+        for binding in self._behind_iface_id.get(iface_id):
+            self._touch(binding.datapath)
+
+    def _expecting(self, now: float) -> bool:
+        """Whether a port was plugged in a moment ago, and is not bound yet."""
+        self._recent = {
+            uuid: interface for uuid, interface in self._recent.items()
+            if now < interface.seen_at + BINDING_TIME_S
+            and interface.bridge == self._vswitch.integration_bridge
+            and (uuid in self._unconfirmed or not self._behind_iface_id.get(interface.iface_id))}
+        return bool(self._recent)
+
+    def _changed_sites(self) -> dict[str, Site | None]:
+        if self._files_changed or self._bridge != self._vswitch.integration_bridge:
+            self._files_changed, self._bridge = False, self._vswitch.integration_bridge
+            self._dirty.update(self._datapaths.groups)
+        present = {network: self._present(network) for network in self._dirty}
+        self._dirty = set()
+        if present and self._synced:
+            self._last.save(present)
+        return {network: self._site(network, rows) for network, rows in present.items()}
+
+    def _present(self, network: str) -> list[Remembered]:
+        """Return a network's localports, and those of its guests' ports that are plugged in."""
+        return [Remembered(binding, network, attachment)
+                for datapath in self._datapaths.get(network)
+                for binding in self._on_datapath.get(datapath)
+                if (attachment := self._attachment(binding)) is not None]
+
+    def _attachment(self, binding: Binding) -> str | None:
+        if binding.type:  # an external port is behind a physical NIC
+            return ""
+        rows = [interface.uuid for interface in self._interfaces.get(_iface_id(binding))
+                if interface.bridge == self._bridge and interface.uuid not in self._unconfirmed]
+        return min(rows, default=None)
+
+    def _site(self, network: str, rows: list[Remembered]) -> Site | None:
+        guests = [row for row in rows if row.binding.type in GUEST_TYPES]
+        if not guests:
+            return None
+        ports = [networks.port_of(binding, attachment,
+                                  None if binding.device_id else self._from_file(binding.name))
+                 for binding, _, attachment in guests]
+        datapaths = {row.binding.datapath for row in guests}
+        if len(datapaths) > 1:
+            return Unservable(network, tuple(ports), "two logical switches have this id in their name")
+        return networks.network_of(network, ports, [
+            row.binding for row in rows
+            if row.binding.type == "localport" and row.binding.datapath in datapaths])
+
+
+def _iface_id(binding: Binding) -> str:
+    """A trunk's subport comes through its parent's OVS port."""
+    return binding.parent or binding.name

@@ -1,0 +1,8 @@
+"""What haproxy and the proxy tell each other. The first two headers are Neutron's agent's too."""
+
+SCOPE = "X-OVN-Network-ID"  # a network's id, or the name of a datapath with one haproxy for all
+SOURCE = "X-Forwarded-For"  # with the scope, the key in the guest table
+GUEST_ADDRESS = "X-Guest-Address"  # the guest's own address, where the source is one of ours
+HANG_UP = "X-Hang-Up"  # in a reply: close the guest's connection without one
+
+MAX_BODY_BYTES = 64 * 1024  # a password, the one thing that guests post, has at most 1020
