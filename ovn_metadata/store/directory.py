@@ -9,13 +9,13 @@ import time
 import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from ovn_metadata.errors import InputError
 from ovn_metadata.store import encoding, instance_file
 from ovn_metadata.store.catalog import Catalog, Claim
 from ovn_metadata.store.document import quote
 from ovn_metadata.store.instance import Instance, canonical_id, fold_uuid
+from ovn_metadata.store.reading import Reading, stamp, take
 from ovn_metadata.store.watches import DIRECTORY, Watches
 
 LOG = logging.getLogger(__name__)
@@ -24,45 +24,6 @@ REPLACEMENT_GRACE_S = 0.2  # editors and deploy tools remove a file and then wri
 POLL_S = 0.5  # for what inotify refuses to watch
 SWEEP_S = 30  # for what it cannot see: a new mount, or another host's writes to a shared one
 CATCH_UP_S = 1  # the longest that a request waits for a changed file to be read
-
-_Stamp = tuple[int, ...] | None
-
-
-def _stamp(path: str) -> _Stamp:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-class _Reading(NamedTuple):
-    """What came of reading one instance file."""
-
-    stamps: dict[str, _Stamp]  # of that file and then its user data, each from before it was read
-    instance: Instance | None
-    problem: str
-
-    def is_current(self) -> bool:
-        return all(_stamp(path) == stamp for path, stamp in self.stamps.items())
-
-
-def _read(path: str) -> _Reading | None:
-    """Return None if there is no such file."""
-    stamps: dict[str, _Stamp] = {}
-    try:
-        instance = instance_file.read(path, lambda each: stamps.update({each: _stamp(each)}))
-    except InputError as error:
-        try:
-            os.lstat(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except OSError:
-            pass  # it may well be there
-        return _Reading(stamps, None, str(error))
-    except Exception as error:  # one file must never stop the others from being served
-        return _Reading(stamps, None, f"{path}: cannot be read ({type(error).__name__})")
-    return _Reading(stamps, instance, "")
 
 
 class InstanceDirectory:
@@ -74,10 +35,11 @@ class InstanceDirectory:
         self._on_change = on_change
         self._lock = threading.Condition()
         self._catalog = Catalog()
-        self._readings: dict[str, _Reading] = {}  # by name, as are the next two
+        self._readings: dict[str, Reading] = {}  # by name, as are the next two
         self._broken: set[str] = set()
         self._asked: set[str] = set()
         self._listing_problem = ""
+        self._polled: list[object] = []
         self._logged: set[str] = set()
         self._watches: Watches | None = None
         self._thread: threading.Thread | None = None
@@ -85,7 +47,7 @@ class InstanceDirectory:
 
     def load(self, only: Callable[[str], bool] | None = None) -> InstanceDirectory:
         """Read the files once; with `only`, just those whose path it accepts."""
-        self._commit({name: _read(self._prefix + name) for name in self._stale()
+        self._commit({name: take(self._prefix + name) for name in self._stale()
                       if not only or only(self._prefix + name)})
         return self
 
@@ -200,13 +162,13 @@ class InstanceDirectory:
         return {name for name in names if (reading := self._readings.get(name))
                 and (name in self._broken or not reading.is_current())}
 
-    def _commit(self, readings: dict[str, _Reading | None]) -> bool:
+    def _commit(self, readings: dict[str, Reading | None]) -> bool:
         """Apply readings all at once, so a renamed file is never its own rival."""
         changed = False
         with self._lock:
             for name, reading in readings.items():
                 old = self._readings.pop(name, None)
-                changed |= (old and old[1:]) != (reading and reading[1:])
+                changed |= (old and old.outcome) != (reading and reading.outcome)
                 self._broken.discard(name)
                 if reading:
                     self._readings[name] = reading
@@ -227,7 +189,7 @@ class InstanceDirectory:
                 pending, self._asked = pending | self._asked, set()
             now = time.monotonic()
             if now >= next_poll:
-                pending |= self._outdated(watches.blind) | (watches.blind & {DIRECTORY})
+                pending |= self._poll(watches.blind)
                 next_poll = now + POLL_S
             if now >= next_sweep:
                 pending.add(DIRECTORY)
@@ -242,6 +204,15 @@ class InstanceDirectory:
                 self._passes_done = self._passes_begun
                 self._lock.notify_all()
 
+    def _poll(self, keys: set[str]) -> set[str]:
+        changed = self._outdated(keys)
+        if DIRECTORY in keys:
+            # Two changes within a tick of the clock leave one stamp, so look once more after each.
+            self._polled = [*self._polled[-2:], stamp(str(self.path))]
+            if len(self._polled) < 3 or len(set(self._polled)) > 1:
+                changed.add(DIRECTORY)
+        return changed
+
     def _update(self, watches: Watches, keys: set[str], *, is_first: bool = False) -> set[str]:
         """Read what `keys` stand for, and return the keys that need another look."""
         listing_problem = self._listing_problem
@@ -250,7 +221,7 @@ class InstanceDirectory:
                and name not in self._broken for name in names):
             time.sleep(REPLACEMENT_GRACE_S)
             names |= self._names(watches, watches.changed())
-        readings = {name: _read(self._prefix + name) for name in names
+        readings = {name: take(self._prefix + name, self._readings.get(name)) for name in names
                     if not watches.is_being_written(name)}
         for name, reading in readings.items():
             watches.follow(name, reading.stamps if reading else ())

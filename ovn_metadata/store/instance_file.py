@@ -156,14 +156,15 @@ def read_text(path: str) -> tuple[str, encoding.Encoding]:
     return encoding.decode(encoding.read_bytes(path, MAX_FILE_BYTES), path)
 
 
-def read(path: str, before_reading: Callable[[str], object] = str) -> Instance:
-    """Return the instance in a file. `before_reading` is told of each file that is needed."""
-    before_reading(path)
-    return parse(read_text(path)[0], path, before_reading)
+def read(path: str) -> Instance:
+    return parse(read_text(path)[0], path)
 
 
 def parse(text: str, path: str, before_reading: Callable[[str], object] = str) -> Instance:
-    """Return the instance that `text` describes, or raise InputError with the file and line."""
+    """Return the instance that `text` describes, or raise InputError with the file and line.
+
+    `before_reading` is told the path of the user data, if that has a file of its own.
+    """
     try:
         root = document.parse(text, is_json=is_json(path))
         entries = root.value if isinstance(root.value, dict) else {}

@@ -46,7 +46,7 @@ def test_every_listed_path_is_served(store):
                    for name in listing.text.split("\n"))
 
     assert sum(walk(f"/{version}/") for version in ask("/").text.split()) == 151
-    assert sum(walk(f"/openstack/{version}/") for version in ask("/openstack").text.split()) == 54
+    assert sum(walk(f"/openstack/{version}/") for version in ask("/openstack").text.split()) == 55
 
 
 @pytest.mark.parametrize("path", ["/latest/meta-data/hostname/", "//latest//meta-data///hostname",

@@ -202,13 +202,14 @@ def test_a_user_data_file_is_followed_wherever_it_is(watch, folder, tmp_path):
              "the user data")
 
 
-def test_latest_sees_a_change_at_once_and_reads_no_other_file(watch, folder, monkeypatch):
+def test_latest_sees_a_change_at_once_and_parses_no_unchanged_file(watch, folder, monkeypatch):
     monkeypatch.setattr(directory, "CATCH_UP_S", 30)
     for number in range(20):
         write(folder / f"{number}.yaml", "other", number)
-    store, read, paths = watch(folder), instance_file.read, set()
-    monkeypatch.setattr(instance_file, "read",
-                        lambda path, *more: paths.add(path) or read(path, *more))
+    store, parse, paths = watch(folder), instance_file.parse, set()
+    monkeypatch.setattr(instance_file, "parse",
+                        lambda text, path, *more: paths.add(path) or parse(text, path, *more))
+    write(folder / "0.yaml", "other", 0)
     for number in range(50):
         files.replace(folder / "a.yaml", f"id: a\nname: n{number}".encode())
         assert store.latest("a").name == f"n{number}"
