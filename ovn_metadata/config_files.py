@@ -31,8 +31,12 @@ def parse(conf: Any, argv: Sequence[str]) -> Any:
     """Register our options with the ConfigOpts `conf`, read its files, and return it."""
     options.register(conf)
     try:
-        conf(list(argv), project="ovn-metadata", prog="ovn-metadata-agent",
-             version=ovn_metadata.__version__)
+        conf(
+            list(argv),
+            project="ovn-metadata",
+            prog="ovn-metadata-agent",
+            version=ovn_metadata.__version__,
+        )
     except cfg.ConfigFileParseError as error:
         raise InputError(_syntax_error(error.config_file, error.msg)) from None
     except UnicodeError:
@@ -44,9 +48,15 @@ def parse(conf: Any, argv: Sequence[str]) -> Any:
 
 def flags(conf: Any) -> list[str]:
     """Return the flags that select the files of a parsed ConfigOpts, from any directory."""
-    return [word for flag, paths in [("--config-file", conf.config_file),
-                                     ("--config-dir", conf.config_dir or [])]
-            for path in paths for word in (flag, str(Path(path).absolute()))]
+    return [
+        word
+        for flag, paths in [
+            ("--config-file", conf.config_file),
+            ("--config-dir", conf.config_dir or []),
+        ]
+        for path in paths
+        for word in (flag, str(Path(path).absolute()))
+    ]
 
 
 def _syntax_error(path: str, detail: str) -> str:
@@ -61,7 +71,8 @@ def build(conf: Any) -> Config:
     """Return the checked values of a parsed ConfigOpts."""
     main, metadata, ovn, ovs, macvtap, haproxy = (
         _section(conf, name)
-        for name in ["DEFAULT", "metadata", "ovn", "ovs", "macvtap", "metadata_haproxy"])
+        for name in ["DEFAULT", "metadata", "ovn", "ovs", "macvtap", "metadata_haproxy"]
+    )
     if {"namespace", "flow"} <= set(metadata.datapaths):
         raise InputError("[metadata] datapaths: namespace and flow exclude each other; keep one")
     flow = _flow(_section(conf, "flow"))
@@ -81,19 +92,32 @@ def build(conf: Any) -> Config:
         backend=metadata.backend,
         instance_dir=Path(metadata.instance_dir).absolute(),
         publish_networks=metadata.publish_networks,
-        metrics_listen=(host_and_port(metadata.metrics_listen, "[metadata] metrics_listen")
-                        if metadata.metrics_listen not in ("", "off") else None),
+        metrics_listen=(
+            host_and_port(metadata.metrics_listen, "[metadata] metrics_listen")
+            if metadata.metrics_listen not in ("", "off")
+            else None
+        ),
         manage_northbound=_section(conf, "northbound").manage,
-        nova=Nova(main.nova_metadata_host, main.nova_metadata_port, main.nova_metadata_protocol,
-                  main.nova_metadata_insecure, main.auth_ca_cert, main.nova_client_cert,
-                  main.nova_client_priv_key),
+        nova=Nova(
+            main.nova_metadata_host,
+            main.nova_metadata_port,
+            main.nova_metadata_protocol,
+            main.nova_metadata_insecure,
+            main.auth_ca_cert,
+            main.nova_client_cert,
+            main.nova_client_priv_key,
+        ),
         southbound=_ovn_remote(ovn, "ovn_sb"),
         northbound=_ovn_remote(ovn, "ovn_nb"),
-        vswitch=Remote(_addresses([ovs.ovsdb_connection], "[ovs] ovsdb_connection"),
-                       timeout_s=ovs.ovsdb_connection_timeout, retry_max_s=1),
+        vswitch=Remote(
+            _addresses([ovs.ovsdb_connection], "[ovs] ovsdb_connection"),
+            timeout_s=ovs.ovsdb_connection_timeout,
+            retry_max_s=1,
+        ),
         rate_limit=_rate_limit(_section(conf, "metadata_rate_limiting")),
-        timeouts=Timeouts(**{name.removeprefix("timeout_"): seconds
-                             for name, seconds in vars(haproxy).items()}),
+        timeouts=Timeouts(
+            **{name.removeprefix("timeout_"): seconds for name, seconds in vars(haproxy).items()}
+        ),
         flow=flow,
         macvtap=Macvtap(macvtap.default_link, macvtap.default_mode),
     )
@@ -109,8 +133,9 @@ def host_and_port(text: str, what: str) -> tuple[str, int]:
 
 def _section(conf: Any, name: str) -> SimpleNamespace:
     group = conf if name == "DEFAULT" else conf[name]
-    return SimpleNamespace(**{option.dest: _value(conf, group, name, option)
-                              for option in options.SECTIONS[name]})
+    return SimpleNamespace(
+        **{option.dest: _value(conf, group, name, option) for option in options.SECTIONS[name]}
+    )
 
 
 def _value(conf: Any, group: Any, section: str, option: Any) -> Any:
@@ -131,14 +156,17 @@ def _value(conf: Any, group: Any, section: str, option: Any) -> Any:
         return value
     if isinstance(option.default, str):
         return string.Template(option.default).substitute(
-            state_path=conf.state_path or options.STATE_PATH.default)
+            state_path=conf.state_path or options.STATE_PATH.default
+        )
     return option.default
 
 
 def _assignments(conf: Any, section: str, name: str) -> list[tuple[str, int, str]]:
     """Return the file, line and text of each assignment to an option, the winning one last."""
-    files = [*conf.config_file,
-             *(path for folder in conf.config_dirs for path in sorted(Path(folder).glob("*.conf")))]
+    files = [
+        *conf.config_file,
+        *(path for folder in conf.config_dirs for path in sorted(Path(folder).glob("*.conf"))),
+    ]
     found = []
     for path in files:
         current = ""
@@ -155,7 +183,9 @@ def _is_left_empty(conf: Any, section: str, name: str) -> bool:
 
 
 def _place(conf: Any, section: str, name: str) -> str:
-    line = "".join(f"{path}:{number}: " for path, number, _ in _assignments(conf, section, name)[-1:])
+    line = "".join(
+        f"{path}:{number}: " for path, number, _ in _assignments(conf, section, name)[-1:]
+    )
     return f"{line}[{section}] {name}"
 
 
@@ -163,24 +193,35 @@ def _addresses(addresses: Sequence[str], what: str) -> tuple[str, ...]:
     for address in addresses:
         if not _OVSDB_ADDRESS.fullmatch(address):
             raise InputError(
-                f"{what}: {address!r} is none of unix:PATH, tcp:HOST:PORT and ssl:HOST:PORT")
+                f"{what}: {address!r} is none of unix:PATH, tcp:HOST:PORT and ssl:HOST:PORT"
+            )
     return tuple(addresses)
 
 
 def _ovn_remote(ovn: SimpleNamespace, prefix: str) -> Remote:
-    addresses, *tls_files = (getattr(ovn, f"{prefix}_{name}")
-                             for name in ["connection", "private_key", "certificate", "ca_cert"])
+    addresses, *tls_files = (
+        getattr(ovn, f"{prefix}_{name}")
+        for name in ["connection", "private_key", "certificate", "ca_cert"]
+    )
     return Remote(
-        _addresses(addresses, f"[ovn] {prefix}_connection"), ovn.ovsdb_connection_timeout,
-        ovn.ovsdb_retry_max_interval, ovn.ovsdb_probe_interval, *tls_files)
+        _addresses(addresses, f"[ovn] {prefix}_connection"),
+        ovn.ovsdb_connection_timeout,
+        ovn.ovsdb_retry_max_interval,
+        ovn.ovsdb_probe_interval,
+        *tls_files,
+    )
 
 
 def _rate_limit(limits: SimpleNamespace) -> RateLimit | None:
     if not limits.rate_limit_enabled:
         return None
-    return RateLimit(tuple(sorted({int(version) for version in limits.ip_versions})),
-                     limits.base_window_duration, limits.base_query_rate_limit,
-                     limits.burst_window_duration, limits.burst_query_rate_limit)
+    return RateLimit(
+        tuple(sorted({int(version) for version in limits.ip_versions})),
+        limits.base_window_duration,
+        limits.base_query_rate_limit,
+        limits.burst_window_duration,
+        limits.burst_query_rate_limit,
+    )
 
 
 def _flow(flow: SimpleNamespace) -> Flow:

@@ -28,6 +28,7 @@ class NotRunning(Error):
 
 def serve(listener: socket.socket, handlers: Handlers) -> None:
     """Answer `{"command": NAME, **arguments}` with `handlers[NAME](**arguments)`, in threads."""
+
     def accept() -> None:
         while True:
             with contextlib.suppress(ConnectionError):

@@ -78,7 +78,13 @@ class Writer:
         for key, entry in entries.items():
             if before.get(key) != entry:
                 port = entry.port
-                guest = Guest(owner.site, port.name, port.instance, port.project, entry.refusal or port.refusal)
+                guest = Guest(
+                    owner.site,
+                    port.name,
+                    port.instance,
+                    port.project,
+                    entry.refusal or port.refusal,
+                )
                 self._lines[key] = json.dumps([*key, *guest]).encode()
                 self._written = None
         if entries:

@@ -12,123 +12,245 @@ MACVTAP_MODES = ("bridge", "vepa", "private", "passthru")
 
 def _tls_files(database: str, prefix: str) -> list[Any]:
     return [
-        cfg.StrOpt(f"{prefix}_{name}", default="",
-                   help=f"PEM file with {what}, for an ssl: connection to the {database}.")
-        for name, what in [("private_key", "our private key"), ("certificate", "our certificate"),
-                           ("ca_cert", "the CA certificate")]
+        cfg.StrOpt(
+            f"{prefix}_{name}",
+            default="",
+            help=f"PEM file with {what}, for an ssl: connection to the {database}.",
+        )
+        for name, what in [
+            ("private_key", "our private key"),
+            ("certificate", "our certificate"),
+            ("ca_cert", "the CA certificate"),
+        ]
     ]
 
 
-STATE_PATH = cfg.StrOpt("state_path", default="/var/lib/neutron",
-                        help="Directory for sockets, the guest table and other state.")
+STATE_PATH = cfg.StrOpt(
+    "state_path",
+    default="/var/lib/neutron",
+    help="Directory for sockets, the guest table and other state.",
+)
 
 SECTIONS: dict[str, list[Any]] = {
     "DEFAULT": [
         STATE_PATH,
-        cfg.HostAddressOpt("nova_metadata_host", default="127.0.0.1",
-                           help="Host of Nova's metadata API, or of 'ovn-metadata serve'."),
+        cfg.HostAddressOpt(
+            "nova_metadata_host",
+            default="127.0.0.1",
+            help="Host of Nova's metadata API, or of 'ovn-metadata serve'.",
+        ),
         cfg.PortOpt("nova_metadata_port", default=8775, help="Its TCP port."),
-        cfg.StrOpt("nova_metadata_protocol", default="http", choices=["http", "https"],
-                   help="Its protocol."),
-        cfg.StrOpt("metadata_proxy_shared_secret", default="", secret=True,
-                   help="Key that signs the instance id. Nova has the same option in its "
-                        "[neutron] section. Write a dollar sign as $$."),
-        cfg.StrOpt("auth_ca_cert", default="",
-                   help="PEM file with the CA of Nova's certificate. Empty: the system's CAs."),
-        cfg.BoolOpt("nova_metadata_insecure", default=False,
-                    help="Do not verify Nova's certificate."),
-        cfg.StrOpt("nova_client_cert", default="",
-                   help="PEM file with a client certificate for Nova. Used only with its key."),
+        cfg.StrOpt(
+            "nova_metadata_protocol",
+            default="http",
+            choices=["http", "https"],
+            help="Its protocol.",
+        ),
+        cfg.StrOpt(
+            "metadata_proxy_shared_secret",
+            default="",
+            secret=True,
+            help="Key that signs the instance id. Nova has the same option in its "
+            "[neutron] section. Write a dollar sign as $$.",
+        ),
+        cfg.StrOpt(
+            "auth_ca_cert",
+            default="",
+            help="PEM file with the CA of Nova's certificate. Empty: the system's CAs.",
+        ),
+        cfg.BoolOpt(
+            "nova_metadata_insecure", default=False, help="Do not verify Nova's certificate."
+        ),
+        cfg.StrOpt(
+            "nova_client_cert",
+            default="",
+            help="PEM file with a client certificate for Nova. Used only with its key.",
+        ),
         cfg.StrOpt("nova_client_priv_key", default="", help="PEM file with that key."),
-        cfg.StrOpt("external_pids", default="$state_path/external/pids",
-                   help="Directory for haproxy's pid files."),
-        cfg.StrOpt("metadata_proxy_socket", default="$state_path/metadata_proxy",
-                   help="UNIX socket of the proxy, for health probes and for the haproxy "
-                        "processes that Neutron's agent left running."),
-        cfg.StrOpt("metadata_proxy_socket_mode", default="deduce",
-                   choices=["deduce", "user", "group", "all"],
-                   help="Who may connect to that socket: user is 0644, group 0664, all 0666. "
-                        "deduce takes the least that admits metadata_proxy_user."),
-        cfg.StrOpt("metadata_proxy_user", default="",
-                   help="User of haproxy and the proxy, by name or number. Empty: the agent's. "
-                        "Never root: nobody takes its place."),
-        cfg.StrOpt("metadata_proxy_group", default="",
-                   help="Their group. Empty: that user's own."),
-        cfg.IntOpt("metadata_backlog", default=4096, min=1,
-                   help="Connections that may queue on the proxy's socket."),
-        cfg.IntOpt("agent_down_time", default=75, min=1,
-                   help="Neutron's option of that name, in seconds. Heartbeats are spread over a "
-                        "third of it, but at least 3 and at most 10 seconds."),
+        cfg.StrOpt(
+            "external_pids",
+            default="$state_path/external/pids",
+            help="Directory for haproxy's pid files.",
+        ),
+        cfg.StrOpt(
+            "metadata_proxy_socket",
+            default="$state_path/metadata_proxy",
+            help="UNIX socket of the proxy, for health probes and for the haproxy "
+            "processes that Neutron's agent left running.",
+        ),
+        cfg.StrOpt(
+            "metadata_proxy_socket_mode",
+            default="deduce",
+            choices=["deduce", "user", "group", "all"],
+            help="Who may connect to that socket: user is 0644, group 0664, all 0666. "
+            "deduce takes the least that admits metadata_proxy_user.",
+        ),
+        cfg.StrOpt(
+            "metadata_proxy_user",
+            default="",
+            help="User of haproxy and the proxy, by name or number. Empty: the agent's. "
+            "Never root: nobody takes its place.",
+        ),
+        cfg.StrOpt("metadata_proxy_group", default="", help="Their group. Empty: that user's own."),
+        cfg.IntOpt(
+            "metadata_backlog",
+            default=4096,
+            min=1,
+            help="Connections that may queue on the proxy's socket.",
+        ),
+        cfg.IntOpt(
+            "agent_down_time",
+            default=75,
+            min=1,
+            help="Neutron's option of that name, in seconds. Heartbeats are spread over a "
+            "third of it, but at least 3 and at most 10 seconds.",
+        ),
     ],
     "metadata": [
-        cfg.ListOpt("datapaths", default=["namespace"], item_type=types.String(choices=DATAPATHS),
-                    help="How requests reach the proxy: namespace or flow on OVN, bridge on plain "
-                         "Open vSwitch, macvtap. namespace and flow exclude each other."),
-        cfg.StrOpt("backend", default="nova", choices=["nova", "local"],
-                   help="Who answers: Nova, or the built-in store of instance files."),
-        cfg.StrOpt("instance_dir", default="$state_path/instances",
-                   help="Directory of instance files."),
-        cfg.BoolOpt("publish_networks", default=True,
-                    help="List the served networks in this host's Chassis row, for 'ovn-metadata "
-                         "wait'. Every hypervisor is sent each change to that row."),
-        cfg.StrOpt("metrics_listen", default="",
-                   help="HOST:PORT on which to serve Prometheus metrics at /metrics. Empty: off."),
+        cfg.ListOpt(
+            "datapaths",
+            default=["namespace"],
+            item_type=types.String(choices=DATAPATHS),
+            help="How requests reach the proxy: namespace or flow on OVN, bridge on plain "
+            "Open vSwitch, macvtap. namespace and flow exclude each other.",
+        ),
+        cfg.StrOpt(
+            "backend",
+            default="nova",
+            choices=["nova", "local"],
+            help="Who answers: Nova, or the built-in store of instance files.",
+        ),
+        cfg.StrOpt(
+            "instance_dir", default="$state_path/instances", help="Directory of instance files."
+        ),
+        cfg.BoolOpt(
+            "publish_networks",
+            default=True,
+            help="List the served networks in this host's Chassis row, for 'ovn-metadata "
+            "wait'. Every hypervisor is sent each change to that row.",
+        ),
+        cfg.StrOpt(
+            "metrics_listen",
+            default="",
+            help="HOST:PORT on which to serve Prometheus metrics at /metrics. Empty: off.",
+        ),
     ],
     "ovn": [
-        cfg.ListOpt("ovn_sb_connection", default=["tcp:127.0.0.1:6642"],
-                    help="The southbound database: unix:, tcp: or ssl: addresses of cluster "
-                         "members or relays."),
+        cfg.ListOpt(
+            "ovn_sb_connection",
+            default=["tcp:127.0.0.1:6642"],
+            help="The southbound database: unix:, tcp: or ssl: addresses of cluster "
+            "members or relays.",
+        ),
         *_tls_files("southbound", "ovn_sb"),
-        cfg.ListOpt("ovn_nb_connection", default=["tcp:127.0.0.1:6641"],
-                    help="The northbound database, for northbound management alone."),
+        cfg.ListOpt(
+            "ovn_nb_connection",
+            default=["tcp:127.0.0.1:6641"],
+            help="The northbound database, for northbound management alone.",
+        ),
         *_tls_files("northbound", "ovn_nb"),
-        cfg.IntOpt("ovsdb_connection_timeout", default=180, min=1,
-                   help="Seconds that a transaction may take."),
-        cfg.IntOpt("ovsdb_retry_max_interval", default=180, min=1,
-                   help="Most seconds between attempts to connect. Values above 8 count as 8."),
-        cfg.IntOpt("ovsdb_probe_interval", default=60000, min=0,
-                   help="Milliseconds of silence before a connection is probed. 0: never."),
-        cfg.StrOpt("ovsdb_log_level", default="INFO",
-                   choices=["CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG"],
-                   help="DEBUG logs all that the OVSDB library does; any other, only its errors."),
+        cfg.IntOpt(
+            "ovsdb_connection_timeout",
+            default=180,
+            min=1,
+            help="Seconds that a transaction may take.",
+        ),
+        cfg.IntOpt(
+            "ovsdb_retry_max_interval",
+            default=180,
+            min=1,
+            help="Most seconds between attempts to connect. Values above 8 count as 8.",
+        ),
+        cfg.IntOpt(
+            "ovsdb_probe_interval",
+            default=60000,
+            min=0,
+            help="Milliseconds of silence before a connection is probed. 0: never.",
+        ),
+        cfg.StrOpt(
+            "ovsdb_log_level",
+            default="INFO",
+            choices=["CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG"],
+            help="DEBUG logs all that the OVSDB library does; any other, only its errors.",
+        ),
     ],
     "ovs": [
-        cfg.StrOpt("ovsdb_connection", default="unix:/usr/local/var/run/openvswitch/db.sock",
-                   help="This host's Open vSwitch database."),
-        cfg.IntOpt("ovsdb_connection_timeout", default=180, min=1,
-                   help="Seconds that a transaction may take."),
+        cfg.StrOpt(
+            "ovsdb_connection",
+            default="unix:/usr/local/var/run/openvswitch/db.sock",
+            help="This host's Open vSwitch database.",
+        ),
+        cfg.IntOpt(
+            "ovsdb_connection_timeout",
+            default=180,
+            min=1,
+            help="Seconds that a transaction may take.",
+        ),
     ],
     "northbound": [
-        cfg.BoolOpt("manage", default=False,
-                    help="Create metadata localports and routes, for OVN without Neutron."),
+        cfg.BoolOpt(
+            "manage",
+            default=False,
+            help="Create metadata localports and routes, for OVN without Neutron.",
+        ),
     ],
     "flow": [
-        cfg.StrOpt("provider_cidr", default="100.100.0.0/16",
-                   help="Range of the Meta IPs that stand for ports on br-meta."),
-        cfg.StrOpt("provider_base_mac", default="fa:16:ee:00:00:00",
-                   help="First of the Meta MACs."),
+        cfg.StrOpt(
+            "provider_cidr",
+            default="100.100.0.0/16",
+            help="Range of the Meta IPs that stand for ports on br-meta.",
+        ),
+        cfg.StrOpt(
+            "provider_base_mac", default="fa:16:ee:00:00:00", help="First of the Meta MACs."
+        ),
         cfg.IntOpt("provider_vlan_id", help="Accepted and unused."),
-        cfg.ListOpt("bridges", default=[],
-                    help="Plain Open vSwitch bridges whose guests the bridge datapath serves."),
-        cfg.ListOpt("next_hops", default=[], item_type=types.IPAddress(version=4),
-                    help="Further addresses whose ARP is answered, such as a retired DHCP port's."),
+        cfg.ListOpt(
+            "bridges",
+            default=[],
+            help="Plain Open vSwitch bridges whose guests the bridge datapath serves.",
+        ),
+        cfg.ListOpt(
+            "next_hops",
+            default=[],
+            item_type=types.IPAddress(version=4),
+            help="Further addresses whose ARP is answered, such as a retired DHCP port's.",
+        ),
     ],
     "macvtap": [
-        cfg.StrOpt("default_link", default="",
-                   help="Lower link of a macvtap NIC whose instance file names none."),
-        cfg.StrOpt("default_mode", default="bridge", choices=MACVTAP_MODES,
-                   help="Mode of a macvtap NIC whose instance file names none."),
+        cfg.StrOpt(
+            "default_link",
+            default="",
+            help="Lower link of a macvtap NIC whose instance file names none.",
+        ),
+        cfg.StrOpt(
+            "default_mode",
+            default="bridge",
+            choices=MACVTAP_MODES,
+            help="Mode of a macvtap NIC whose instance file names none.",
+        ),
     ],
     "metadata_rate_limiting": [
-        cfg.BoolOpt("rate_limit_enabled", default=False,
-                    help="Answer 429 to an address that exceeds either window."),
-        cfg.ListOpt("ip_versions", default=["4"], item_type=types.String(choices=["4", "6"]),
-                    help="IP versions to limit: 4, 6 or both."),
+        cfg.BoolOpt(
+            "rate_limit_enabled",
+            default=False,
+            help="Answer 429 to an address that exceeds either window.",
+        ),
+        cfg.ListOpt(
+            "ip_versions",
+            default=["4"],
+            item_type=types.String(choices=["4", "6"]),
+            help="IP versions to limit: 4, 6 or both.",
+        ),
         cfg.IntOpt("base_window_duration", default=10, min=1, help="The long window, in seconds."),
-        cfg.IntOpt("base_query_rate_limit", default=10, min=0,
-                   help="Requests allowed in it. One boot of cloud-init makes about 30."),
-        cfg.IntOpt("burst_window_duration", default=10, min=1,
-                   help="The short window, in seconds."),
+        cfg.IntOpt(
+            "base_query_rate_limit",
+            default=10,
+            min=0,
+            help="Requests allowed in it. One boot of cloud-init makes about 30.",
+        ),
+        cfg.IntOpt(
+            "burst_window_duration", default=10, min=1, help="The short window, in seconds."
+        ),
         cfg.IntOpt("burst_query_rate_limit", default=10, min=0, help="Requests allowed in it."),
     ],
     "metadata_haproxy": [

@@ -31,7 +31,7 @@ class Parts:
         self.drift = drift.Watch()
         self.on_instance_change: list[Callable[[], None]] = []
         self.instances = InstanceDirectory(config.instance_dir, self._instances_changed)
-        self._starts: list[Callable[[], None]] = [self.instances.watch, self.drift.start]
+        self._starts: list[Callable[[], object]] = [self.instances.watch, self.drift.start]
 
     def start(self) -> None:
         for start in [*(database.start for database in self.databases.values()), *self._starts]:
@@ -62,10 +62,19 @@ class Parts:
         config, vswitch = self.config, self.vswitch
         replica = Replica(config.southbound, on_change)
         registration = Registration(
-            replica.database, lambda: (vswitch.system_id, vswitch.integration_bridge),
-            config.agent_down_time_s, config.publish_networks, self.wake)
-        source = Southbound(replica, vswitch, LastBindings(config.state.last_bindings),
-                            self.instance_of_port, self.wake)
+            replica.database,
+            lambda: (vswitch.system_id, vswitch.integration_bridge),
+            config.agent_down_time_s,
+            config.publish_networks,
+            self.wake,
+        )
+        source = Southbound(
+            replica,
+            vswitch,
+            LastBindings(config.state.last_bindings),
+            self.instance_of_port,
+            self.wake,
+        )
         self.databases["southbound"] = replica.database
         self.on_instance_change.append(source.instance_files_changed)
         self.at_start(registration.start)
@@ -74,7 +83,8 @@ class Parts:
 
 DATAPATHS: dict[str, Callable[[Parts, LookAgain], Datapath[Any]]] = {
     "namespace": lambda parts, look_again: NamespaceDatapath(
-        parts.config, parts.vswitch, parts.drift, look_again),
+        parts.config, parts.vswitch, parts.drift, look_again
+    ),
 }
 
 SOURCES: dict[str, Callable[[Parts], tuple[Source, Publisher | None]]] = {
@@ -95,8 +105,9 @@ def add_lanes(loop: Loop, parts: Parts) -> None:
         _add_lane(loop, parts, name, Nobody(), None)
 
 
-def _add_lane(loop: Loop, parts: Parts, name: str, source: Source,
-              publisher: Publisher | None) -> None:
+def _add_lane(
+    loop: Loop, parts: Parts, name: str, source: Source, publisher: Publisher | None
+) -> None:
     datapath = DATAPATHS[name](parts, lambda site: lane.look_again(site))
     lane: Lane = Lane(name, source, datapath, loop.table, loop.wake, publisher=publisher)
     loop.lanes.append(lane)

@@ -12,7 +12,13 @@ import ovn_metadata
 from ovn_metadata.errors import InputError
 
 # They announce each start at length; oslo.service even with a warning.
-_QUIET = ["oslo_service=ERROR", "oslo.privsep=WARN", "oslo_privsep=WARN", "pyroute2=WARN", "asyncio=WARN"]
+_QUIET = [
+    "oslo_service=ERROR",
+    "oslo.privsep=WARN",
+    "oslo_privsep=WARN",
+    "pyroute2=WARN",
+    "asyncio=WARN",
+]
 
 
 def register_options(conf: Any) -> None:

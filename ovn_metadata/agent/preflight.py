@@ -19,7 +19,8 @@ def uses_southbound(config: Config) -> bool:
 
 
 def check_programs(config: Config) -> None:
-    for name in ["haproxy", "setpriv", *(each for name in config.datapaths for each in PROGRAMS[name])]:
+    needed = [name for datapath in config.datapaths for name in PROGRAMS[datapath]]
+    for name in ["haproxy", "setpriv", *needed]:
         programs.find(name)
 
 
@@ -30,6 +31,7 @@ def check_account(config: Config) -> None:
 def check_backend_files(config: Config) -> None:
     if tls := Settings.of(config).tls:
         from ovn_metadata.proxy import nova  # it brings webob, which the agent can do without
+
         nova.tls_context(tls)
 
 
@@ -49,7 +51,9 @@ def _check_tls_files(remote: Remote, prefix: str) -> None:
         try:
             open(path, "rb").close()
         except OSError as error:
-            raise InputError(f"[ovn] {prefix}_{name}: cannot read {path}: {error.strerror}") from None
+            raise InputError(
+                f"[ovn] {prefix}_{name}: cannot read {path}: {error.strerror}"
+            ) from None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         options = f"{prefix}_ca_cert"

@@ -51,8 +51,12 @@ class ProxyProcess:
         self._thread = threading.Thread(target=self._supervise, name="proxy", daemon=True)
         state = config.state
         # Only those who were handed the shared directory can reach what lies there.
-        self._modes = {state.proxy_launch: 0o600, state.proxy_control: 0o600,
-                       state.proxy_socket: 0o666, config.proxy_socket: socket_mode(config)}
+        self._modes = {
+            state.proxy_launch: 0o600,
+            state.proxy_control: 0o600,
+            state.proxy_socket: 0o666,
+            config.proxy_socket: socket_mode(config),
+        }
         self._sockets: list[socket.socket] = []
         self._bind()
 
@@ -85,8 +89,10 @@ class ProxyProcess:
         self._config.proxy_socket.parent.mkdir(parents=True, exist_ok=True)
         for earlier in self._sockets:
             earlier.close()
-        self._sockets = [unix_socket.listen(path, mode, self._config.backlog)
-                         for path, mode in self._modes.items()]
+        self._sockets = [
+            unix_socket.listen(path, mode, self._config.backlog)
+            for path, mode in self._modes.items()
+        ]
 
     def _supervise(self) -> None:
         pause_s, reported = 0.0, ""
@@ -116,7 +122,9 @@ class ProxyProcess:
             directory = os.open(self._config.state.shared, os.O_PATH)
             try:
                 with self._lock:
-                    socket.send_fds(channel, [b"x"], [directory, *(s.fileno() for s in handed_over)])
+                    socket.send_fds(
+                        channel, [b"x"], [directory, *(s.fileno() for s in handed_over)]
+                    )
                     channel.sendall(self._settings.encode())
                     self._channel, self.pid = channel, pid
             finally:

@@ -30,19 +30,36 @@ def _site(lane: Lane, site_id: str, progress: Progress) -> dict[str, Any]:
         if not entry.refusal:
             keys.setdefault(entry.port.name, []).append(key)
     site = progress.site or Site(site_id, ())
-    return {"id": site_id, "datapath": lane.name, "state": state, "error": error,
-            "ports": [_port(port, keys.get(port.name, []), state, error) for port in site.ports]}
+    return {
+        "id": site_id,
+        "datapath": lane.name,
+        "state": state,
+        "error": error,
+        "ports": [_port(port, keys.get(port.name, []), state, error) for port in site.ports],
+    }
 
 
 def _port(port: Port, keys: list[Key], state: str, error: str) -> dict[str, Any]:
     fixed = [ip for ip, _ in port.addresses if not ip.startswith("fe80:")]
     if port.refusal:
         state, error = "refused", port.refusal
-    elif port.disputed and not fixed and any(not each.startswith("fe80:") and "." in each
-                                             for each in port.disputed):
+    elif (
+        port.disputed
+        and not fixed
+        and any(not each.startswith("fe80:") and "." in each for each in port.disputed)
+    ):
         state, error = "refused", f"another port claims {', '.join(port.disputed)} too"
     elif state == "served" and not keys:
         state = "starting"
-    return {"name": port.name, "instance": port.instance, "project": port.project,
-            "macs": port.macs, "addresses": fixed, "disputed": port.disputed,
-            "attachment": port.attachment, "keys": keys, "state": state, "error": error}
+    return {
+        "name": port.name,
+        "instance": port.instance,
+        "project": port.project,
+        "macs": port.macs,
+        "addresses": fixed,
+        "disputed": port.disputed,
+        "attachment": port.attachment,
+        "keys": keys,
+        "state": state,
+        "error": error,
+    }

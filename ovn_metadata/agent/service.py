@@ -42,6 +42,7 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         self.northbound = None
         if config.manage_northbound:
             from ovn_metadata.ovn.northbound import watch
+
             self.northbound = watch.Watcher(config.northbound)
         self._control = unix_socket.listen(config.state.agent_control, 0o600)
 
@@ -50,8 +51,12 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         service.launch(conf, self, restart_method="mutate", no_fork=True)
 
     def start(self) -> None:
-        LOG.info("ovn-metadata-agent %s starts: datapaths %s, backend %s", ovn_metadata.__version__,
-                 ",".join(self.config.datapaths), self.config.backend)
+        LOG.info(
+            "ovn-metadata-agent %s starts: datapaths %s, backend %s",
+            ovn_metadata.__version__,
+            ",".join(self.config.datapaths),
+            self.config.backend,
+        )
         threading.excepthook = _crash
         # oslo.service's own handler would end the agent over a typing error in the config file.
         signal.signal(signal.SIGHUP, lambda *_: self.reset())
@@ -82,23 +87,36 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
             lane.look_again()
 
     def status(self) -> dict[str, Any]:
-        connections = {name: {"remote": str(database.remote), "connected": database.live,
-                              "problem": database.problem}
-                       for name, database in self.parts.databases.items()}
+        connections = {
+            name: {
+                "remote": str(database.remote),
+                "connected": database.live,
+                "problem": database.problem,
+            }
+            for name, database in self.parts.databases.items()
+        }
         with self.loop.lock:
             sites = [site for lane in self.loop.lanes for site in report.sites(lane)]
             in_use = [lane for lane in self.loop.lanes if lane.name in self.config.datapaths]
-            return {"version": ovn_metadata.__version__, "pid": os.getpid(),
-                    "datapaths": self.config.datapaths, "connections": connections,
-                    "loaded": all(lane.view.loaded for lane in in_use),
-                    "northbound": self.northbound and self.northbound.status(),
-                    "proxy": {"pid": self.proxy.pid, "restarts": self.proxy.restarts},
-                    "repairs": {lane.name: lane.repairs for lane in in_use}, "sites": sites}
+            return {
+                "version": ovn_metadata.__version__,
+                "pid": os.getpid(),
+                "datapaths": self.config.datapaths,
+                "connections": connections,
+                "loaded": all(lane.view.loaded for lane in in_use),
+                "northbound": self.northbound and self.northbound.status(),
+                "proxy": {"pid": self.proxy.pid, "restarts": self.proxy.restarts},
+                "repairs": {lane.name: lane.repairs for lane in in_use},
+                "sites": sites,
+            }
 
     def inspect(self, datapath: str, site: str) -> list[dict[str, Any]]:
         with self.loop.lock:
-            found = [(lane.datapath, progress.wanted) for lane in self.loop.lanes
-                     if lane.name == datapath and (progress := lane.sites.get(site)) and progress.wanted]
+            found = [
+                (lane.datapath, progress.wanted)
+                for lane in self.loop.lanes
+                if lane.name == datapath and (progress := lane.sites.get(site)) and progress.wanted
+            ]
         return [finding._asdict() for owner, wanted in found for finding in owner.inspect(wanted)]
 
 

@@ -31,7 +31,9 @@ def _prepare(argv: Sequence[str]) -> service.Agent:
     try:
         config.state.create()
     except OSError as error:
-        raise InputError(f"[DEFAULT] state_path: cannot use {error.filename}: {error.strerror}") from None
+        raise InputError(
+            f"[DEFAULT] state_path: cannot use {error.filename}: {error.strerror}"
+        ) from None
     lock.hold(config.state)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each haproxy

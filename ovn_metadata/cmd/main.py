@@ -54,18 +54,32 @@ class _Command(argparse.ArgumentParser):
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="ovn-metadata", description="The operator's tool for ovn-metadata-agent.",
-        epilog="Exit status: 0 fine, 1 what was asked about is not fine, 2 wrong usage or input.")
+        prog="ovn-metadata",
+        description="The operator's tool for ovn-metadata-agent.",
+        epilog="Exit status: 0 fine, 1 what was asked about is not fine, 2 wrong usage or input.",
+    )
     parser.add_argument("--version", action="version", version=ovn_metadata.__version__)
     for flag, name, what in [
-        ("--config-file", "FILE", "the agent's config file; may be repeated, and later ones win "
-                                  "(default: /etc/ovn-metadata/ovn-metadata-agent.conf)"),
+        (
+            "--config-file",
+            "FILE",
+            "the agent's config file; may be repeated, and later ones win "
+            "(default: /etc/ovn-metadata/ovn-metadata-agent.conf)",
+        ),
         ("--config-dir", "DIR", "a directory of *.conf files"),
     ]:
-        parser.add_argument(flag, dest="config_flags", action="append", default=[], metavar=name,
-                            type=f"{flag}={{}}".format, help=what)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True,
-                                     parser_class=_Command)
+        parser.add_argument(
+            flag,
+            dest="config_flags",
+            action="append",
+            default=[],
+            metavar=name,
+            type=f"{flag}={{}}".format,
+            help=what,
+        )
+    commands = parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=_Command
+    )
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary).module = f"{__package__}.{name.replace('-', '_')}"
     return parser

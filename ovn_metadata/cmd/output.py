@@ -15,8 +15,12 @@ _COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 3
 
 
 def add_format(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=["text", "json"], default="text",
-                        help="how to print the result (default: text)")
+    parser.add_argument(
+        "--format",
+        choices=["text", "json"],
+        default="text",
+        help="how to print the result (default: text)",
+    )
 
 
 def report(args: argparse.Namespace, data: Any, text: str) -> None:
@@ -28,8 +32,13 @@ def report(args: argparse.Namespace, data: Any, text: str) -> None:
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    drawn = prettytable.PrettyTable([column.upper() for column in columns], border=False,
-                                    align="l", left_padding_width=0, right_padding_width=2)
+    drawn = prettytable.PrettyTable(
+        [column.upper() for column in columns],
+        border=False,
+        align="l",
+        left_padding_width=0,
+        right_padding_width=2,
+    )
     drawn.add_rows([list(row) for row in rows])
     return "\n".join(line.rstrip() for line in drawn.get_string().splitlines())
 

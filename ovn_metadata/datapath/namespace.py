@@ -41,21 +41,33 @@ class Layout(NamedTuple):
 
 
 def plan(network: Network) -> Layout:
-    owners = {address.ip: Owner(address.mac, port.name, port.instance, port.attachment)
-              for port in network.ports for address in port.addresses}
+    owners = {
+        address.ip: Owner(address.mac, port.name, port.instance, port.attachment)
+        for port in network.ports
+        for address in port.addresses
+    }
     # A routed network has subnets that belong to other hosts' segments.
     subnets = [ipaddress.ip_interface(cidr) for cidr in network.localport.cidrs if ":" not in cidr]
-    cidrs = tuple(str(subnet) for subnet in subnets
-                  if any(ipaddress.ip_address(ip) in subnet.network for ip in owners if ":" not in ip))
+    cidrs = tuple(
+        str(subnet)
+        for subnet in subnets
+        if any(ipaddress.ip_address(ip) in subnet.network for ip in owners if ":" not in ip)
+    )
     return Layout(network.localport, cidrs, owners)
 
 
 def entries(network: Network) -> dict[Key, Entry]:
-    table = {Key(network.id, address.ip): Entry(port)
-             for port in network.ports for address in port.addresses}
-    return table | {Key(network.id, address): Entry(port, "two ports claim this address")
-                    for port in network.ports for address in port.disputed
-                    if not model.is_mac(address)}
+    table = {
+        Key(network.id, address.ip): Entry(port)
+        for port in network.ports
+        for address in port.addresses
+    }
+    return table | {
+        Key(network.id, address): Entry(port, "two ports claim this address")
+        for port in network.ports
+        for address in port.disputed
+        if not model.is_mac(address)
+    }
 
 
 class _Built(NamedTuple):
@@ -66,8 +78,9 @@ class _Built(NamedTuple):
 class NamespaceDatapath:
     batch_size = 16
 
-    def __init__(self, config: Config, vswitch: Vswitch, drift_watch: drift.Watch,
-                 look_again: LookAgain) -> None:
+    def __init__(
+        self, config: Config, vswitch: Vswitch, drift_watch: drift.Watch, look_again: LookAgain
+    ) -> None:
         self._look_again = look_again
         self._built: dict[str, _Built] = {}
         self._trusted: set[str] = set()  # nothing has touched them since they were built
@@ -118,8 +131,10 @@ class NamespaceDatapath:
         for network_id in plugs.keys() - failed.keys():
             with failing(network_id):
                 self._haproxies.confirm(model.namespace_of(network_id))
-        return {network.id: failed.get(network.id) or Provisioned(entries(network), changes[network.id])
-                for network in sites}
+        return {
+            network.id: failed.get(network.id) or Provisioned(entries(network), changes[network.id])
+            for network in sites
+        }
 
     def _build(self, network: Network, changes: list[str]) -> Plug | None:
         """Make the namespace match. Return its plug, unless only the ports have changed."""
@@ -128,16 +143,26 @@ class NamespaceDatapath:
         lost = [ip for ip, owner in before.items() if layout.owners.get(ip) != owner]
         if built and network.id in self._trusted and built.layout[:2] == layout[:2]:
             network_namespace.change_pins(
-                network.id, built.inner_link,
-                {ip: owner.mac for ip, owner in layout.owners.items() if before.get(ip) != owner}, lost)
+                network.id,
+                built.inner_link,
+                {ip: owner.mac for ip, owner in layout.owners.items() if before.get(ip) != owner},
+                lost,
+            )
             self._built[network.id] = built._replace(layout=layout)
             return None
         self._trusted.add(network.id)  # first, so that drift during the work is not forgotten
         localport = network.localport
         made = network_namespace.build_namespace(
-            network.id, localport.mac, localport.mtu or DEFAULT_MTU, layout.cidrs,
-            {ip: owner.mac for ip, owner in layout.owners.items()}, lost,
-            self._localports.is_taken(network_namespace.usual_link_name(network.id), localport.name))
+            network.id,
+            localport.mac,
+            localport.mtu or DEFAULT_MTU,
+            layout.cidrs,
+            {ip: owner.mac for ip, owner in layout.owners.items()},
+            lost,
+            self._localports.is_taken(
+                network_namespace.usual_link_name(network.id), localport.name
+            ),
+        )
         self._built[network.id] = _Built(layout, made["inner"])
         changes += made["changes"]
         return Plug(made["outer"], made["ifindex"], localport.name, is_new="veth" in changes)
@@ -148,7 +173,9 @@ class NamespaceDatapath:
     def remove(self, site: str) -> None:
         self._trusted.discard(site)
         # What Neutron's agent plugged in has no mark; a veth into the namespace proves it ours.
-        adopted = None if self._built.pop(site, None) else network_namespace.describe_namespace(site)
+        adopted = (
+            None if self._built.pop(site, None) else network_namespace.describe_namespace(site)
+        )
         self._haproxies.stop(model.namespace_of(site))
         self._localports.unplug(site, [adopted["outer"]] if adopted else [])
         network_namespace.remove_namespace(site)
@@ -162,11 +189,16 @@ class NamespaceDatapath:
             fault = f"the veth pair {found['outer']} is down, or lacks the localport's MAC"
         elif model.METADATA_IPV4 not in found["addresses"]:
             fault = f"{namespace} lacks the address {model.METADATA_IPV4}"
-        elif any(found["pins"].get(ip) != owner.mac
-                 for ip, owner in plan(site).owners.items() if ":" not in ip):
+        elif any(
+            found["pins"].get(ip) != owner.mac
+            for ip, owner in plan(site).owners.items()
+            if ":" not in ip
+        ):
             fault = f"{namespace} lacks a guest's neighbour entry"
         else:
             fault = ""
-        return [Finding("namespace", not fault, fault or f"{namespace} has its link and addresses"),
-                *self._localports.inspect(site.id, site.localport.name),
-                self._haproxies.inspect(namespace)]
+        return [
+            Finding("namespace", not fault, fault or f"{namespace} has its link and addresses"),
+            *self._localports.inspect(site.id, site.localport.name),
+            self._haproxies.inspect(namespace),
+        ]

@@ -36,8 +36,10 @@ def number(value: int, lowest: int, highest: int) -> int:
 uuid = _check("a UUID", model.is_uuid)
 mac = _check("a MAC address", model.is_mac)
 ip = _check("an IP address", lambda text: "%" not in text and ipaddress.ip_address(text))
-cidr = _check("an address with a prefix length",
-              lambda text: "/" in text and "%" not in text and ipaddress.ip_interface(text))
+cidr = _check(
+    "an address with a prefix length",
+    lambda text: "/" in text and "%" not in text and ipaddress.ip_interface(text),
+)
 namespace = _check("one of our namespaces", is_our_namespace)
 bridge = _check("a bridge's name", re.compile(r"\w[\w.+-]{0,63}", re.ASCII).fullmatch)
 digest = _check("a digest", re.compile(r"[0-9a-f]{16}").fullmatch)

@@ -81,9 +81,15 @@ def changed_namespaces() -> Sequence[str] | None:
     with _events.lock:
         _events.read()
         heard, lost, _events.heard, _events.lost = _events.heard, _events.lost, {}, False
-        return None if lost else [
-            name for name, (nsid, identity) in _events.followed.items()
-            if (nsid is not None and heard.get(nsid)) or netns.identity(name) != identity]
+        return (
+            None
+            if lost
+            else [
+                name
+                for name, (nsid, identity) in _events.followed.items()
+                if (nsid is not None and heard.get(nsid)) or netns.identity(name) != identity
+            ]
+        )
 
 
 class Watch:

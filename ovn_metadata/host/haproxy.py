@@ -26,8 +26,9 @@ class _Process(NamedTuple):
 class Haproxies:
     """Those in the namespaces that `is_mine` accepts. `on_exit(namespace)` reports a death."""
 
-    def __init__(self, config: Config, is_mine: Callable[[str], object],
-                 on_exit: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: Config, is_mine: Callable[[str], object], on_exit: Callable[[str], None]
+    ) -> None:
         self._config, self._is_mine, self._on_exit = config, is_mine, on_exit
         self._account = accounts.guest_facing(config, os.geteuid())
         self._lock = threading.Lock()
@@ -49,8 +50,16 @@ class Haproxies:
                         self._follow(_Process(pid, namespace, digest if genuine else ""))
         labels = [path.stem for path in (self._config.state.shared / "haproxy").glob("*.conf")]
         with self._lock:
-            return {*self._by_namespace, *filter(self._is_mine, (
-                model.namespace_of(label) if model.is_uuid(label) else label for label in labels))}
+            return {
+                *self._by_namespace,
+                *filter(
+                    self._is_mine,
+                    (
+                        model.namespace_of(label) if model.is_uuid(label) else label
+                        for label in labels
+                    ),
+                ),
+            }
 
     def start(self, namespace: str, scope: str) -> bool:
         """Start a haproxy, unless the right one runs, and say which. Call `confirm` next.
@@ -93,9 +102,11 @@ class Haproxies:
         for process in self._running(namespace):
             processes.stop_haproxy(process.pid, False)
             self._drop(process)
-        for path in [processes.haproxy_pid_file(self._config, namespace),
-                     processes.neutron_config_file(self._config, namespace),
-                     self._config.state.shared / processes.haproxy_config_file(namespace)]:
+        for path in [
+            processes.haproxy_pid_file(self._config, namespace),
+            processes.neutron_config_file(self._config, namespace),
+            self._config.state.shared / processes.haproxy_config_file(namespace),
+        ]:
             path.unlink(missing_ok=True)
 
     def is_running(self, namespace: str) -> bool:

@@ -24,8 +24,10 @@ def render(config: Config, scope: str, *, shared: bool) -> str:
         admission, guest_address = "", f"set-header {wire.GUEST_ADDRESS} %[dst]"
         is_probe = f"{{ src {PROBE_ADDRESS} }}"
     else:
-        admission = ("tcp-request connection reject unless "
-                     f"{{ dst {METADATA_IPV4} {METADATA_IPV6} {PROBE_ADDRESS} }}")
+        admission = (
+            "tcp-request connection reject unless "
+            f"{{ dst {METADATA_IPV4} {METADATA_IPV6} {PROBE_ADDRESS} }}"
+        )
         guest_address, is_probe = f"del-header {wire.GUEST_ADDRESS}", f"{{ dst {PROBE_ADDRESS} }}"
     return f"""\
 # Written by ovn-metadata-agent.

@@ -27,7 +27,10 @@ ROOTWRAP_CONFIG = "/etc/ovn-metadata/rootwrap.conf"
 SECTION = "ovn_metadata_privsep"  # [privsep] is Neutron's, and names its helper
 
 CONTEXT = priv_context.PrivContext(
-    __package__, cfg_section=SECTION, pypath=f"{__name__}.CONTEXT", timeout=120,
+    __package__,
+    cfg_section=SECTION,
+    pypath=f"{__name__}.CONTEXT",
+    timeout=120,
     capabilities=[
         capabilities.CAP_SYS_ADMIN,  # namespaces and their mounts
         capabilities.CAP_NET_ADMIN,  # links, addresses, routes
@@ -35,7 +38,8 @@ CONTEXT = priv_context.PrivContext(
         capabilities.CAP_NET_BROADCAST,  # netlink events from our namespaces
         capabilities.CAP_KILL,  # haproxy is another user's
         capabilities.CAP_DAC_OVERRIDE,  # and so is the state directory
-    ])
+    ],
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,6 +55,7 @@ _inherited: Settings | None = None
 
 def privileged(function: Callable[P, R]) -> Callable[P, R]:
     """Make `function` an entry point. Sequences reach it, and come back, as tuples."""
+
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
@@ -65,8 +70,9 @@ def privileged(function: Callable[P, R]) -> Callable[P, R]:
 @functools.cache
 def settings() -> Settings:
     """In the helper: the agent's settings, from a source that the agent cannot forge."""
-    return _inherited or Settings(config_files.load(config_files.flags(cfg.CONF)),
-                                  int(os.environ.get("SUDO_UID", 0)))
+    return _inherited or Settings(
+        config_files.load(config_files.flags(cfg.CONF)), int(os.environ.get("SUDO_UID", 0))
+    )
 
 
 def start(config: Config, config_flags: Sequence[str]) -> None:
@@ -86,17 +92,25 @@ def start(config: Config, config_flags: Sequence[str]) -> None:
     except (daemon.FailedToDropPrivileges, OSError):
         raise InputError(
             f"cannot start the privileged helper with '{CONTEXT.conf.helper_command}'; "
-            "'ovn-metadata install' sets up sudo and rootwrap, for config files below /etc") from None
+            "'ovn-metadata install' sets up sudo and rootwrap, for config files below /etc"
+        ) from None
     if state_path() != str(config.state_path):
-        raise InputError("state_path must be set in a config file: the privileged helper reads "
-                         "no flag or environment variable of an agent that is not root")
+        raise InputError(
+            "state_path must be set in a config file: the privileged helper reads "
+            "no flag or environment variable of an agent that is not root"
+        )
 
 
 def _command(config: Config) -> list[str]:
     scripts = Path(sysconfig.get_path("scripts"))
     if os.geteuid() == 0:
-        return ["env", "-u", "SUDO_UID", f"OS_DEFAULT__STATE_PATH={config.state_path}",
-                str(scripts / "privsep-helper")]
+        return [
+            "env",
+            "-u",
+            "SUDO_UID",
+            f"OS_DEFAULT__STATE_PATH={config.state_path}",
+            str(scripts / "privsep-helper"),
+        ]
     return ["sudo", "-n", str(scripts / "ovn-metadata-rootwrap"), ROOTWRAP_CONFIG, "privsep-helper"]
 
 

@@ -38,10 +38,16 @@ class Link(NamedTuple):
 def _link(message: Any) -> Link:
     is_veth = message.get_nested("IFLA_LINKINFO", "IFLA_INFO_KIND") == "veth"
     attribute = message.get_attr
-    return Link(message["index"], attribute("IFLA_IFNAME"), attribute("IFLA_ADDRESS") or "",
-                attribute("IFLA_MTU"), bool(message["flags"] & _IFF_UP),
-                attribute("IFLA_IFALIAS") or "", attribute("IFLA_LINK") if is_veth else None,
-                attribute("IFLA_LINK_NETNSID"))
+    return Link(
+        message["index"],
+        attribute("IFLA_IFNAME"),
+        attribute("IFLA_ADDRESS") or "",
+        attribute("IFLA_MTU"),
+        bool(message["flags"] & _IFF_UP),
+        attribute("IFLA_IFALIAS") or "",
+        attribute("IFLA_LINK") if is_veth else None,
+        attribute("IFLA_LINK_NETNSID"),
+    )
 
 
 def get(route: Any, which: str | int) -> Link | None:
@@ -70,8 +76,12 @@ def delete(route: Any, link: Link) -> None:
 def add_veth(route: Any, name: str, peer: str, namespace: str, **peer_settings: Any) -> None:
     """Create a veth pair whose `peer` end is born in one of our namespaces."""
     with open(netns.path(namespace)) as target:
-        route.link("add", ifname=name, kind="veth",
-                   peer={"ifname": peer, "net_ns_fd": target.fileno(), **peer_settings})
+        route.link(
+            "add",
+            ifname=name,
+            kind="veth",
+            peer={"ifname": peer, "net_ns_fd": target.fileno(), **peer_settings},
+        )
 
 
 def nsid(route: Any, namespace: str) -> int | None:
@@ -87,8 +97,13 @@ def veths_into(route: Any, namespace: str) -> list[tuple[Link, Link]]:
         inner_ends = [link for link in every(inner_route) if link.veth_peer]
     number = nsid(route, namespace) if inner_ends else None
     pairs = [(get(route, inner.veth_peer or 0), inner) for inner in inner_ends]
-    return [(outer, inner) for outer, inner in pairs if outer and number is not None
-            and (outer.veth_peer, outer.peer_nsid) == (inner.ifindex, number)]
+    return [
+        (outer, inner)
+        for outer, inner in pairs
+        if outer
+        and number is not None
+        and (outer.veth_peer, outer.peer_nsid) == (inner.ifindex, number)
+    ]
 
 
 def ensure_settings(route: Any, link: Link, **wanted: Any) -> bool:
@@ -99,8 +114,11 @@ def ensure_settings(route: Any, link: Link, **wanted: Any) -> bool:
     if "up" in differing:
         differing["state"] = "up" if differing.pop("up") else "down"
     spelling = {"mac": "address", "alias": "ifalias"}
-    route.link("set", index=link.ifindex,
-               **{spelling.get(name, name): value for name, value in differing.items()})
+    route.link(
+        "set",
+        index=link.ifindex,
+        **{spelling.get(name, name): value for name, value in differing.items()},
+    )
     return True
 
 
@@ -131,9 +149,12 @@ def has_ipv6(name: str) -> bool:
 
 def ensure_own_checksums(name: str) -> bool:
     """Turn transmit checksum offload off: OVS's userspace datapath would not complete them."""
+
     def ethtool(command: int) -> int:
         value = array.array("I", [command, 0])
-        fcntl.ioctl(handle, _SIOCETHTOOL, struct.pack("16sP16x", name.encode(), value.buffer_info()[0]))
+        fcntl.ioctl(
+            handle, _SIOCETHTOOL, struct.pack("16sP16x", name.encode(), value.buffer_info()[0])
+        )
         return value[1]
 
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
@@ -146,17 +167,26 @@ def ensure_own_checksums(name: str) -> bool:
 def ensure_addresses(route: Any, link: Link, cidrs: Collection[str]) -> bool:
     """Give a link these addresses, and no others but IPv6 link-local ones."""
     wanted = {ipaddress.ip_interface(cidr) for cidr in cidrs}
-    found = {ipaddress.ip_interface((message.get_attr("IFA_ADDRESS"), message["prefixlen"]))
-             for message in route.get_addr() if message["index"] == link.ifindex}
-    unwanted = [address for address in found - wanted
-                if address.version == 4 or not address.is_link_local]
+    found = {
+        ipaddress.ip_interface((message.get_attr("IFA_ADDRESS"), message["prefixlen"]))
+        for message in route.get_addr()
+        if message["index"] == link.ifindex
+    }
+    unwanted = [
+        address for address in found - wanted if address.version == 4 or not address.is_link_local
+    ]
     for address in unwanted:
-        route.addr("del", index=link.ifindex, address=str(address.ip),
-                   prefixlen=address.network.prefixlen)
+        route.addr(
+            "del", index=link.ifindex, address=str(address.ip), prefixlen=address.network.prefixlen
+        )
     for address in sorted(wanted - found, key=str):
-        route.addr("replace", index=link.ifindex, address=str(address.ip),
-                   prefixlen=address.network.prefixlen,
-                   **({"flags": _IFA_F_NODAD} if address.version == 6 else {}))
+        route.addr(
+            "replace",
+            index=link.ifindex,
+            address=str(address.ip),
+            prefixlen=address.network.prefixlen,
+            **({"flags": _IFA_F_NODAD} if address.version == 6 else {}),
+        )
     return bool(unwanted or wanted - found)
 
 

@@ -33,8 +33,11 @@ class Localports:
         if not self._vswitch.loaded:
             self._vswitch.database.wait_until_settled(timeout_s=10)
         self._with_flows.clear()
-        return {network for interface in self._vswitch.interfaces()
-                if is_uuid(network := interface.external_ids.get(self._mark, ""))}
+        return {
+            network
+            for interface in self._vswitch.interfaces()
+            if is_uuid(network := interface.external_ids.get(self._mark, ""))
+        }
 
     def is_taken(self, link: str, localport: str) -> bool:
         """Whether somebody else's OVS port has that name."""
@@ -51,8 +54,12 @@ class Localports:
             dead |= self._links.get(network, frozenset()) - {plug.link}
             found = self._vswitch.interface(plug.link)
             # A link that was made again under the same name stays dead in OVS.
-            if found and (plug.is_new or found.bridge != bridge or found.ofport == -1
-                          or found.external_ids.get(_IFINDEX, ids[_IFINDEX]) != ids[_IFINDEX]):
+            if found and (
+                plug.is_new
+                or found.bridge != bridge
+                or found.ofport == -1
+                or found.external_ids.get(_IFINDEX, ids[_IFINDEX]) != ids[_IFINDEX]
+            ):
                 dead.add(plug.link)
             elif found and ids.items() <= found.external_ids.items():
                 continue
@@ -65,19 +72,29 @@ class Localports:
     def unplug(self, network: str, unmarked: Iterable[str] = ()) -> None:
         """Remove a network's port. `unmarked` are links that the caller has proved to be ours."""
         self._with_flows.pop(network, None)
-        self._vswitch.unplug({*self._links.get(network, ()), *filter(self._vswitch.interface, unmarked)})
+        self._vswitch.unplug(
+            {*self._links.get(network, ()), *filter(self._vswitch.interface, unmarked)}
+        )
 
     def with_flows(self, networks: Collection[str]) -> set[str]:
         """Return the networks whose localport ovn-controller has connected.
 
         A localport never gets `up` or `ovn-installed`; its flow is the only sign.
         """
-        current = {network: (interface.uuid, interface.ofport) for network in networks
-                   if (interface := self._interface(network)) and (interface.ofport or 0) > 0}
-        unknown = {ofport or 0: network for network, (uuid, ofport) in current.items()
-                   if self._with_flows.get(network) != (uuid, ofport)}
+        current = {
+            network: (interface.uuid, interface.ofport)
+            for network in networks
+            if (interface := self._interface(network)) and (interface.ofport or 0) > 0
+        }
+        unknown = {
+            ofport or 0: network
+            for network, (uuid, ofport) in current.items()
+            if self._with_flows.get(network) != (uuid, ofport)
+        }
         if unknown:
-            for ofport in openflow.ports_with_flows(self._vswitch.integration_bridge, list(unknown)):
+            for ofport in openflow.ports_with_flows(
+                self._vswitch.integration_bridge, list(unknown)
+            ):
                 self._with_flows[unknown[ofport]] = current[unknown[ofport]]
         return {network for network in current if self._with_flows.get(network) == current[network]}
 
@@ -92,8 +109,10 @@ class Localports:
             detail = f"ovn-controller has {'a' if connected else 'no'} flow for {interface.name}"
         except HostError as error:
             connected, detail = False, str(error)
-        return [Finding("OVS port", True, f"{interface.name} is port {interface.ofport} of {bridge}"),
-                Finding("flows", connected, detail)]
+        return [
+            Finding("OVS port", True, f"{interface.name} is port {interface.ofport} of {bridge}"),
+            Finding("flows", connected, detail),
+        ]
 
     def _interface(self, network: str) -> Interface | None:
         return next(filter(None, map(self._vswitch.interface, self._links.get(network, ()))), None)
@@ -108,13 +127,18 @@ class Localports:
         for before, after in changed:
             if after and (network := after.external_ids.get(self._mark)):
                 self._links[network] = self._links.get(network, frozenset()) | {after.name}
-            if before and (network := before.external_ids.get(self._mark)) and not (
-                    after and _is_intact(before, after, self._mark)):
+            if (
+                before
+                and (network := before.external_ids.get(self._mark))
+                and not (after and _is_intact(before, after, self._mark))
+            ):
                 self._on_drift(network)
 
 
 def _is_intact(before: Interface, after: Interface, mark: str) -> bool:
     """A port that was dead from the start is left to the readiness check and the timer."""
-    return ((before.bridge, before.iface_id, before.external_ids[mark])
-            == (after.bridge, after.iface_id, after.external_ids.get(mark))
-            and (before.ofport in (None, -1) or before.ofport == after.ofport))
+    return (before.bridge, before.iface_id, before.external_ids[mark]) == (
+        after.bridge,
+        after.iface_id,
+        after.external_ids.get(mark),
+    ) and (before.ofport in (None, -1) or before.ofport == after.ofport)

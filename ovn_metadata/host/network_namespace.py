@@ -27,10 +27,17 @@ def _other_link_name(network: str) -> str:
 def _sysctls(link: str) -> dict[str, int]:
     """A namespace inherits IPv4 settings from the host. A redirect would get round a pin."""
     return {
-        "ipv4/ip_forward": 0, "ipv4/conf/all/promote_secondaries": 1,
-        **{f"ipv4/conf/{scope}/{name}": 0 for scope in ("all", link)
-           for name in ("arp_ignore", "accept_redirects")},
-        **{f"ipv6/conf/{link}/{name}": 0 for name in ("accept_ra", "accept_dad", "accept_redirects")},
+        "ipv4/ip_forward": 0,
+        "ipv4/conf/all/promote_secondaries": 1,
+        **{
+            f"ipv4/conf/{scope}/{name}": 0
+            for scope in ("all", link)
+            for name in ("arp_ignore", "accept_redirects")
+        },
+        **{
+            f"ipv6/conf/{link}/{name}": 0
+            for name in ("accept_ra", "accept_dad", "accept_redirects")
+        },
     }
 
 
@@ -44,9 +51,15 @@ def _usable(neighbours: Mapping[str, str], link: str) -> dict[str, str]:
 
 
 @privileged
-def build_namespace(network: str, mac: str, mtu: int, cidrs: Sequence[str],
-                    neighbours: Mapping[str, str], changed_hands: Sequence[str],
-                    name_is_taken: bool) -> dict[str, Any]:
+def build_namespace(
+    network: str,
+    mac: str,
+    mtu: int,
+    cidrs: Sequence[str],
+    neighbours: Mapping[str, str],
+    changed_hands: Sequence[str],
+    name_is_taken: bool,
+) -> dict[str, Any]:
     """Make the namespace match; return the pair's `outer` and `inner` ends, and the `changes`."""
     namespace = model.namespace_of(checks.uuid(network))
     checks.mac(mac), checks.number(mtu, 68, 65535)
@@ -55,17 +68,25 @@ def build_namespace(network: str, mac: str, mtu: int, cidrs: Sequence[str],
     with IPRoute() as route:
         pairs = [] if changed["namespace"] else links.veths_into(route, namespace)
         changed["veth"] = not pairs
-        outer, inner_name = ((pairs[0][0], pairs[0][1].name) if pairs
-                             else _add_veth(route, network, mac, name_is_taken))
+        outer, inner_name = (
+            (pairs[0][0], pairs[0][1].name)
+            if pairs
+            else _add_veth(route, network, mac, name_is_taken)
+        )
         changed["outer link"] = links.ensure_settings(route, outer, mtu=mtu, alias=namespace)
         links.ensure_sysctls({f"ipv6/conf/{outer.name}/disable_ipv6": 1})
         changed["outer link"] |= links.ensure_settings(route, outer, up=True)
     with netns.inside(namespace), IPRoute() as route:
-        changed |= _configure(route, inner_name, mac, mtu, cidrs, neighbours,
-                              [checks.ip(ip) for ip in changed_hands])
+        changed |= _configure(
+            route, inner_name, mac, mtu, cidrs, neighbours, [checks.ip(ip) for ip in changed_hands]
+        )
     drift.follow(namespace, outer.peer_nsid)
-    return {"outer": outer.name, "ifindex": outer.ifindex, "inner": inner_name,
-            "changes": [what for what, happened in changed.items() if happened]}
+    return {
+        "outer": outer.name,
+        "ifindex": outer.ifindex,
+        "inner": inner_name,
+        "changes": [what for what, happened in changed.items() if happened],
+    }
 
 
 def _add_veth(route: Any, network: str, mac: str, name_is_taken: bool) -> tuple[Link, str]:
@@ -82,18 +103,35 @@ def _add_veth(route: Any, network: str, mac: str, name_is_taken: bool) -> tuple[
     raise HostError(f"the link names {' and '.join(names)} are both taken by others")
 
 
-def _configure(route: Any, name: str, mac: str, mtu: int, cidrs: Sequence[str],
-               neighbours: Mapping[str, str], changed_hands: Sequence[str]) -> dict[str, bool]:
+def _configure(
+    route: Any,
+    name: str,
+    mac: str,
+    mtu: int,
+    cidrs: Sequence[str],
+    neighbours: Mapping[str, str],
+    changed_hands: Sequence[str],
+) -> dict[str, bool]:
     link = _existing(route, name)
     # A new MAC flushes the pins, and they must be back before the link carries anything.
-    changed = {"inner link": links.ensure_settings(
-        route, link, mac=mac, mtu=mtu, up=link.up and link.mac == mac)}
-    changed["settings"] = (links.ensure_sysctls(_sysctls(name)) | links.ensure_own_checksums(name)
-                           | links.ensure_loopback_up(route))
+    changed = {
+        "inner link": links.ensure_settings(
+            route, link, mac=mac, mtu=mtu, up=link.up and link.mac == mac
+        )
+    }
+    changed["settings"] = (
+        links.ensure_sysctls(_sysctls(name))
+        | links.ensure_own_checksums(name)
+        | links.ensure_loopback_up(route)
+    )
     neighbours, found = _usable(neighbours, name), pins.neighbours(route, link.ifindex)
     pins.hang_up({*changed_hands, *(ip for ip in found if found[ip] != neighbours.get(ip))})
-    pins.change_neighbours(route, link.ifindex, dict(neighbours.items() - found.items()),
-                           found.keys() - neighbours.keys())
+    pins.change_neighbours(
+        route,
+        link.ifindex,
+        dict(neighbours.items() - found.items()),
+        found.keys() - neighbours.keys(),
+    )
     if not link.up or link.mac != mac:
         changed["inner link"] = links.ensure_settings(route, link._replace(up=False), up=True)
     own = [f"{model.METADATA_IPV4}/32", *cidrs]
@@ -135,9 +173,13 @@ def describe_namespace(network: str) -> dict[str, Any] | None:
         pairs = links.veths_into(route, namespace)
     for outer, inner in pairs:
         with netns.inside(namespace), IPRoute() as route:
-            return {"outer": outer.name, "up": outer.up and inner.up, "mac": inner.mac,
-                    "addresses": [message.get_attr("IFA_ADDRESS") for message in route.get_addr()],
-                    "pins": pins.neighbours(route, inner.ifindex)}
+            return {
+                "outer": outer.name,
+                "up": outer.up and inner.up,
+                "mac": inner.mac,
+                "addresses": [message.get_attr("IFA_ADDRESS") for message in route.get_addr()],
+                "pins": pins.neighbours(route, inner.ifindex),
+            }
     return None
 
 
@@ -149,6 +191,7 @@ def remove_namespace(network: str) -> None:
         pairs = links.veths_into(route, namespace) if netns.identity(namespace) else []
         named = [links.get(route, name(network)) for name in (usual_link_name, _other_link_name)]
         for link in {outer for outer, _ in pairs} | {
-                link for link in named if link and link.alias == namespace}:
+            link for link in named if link and link.alias == namespace
+        }:
             links.delete(route, link)
     netns.delete(namespace)

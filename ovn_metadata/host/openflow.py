@@ -24,6 +24,7 @@ def ports_with_flows(bridge: str, ofports: Sequence[int]) -> Sequence[int]:
     """Return those of `ofports` from which table 0 takes packets."""
     wanted = {checks.number(ofport, 1, 0xFEFF) for ofport in ofports}
     match = f"table=0,in_port={ofports[0]}" if len(wanted) == 1 else "table=0"
-    flows = programs.run("ovs-ofctl", _VERSIONS, "--no-names", "--no-stats", "dump-flows",
-                         target(bridge), match)
+    flows = programs.run(
+        "ovs-ofctl", _VERSIONS, "--no-names", "--no-stats", "dump-flows", target(bridge), match
+    )
     return sorted(wanted & set(map(int, re.findall(r"\bin_port=(\d+)", flows))))

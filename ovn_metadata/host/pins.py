@@ -24,15 +24,21 @@ def _family(ip: str) -> int:
 
 
 def neighbours(route: Any, ifindex: int) -> dict[str, str]:
-    return {message.get_attr("NDA_DST"): message.get_attr("NDA_LLADDR")
-            for message in route.get_neighbours()
-            if message["ifindex"] == ifindex and message["state"] & _NUD_PERMANENT}
+    return {
+        message.get_attr("NDA_DST"): message.get_attr("NDA_LLADDR")
+        for message in route.get_neighbours()
+        if message["ifindex"] == ifindex and message["state"] & _NUD_PERMANENT
+    }
 
 
 def host_routes(route: Any, ifindex: int) -> set[str]:
-    return {message.get_attr("RTA_DST") for message in route.route("dump")
-            if (message["table"], message["proto"]) == (_MAIN_TABLE, _PROTO_STATIC)
-            and message.get_attr("RTA_OIF") == ifindex and message["dst_len"] in (32, 128)}
+    return {
+        message.get_attr("RTA_DST")
+        for message in route.route("dump")
+        if (message["table"], message["proto"]) == (_MAIN_TABLE, _PROTO_STATIC)
+        and message.get_attr("RTA_OIF") == ifindex
+        and message["dst_len"] in (32, 128)
+    }
 
 
 def routed(ips: Iterable[str]) -> set[str]:
@@ -45,22 +51,37 @@ def hang_up(ips: Collection[str]) -> None:
     Otherwise TCP would send what it still has for the previous owner to the next one.
     """
     if ips:
-        programs.run("ss", "--kill", "--tcp", "--numeric", "--filter", "-",
-                     stdin=" or ".join(f"dst [{ip}]" if ":" in ip else f"dst {ip}" for ip in ips))
+        programs.run(
+            "ss",
+            "--kill",
+            "--tcp",
+            "--numeric",
+            "--filter",
+            "-",
+            stdin=" or ".join(f"dst [{ip}]" if ":" in ip else f"dst {ip}" for ip in ips),
+        )
 
 
-def change_neighbours(route: Any, ifindex: int, add: Mapping[str, str], drop: Iterable[str]) -> None:
+def change_neighbours(
+    route: Any, ifindex: int, add: Mapping[str, str], drop: Iterable[str]
+) -> None:
     for ip in drop:
         _delete(route.neigh, ifindex=ifindex, family=_family(ip), dst=ip)
     for ip, mac in add.items():
-        route.neigh("replace", ifindex=ifindex, family=_family(ip), dst=ip, lladdr=mac,
-                    state=_NUD_PERMANENT)
+        route.neigh(
+            "replace", ifindex=ifindex, family=_family(ip), dst=ip, lladdr=mac, state=_NUD_PERMANENT
+        )
 
 
 def change_routes(route: Any, ifindex: int, add: Iterable[str], drop: Iterable[str]) -> None:
     def fields(ip: str) -> dict[str, Any]:
-        return {"family": _family(ip), "dst": f"{ip}/{128 if ':' in ip else 32}", "oif": ifindex,
-                "proto": _PROTO_STATIC, "scope": _SCOPE_LINK}
+        return {
+            "family": _family(ip),
+            "dst": f"{ip}/{128 if ':' in ip else 32}",
+            "oif": ifindex,
+            "proto": _PROTO_STATIC,
+            "scope": _SCOPE_LINK,
+        }
 
     for ip in drop:
         _delete(route.route, **fields(ip))

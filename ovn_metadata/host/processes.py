@@ -46,8 +46,15 @@ def neutron_config_file(config: Config, namespace: str) -> Path:
 
 def _haproxy_arguments(config: Config, namespace: str, digest: str, shared: Path) -> list[str]:
     # In the foreground haproxy ignores -p, and -L is just a name. They are how we know it again.
-    return ["-db", "-f", str(shared / haproxy_config_file(namespace)), "-L", digest,
-            "-p", str(haproxy_pid_file(config, namespace))]
+    return [
+        "-db",
+        "-f",
+        str(shared / haproxy_config_file(namespace)),
+        "-L",
+        digest,
+        "-p",
+        str(haproxy_pid_file(config, namespace)),
+    ]
 
 
 def recognise_haproxy(config: Config, pid: int) -> tuple[str, str] | None:
@@ -118,8 +125,15 @@ def start_haproxy(namespace: str, digest: str) -> int:
     account = accounts.guest_facing(config, agent_uid)
     transparent = not model.network_of(checks.namespace(namespace))
     # A child of the helper regains every capability unless it changes user, as setpriv does.
-    command = [programs.find("setpriv"), f"--reuid={account.uid}", f"--regid={account.gid}",
-               "--clear-groups", "--inh-caps=-all", "--no-new-privs", programs.find("haproxy")]
+    command = [
+        programs.find("setpriv"),
+        f"--reuid={account.uid}",
+        f"--regid={account.gid}",
+        "--clear-groups",
+        "--inh-caps=-all",
+        "--no-new-privs",
+        programs.find("haproxy"),
+    ]
     families = {"LISTENER_IPV4": socket.AF_INET}
     if os.path.exists("/proc/sys/net/ipv6"):
         families["LISTENER_IPV6"] = socket.AF_INET6
@@ -129,13 +143,24 @@ def start_haproxy(namespace: str, digest: str) -> int:
         command += _haproxy_arguments(config, namespace, checks.digest(digest), shared)
         complaints = stack.enter_context(open(os.memfd_create("haproxy"), "rb"))
         stack.enter_context(netns.inside(namespace))
-        listeners = {name: stack.enter_context(_listen(family, transparent)).fileno()
-                     for name, family in families.items()}
+        listeners = {
+            name: stack.enter_context(_listen(family, transparent)).fileno()
+            for name, family in families.items()
+        }
         environment = {"SHARED_DIRECTORY": shared, **listeners}
-        pid = _adopt(subprocess.Popen(
-            command, cwd="/", env={name: str(value) for name, value in environment.items()},
-            pass_fds=[directory, *listeners.values()], stdin=subprocess.DEVNULL, stdout=complaints,
-            stderr=complaints, start_new_session=True, umask=0o077))
+        pid = _adopt(
+            subprocess.Popen(
+                command,
+                cwd="/",
+                env={name: str(value) for name, value in environment.items()},
+                pass_fds=[directory, *listeners.values()],
+                stdin=subprocess.DEVNULL,
+                stdout=complaints,
+                stderr=complaints,
+                start_new_session=True,
+                umask=0o077,
+            )
+        )
         _complaints[namespace] = os.dup(complaints.fileno())
     return pid
 
@@ -155,8 +180,11 @@ def probe_haproxy(namespace: str) -> None:
                 raise ConnectionError("it closed the connection")
     except OSError as error:
         said = os.pread(complaints, 4096, 0).decode(errors="replace") if complaints else ""
-        alerts = [line.partition(" : ")[2] or line for line in said.splitlines()
-                  if not line.startswith("[NOTICE]")]
+        alerts = [
+            line.partition(" : ")[2] or line
+            for line in said.splitlines()
+            if not line.startswith("[NOTICE]")
+        ]
         raise HostError(f"haproxy does not answer: {'; '.join(alerts) or error}") from None
     finally:
         if complaints:
@@ -190,7 +218,19 @@ def start_proxy() -> int:
     account = accounts.guest_facing(config, agent_uid)
     with unix_socket.connect(config.state.proxy_launch, START_TIMEOUT_S) as channel:
         channel.setblocking(True)
-        return _adopt(subprocess.Popen(
-            [sys.executable, "-m", "ovn_metadata.proxy", config.backend,
-             str(account.uid), str(account.gid)],
-            cwd="/", stdin=channel.fileno(), start_new_session=True, umask=0o022))
+        return _adopt(
+            subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "ovn_metadata.proxy",
+                    config.backend,
+                    str(account.uid),
+                    str(account.gid),
+                ],
+                cwd="/",
+                stdin=channel.fileno(),
+                start_new_session=True,
+                umask=0o022,
+            )
+        )

@@ -23,8 +23,14 @@ def find(name: str) -> str:
 def run(name: str, *arguments: str, stdin: str = "") -> str:
     """Return what a program prints, or raise HostError with its complaint."""
     try:
-        done = subprocess.run([find(name), *arguments], input=stdin, capture_output=True,
-                              text=True, errors="replace", timeout=TIMEOUT_S)
+        done = subprocess.run(
+            [find(name), *arguments],
+            input=stdin,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=TIMEOUT_S,
+        )
     except subprocess.TimeoutExpired:
         raise HostError(f"{name} did not finish in {TIMEOUT_S} s") from None
     if done.returncode:

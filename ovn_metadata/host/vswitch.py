@@ -68,15 +68,19 @@ class Vswitch:
 
     def plug(self, bridge: str, ports: Mapping[str, Mapping[str, str]]) -> None:
         """Add links to a bridge unless they are on it, and set these of their external ids."""
+
         def edit(txn: Any, tables: Tables) -> None:
-            bridge_row = next((row for row in tables["Bridge"].rows.values() if row.name == bridge),
-                              None)
+            bridge_row = next(
+                (row for row in tables["Bridge"].rows.values() if row.name == bridge), None
+            )
             if bridge_row is None:
                 raise HostError(f"Open vSwitch has no bridge {bridge}")
             for name, external_ids in ports.items():
                 if existing := self.interface(name):
                     for key, value in external_ids.items():
-                        tables["Interface"].rows[UUID(existing.uuid)].setkey("external_ids", key, value)
+                        tables["Interface"].rows[UUID(existing.uuid)].setkey(
+                            "external_ids", key, value
+                        )
                     continue
                 interface, port = txn.insert(tables["Interface"]), txn.insert(tables["Port"])
                 interface.name, interface.external_ids = name, dict(external_ids)
@@ -88,10 +92,13 @@ class Vswitch:
 
     def unplug(self, names: Collection[str], *, wait: bool = False) -> None:
         """Remove ports. To plug one in again, `wait`: else ovs-vswitchd keeps the dead device."""
+
         def edit(txn: Any, tables: Tables) -> Any:
             for interface in filter(None, map(self.interface, names)):
                 port = self._port_of[UUID(interface.uuid)]
-                tables["Bridge"].rows[self._bridge_of[port]].delvalue("ports", tables["Port"].rows[port])
+                tables["Bridge"].rows[self._bridge_of[port]].delvalue(
+                    "ports", tables["Port"].rows[port]
+                )
             if wait:
                 next(iter(tables["Open_vSwitch"].rows.values())).increment("next_cfg")
             return txn
@@ -101,7 +108,8 @@ class Vswitch:
         committed = self.database.transact(edit)
         with self._changed:
             if wait and not self._changed.wait_for(
-                    lambda: self._applied >= committed.get_increment_new_value(), APPLY_TIMEOUT_S):
+                lambda: self._applied >= committed.get_increment_new_value(), APPLY_TIMEOUT_S
+            ):
                 raise HostError("ovs-vswitchd does not apply changes; is it running?")
 
     def _copy(self) -> None:
@@ -114,8 +122,9 @@ class Vswitch:
             subscriber(changed)
         self.loaded |= self.database.live
 
-    def _copy_rows(self, tables: Tables,
-                   changes: Changes | None) -> list[tuple[Interface | None, Interface | None]]:
+    def _copy_rows(
+        self, tables: Tables, changes: Changes | None
+    ) -> list[tuple[Interface | None, Interface | None]]:
         if changes is None:
             changes = {name: set(table.rows) for name, table in tables.items()}
             changes["Bridge"].update(self._bridges)
@@ -125,12 +134,16 @@ class Vswitch:
             self.system_id = ids.get("system-id", "")
             self.integration_bridge = ids.get("ovn-bridge", "br-int")
         interfaces = set(changes.get("Interface", ()))
-        for port in self._copy_bridges(tables, changes.get("Bridge", ())).union(changes.get("Port", ())):
+        for port in self._copy_bridges(tables, changes.get("Bridge", ())).union(
+            changes.get("Port", ())
+        ):
             if row := tables["Port"].rows.get(port):
                 members = references(row, "interfaces")
                 self._port_of.update(dict.fromkeys(members, port))
                 interfaces.update(members)
-        pairs = [self._copy_interface(uuid, tables["Interface"].rows.get(uuid)) for uuid in interfaces]
+        pairs = [
+            self._copy_interface(uuid, tables["Interface"].rows.get(uuid)) for uuid in interfaces
+        ]
         return [(before, after) for before, after in pairs if before != after]
 
     def _copy_bridges(self, tables: Tables, bridges: Iterable[UUID]) -> set[UUID]:
@@ -158,8 +171,13 @@ class Vswitch:
             return before, None
         ids = row.external_ids
         same_port = before and before.iface_id == ids.get("iface-id", "")
-        after = Interface(str(uuid), row.name, self._bridges[self._bridge_of[self._port_of[uuid]]][0],
-                          next(iter(row.ofport), None), ids,
-                          before.seen_at if before and same_port else time.monotonic())
+        after = Interface(
+            str(uuid),
+            row.name,
+            self._bridges[self._bridge_of[self._port_of[uuid]]][0],
+            next(iter(row.ofport), None),
+            ids,
+            before.seen_at if before and same_port else time.monotonic(),
+        )
         self._by_uuid[uuid] = self._by_name[after.name] = after
         return before, after

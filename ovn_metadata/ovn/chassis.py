@@ -20,8 +20,11 @@ AGENT_ID_KEY = "neutron:ovn-metadata-id"
 HEARTBEAT_KEY = "neutron:ovn-metadata-sb-cfg"
 BRIDGE_KEY = "neutron:ovn-bridge"
 # Those of Neutron's newer, combined agent. Its server looks at them first, and would miss ours.
-_MASKING_KEYS = ("neutron:ovn-neutron-agent-id", "neutron:ovn-neutron-agent-sb-cfg",
-                 "neutron:description-neutron-agent")
+_MASKING_KEYS = (
+    "neutron:ovn-neutron-agent-id",
+    "neutron:ovn-neutron-agent-sb-cfg",
+    "neutron:description-neutron-agent",
+)
 _CHASSIS_NAMES = uuid.UUID("d34bf9f6-da32-4871-9af8-15a4626b41ab")
 
 PAUSE_AFTER_WRITE_S = 0.2  # every hypervisor is sent each write, so changes are gathered
@@ -50,6 +53,7 @@ def own_row(tables: Tables, table: str, chassis: str) -> Any:
 
 def edit_external_ids(database: Database, table: str, chassis: str, edits: Edits) -> None:
     """Change single keys, and leave those of others alone."""
+
     def edit(txn: Any, tables: Tables) -> None:
         if row := own_row(tables, table, chassis):
             for key, value in edits.items():
@@ -64,8 +68,14 @@ def edit_external_ids(database: Database, table: str, chassis: str, edits: Edits
 class Registration:
     """Keeps both rows right, in a thread of its own. `identity` returns our name and bridge."""
 
-    def __init__(self, database: Database, identity: Callable[[], tuple[str, str]],
-                 agent_down_time_s: int, publishes: bool, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        identity: Callable[[], tuple[str, str]],
+        agent_down_time_s: int,
+        publishes: bool,
+        on_change: Callable[[], None],
+    ) -> None:
         self._database, self._identity, self._on_change = database, identity, on_change
         self._publishes = publishes
         self._spread_s = max(3, min(10, agent_down_time_s // 3))
@@ -97,22 +107,31 @@ class Registration:
                 time.sleep(PAUSE_AFTER_FAILURE_S if self._errors else PAUSE_AFTER_WRITE_S)
                 continue
             waits = self._heartbeat_at and self._database.live
-            self._woken.wait(max(0, (self._heartbeat_at or 0) - time.monotonic()) if waits else None)
+            self._woken.wait(
+                max(0, (self._heartbeat_at or 0) - time.monotonic()) if waits else None
+            )
 
     def _write_what_differs(self) -> bool:
         chassis, bridge = self._identity()
         with self._database.read() as tables:
-            found = {table: row.external_ids for table in ("Chassis", "Chassis_Private")
-                     if (row := own_row(tables, table, chassis))}
+            found = {
+                table: row.external_ids
+                for table in ("Chassis", "Chassis_Private")
+                if (row := own_row(tables, table, chassis))
+            }
             ping = max((row.nb_cfg for row in tables["SB_Global"].rows.values()), default=0)
         published = published_networks(found.get("Chassis", {}))
         networks = self._networks(published)
         self._note_published(published | networks if "Chassis" in found else frozenset())
-        wanted = {"Chassis": {NETWORKS_KEY: ",".join(sorted(networks)) or None},
-                  "Chassis_Private": self._heartbeat(found.get("Chassis_Private"), chassis, bridge, ping)}
+        wanted = {
+            "Chassis": {NETWORKS_KEY: ",".join(sorted(networks)) or None},
+            "Chassis_Private": self._heartbeat(found.get("Chassis_Private"), chassis, bridge, ping),
+        }
         wrote = False
         for table, ids in found.items():
-            if edits := {key: value for key, value in wanted[table].items() if ids.get(key) != value}:
+            if edits := {
+                key: value for key, value in wanted[table].items() if ids.get(key) != value
+            }:
                 self._write(table, chassis, edits)
                 wrote = True
             else:
@@ -129,7 +148,9 @@ class Registration:
         kept = published if undecided is None else published & undecided
         return kept | served if self._publishes else frozenset()
 
-    def _heartbeat(self, ids: Mapping[str, str] | None, chassis: str, bridge: str, ping: int) -> Edits:
+    def _heartbeat(
+        self, ids: Mapping[str, str] | None, chassis: str, bridge: str, ping: int
+    ) -> Edits:
         if ids is None:
             self._heartbeat_at = 0.0
             return {}
@@ -139,8 +160,12 @@ class Registration:
         elif self._heartbeat_at is None:  # or every hypervisor would answer in the same instant
             self._heartbeat_at = now + random.uniform(0, self._spread_s)
         due = echo is None or (self._heartbeat_at is not None and now >= self._heartbeat_at)
-        return {AGENT_ID_KEY: ids.get(AGENT_ID_KEY) or agent_id(chassis), BRIDGE_KEY: bridge,
-                HEARTBEAT_KEY: str(ping) if due else echo, **dict.fromkeys(_MASKING_KEYS)}
+        return {
+            AGENT_ID_KEY: ids.get(AGENT_ID_KEY) or agent_id(chassis),
+            BRIDGE_KEY: bridge,
+            HEARTBEAT_KEY: str(ping) if due else echo,
+            **dict.fromkeys(_MASKING_KEYS),
+        }
 
     def _write(self, table: str, chassis: str, edits: Edits) -> None:
         try:

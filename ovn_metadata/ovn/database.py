@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 from uuid import UUID
@@ -54,9 +53,15 @@ class Database:
     out. `conditions` limits the first dump; a table without one is replicated whole.
     """
 
-    def __init__(self, remote: Remote, schema: str, columns: Mapping[str, Sequence[str]], *,
-                 on_change: Callable[[], None] = lambda: None,
-                 conditions: Mapping[str, Clauses] | None = None) -> None:
+    def __init__(
+        self,
+        remote: Remote,
+        schema: str,
+        columns: Mapping[str, Sequence[str]],
+        *,
+        on_change: Callable[[], None] = lambda: None,
+        conditions: Mapping[str, Clauses] | None = None,
+    ) -> None:
         self.remote, self.schema = remote, schema
         self.problem = "not connected yet"  # empty while `live`
         self._columns, self._on_change = columns, on_change
@@ -192,8 +197,9 @@ class Database:
         with self._state:
             while not self._closed:
                 self._state.wait_for(lambda: self._closed or not self.live)
-                if not self._state.wait_for(lambda: self._closed or self.live,
-                                            START_AFRESH_AFTER_S):
+                if not self._state.wait_for(
+                    lambda: self._closed or self.live, START_AFRESH_AFTER_S
+                ):
                     return
 
     def _after_run(self, live: bool) -> None:

@@ -69,7 +69,8 @@ def fetch_schema(remote: Remote, name: str) -> Any:
     for address in random.sample(remote.addresses, len(remote.addresses)):
         try:
             if address.startswith("ssl:") and not (
-                    remote.private_key and remote.certificate and remote.ca_cert):
+                remote.private_key and remote.certificate and remote.ca_cert
+            ):
                 raise DatabaseError("ssl: needs a private key, a certificate and a CA certificate")
             return _ask_for_schema(remote, address, name)
         except (DatabaseError, OSError, ValueError) as error:
@@ -114,8 +115,9 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
     """Calls `after_run(live)` whenever the server was heard, or came or went."""
 
     def __init__(self, remote: Remote, helper: Any, after_run: Callable[[bool], None]) -> None:
-        super().__init__(str(remote), helper, leader_only=False,
-                         probe_interval=remote.probe_interval_ms)
+        super().__init__(
+            str(remote), helper, leader_only=False, probe_interval=remote.probe_interval_ms
+        )
         self._session.reconnect.set_backoff(1000, 1000 * longest_pause_s(remote))
         self._session.run = _tls_files(remote)(self._session.run)
         self.heard_at = 0.0
@@ -138,12 +140,14 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
 
     def conditions_acked(self) -> bool:
         # The sequence number that cond_change() promises is not always reached.
-        return all(table.condition_state.new is None and table.condition_state.requested is None
-                   for table in self.tables.values())
+        return all(
+            table.condition_state.new is None and table.condition_state.requested is None
+            for table in self.tables.values()
+        )
 
     def watch(self, table: str, clauses: Any) -> None:
         if table in self.tables:
-            self.cond_change(table, [list(clause) for clause in clauses] or [False])
+            self.cond_change(table, [list(clause) for clause in clauses])
             if self.cond_changed:
                 self._wake()
 
@@ -173,12 +177,16 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
         if self._ping_wanted:
             self._ping_wanted = False
             # The session swallows the reply to this id; the IDL would take it for an ack.
-            self._session.send(jsonrpc.Message(jsonrpc.Message.T_REQUEST, "echo", [], None, None,
-                                               "echo"))
+            self._session.send(
+                jsonrpc.Message(jsonrpc.Message.T_REQUEST, "echo", [], None, None, "echo")
+            )
         changed = bool(super().run())
         # `state` stays MONITORING during an outage.
-        live = (self._session.is_connected() and self._last_seqno == self._session.get_seqno()
-                and self.state == self.IDL_S_MONITORING)
+        live = (
+            self._session.is_connected()
+            and self._last_seqno == self._session.get_seqno()
+            and self.state == self.IDL_S_MONITORING
+        )
         received = self._session.rpc.get_received_bytes() if live else 0
         heard = live and received != self._received
         if heard:

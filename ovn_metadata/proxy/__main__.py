@@ -41,10 +41,12 @@ def _backend_maker(kind: str) -> Callable[[Settings], Backend]:
     """Import one backend alone. The function returned makes it, or brings it up to date."""
     if kind == "nova":
         from ovn_metadata.proxy.nova import NovaBackend
+
         return NovaBackend
 
     from ovn_metadata.store.backend import LocalBackend
     from ovn_metadata.store.directory import InstanceDirectory
+
     made: list[Backend] = []
 
     def local(settings: Settings) -> Backend:
@@ -71,13 +73,17 @@ def _give_up_root(uid: int, gid: int) -> None:
 
 def _control_handlers(kind: str, app: Application, activity: Activity) -> control.Handlers:
     def status() -> dict[str, Any]:
-        return {"pid": os.getpid(), "backend": {"name": kind, **app.backend.status()},
-                **activity.status()}
+        return {
+            "pid": os.getpid(),
+            "backend": {"name": kind, **app.backend.status()},
+            **activity.status(),
+        }
 
     def probe(instance: str, project: str, address: str) -> dict[str, Any]:
         """Ask the backend as a guest would. Only the status is returned."""
         path = "/openstack/latest/meta_data.json"
-        request = webob.Request.blank(path, {"REQUEST_URI": path, "CONTENT_LENGTH": "0"})
+        request = webob.Request.blank(path)
+        request.environ.update(REQUEST_URI=path, CONTENT_LENGTH="0")
         try:
             response = app.backend.answer(request, Caller(instance, project, address))
         except BackendError as error:
@@ -87,8 +93,9 @@ def _control_handlers(kind: str, app: Application, activity: Activity) -> contro
     return {"status": status, "probe": probe}
 
 
-def _follow_settings(lines: BinaryIO, app: Application, make_backend: Callable[[Settings], Backend],
-                     server: Server) -> None:
+def _follow_settings(
+    lines: BinaryIO, app: Application, make_backend: Callable[[Settings], Backend], server: Server
+) -> None:
     try:
         for settings in map(Settings.decode, lines):
             app.backend = make_backend(settings)
@@ -112,12 +119,16 @@ def main(kind: str, uid: str, gid: str) -> None:
     os.fchdir(descriptors[0])
     control_socket, *listeners = (socket.socket(fileno=each) for each in descriptors[1:])
     settings, activity = Settings.decode(first), Activity(relay.access)
-    app = Application(guest_table.Reader(Path(_NAMES.guest_table.name)), make_backend(settings), activity)
+    app = Application(
+        guest_table.Reader(Path(_NAMES.guest_table.name)), make_backend(settings), activity
+    )
     app.limit_rate(settings.rate_limit)
     server = Server(app, listeners)
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
     control.serve(control_socket, _control_handlers(kind, app, activity))
-    threading.Thread(target=_follow_settings, args=[lines, app, make_backend, server], daemon=True).start()
+    threading.Thread(
+        target=_follow_settings, args=[lines, app, make_backend, server], daemon=True
+    ).start()
     server.run()
     for listener in listeners:
         listener.close()

@@ -1,4 +1,4 @@
-"""What the proxy has done: the access log, counts for the metrics, and each guest's last request."""
+"""What the proxy has done: the access log, counts for metrics, and each guest's last request."""
 
 from __future__ import annotations
 
@@ -30,8 +30,16 @@ class Activity:
             self._latencies[bisect.bisect_left(LATENCY_BUCKETS_S, seconds)] += 1
             self._latency_sum_s += seconds
 
-    def answered(self, key: Key, guest: Guest | None, method: str, target: str, status: int,
-                 seconds: float, error: str) -> None:
+    def answered(
+        self,
+        key: Key,
+        guest: Guest | None,
+        method: str,
+        target: str,
+        status: int,
+        seconds: float,
+        error: str,
+    ) -> None:
         path, now = target.partition("?")[0][:LONGEST_LOGGED_PATH], time.time()
         with self._lock:
             self._statuses[status] += 1
@@ -40,9 +48,11 @@ class Activity:
                 if error:
                     self._last_errors[guest.port] = (now, error)
         instance = guest.instance if guest and not guest.refusal else "-"
-        self._log_access(f"instance={instance} network={guest.site if guest else key.scope} "
-                         f"source={key.address} method={method} path={path!a} status={status} "
-                         f"time={seconds * 1000:.1f}ms")
+        self._log_access(
+            f"instance={instance} network={guest.site if guest else key.scope} "
+            f"source={key.address} method={method} path={path!a} status={status} "
+            f"time={seconds * 1000:.1f}ms"
+        )
 
     def keep_only(self, ports: Container[str]) -> None:
         with self._lock:
@@ -54,10 +64,17 @@ class Activity:
         with self._lock:
             return {
                 "requests": {str(status): count for status, count in self._statuses.items()},
-                "backend_latency": {"bounds_s": LATENCY_BUCKETS_S, "counts": list(self._latencies),
-                                    "sum_s": self._latency_sum_s},
-                "last_requests": {port: {"time": at, "path": path, "status": status}
-                                  for port, (at, path, status) in self._last.items()},
-                "last_errors": {port: {"time": at, "error": error}
-                                for port, (at, error) in self._last_errors.items()},
+                "backend_latency": {
+                    "bounds_s": LATENCY_BUCKETS_S,
+                    "counts": list(self._latencies),
+                    "sum_s": self._latency_sum_s,
+                },
+                "last_requests": {
+                    port: {"time": at, "path": path, "status": status}
+                    for port, (at, path, status) in self._last.items()
+                },
+                "last_errors": {
+                    port: {"time": at, "error": error}
+                    for port, (at, error) in self._last_errors.items()
+                },
             }

@@ -48,7 +48,7 @@ class Application:
 
     def limit_rate(self, limit: RateLimit | None) -> None:
         if limit != (self._rates and self._rates.limit):
-            self._rates = limit and limits.Rates(limit)
+            self._rates = limits.Rates(limit) if limit else None
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         return self.respond(webob.Request(environ))(environ, start_response)
@@ -72,8 +72,15 @@ class Application:
         now = time.monotonic()
         if error:
             self._warn(error, now)
-        self._activity.answered(key, guest, request.method, request.environ["REQUEST_URI"],
-                                response.status_code, now - began, error)
+        self._activity.answered(
+            key,
+            guest,
+            request.method,
+            request.environ["REQUEST_URI"],
+            response.status_code,
+            now - began,
+            error,
+        )
         if now > self._tidy_at:
             self._tidy(now)
         return response
@@ -89,29 +96,46 @@ class Application:
             if waited_s < patience_s:
                 time.sleep(POLL_S + waited_s / 10)
             elif certainty is Certainty.SETTLED:
-                raise _Refusal(404, f"no port that is bound and plugged in here has address "
-                                    f"{key.address} on {key.scope}", unidentified=True)
+                raise _Refusal(
+                    404,
+                    f"no port that is bound and plugged in here has address "
+                    f"{key.address} on {key.scope}",
+                    unidentified=True,
+                )
             else:
-                raise _Refusal(503, f"address {key.address} on {key.scope} is not known yet",
-                               unidentified=True)
+                raise _Refusal(
+                    503, f"address {key.address} on {key.scope} is not known yet", unidentified=True
+                )
 
-    def _answer(self, request: webob.Request, key: Key, guest: Guest, began: float) -> webob.Response:
+    def _answer(
+        self, request: webob.Request, key: Key, guest: Guest, began: float
+    ) -> webob.Response:
         if guest.refusal:
-            raise _Refusal(404, f"refusing {key.address} on {key.scope}, port {guest.port!r}: "
-                                f"{guest.refusal}", unidentified=True)
+            raise _Refusal(
+                404,
+                f"refusing {key.address} on {key.scope}, port {guest.port!r}: {guest.refusal}",
+                unidentified=True,
+            )
         if self._rates and not self._rates.admit(key, guest.instance, began):
             raise _Refusal(429, f"instance {guest.instance} is over its rate limit")
         # The haproxy of Neutron's agent would let a guest's own copy of this header through.
         swapped = "" if model.is_uuid(key.scope) else _last_value(request, wire.GUEST_ADDRESS)
-        response = self._ask_backend(request, Caller(guest.instance, guest.project, swapped or key.address))
+        response = self._ask_backend(
+            request, Caller(guest.instance, guest.project, swapped or key.address)
+        )
         if self._identify(key, time.monotonic()) != guest:
-            raise _Refusal(503, f"address {key.address} on {key.scope} changed hands during a request")
+            raise _Refusal(
+                503, f"address {key.address} on {key.scope} changed hands during a request"
+            )
         return response
 
     def _ask_backend(self, request: webob.Request, caller: Caller) -> webob.Response:
         if not self._in_flight.enter(caller.instance):
-            raise _Refusal(429, f"instance {caller.instance} has more than "
-                                f"{limits.REQUESTS_IN_FLIGHT} requests in flight")
+            raise _Refusal(
+                429,
+                f"instance {caller.instance} has more than "
+                f"{limits.REQUESTS_IN_FLIGHT} requests in flight",
+            )
         began = time.monotonic()
         try:
             return self.backend.answer(request, caller)
@@ -135,8 +159,9 @@ class Application:
         if self._rates:
             self._rates.keep_only(guests)
         with self._warned_lock:
-            self._warned = {cause: at for cause, at in self._warned.items()
-                            if now < at + WARN_AGAIN_AFTER_S}
+            self._warned = {
+                cause: at for cause, at in self._warned.items() if now < at + WARN_AGAIN_AFTER_S
+            }
 
 
 def _last_value(request: webob.Request, header: str) -> str:

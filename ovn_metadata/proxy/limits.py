@@ -36,8 +36,10 @@ class Rates:
 
     def __init__(self, limit: RateLimit) -> None:
         self.limit = limit
-        self._windows = [(limit.base_window_s, limit.base_requests),
-                         (limit.burst_window_s, limit.burst_requests)]
+        self._windows = [
+            (limit.base_window_s, limit.base_requests),
+            (limit.burst_window_s, limit.burst_requests),
+        ]
         self._remembered = max(limit.base_requests, limit.burst_requests) + 1
         self._lock = threading.Lock()
         self._times: dict[tuple[Key, str], deque[float]] = {}
@@ -48,8 +50,10 @@ class Rates:
         with self._lock:
             times = self._times.setdefault((key, instance), deque(maxlen=self._remembered))
             times.append(now)
-            return not any(len(times) > allowed and times[-allowed - 1] > now - seconds
-                           for seconds, allowed in self._windows)
+            return not any(
+                len(times) > allowed and times[-allowed - 1] > now - seconds
+                for seconds, allowed in self._windows
+            )
 
     def keep_only(self, keys: Container[Key]) -> None:
         with self._lock:

@@ -49,8 +49,14 @@ class Relay(logging.Handler):
             records = [self._waiting.popleft() for _ in range(len(self._waiting))]
             dropped, self._dropped = self._dropped, 0
             if dropped:
-                records.append((__name__, logging.WARNING, time.time(),
-                                f"the log cannot keep up: {dropped} lines were dropped"))
+                records.append(
+                    (
+                        __name__,
+                        logging.WARNING,
+                        time.time(),
+                        f"the log cannot keep up: {dropped} lines were dropped",
+                    )
+                )
             if records:
                 self._channel.sendall(json.dumps(records).encode() + b"\n")
 

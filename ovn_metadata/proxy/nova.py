@@ -30,8 +30,18 @@ LONGEST_IDLE_S = 30  # a firewall may have forgotten an older connection, withou
 CONNECT_TIMEOUT_S = 5  # cloud-init gives up after 10 s, but retries a 503
 
 # These describe one connection, or would be an order to haproxy.
-_NOT_PASSED = frozenset({b"connection", b"keep-alive", b"transfer-encoding", b"te", b"trailer",
-                         b"upgrade", b"proxy-connection", b"x-hang-up"})
+_NOT_PASSED = frozenset(
+    {
+        b"connection",
+        b"keep-alive",
+        b"transfer-encoding",
+        b"te",
+        b"trailer",
+        b"upgrade",
+        b"proxy-connection",
+        b"x-hang-up",
+    }
+)
 
 
 def tls_context(tls: Tls) -> ssl.SSLContext:
@@ -122,19 +132,26 @@ class _Reply:
         return self._response()
 
     def _check_that_closing_ends_it(self) -> None:
-        if not self._status or any(name.lower() in (b"content-length", b"transfer-encoding")
-                                   for name, _ in self._headers):
+        if not self._status or any(
+            name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self._headers
+        ):
             raise BackendError(502, "its reply was cut short")
 
     def _response(self) -> webob.Response:
         body = b"".join(self._chunks)
-        headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in self._headers
-                   if (lower := name.lower()) not in _NOT_PASSED
-                   and not (self._has_body and lower == b"content-length")]
+        headers = [
+            (name.decode("latin-1"), value.decode("latin-1"))
+            for name, value in self._headers
+            if (lower := name.lower()) not in _NOT_PASSED
+            and not (self._has_body and lower == b"content-length")
+        ]
         if self._has_body:
             headers.append(("Content-Length", str(len(body))))
-        return webob.Response(status=f"{self._status} {self._reason.decode('latin-1') or '-'}",
-                              headerlist=headers, app_iter=[body])
+        return webob.Response(
+            status=f"{self._status} {self._reason.decode('latin-1') or '-'}",
+            headerlist=headers,
+            app_iter=[body],
+        )
 
 
 class NovaBackend:
@@ -169,7 +186,10 @@ class NovaBackend:
 
     def _message(self, request: webob.Request, caller: Caller) -> bytes:
         """Of the guest's headers only the content type is passed: others could name a guest."""
-        headers = {"Host": self._authority, **signing.identity_headers(self._settings.secret, caller)}
+        headers = {
+            "Host": self._authority,
+            **signing.identity_headers(self._settings.secret, caller),
+        }
         if content_type := request.environ.get("CONTENT_TYPE"):
             headers["Content-Type"] = content_type
         body = b"" if request.environ["CONTENT_LENGTH"] == "0" else request.body
@@ -192,8 +212,9 @@ class NovaBackend:
         except _Stale:
             raise BackendError(503, "it closed the connection without a reply") from None
 
-    def _exchange_on(self, server: socket.socket, method: str, message: bytes,
-                     deadline: float) -> webob.Response:
+    def _exchange_on(
+        self, server: socket.socket, method: str, message: bytes, deadline: float
+    ) -> webob.Response:
         reply = _Reply(has_body=method != "HEAD")
         try:
             try:

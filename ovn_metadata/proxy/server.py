@@ -73,15 +73,17 @@ class _Requests:
         if not target.startswith("/"):  # the absolute form, which a client sends to a web proxy
             target = "/" + target.partition("://")[2].partition("/")[2]
         path, _, query = target.partition("?")
-        self._head.update({
-            "REQUEST_METHOD": self._parser.get_method().decode(),
-            "REQUEST_URI": target,
-            "PATH_INFO": urllib.parse.unquote(path, "latin-1"),
-            "QUERY_STRING": query,
-            "CONTENT_LENGTH": str(len(self._body)),
-            "wsgi.input": io.BytesIO(self._body),
-            "server.keep_alive": self._parser.should_keep_alive(),
-        })
+        self._head.update(
+            {
+                "REQUEST_METHOD": self._parser.get_method().decode(),
+                "REQUEST_URI": target,
+                "PATH_INFO": urllib.parse.unquote(path, "latin-1"),
+                "QUERY_STRING": query,
+                "CONTENT_LENGTH": str(len(self._body)),
+                "wsgi.input": io.BytesIO(self._body),
+                "server.keep_alive": self._parser.should_keep_alive(),
+            }
+        )
         self._complete.append(self._head)
         self._environ, self._url, self._body, self._header_bytes = dict(self._base), b"", b"", 0
 
@@ -115,8 +117,12 @@ class _Requests:
 class Server:
     """Serves `application` on listening sockets. `REQUEST_URI` holds the target as it was sent."""
 
-    def __init__(self, application: Application, listeners: Iterable[socket.socket],
-                 tls: ssl.SSLContext | None = None) -> None:
+    def __init__(
+        self,
+        application: Application,
+        listeners: Iterable[socket.socket],
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         self._application, self._tls = application, tls
         self._listeners = {listener.fileno(): listener for listener in listeners}
         self._stop_signal, self._stop_sender = socket.socketpair()
@@ -179,10 +185,15 @@ class Server:
             self._changed.notify_all()
 
     def _converse(self, client: socket.socket, peer: Any) -> None:
-        base = {"SCRIPT_NAME": "", "SERVER_NAME": "metadata", "SERVER_PORT": "80",
-                "SERVER_PROTOCOL": "HTTP/1.1", "wsgi.version": (1, 0),
-                "REMOTE_ADDR": peer[0] if isinstance(peer, tuple) else "",
-                "wsgi.url_scheme": "https" if self._tls else "http"}
+        base = {
+            "SCRIPT_NAME": "",
+            "SERVER_NAME": "metadata",
+            "SERVER_PORT": "80",
+            "SERVER_PROTOCOL": "HTTP/1.1",
+            "wsgi.version": (1, 0),
+            "REMOTE_ADDR": peer[0] if isinstance(peer, tuple) else "",
+            "wsgi.url_scheme": "https" if self._tls else "http",
+        }
         try:
             try:
                 for environ in _Requests(client, base):
@@ -190,8 +201,10 @@ class Server:
                     if not environ["server.keep_alive"]:
                         break
             except _Refused as refused:
-                client.sendall(f"HTTP/1.1 {refused.status.value} {refused.status.phrase}\r\n"
-                               "Content-Length: 0\r\nConnection: close\r\n\r\n".encode())
+                client.sendall(
+                    f"HTTP/1.1 {refused.status.value} {refused.status.phrase}\r\n"
+                    "Content-Length: 0\r\nConnection: close\r\n\r\n".encode()
+                )
         except OSError:
             pass  # the client left, or fell silent
         finally:

@@ -36,8 +36,15 @@ class Settings:
         uses_tls = config.backend == "nova" and nova.protocol == "https"
         # Just inside haproxy's time-out, so that the request ends here and is logged.
         timeout_s = max(config.timeouts.server - 1, config.timeouts.server * 0.8)
-        return cls(config.shared_secret, nova.host, nova.port, _tls(config) if uses_tls else None,
-                   timeout_s, str(config.instance_dir), config.rate_limit)
+        return cls(
+            config.shared_secret,
+            nova.host,
+            nova.port,
+            _tls(config) if uses_tls else None,
+            timeout_s,
+            str(config.instance_dir),
+            config.rate_limit,
+        )
 
     def encode(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode() + b"\n"
@@ -53,9 +60,11 @@ class Settings:
 def _tls(config: Config) -> Tls:
     nova = config.nova
     pair = {"nova_client_cert": nova.client_cert, "nova_client_priv_key": nova.client_key}
-    return Tls(nova.insecure,
-               _read("auth_ca_cert", nova.ca_cert) if nova.ca_cert and not nova.insecure else "",
-               "\n".join(_read(*each) for each in pair.items()) if all(pair.values()) else "")
+    return Tls(
+        nova.insecure,
+        _read("auth_ca_cert", nova.ca_cert) if nova.ca_cert and not nova.insecure else "",
+        "\n".join(_read(*each) for each in pair.items()) if all(pair.values()) else "",
+    )
 
 
 def _read(option: str, path: str) -> str:

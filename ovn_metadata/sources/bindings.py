@@ -23,8 +23,16 @@ COLUMNS = {
     "Chassis": ["name", "external_ids"],
     "Chassis_Private": ["name", "external_ids"],
     "Datapath_Binding": ["external_ids"],
-    "Port_Binding": ["logical_port", "type", "datapath", "chassis", "additional_chassis",
-                     "parent_port", "mac", "external_ids"],
+    "Port_Binding": [
+        "logical_port",
+        "type",
+        "datapath",
+        "chassis",
+        "additional_chassis",
+        "parent_port",
+        "mac",
+        "external_ids",
+    ],
 }
 GUEST_TYPES = ("", "external")
 
@@ -47,10 +55,17 @@ class Binding(NamedTuple):
 def binding_of(row: Any) -> Binding:
     ids = row.external_ids
     return Binding(
-        row.logical_port, row.type, "".join(map(str, references(row, "datapath"))),
-        "".join(row.parent_port), tuple(sorted(row.mac)), ids.get("neutron:device_id"),
-        ids.get("neutron:project_id", ""), ids.get("neutron:cidrs", ""), ids.get("neutron:mtu", ""),
-        ids.get("ovn-metadata:addresses", ""))
+        row.logical_port,
+        row.type,
+        "".join(map(str, references(row, "datapath"))),
+        "".join(row.parent_port),
+        tuple(sorted(row.mac)),
+        ids.get("neutron:device_id"),
+        ids.get("neutron:project_id", ""),
+        ids.get("neutron:cidrs", ""),
+        ids.get("neutron:mtu", ""),
+        ids.get("ovn-metadata:addresses", ""),
+    )
 
 
 def network_id_of(row: Any) -> str:
@@ -75,8 +90,12 @@ class News:
 class Replica:
     def __init__(self, remote: Remote, on_change: Callable[[], None]) -> None:
         self.database = Database(
-            remote, "OVN_Southbound", COLUMNS, on_change=self._copy,
-            conditions={table: [] for table in COLUMNS if table != "SB_Global"})
+            remote,
+            "OVN_Southbound",
+            COLUMNS,
+            on_change=self._copy,
+            conditions={table: [] for table in COLUMNS if table != "SB_Global"},
+        )
         self.chassis_name = ""
         self._on_change = on_change
         self._lock = threading.Lock()
@@ -108,47 +127,90 @@ class Replica:
         if dumped := changes is None:
             self._news.dumped_at = time.monotonic()
         if changes is None:
-            changes = {"Port_Binding": {*tables["Port_Binding"].rows, *map(UUID, self._bindings)},
-                       "Datapath_Binding": {*tables["Datapath_Binding"].rows, *map(UUID, self._networks)}}
+            changes = {
+                "Port_Binding": {*tables["Port_Binding"].rows, *map(UUID, self._bindings)},
+                "Datapath_Binding": {*tables["Datapath_Binding"].rows, *map(UUID, self._networks)},
+            }
         before = (self._watched_name, self._chassis)
         self._watched_name = self.chassis_name
         self._chassis = self._news.chassis = next(
-            (str(row.uuid) for row in tables["Chassis"].rows.values()
-             if row.name == self._watched_name), "")
+            (
+                str(row.uuid)
+                for row in tables["Chassis"].rows.values()
+                if row.name == self._watched_name
+            ),
+            "",
+        )
         if before[1] != self._chassis:  # a row is ours only by its reference to that row
-            changes = {**changes, "Port_Binding": {*tables["Port_Binding"].rows,
-                                                   *map(UUID, self._bindings)}}
+            changes = {
+                **changes,
+                "Port_Binding": {*tables["Port_Binding"].rows, *map(UUID, self._bindings)},
+            }
         for uuid in changes.get("Port_Binding", ()):
             row = tables["Port_Binding"].rows.get(uuid)
-            _note(self._bindings, self._news.bindings, str(uuid),
-                  binding_of(row) if row and self._concerns_us(row) else None)
+            _note(
+                self._bindings,
+                self._news.bindings,
+                str(uuid),
+                binding_of(row) if row and self._concerns_us(row) else None,
+            )
         for uuid in changes.get("Datapath_Binding", ()):
             row = tables["Datapath_Binding"].rows.get(uuid)
             _note(self._networks, self._news.networks, str(uuid), row and network_id_of(row))
-        if (dumped or before != (self._watched_name, self._chassis)
-                or "Port_Binding" in changes or "Datapath_Binding" in changes):
+        if (
+            dumped
+            or before != (self._watched_name, self._chassis)
+            or "Port_Binding" in changes
+            or "Datapath_Binding" in changes
+        ):
             self._watch()
 
     def _chassis_columns(self) -> list[str]:
-        return [column for column in ("chassis", "additional_chassis")
-                if self.database.has_column("Port_Binding", column)]
+        return [
+            column
+            for column in ("chassis", "additional_chassis")
+            if self.database.has_column("Port_Binding", column)
+        ]
 
     def _concerns_us(self, row: Any) -> bool:
-        return bool(row.type == "localport" or (row.type in GUEST_TYPES and any(
-            str(chassis) == self._chassis
-            for column in self._chassis_columns() for chassis in references(row, column))))
+        return bool(
+            row.type == "localport"
+            or (
+                row.type in GUEST_TYPES
+                and any(
+                    str(chassis) == self._chassis
+                    for column in self._chassis_columns()
+                    for chassis in references(row, column)
+                )
+            )
+        )
 
     def _watch(self) -> None:
         for table in ("Chassis", "Chassis_Private"):
             self.database.watch(table, [["name", "==", self._watched_name]])
-        datapaths = sorted({binding.datapath for binding in self._bindings.values()
-                            if binding.type in GUEST_TYPES and binding.datapath})
-        self.database.watch("Datapath_Binding", [["_uuid", "==", ["uuid", each]] for each in datapaths])
-        ours = [[column, "==" if column == "chassis" else "includes", ["uuid", self._chassis]]
-                for column in self._chassis_columns() if self._chassis]
+        datapaths = sorted(
+            {
+                binding.datapath
+                for binding in self._bindings.values()
+                if binding.type in GUEST_TYPES and binding.datapath
+            }
+        )
+        self.database.watch(
+            "Datapath_Binding", [["_uuid", "==", ["uuid", each]] for each in datapaths]
+        )
+        ours = [
+            [column, "==" if column == "chassis" else "includes", ["uuid", self._chassis]]
+            for column in self._chassis_columns()
+            if self._chassis
+        ]
         localports = [
-            ["external_ids", "includes", ["map", [["neutron:device_id", model.namespace_of(network)]]]]
-            for network in filter(None, map(self._networks.get, datapaths))]
+            [
+                "external_ids",
+                "includes",
+                ["map", [["neutron:device_id", model.namespace_of(network)]]],
+            ]
+            for network in filter(None, map(self._networks.get, datapaths))
+        ]
         self.database.watch("Port_Binding", [*ours, *localports])
 
 

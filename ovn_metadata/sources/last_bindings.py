@@ -34,9 +34,20 @@ class LastBindings:
             header, *networks = map(json.loads, self._path.read_bytes().splitlines())
             if header["format"] != FORMAT:
                 raise ValueError(f"format {header['format']} is not {FORMAT}")
-            return [Remembered(Binding(*(tuple(value) if isinstance(value, list) else value  # type: ignore[arg-type]
-                                         for value in fields)), network, attachment)
-                    for rows in networks for fields, network, attachment in rows]
+            return [
+                Remembered(
+                    Binding(
+                        *(
+                            tuple(value) if isinstance(value, list) else value  # type: ignore[arg-type]
+                            for value in fields
+                        )
+                    ),
+                    network,
+                    attachment,
+                )
+                for rows in networks
+                for fields, network, attachment in rows
+            ]
         except FileNotFoundError:
             return []
         except (OSError, ValueError, TypeError, KeyError) as error:
@@ -44,7 +55,7 @@ class LastBindings:
             return []
 
     def save(self, changed: Mapping[str, Iterable[Remembered]]) -> None:
-        """Replace these networks' bindings. If that fails, leave no file rather than a stale one."""
+        """Replace these networks' bindings. If that fails, leave no file, not a stale one."""
         for network, rows in changed.items():
             if listed := list(rows):
                 self._lines[network] = json.dumps(listed).encode()

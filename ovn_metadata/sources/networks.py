@@ -26,16 +26,26 @@ def port_of(binding: Binding, attachment: str, from_file: tuple[str, str] | None
             macs.append(mac)
             for ip in [*ips, model.link_local(mac)]:
                 addresses.setdefault(ip, Address(ip, mac))
-    instance, project = (binding.device_id, binding.project) if binding.device_id else (
-        from_file or ("", ""))
-    return Port(binding.name, instance, project, attachment, tuple(dict.fromkeys(macs)),
-                tuple(addresses.values()), refusal=_refusal(binding, macs, instance, project))
+    instance, project = (
+        (binding.device_id, binding.project) if binding.device_id else (from_file or ("", ""))
+    )
+    return Port(
+        binding.name,
+        instance,
+        project,
+        attachment,
+        tuple(dict.fromkeys(macs)),
+        tuple(addresses.values()),
+        refusal=_refusal(binding, macs, instance, project),
+    )
 
 
 def _refusal(binding: Binding, macs: Sequence[str], instance: str, project: str) -> str:
     if not macs and any("dynamic" in entry.split() for entry in binding.macs):
-        return ("its address is 'dynamic', which the southbound does not resolve; "
-                "run 'ovn-metadata northbound sync'")
+        return (
+            "its address is 'dynamic', which the southbound does not resolve; "
+            "run 'ovn-metadata northbound sync'"
+        )
     if not macs:
         return "it has no MAC address of its own, so a neighbour could pose as it"
     if not instance:
@@ -63,9 +73,14 @@ def _interfaces(words: Iterable[str]) -> list[ipaddress.IPv4Interface | ipaddres
         except ValueError:
             continue
         ip = interface.ip
-        if not (ip.is_multicast or ip.is_unspecified or ip.is_loopback or "%" in word
-                or str(ip) in (model.METADATA_IPV4, model.METADATA_IPV6, "255.255.255.255")
-                or getattr(ip, "ipv4_mapped", None)):
+        if not (
+            ip.is_multicast
+            or ip.is_unspecified
+            or ip.is_loopback
+            or "%" in word
+            or str(ip) in (model.METADATA_IPV4, model.METADATA_IPV6, "255.255.255.255")
+            or getattr(ip, "ipv4_mapped", None)
+        ):
             found.append(interface)
     return found
 
@@ -73,7 +88,8 @@ def _interfaces(words: Iterable[str]) -> list[ipaddress.IPv4Interface | ipaddres
 def without_disputes(ports: Sequence[Port]) -> tuple[Port, ...]:
     """Take from each port the MACs and IPs that another claims too: guessing could leak."""
     claims = collections.Counter(
-        claim for port in ports for claim in (*port.macs, *(ip for ip, _ in port.addresses)))
+        claim for port in ports for claim in (*port.macs, *(ip for ip, _ in port.addresses))
+    )
     shared = {claim for claim, count in claims.items() if count > 1}
     if not shared:
         return tuple(ports)
@@ -84,22 +100,33 @@ def _without(port: Port, shared: set[str]) -> Port:
     lost = [address for address in port.addresses if not shared.isdisjoint(address)]
     macs = tuple(mac for mac in port.macs if mac not in shared)
     return dataclasses.replace(
-        port, macs=macs, addresses=tuple(each for each in port.addresses if each not in lost),
+        port,
+        macs=macs,
+        addresses=tuple(each for each in port.addresses if each not in lost),
         disputed=(*(mac for mac in port.macs if mac in shared), *(ip for ip, _ in lost)),
-        refusal=port.refusal or ("" if macs else "another port has the same MAC address"))
+        refusal=port.refusal or ("" if macs else "another port has the same MAC address"),
+    )
 
 
 def network_of(network: str, ports: Sequence[Port], localports: Iterable[Binding]) -> Site:
     """Return the network with these local ports, or why it cannot be served."""
     owned = without_disputes(sorted(ports, key=lambda port: port.name))
-    candidates = sorted(each for each in localports if each.device_id == model.namespace_of(network))
+    candidates = sorted(
+        each for each in localports if each.device_id == model.namespace_of(network)
+    )
     if not candidates:
-        return Unservable(network, owned, "it has no metadata localport; Neutron creates one, "
-                                          "as does 'ovn-metadata northbound sync'")
+        return Unservable(
+            network,
+            owned,
+            "it has no metadata localport; Neutron creates one, "
+            "as does 'ovn-metadata northbound sync'",
+        )
     binding = candidates[0]
     mac = next((mac for mac, _ in map(_parse_entry, binding.macs) if mac), None)
     if not mac:
         return Unservable(network, owned, f"its localport {binding.name!r} has no MAC address")
     mtu = int(binding.mtu) if binding.mtu.isdecimal() and len(binding.mtu) < 6 else 0
     cidrs = tuple(map(str, _interfaces(binding.cidrs.split())))
-    return Network(network, owned, Localport(binding.name, mac, cidrs, mtu if 68 <= mtu <= 65535 else None))
+    return Network(
+        network, owned, Localport(binding.name, mac, cidrs, mtu if 68 <= mtu <= 65535 else None)
+    )

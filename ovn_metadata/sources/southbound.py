@@ -49,14 +49,21 @@ class _Index(Generic[V]):
 class Southbound:
     """`from_file(port)` returns the id and project of the instance whose file names a port."""
 
-    def __init__(self, replica: Replica, vswitch: Vswitch, last: LastBindings,
-                 from_file: Callable[[str], tuple[str, str] | None], wake: Callable[[], None],
-                 clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        vswitch: Vswitch,
+        last: LastBindings,
+        from_file: Callable[[str], tuple[str, str] | None],
+        wake: Callable[[], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self._replica, self._vswitch, self._last = replica, vswitch, last
         self._from_file, self._wake, self._clock = from_file, wake, clock
         self._started_at = clock()
         self._interface_changes: queue.SimpleQueue[tuple[Interface | None, Interface | None]] = (
-            queue.SimpleQueue())
+            queue.SimpleQueue()
+        )
         self._files_changed = False
         self._early = News()  # what arrives before the first full view
         self._synced = False
@@ -92,7 +99,9 @@ class Southbound:
         self._take_interfaces(news.heard_at)
         if not self._synced and not self._catch_up(news, now):
             loaded = self._stand_ins is not None and bool(self._stand_ins)
-            return View(self._changed_sites(), loaded, complete=False, expecting=self._expecting(now))
+            return View(
+                self._changed_sites(), loaded, complete=False, expecting=self._expecting(now)
+            )
         self._take(news)
         expecting = self._expecting(now)
         if news.settled and self._epoch != (epoch := (news.chassis, news.dumped_at)):
@@ -101,9 +110,15 @@ class Southbound:
                 self._hold_until = now + BINDING_TIME_S
             self._epoch = epoch
         holding = now < self._hold_until
-        complete = news.settled and bool(news.chassis) and not holding and self._vswitch.database.live
-        return View(self._changed_sites(), True, complete,
-                    expecting or holding or (self._replica.database.live and not news.settled))
+        complete = (
+            news.settled and bool(news.chassis) and not holding and self._vswitch.database.live
+        )
+        return View(
+            self._changed_sites(),
+            True,
+            complete,
+            expecting or holding or (self._replica.database.live and not news.settled),
+        )
 
     def _catch_up(self, news: News, now: float) -> bool:
         """Before the first full view: return whether `news` now is one, else use stand-ins."""
@@ -122,16 +137,25 @@ class Southbound:
                 LOG.warning("serving the guests last known, until the southbound answers")
             for row in self._stand_ins:
                 if (interface := self._unconfirmed.get(row.attachment)) and (
-                        interface.iface_id == _iface_id(row.binding)):
+                    interface.iface_id == _iface_id(row.binding)
+                ):
                     del self._unconfirmed[row.attachment]
-            self._take(News({row.binding.name: row.binding for row in self._stand_ins},
-                            {row.binding.datapath: row.network for row in self._stand_ins}))
+            self._take(
+                News(
+                    {row.binding.name: row.binding for row in self._stand_ins},
+                    {row.binding.datapath: row.network for row in self._stand_ins},
+                )
+            )
         return self._synced
 
     def _take_interfaces(self, heard_at: float) -> None:
         while not self._interface_changes.empty():
             before, after = self._interface_changes.get()
-            if before and after and (before.iface_id, before.bridge) == (after.iface_id, after.bridge):
+            if (
+                before
+                and after
+                and (before.iface_id, before.bridge) == (after.iface_id, after.bridge)
+            ):
                 continue
             if before:
                 self._interfaces.drop(before.iface_id, before.uuid)
@@ -176,10 +200,12 @@ class Southbound:
     def _expecting(self, now: float) -> bool:
         """Whether a port was plugged in a moment ago, and is not bound yet."""
         self._recent = {
-            uuid: interface for uuid, interface in self._recent.items()
+            uuid: interface
+            for uuid, interface in self._recent.items()
             if now < interface.seen_at + BINDING_TIME_S
             and interface.bridge == self._vswitch.integration_bridge
-            and (uuid in self._unconfirmed or not self._behind_iface_id.get(interface.iface_id))}
+            and (uuid in self._unconfirmed or not self._behind_iface_id.get(interface.iface_id))
+        }
         return bool(self._recent)
 
     def _changed_sites(self) -> dict[str, Site | None]:
@@ -194,31 +220,47 @@ class Southbound:
 
     def _present(self, network: str) -> list[Remembered]:
         """Return a network's localports, and those of its guests' ports that are plugged in."""
-        return [Remembered(binding, network, attachment)
-                for datapath in self._datapaths.get(network)
-                for binding in self._on_datapath.get(datapath)
-                if (attachment := self._attachment(binding)) is not None]
+        return [
+            Remembered(binding, network, attachment)
+            for datapath in self._datapaths.get(network)
+            for binding in self._on_datapath.get(datapath)
+            if (attachment := self._attachment(binding)) is not None
+        ]
 
     def _attachment(self, binding: Binding) -> str | None:
         if binding.type:  # an external port is behind a physical NIC
             return ""
-        rows = [interface.uuid for interface in self._interfaces.get(_iface_id(binding))
-                if interface.bridge == self._bridge and interface.uuid not in self._unconfirmed]
+        rows = [
+            interface.uuid
+            for interface in self._interfaces.get(_iface_id(binding))
+            if interface.bridge == self._bridge and interface.uuid not in self._unconfirmed
+        ]
         return min(rows, default=None)
 
     def _site(self, network: str, rows: list[Remembered]) -> Site | None:
         guests = [row for row in rows if row.binding.type in GUEST_TYPES]
         if not guests:
             return None
-        ports = [networks.port_of(binding, attachment,
-                                  None if binding.device_id else self._from_file(binding.name))
-                 for binding, _, attachment in guests]
+        ports = [
+            networks.port_of(
+                binding, attachment, None if binding.device_id else self._from_file(binding.name)
+            )
+            for binding, _, attachment in guests
+        ]
         datapaths = {row.binding.datapath for row in guests}
         if len(datapaths) > 1:
-            return Unservable(network, tuple(ports), "two logical switches have this id in their name")
-        return networks.network_of(network, ports, [
-            row.binding for row in rows
-            if row.binding.type == "localport" and row.binding.datapath in datapaths])
+            return Unservable(
+                network, tuple(ports), "two logical switches have this id in their name"
+            )
+        return networks.network_of(
+            network,
+            ports,
+            [
+                row.binding
+                for row in rows
+                if row.binding.type == "localport" and row.binding.datapath in datapaths
+            ],
+        )
 
 
 def _iface_id(binding: Binding) -> str:

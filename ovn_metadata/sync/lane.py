@@ -53,10 +53,17 @@ class Progress:
 
 
 class Lane:
-    def __init__(self, name: str, source: Source, datapath: Datapath[Any],
-                 table: guest_table.Writer, wake: Callable[[], None], *,
-                 publisher: Publisher | None = None,
-                 new_worker: Callable[[], Executor] = lambda: ThreadPoolExecutor(1)) -> None:
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        datapath: Datapath[Any],
+        table: guest_table.Writer,
+        wake: Callable[[], None],
+        *,
+        publisher: Publisher | None = None,
+        new_worker: Callable[[], Executor] = lambda: ThreadPoolExecutor(1),
+    ) -> None:
         self.name, self.datapath = name, datapath
         self.sites: dict[str, Progress] = {}
         self.view = View({}, loaded=False, complete=False)
@@ -108,8 +115,11 @@ class Lane:
         """Start the work that is due, and return when more will be."""
         if self._publisher and self._publication_stale:
             self._publish(self._publisher)
-        due = [site_id for site_id, at in self._dirty.items()
-               if at <= now and site_id not in self._busy]
+        due = [
+            site_id
+            for site_id, at in self._dirty.items()
+            if at <= now and site_id not in self._busy
+        ]
         if "set up" not in self._jobs:
             self._start_set_up([site_id for site_id in due if self.sites[site_id].wanted], now)
         if "check" not in self._jobs:
@@ -117,7 +127,11 @@ class Lane:
         # In a partial view, a missing site may just not have arrived yet.
         if "tear down" not in self._jobs and self.view.complete and self._surveyed:
             self._start_teardown(site_id for site_id in due if not self.sites[site_id].wanted)
-        times = [self._survey_at, *self._dirty.values(), *(at for at, _ in self._unchecked.values())]
+        times = [
+            self._survey_at,
+            *self._dirty.values(),
+            *(at for at, _ in self._unchecked.values()),
+        ]
         return min((at for at in times if at > now), default=now + SURVEY_INTERVAL_S)
 
     def _want(self, site_id: str, site: Site | None, now: float) -> None:
@@ -140,16 +154,24 @@ class Lane:
         """Put in the table those of `entries` whose ports are still exactly what is wanted."""
         wanted = self.sites[site_id].wanted
         ports = {port.name: (port,) for port in wanted.ports} if wanted else {}
-        self._table.put(Owner(self.name, site_id), {
-            key: entry for key, entry in entries.items()
-            if entry.port in ports.get(entry.port.name, ())})
+        self._table.put(
+            Owner(self.name, site_id),
+            {
+                key: entry
+                for key, entry in entries.items()
+                if entry.port in ports.get(entry.port.name, ())
+            },
+        )
 
     def _certainty(self, now: float) -> Certainty:
         if self._started_at is None:
             self._started_at = now
         arriving = any(
-            (progress := self.sites[site_id]).wanted and progress.wanted != progress.built
-            and not progress.failures for site_id in itertools.chain(self._dirty, self._busy))
+            (progress := self.sites[site_id]).wanted
+            and progress.wanted != progress.built
+            and not progress.failures
+            for site_id in itertools.chain(self._dirty, self._busy)
+        )
         if (self.view.loaded and not arriving) or now > self._started_at + LONGEST_START_S:
             self._starting = False
         if self._starting:
@@ -176,8 +198,9 @@ class Lane:
                     undecided.add(site_id)
         publisher.publish(served, undecided if self.view.complete else None)
 
-    def _start(self, job: str, work: Callable[[], Any],
-               finish: Callable[[Any, float], None]) -> None:
+    def _start(
+        self, job: str, work: Callable[[], Any], finish: Callable[[Any, float], None]
+    ) -> None:
         future = self._workers[job].submit(work)
         self._jobs[job] = (future, finish)
         future.add_done_callback(lambda _: self._wake())
@@ -205,7 +228,8 @@ class Lane:
         def finish(results: Mapping[str, Provisioned | Exception] | Exception, now: float) -> None:
             for site in batch:
                 self._finish_set_up(
-                    site, results if isinstance(results, Exception) else results[site.id], now)
+                    site, results if isinstance(results, Exception) else results[site.id], now
+                )
 
         self._start("set up", lambda: self.datapath.provision(batch), finish)
 
@@ -284,8 +308,11 @@ class Lane:
             if not self.sites[site_id].on_host:
                 self._forget(site_id)
                 continue
-            self._start("tear down", functools.partial(self.datapath.remove, site_id),
-                        functools.partial(self._finish_teardown, site_id))
+            self._start(
+                "tear down",
+                functools.partial(self.datapath.remove, site_id),
+                functools.partial(self._finish_teardown, site_id),
+            )
             return
 
     def _finish_teardown(self, site_id: str, error: Exception | None, now: float) -> None:
@@ -320,4 +347,6 @@ def _problems(site: Site) -> Iterable[str]:
 
 def _log_failure(what: str, error: Exception) -> None:
     # Anything but our own errors is a bug, and deserves its traceback.
-    LOG.warning("%s: %s", what, error, exc_info=None if isinstance(error, Error | OSError) else error)
+    LOG.warning(
+        "%s: %s", what, error, exc_info=None if isinstance(error, Error | OSError) else error
+    )

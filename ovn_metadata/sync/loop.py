@@ -18,8 +18,9 @@ TICK_S = 1  # sources count time in polls no further apart than this
 
 
 class Loop:
-    def __init__(self, table: guest_table.Writer,
-                 clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, table: guest_table.Writer, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.table = table
         self.lanes: list[Lane] = []
         self.lock = threading.Lock()  # held during a pass; take it to read the lanes
