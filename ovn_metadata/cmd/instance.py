@@ -22,6 +22,7 @@ from ovn_metadata import config_files
 from ovn_metadata.cmd import output
 from ovn_metadata.config import Config
 from ovn_metadata.errors import InputError
+from ovn_metadata.host import accounts
 from ovn_metadata.store import domain, edit, encoding, importing, instance_file, validation
 from ovn_metadata.store.directory import InstanceDirectory
 from ovn_metadata.store.instance import Disk, Instance, Nic
@@ -123,7 +124,9 @@ def _device_row(device: Nic | Disk) -> list[str]:
 
 
 def _validate(args: argparse.Namespace, config: Config) -> int:
-    found = validation.check(args.paths, config)
+    has_other_reader = config.backend == "local" and os.geteuid() == 0
+    found = validation.check(args.paths, config,
+                             accounts.guest_facing(config, 0) if has_other_reader else None)
     count = len(found.instances)
     summary = (f"{count} valid instance{'s' * (count != 1)}, "
                f"{len(found.problems)} problem{'s' * (len(found.problems) != 1)}")

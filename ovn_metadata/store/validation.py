@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ovn_metadata.config import Config
 from ovn_metadata.errors import InputError
-from ovn_metadata.store import devices, edit, instance_file
+from ovn_metadata.store import devices, edit, encoding, instance_file
 from ovn_metadata.store.catalog import Catalog
 from ovn_metadata.store.directory import InstanceDirectory
 from ovn_metadata.store.instance import Instance
@@ -20,13 +21,18 @@ class Findings(NamedTuple):
     warnings: list[str]
 
 
-def check(names: Sequence[str], config: Config) -> Findings:
-    """Check files, directories and instances together; with none named, `instance_dir`."""
-    catalog, problems = Catalog(), []
+def check(names: Sequence[str], config: Config, reader: tuple[int, int] | None) -> Findings:
+    """Check files, directories and instances together; with none named, `instance_dir`.
+
+    `reader` is a user and group, other than ours, that must be able to read `instance_dir`.
+    """
+    catalog, problems, warnings = Catalog(), [], []
     for name in names or [str(config.instance_dir)]:
         if os.path.isdir(name):
             directory = InstanceDirectory(name).load()
             problems += directory.problems()
+            if reader and directory.path == config.instance_dir:
+                warnings += _closed_to(*reader, directory)
             for instance in directory.instances():
                 catalog.put(instance.file, instance)
             continue
@@ -41,8 +47,30 @@ def check(names: Sequence[str], config: Config) -> Findings:
                 raise
             problems.append(str(error))
     valid = [each for file, each in catalog.by_file.items() if not catalog.is_refused(file)]
-    return Findings(valid, problems + catalog.disputes(),
-                    [f"{each.file}: {doubt}" for each in valid for doubt in _doubts(each)])
+    warnings += [f"{each.file}: {doubt}" for each in valid for doubt in _doubts(each)]
+    return Findings(valid, problems + catalog.disputes(), warnings)
+
+
+def _closed_to(uid: int, gid: int, directory: InstanceDirectory) -> list[str]:
+    """As root, try the files as another user: only the kernel knows all that bears on access."""
+    paths = sorted(filter(os.path.exists, directory.needed_files()))
+    own_groups, own_gid = os.getgroups(), os.getegid()
+    try:
+        os.setgroups([])
+        os.setegid(gid)
+        os.seteuid(uid)
+        if not os.access(directory.path, os.R_OK | os.X_OK, effective_ids=True):
+            paths = [str(directory.path)]
+        else:
+            paths = [path for path in paths if not os.access(path, os.R_OK, effective_ids=True)]
+        return [encoding.unreadable(path, PermissionError()) for path in paths]
+    except OSError:  # root in a user namespace, which may have no other user
+        return []
+    finally:
+        os.seteuid(0)
+        os.setegid(own_gid)
+        with contextlib.suppress(OSError):
+            os.setgroups(own_groups)
 
 
 def _doubts(instance: Instance) -> Iterator[str]:

@@ -1,0 +1,109 @@
+"""The built-in store as a guest sees it: through the agent, from local files and from `serve`."""
+
+import signal
+import socket
+import ssl
+
+import pytest
+
+from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.sandbox.tls import Authority
+
+PASSWORD = "/openstack/latest/password"
+PORT = 8443
+
+
+def tags(guest):
+    return [device.get("tags") for device in guest.get().seen["devices"]]
+
+
+def check_a_device_comes_and_goes(agent, guest):
+    for action, expected in [("attach", [None, ["db"]]), ("detach", [None])]:
+        done = agent.tool("device", action, guest.instance, "disk", "--serial", "1", "--tag", "db")
+        assert done.returncode == 0, done.stderr
+        assert tags(guest) == expected
+
+
+@pytest.fixture
+def guests(cloud, agent):
+    network = cloud.add_network("10.0.0.0/24")
+    made = [cloud.add_guest(network, number) for number in [10, 11]]
+    for guest in made:
+        agent.write_instance(guest.port.instance_file())
+    return made
+
+
+def test_the_local_backend_follows_the_files_and_keeps_a_password(agent, guests):
+    guest, neighbour = guests
+    agent.start({"metadata.backend": "local"})
+    guest.wait_served()
+    check_a_device_comes_and_goes(agent, guest)
+
+    # The proxy is nobody by now, and has not needed this codec before.
+    path, user_data = agent.instance_dir / f"{guest.instance}.json", bytes(range(256)) * 4096
+    (agent.instance_dir / "data").write_bytes(user_data)
+    path.write_text(path.read_text().replace("{", '{"user_data_file": "data",', 1), "utf-16")
+    assert guest.get("/latest/user-data").body == user_data
+
+    path.chmod(0o600)
+    agent.wait_for_log(f"{path}: permission denied: user nobody cannot read it")
+    assert guest.get().instance == guest.instance
+    assert "user nobody cannot read" in agent.tool("instance", "validate").stdout
+    path.chmod(0o644)
+
+    assert guest.get(PASSWORD, method="POST", body=b"secret").status == 200
+    agent.kill_all()
+    agent.start()
+    for each in guests:
+        each.wait_served()
+    assert guest.get(PASSWORD, method="POST", body=b"other").status == 409
+    assert (guest.get(PASSWORD).body, neighbour.get(PASSWORD).body) == (b"secret", b"")
+
+    path.unlink()
+    assert guest.get().status == 404
+    assert neighbour.get().instance == neighbour.instance
+
+
+def test_serve_stands_in_for_nova_over_mutual_tls(host, agent, guests):
+    guest, neighbour = guests
+    authority = Authority(host)
+    server, client = authority.issue("127.0.0.1"), authority.issue("hypervisor")
+    serve = host.spawn("serve", agent.tool_argv(
+        "serve", "--listen", f"127.0.0.1:{PORT}", "--tls-cert", server.certificate,
+        "--tls-key", server.key, "--tls-client-ca", authority.certificate))
+    serve.wait_for_log(f"serving 2 instances from {agent.instance_dir} at https://127.0.0.1:{PORT}")
+    agent.start({"nova_metadata_host": "127.0.0.1", "nova_metadata_port": PORT,
+                 "nova_metadata_protocol": "https", "auth_ca_cert": authority.certificate,
+                 "nova_client_cert": client.certificate, "nova_client_priv_key": client.key})
+    for each in guests:
+        each.wait_served()
+    check_a_device_comes_and_goes(agent, guest)
+
+    assert guest.get(PASSWORD, method="POST", body=b"secret").status == 200
+    assert serve.stop() == 0
+    serve.start()
+    guest.wait_served()
+    assert guest.get(PASSWORD, method="POST", body=b"other").status == 409
+    assert (guest.get(PASSWORD).body, neighbour.get(PASSWORD).body) == (b"secret", b"")
+
+    def serial_seen_by(identity):
+        context = ssl.create_default_context(cafile=authority.certificate)
+        if identity:
+            context.load_cert_chain(*identity)
+        with host.inside():
+            plain = socket.create_connection(("127.0.0.1", PORT), timeout=30)
+        with context.wrap_socket(plain, server_hostname="127.0.0.1") as secure:
+            secure.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            return secure.recv(100).startswith(b"HTTP/1.1 200") and secure.getpeercert()[
+                "serialNumber"]
+
+    with pytest.raises(OSError):
+        serial_seen_by(None)
+    first = serial_seen_by(client)
+    server.key.write_text("half a key")
+    serve.send_signal(signal.SIGHUP)
+    serve.wait_for_log("keeping the old certificate")
+    assert first and serial_seen_by(client) == first
+    authority.issue("127.0.0.1")
+    serve.send_signal(signal.SIGHUP)
+    wait(lambda: serial_seen_by(client) not in (False, first), "the new certificate")
