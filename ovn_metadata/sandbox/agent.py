@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ovn_metadata import control
 from ovn_metadata.config import State
 from ovn_metadata.sandbox import nova, processes
 from ovn_metadata.sandbox.host import Host
@@ -67,6 +68,11 @@ class Agent(Daemon):
         """Run `ovn-metadata` on this host, with this agent's config."""
         return self.host.attempt(self.tool_argv(*arguments))
 
+    def status(self) -> dict[str, Any]:
+        """Return what the agent says on its control socket."""
+        status: dict[str, Any] = control.ask(self.state.agent_control, "status")
+        return status
+
     def write_instance(self, instance: Mapping[str, Any]) -> Path:
         """Add or replace an instance file, atomically."""
         path = self.instance_dir / f"{instance['id']}.json"
@@ -95,7 +101,7 @@ class Agent(Daemon):
     def proxies(self) -> list[Process]:
         """Return the proxy; two of them while one replaces another, none while it is dead."""
         return [process for process in self.processes()
-                if process.name != "haproxy" and "proxy" in _module_of(process)]
+                if " -m ovn_metadata.proxy " in process.command]
 
     def kill_all(self) -> None:
         """End the agent and all that it started, as stopping its container would."""
@@ -113,7 +119,3 @@ def _program(name: str) -> list[str | Path]:
     """Return an entry point of the installation that we are part of, if it has a bin directory."""
     beside = Path(sys.executable).with_name(name)
     return [beside if beside.exists() else name]
-
-
-def _module_of(process: Process) -> str:
-    return process.command.partition(" -m ")[2].partition(" ")[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,6 +41,10 @@ class Process:
     def pss_mib(self) -> float:
         rollup = Path(f"/proc/{self.pid}/smaps_rollup").read_text()
         return int(rollup.split("Pss:")[1].split()[0]) / 1024
+
+    def cpu_s(self) -> float:
+        """Return the time that its threads have run. The id is clock_getcpuclockid's."""
+        return time.clock_gettime(~self.pid << 3 | 2)
 
     def is_alive(self) -> bool:
         return read(self.pid) is not None

@@ -36,6 +36,12 @@ class Rig(abc.ABC):
     def remove(self, guest):
         """Delete a plugged guest's instance, so that its address is free."""
 
+    def settle(self):
+        """Wait until nothing is left for the agent, or for the host's daemons, to do."""
+        self.agent.wait_for(
+            lambda: all(site["state"] == "served" for site in self.agent.status()["sites"]),
+            "every site to be served")
+
     def close(self):  # noqa: B027
         """End what the rig runs in this process, and make any last check."""
 

@@ -26,5 +26,11 @@ class NamespaceRig(Rig):
         self.host.unplug(guest)
         self.cloud.remove_port(guest.port)
 
+    def settle(self):
+        super().settle()
+        self.agent.wait_for(lambda: len(self.cloud.published()) == len(self.networks),
+                            "every network to be published")
+        self.cloud.settle()
+
 
 RIGS = {"namespace": NamespaceRig}

@@ -1,0 +1,60 @@
+"""What the agent tells the cloud: the networks that it serves, and that it is alive."""
+
+import uuid
+
+from ovn_metadata.sandbox.cloud import PUBLISHED_KEY
+from ovn_metadata.sandbox.machine import wait
+
+
+def private_keys(cloud):
+    return cloud.sb.row("Chassis_Private", name=cloud.host.chassis)["external_ids"]
+
+
+def test_a_published_network_answers_at_the_first_try(cloud, agent):
+    cloud.sbctl("set", "Chassis", cloud.host.chassis, "external_ids:operators=own")
+    agent.start()
+    networks = []
+    for _ in range(5):
+        networks.append(cloud.add_network())
+        guest = cloud.add_guest(networks[-1])
+        cloud.settle()
+        agent.wait_for(lambda: networks[-1].id in cloud.published(), "the network to be published")
+        with agent.freeze():
+            assert guest.get().instance == guest.instance
+    assert cloud.published() == sorted(network.id for network in networks)
+    assert cloud.sb.row("Chassis")["external_ids"]["operators"] == "own"
+
+
+def test_a_network_is_not_published_while_ovn_has_no_flow_for_its_localport(cloud, host, agent):
+    guest = cloud.add_guest(cloud.add_network())
+    wait(lambda: cloud.sb.row("Port_Binding", logical_port=guest.port.name).get("chassis"),
+         "the port to be bound")
+    with host.controller.freeze():
+        agent.start()
+        agent.wait_for(agent.haproxies, "haproxy")
+        assert not guest.get(timeout_s=1).status
+        assert cloud.published() == []
+    agent.wait_for(cloud.published, "the network to be published")
+
+
+def test_publishing_can_be_turned_off(cloud, agent):
+    guest = cloud.add_guest(cloud.add_network())
+    agent.start({"metadata.publish_networks": False})
+    guest.wait_served()
+    cloud.add_guest(cloud.add_network()).wait_served()
+    assert PUBLISHED_KEY not in cloud.sb.row("Chassis")["external_ids"]
+
+
+def test_neutron_sees_the_agent_alive(cloud, agent):
+    def has_echoed():
+        current = str(cloud.sb.row("SB_Global")["nb_cfg"])
+        return private_keys(cloud).get("neutron:ovn-metadata-sb-cfg") == current
+
+    agent.start({"agent_down_time": 3})
+    agent.wait_for(lambda: "neutron:ovn-metadata-id" in private_keys(cloud), "its registration")
+    for _ in range(2):
+        cloud.settle()  # raises nb_cfg, as Neutron's ping does
+        agent.wait_for(has_echoed, "the heartbeat")
+    expected_id = uuid.uuid5(uuid.UUID(cloud.host.chassis), "metadata_agent")
+    assert private_keys(cloud)["neutron:ovn-metadata-id"] == str(expected_id)
+    assert private_keys(cloud)["neutron:ovn-bridge"] == "br-int"
