@@ -16,10 +16,10 @@ from uuid import UUID
 
 from ovn_metadata import model
 from ovn_metadata.config import Remote
+from ovn_metadata.ovn.chassis import NETWORKS_KEY
 from ovn_metadata.ovn.database import Database, Tables, references
+from ovn_metadata.ovn.northbound.rows import DYNAMIC_ADDRESSES
 
-PUBLISHED_NETWORKS = "neutron-metadata-proxy-networks"
-DYNAMIC_ADDRESSES = "ovn-metadata:addresses"
 FIRST_LOOK_S = 2.0  # however short the time-out, the rows get this long to arrive
 
 _COLUMNS = {
@@ -126,7 +126,7 @@ def _missing(tables: Tables, binding: Any, network: str, chassis: list[Any]) -> 
         return ("no chassis holds it; plug it into the integration bridge with its name as "
                 "external_ids:iface-id, and check that ovn-controller runs")
     silent = [row.name for row in chassis
-              if network not in row.external_ids.get(PUBLISHED_NETWORKS, "").split(",")]
+              if network not in row.external_ids.get(NETWORKS_KEY, "").split(",")]
     if silent:
         advice = ("check there that the agent runs, with [metadata] publish_networks on"
                   if _has_localport(tables, network) else

@@ -9,10 +9,9 @@ from ipaddress import IPv4Address
 from ovn_metadata.ovn.northbound import addresses, switches
 from ovn_metadata.ovn.northbound.addresses import Ip, Subnet
 from ovn_metadata.ovn.northbound.changes import Change, Plan, Subject
-from ovn_metadata.ovn.northbound.rows import MARK, VERSION, Switch, SwitchPort
+from ovn_metadata.ovn.northbound.rows import DYNAMIC_ADDRESSES, MARK, VERSION, Switch, SwitchPort
 from ovn_metadata.ovn.northbound.switches import Surroundings
 
-DYNAMIC_ADDRESSES = "ovn-metadata:addresses"
 _SWITCH, _PORT = "Logical_Switch", "Logical_Switch_Port"
 
 
