@@ -45,7 +45,7 @@ def pytest_runtest_makereport(item):
     elif report.failed and seal.is_sealed():
         for log in sorted(seal.DIRECTORY.glob("*/*.log")):
             lines = log.read_text(errors="replace").splitlines()
-            if shown := lines[-LOG_LINES_SHOWN.get(log.stem, 10):]:
+            if shown := lines[-LOG_LINES_SHOWN.get(log.stem, 10) :]:
                 report.sections.append((f"{log.stem} on {log.parent.name}", "\n".join(shown)))
     return report
 
@@ -67,6 +67,7 @@ def _forbid_skip_in_ci(report):
 @pytest.fixture(scope="session")
 def need():
     """`need("qemu-system-x86_64")` skips a test that lacks a program; in CI, it fails."""
+
     def check(*programs):
         if missing := [program for program in programs if not shutil.which(program)]:
             pytest.skip(f"not installed: {', '.join(missing)}; tools/test installs what is needed")

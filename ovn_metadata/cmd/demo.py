@@ -28,10 +28,15 @@ _LOG_LINES_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--datapath", choices=DATAPATHS, default="namespace",
-                        help="how requests reach the agent (default: namespace)")
-    parser.add_argument("--shell", action="store_true",
-                        help="afterwards, stay in a shell inside the cloud")
+    parser.add_argument(
+        "--datapath",
+        choices=DATAPATHS,
+        default="namespace",
+        help="how requests reach the agent (default: namespace)",
+    )
+    parser.add_argument(
+        "--shell", action="store_true", help="afterwards, stay in a shell inside the cloud"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -65,8 +70,10 @@ def _check_needs(packages: dict[str, str]) -> None:
     missing = [program for program in packages if not shutil.which(program, path=path)]
     needs = [seal.obstacle()]
     if missing:
-        needs.append(f"not found: {', '.join(missing)}; on Debian and Ubuntu, install "
-                     f"{' '.join(sorted({packages[program] for program in missing}))}")
+        needs.append(
+            f"not found: {', '.join(missing)}; on Debian and Ubuntu, install "
+            f"{' '.join(sorted({packages[program] for program in missing}))}"
+        )
     if any(needs):
         raise InputError("; ".join(filter(None, needs)))
 

@@ -37,8 +37,9 @@ class Agent(Daemon):
         self.instance_dir = self.state_path / "instances"
         self.state = State(self.state_path / "ovn-metadata")
         self.settings: dict[str, object] = {}
-        super().__init__(host, "agent",
-                         [*_program("ovn-metadata-agent"), "--config-file", self.config_path])
+        super().__init__(
+            host, "agent", [*_program("ovn-metadata-agent"), "--config-file", self.config_path]
+        )
         host.daemons[self.name] = self
         self.instance_dir.mkdir(parents=True)
 
@@ -46,9 +47,13 @@ class Agent(Daemon):
         """Add to the settings, and write the config file."""
         self.settings |= settings or {}
         config = configparser.RawConfigParser()
-        for key, value in {"state_path": self.state_path, "nova_metadata_port": nova.PORT,
-                           "metadata_proxy_shared_secret": nova.SECRET,
-                           **self.host.settings, **self.settings}.items():
+        for key, value in {
+            "state_path": self.state_path,
+            "nova_metadata_port": nova.PORT,
+            "metadata_proxy_shared_secret": nova.SECRET,
+            **self.host.settings,
+            **self.settings,
+        }.items():
             section, _, option = key.rpartition(".")
             if value is not None:
                 config.read_dict({section or "DEFAULT": {option: str(value)}})
@@ -92,19 +97,22 @@ class Agent(Daemon):
                 process = everyone.get(process.parent)
             return False
 
-        return [process for process in everyone.values()
-                if is_ours(process) and self.host.runs(process)]
+        return [
+            process for process in everyone.values() if is_ours(process) and self.host.runs(process)
+        ]
 
     def haproxies(self) -> list[Process]:
         return [process for process in self.processes() if process.name == "haproxy"]
 
     def proxies(self) -> list[Process]:
         """Return the proxy; two of them while one replaces another, none while it is dead."""
-        return [process for process in self.processes()
-                if " -m ovn_metadata.proxy " in process.command]
+        return [
+            process for process in self.processes() if " -m ovn_metadata.proxy " in process.command
+        ]
 
     def kill_all(self) -> None:
         """End the agent and all that it started, as stopping its container would."""
+
         def none_left() -> bool:
             left = self.processes()
             for process in left:

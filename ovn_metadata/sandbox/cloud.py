@@ -25,43 +25,103 @@ class Cloud:
     def __init__(self, host: Host, southbound_schema: Path | None = None) -> None:
         self.host, self.hosts = host, [host]
         self.nb = Database(host, "northbound", "OVN_Northbound", Path("/run/ovn/ovnnb_db.sock"))
-        self.sb = Database(host, "southbound", "OVN_Southbound", Path("/run/ovn/ovnsb_db.sock"),
-                           schema=southbound_schema)
+        self.sb = Database(
+            host,
+            "southbound",
+            "OVN_Southbound",
+            Path("/run/ovn/ovnsb_db.sock"),
+            schema=southbound_schema,
+        )
         for database, table in [(self.nb, "NB_Global"), (self.sb, "SB_Global")]:
             database.start()
             database.transact({"op": "insert", "table": table, "row": {}})
-        self.northd = host.spawn("ovn-northd", [
-            "ovn-northd", f"--ovnnb-db={self.nb.address}", f"--ovnsb-db={self.sb.address}",
-            "--pidfile"])
+        self.northd = host.spawn(
+            "ovn-northd",
+            [
+                "ovn-northd",
+                f"--ovnnb-db={self.nb.address}",
+                f"--ovnsb-db={self.sb.address}",
+                "--pidfile",
+            ],
+        )
         self._join(host)
 
     def _join(self, host: Host) -> None:
         host.start_ovs()
-        keys = {"system-id": host.chassis, "hostname": host.name, "ovn-remote": self.sb.address,
-                "ovn-encap-type": "geneve", "ovn-encap-ip": _tunnel_ip(host),
-                "ovn-bridge-datapath-type": "netdev"}
-        host.ovsdb.transact({"op": "update", "table": "Open_vSwitch", "where": [],
-                             "row": encode({"external_ids": keys})})
+        keys = {
+            "system-id": host.chassis,
+            "hostname": host.name,
+            "ovn-remote": self.sb.address,
+            "ovn-encap-type": "geneve",
+            "ovn-encap-ip": _tunnel_ip(host),
+            "ovn-bridge-datapath-type": "netdev",
+        }
+        host.ovsdb.transact(
+            {
+                "op": "update",
+                "table": "Open_vSwitch",
+                "where": [],
+                "row": encode({"external_ids": keys}),
+            }
+        )
         # With the bridge there, ovn-controller's first connection works, and it does not back off.
-        host.vsctl("add-br", "br-int", "--", "set", "Bridge", "br-int", "datapath_type=netdev",
-                   "fail_mode=secure", "other_config:disable-in-band=true")
+        host.vsctl(
+            "add-br",
+            "br-int",
+            "--",
+            "set",
+            "Bridge",
+            "br-int",
+            "datapath_type=netdev",
+            "fail_mode=secure",
+            "other_config:disable-in-band=true",
+        )
         own_pidfile = [] if host is self.host else ["env", f"OVN_RUNDIR={host.directory}"]
         host.controller = host.spawn(
-            "ovn-controller", [*own_pidfile, "ovn-controller", "--pidfile", host.ovsdb.address],
-            lambda: self.sb.row("Chassis_Private", name=host.chassis))
-        host.settings |= {"ovn.ovn_sb_connection": self.sb.address,
-                          "ovn.ovn_nb_connection": self.nb.address}
+            "ovn-controller",
+            [*own_pidfile, "ovn-controller", "--pidfile", host.ovsdb.address],
+            lambda: self.sb.row("Chassis_Private", name=host.chassis),
+        )
+        host.settings |= {
+            "ovn.ovn_sb_connection": self.sb.address,
+            "ovn.ovn_nb_connection": self.nb.address,
+        }
 
     def add_chassis(self) -> Host:
         """Return a further hypervisor, with a Geneve tunnel to the others."""
         host = Host(len(self.hosts) + 1)
         self._join(host)
         wire = f"wire{host.number}"
-        self.host.run(["ip", "link", "add", wire, "type", "veth", "peer", "name", wire,
-                       "netns", str(host.daemons["namespaces"].pid)])
+        self.host.run(
+            [
+                "ip",
+                "link",
+                "add",
+                wire,
+                "type",
+                "veth",
+                "peer",
+                "name",
+                wire,
+                "netns",
+                str(host.daemons["namespaces"].pid),
+            ]
+        )
         for end in (self.host, host):
-            end.vsctl("--may-exist", "add-br", "br-phy", "--", "set", "Bridge", "br-phy",
-                      "datapath_type=netdev", "--", "add-port", "br-phy", wire)
+            end.vsctl(
+                "--may-exist",
+                "add-br",
+                "br-phy",
+                "--",
+                "set",
+                "Bridge",
+                "br-phy",
+                "datapath_type=netdev",
+                "--",
+                "add-port",
+                "br-phy",
+                wire,
+            )
             # Only br-phy may answer ARP for the tunnel's address, not the kernel behind the wire.
             end.run(f"""ip link set {wire} arp off up; ip link set br-phy up
                         ip address replace {_tunnel_ip(end)}/24 dev br-phy""")
@@ -95,8 +155,13 @@ class Cloud:
     def add_network(self, *cidrs: str, localport: bool = True, **fields: Any) -> Network:
         """Add a network as Neutron does. `fields` are those of `Network`."""
         network = Network(list(cidrs or ["10.0.0.0/24"]), **fields)
-        self._add_switch(network, external_ids={"neutron:network_name": f"net-{network.id[:4]}",
-                                                "neutron:mtu": str(network.mtu)})
+        self._add_switch(
+            network,
+            external_ids={
+                "neutron:network_name": f"net-{network.id[:4]}",
+                "neutron:mtu": str(network.mtu),
+            },
+        )
         if localport:
             self.add_localport(network)
         return network
@@ -104,9 +169,13 @@ class Cloud:
     def add_plain_network(self, name: str, *cidrs: str) -> Network:
         """Add a switch as an OVN tutorial does: with a name and subnets, and no localport."""
         network = Network(list(cidrs or ["10.0.0.0/24"]), plain_name=name)
-        network.id = self._add_switch(network, other_config=dict(
-            ("ipv6_prefix", cidr.partition("/")[0]) if ":" in cidr else ("subnet", cidr)
-            for cidr in network.cidrs))
+        network.id = self._add_switch(
+            network,
+            other_config=dict(
+                ("ipv6_prefix", cidr.partition("/")[0]) if ":" in cidr else ("subnet", cidr)
+                for cidr in network.cidrs
+            ),
+        )
         return network
 
     def _add_switch(self, network: Network, **columns: Any) -> str:
@@ -117,8 +186,14 @@ class Cloud:
     def add_localport(self, network: Network) -> Port:
         """Add Neutron's metadata port, with an address in each subnet."""
         cidrs = [network.cidr(LOCALPORT_HOST, subnet) for subnet in range(len(network.cidrs))]
-        network.localport = Port(cidrs, network, instance=network.namespace, secure=False,
-                                 type="localport", owner="network:distributed")
+        network.localport = Port(
+            cidrs,
+            network,
+            instance=network.namespace,
+            secure=False,
+            type="localport",
+            owner="network:distributed",
+        )
         self.add_ports(network.localport)
         return network.localport
 
@@ -127,19 +202,38 @@ class Cloud:
         operations: list[dict[str, Any]] = []
         members: dict[tuple[Any, ...], list[list[str]]] = {}
         for index, port in enumerate(ports):
-            operations.append({"op": "insert", "table": "Logical_Switch_Port",
-                               "uuid-name": f"port{index}", "row": encode(port.row() | columns)})
+            operations.append(
+                {
+                    "op": "insert",
+                    "table": "Logical_Switch_Port",
+                    "uuid-name": f"port{index}",
+                    "row": encode(port.row() | columns),
+                }
+            )
             members.setdefault(_switch_of(port), []).append(["named-uuid", f"port{index}"])
-        self.nb.transact(*operations, *(
-            {"op": "mutate", "table": "Logical_Switch", "where": [switch],
-             "mutations": [["ports", "insert", ["set", added]]]}
-            for switch, added in members.items()))
+        self.nb.transact(
+            *operations,
+            *(
+                {
+                    "op": "mutate",
+                    "table": "Logical_Switch",
+                    "where": [switch],
+                    "mutations": [["ports", "insert", ["set", added]]],
+                }
+                for switch, added in members.items()
+            ),
+        )
 
     def update_port(self, port: Port, **columns: Any) -> None:
         """Write a port's row again, after its fields were changed."""
-        self.nb.transact({"op": "update", "table": "Logical_Switch_Port",
-                          "where": [["name", "==", port.name]],
-                          "row": encode(port.row() | columns)})
+        self.nb.transact(
+            {
+                "op": "update",
+                "table": "Logical_Switch_Port",
+                "where": [["name", "==", port.name]],
+                "row": encode(port.row() | columns),
+            }
+        )
 
     def remove_port(self, port: Port) -> None:
         self.nbctl("lsp-del", port.name)
@@ -150,15 +244,42 @@ class Cloud:
         for network in networks:
             inner, outer = f"lrp-{network.id}", f"to-router-{network.id}"
             cidrs = [network.cidr(GATEWAY_HOST, subnet) for subnet in range(len(network.cidrs))]
-            arguments += ["--", "lrp-add", name, inner, new_mac(), *cidrs,
-                          "--", "lsp-add", network.switch, outer,
-                          "--", "lsp-set-type", outer, "router",
-                          "--", "lsp-set-addresses", outer, "router",
-                          "--", "lsp-set-options", outer, f"router-port={inner}"]
+            arguments += [
+                "--",
+                "lrp-add",
+                name,
+                inner,
+                new_mac(),
+                *cidrs,
+                "--",
+                "lsp-add",
+                network.switch,
+                outer,
+                "--",
+                "lsp-set-type",
+                outer,
+                "router",
+                "--",
+                "lsp-set-addresses",
+                outer,
+                "router",
+                "--",
+                "lsp-set-options",
+                outer,
+                f"router-port={inner}",
+            ]
         self.nbctl(*arguments)
 
-    def add_guest(self, network: Network, number: int = 10, *, subnets: Sequence[int] = (0,),
-                  host: Host | None = None, plug: bool = True, **fields: Any) -> Guest:
+    def add_guest(
+        self,
+        network: Network,
+        number: int = 10,
+        *,
+        subnets: Sequence[int] = (0,),
+        host: Host | None = None,
+        plug: bool = True,
+        **fields: Any,
+    ) -> Guest:
         """Add a port with address `number` of each of `subnets`, and boot a guest on it."""
         port = Port([network.cidr(number, subnet) for subnet in subnets], network, **fields)
         self.add_ports(port)

@@ -23,14 +23,30 @@ _SCHEMAS = {
 class Database(Daemon):
     """`arguments` are further ones for ovsdb-server; `schema` replaces the installed one."""
 
-    def __init__(self, machine: Machine, name: str, database: str, path: Path, *arguments: str,
-                 schema: Path | None = None) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        name: str,
+        database: str,
+        path: Path,
+        *arguments: str,
+        schema: Path | None = None,
+    ) -> None:
         self.database, self.path, self.address = database, path, f"unix:{path}"
         self.file = machine.directory / f"{name}.db"
         self.schema = schema or Path(_SCHEMAS[database])
-        super().__init__(machine, name, [
-            "ovsdb-server", self.file, f"--remote=p{self.address}",
-            f"--unixctl={machine.directory}/{name}.ctl", *arguments], self._listens)
+        super().__init__(
+            machine,
+            name,
+            [
+                "ovsdb-server",
+                self.file,
+                f"--remote=p{self.address}",
+                f"--unixctl={machine.directory}/{name}.ctl",
+                *arguments,
+            ],
+            self._listens,
+        )
         machine.daemons[name] = self
 
     def start(self) -> None:
@@ -73,9 +89,14 @@ class Database(Daemon):
 
 def encode(row: Mapping[str, Any]) -> Row:
     """Return a row of dicts, lists and scalars in OVSDB's notation. A tuple is in it already."""
-    return {column: ["map", list(value.items())] if isinstance(value, dict)
-            else ["set", value] if isinstance(value, list) else value
-            for column, value in row.items()}
+    return {
+        column: ["map", list(value.items())]
+        if isinstance(value, dict)
+        else ["set", value]
+        if isinstance(value, list)
+        else value
+        for column, value in row.items()
+    }
 
 
 def _decode(value: Any) -> Any:

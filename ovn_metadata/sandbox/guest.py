@@ -79,14 +79,23 @@ class Guest(Machine):
             via = f"via {self.next_hop}" if self.next_hop else ""
             steps.append(f"route replace {METADATA_IPV4} {via} dev eth0")
         # The userspace datapath passes on a checksum that was left for the hardware to finish.
-        self.run("""cd /proc/sys/net
+        self.run(
+            """cd /proc/sys/net
                     [ ! -d ipv6/conf/eth0 ] || echo 0 >ipv6/conf/eth0/accept_dad
                     echo 100 >ipv4/neigh/eth0/retrans_time_ms
                     ethtool -K eth0 tx off
-                    ip -batch -""", stdin="\n".join(steps))
+                    ip -batch -""",
+            stdin="\n".join(steps),
+        )
 
-    def connect(self, *, v6: bool = False, source: str = "", source_port: int = 0,
-                timeout_s: float = TIMEOUT_S) -> socket.socket:
+    def connect(
+        self,
+        *,
+        v6: bool = False,
+        source: str = "",
+        source_port: int = 0,
+        timeout_s: float = TIMEOUT_S,
+    ) -> socket.socket:
         """Return a connection to port 80 of the metadata address."""
         with self.inside():
             scope = (0, socket.if_nametoindex("eth0")) if v6 else ()
@@ -102,20 +111,36 @@ class Guest(Machine):
             raise
         return client
 
-    def get(self, path: str = META_DATA, *, method: str = "GET", body: bytes | None = None,
-            headers: Mapping[str, str] | None = None, v6: bool = False, source: str = "",
-            source_port: int = 0, timeout_s: float = TIMEOUT_S,
-            connect_timeout_s: float | None = None) -> Reply:
+    def get(
+        self,
+        path: str = META_DATA,
+        *,
+        method: str = "GET",
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+        v6: bool = False,
+        source: str = "",
+        source_port: int = 0,
+        timeout_s: float = TIMEOUT_S,
+        connect_timeout_s: float | None = None,
+    ) -> Reply:
         """Make one request, on a connection of its own, with no retry."""
         client = http.client.HTTPConnection(f"[{METADATA_IPV6}]" if v6 else METADATA_IPV4)
         try:
-            client.sock = self.connect(v6=v6, source=source, source_port=source_port,
-                                       timeout_s=connect_timeout_s or timeout_s)
+            client.sock = self.connect(
+                v6=v6,
+                source=source,
+                source_port=source_port,
+                timeout_s=connect_timeout_s or timeout_s,
+            )
             client.sock.settimeout(timeout_s)
             client.request(method, path, body, dict(headers or {}))
             reply = client.getresponse()
-            return Reply(reply.status, reply.read(),
-                         {name.lower(): value for name, value in reply.getheaders()})
+            return Reply(
+                reply.status,
+                reply.read(),
+                {name.lower(): value for name, value in reply.getheaders()},
+            )
         except (OSError, http.client.HTTPException) as error:
             return Reply(0, repr(error).encode())
         finally:
@@ -130,15 +155,22 @@ class Guest(Machine):
 
     def wait_served(self, within_s: float = TIMEOUT_S, **options: Any) -> Reply:
         """Ask, with the options of `get`, until the answer is this guest's own."""
-        return self._ask_until(lambda reply: reply.instance == self.instance, "be served",
-                               within_s, options)
+        return self._ask_until(
+            lambda reply: reply.instance == self.instance, "be served", within_s, options
+        )
 
     def wait_status(self, status: int, within_s: float = TIMEOUT_S, **options: Any) -> Reply:
-        return self._ask_until(lambda reply: reply.status == status, f"get a {status}",
-                               within_s, options)
+        return self._ask_until(
+            lambda reply: reply.status == status, f"get a {status}", within_s, options
+        )
 
-    def _ask_until(self, is_wanted: Callable[[Reply], bool], what: str, within_s: float,
-                   options: dict[str, Any]) -> Reply:
+    def _ask_until(
+        self,
+        is_wanted: Callable[[Reply], bool],
+        what: str,
+        within_s: float,
+        options: dict[str, Any],
+    ) -> Reply:
         last = Reply(0)
 
         def ask() -> bool:

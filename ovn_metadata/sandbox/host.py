@@ -38,14 +38,25 @@ class Host(Machine):
 
     def _separate(self) -> None:
         done = self.directory / "separate"
-        holder = self.spawn("namespaces", ["unshare", "--net", "--mount", "sh", "-ec", f"""
+        holder = self.spawn(
+            "namespaces",
+            [
+                "unshare",
+                "--net",
+                "--mount",
+                "sh",
+                "-ec",
+                f"""
             umount --lazy /run/netns
             mount -t tmpfs -o mode=755 tmpfs /run/netns
             mount --make-shared /run/netns
             mount -t tmpfs -o mode=755 tmpfs /run/openvswitch
             mount -t sysfs sysfs /sys
             touch {done}
-            exec sleep infinity"""], done.exists)
+            exec sleep infinity""",
+            ],
+            done.exists,
+        )
         ip = f"198.51.100.{self.number}"
         self.run(f"""ip link add to-{self.name} up type veth peer name mgmt netns {holder.pid}
                      ip address add {FIRST_HOST_IP} peer {ip} dev to-{self.name}""")
@@ -58,12 +69,14 @@ class Host(Machine):
     def start_ovs(self) -> None:
         """Start ovsdb-server and ovs-vswitchd, for the userspace datapath."""
         socket = Path("/run/openvswitch/db.sock")
-        self.ovsdb = Database(self, "ovsdb", "Open_vSwitch", self.directory / "db.sock",
-                              f"--remote=punix:{socket}")
+        self.ovsdb = Database(
+            self, "ovsdb", "Open_vSwitch", self.directory / "db.sock", f"--remote=punix:{socket}"
+        )
         self.ovsdb.start()
         self.vsctl("--no-wait", "init")
-        self.vswitchd = self.spawn("ovs-vswitchd", [
-            "ovs-vswitchd", f"unix:{socket}", "--disable-system", "--pidfile"])
+        self.vswitchd = self.spawn(
+            "ovs-vswitchd", ["ovs-vswitchd", f"unix:{socket}", "--disable-system", "--pidfile"]
+        )
         self.settings["ovs.ovsdb_connection"] = f"unix:{socket}"
 
     def vsctl(self, *arguments: str) -> str:
@@ -82,19 +95,51 @@ class Host(Machine):
         """Give `guest` its NIC: a veth pair, whose end on this host is `guest.tap`."""
         mtu = guest.port.network.mtu if guest.port.network else 1500
         with open(guest.netns) as namespace:
-            self.run(["ip", "link", "add", guest.tap, "up", "mtu", str(mtu), "type", "veth",
-                      "peer", "name", "eth0", "address", guest.mac, "mtu", str(mtu),
-                      "netns", f"/proc/{os.getpid()}/fd/{namespace.fileno()}"])
+            self.run(
+                [
+                    "ip",
+                    "link",
+                    "add",
+                    guest.tap,
+                    "up",
+                    "mtu",
+                    str(mtu),
+                    "type",
+                    "veth",
+                    "peer",
+                    "name",
+                    "eth0",
+                    "address",
+                    guest.mac,
+                    "mtu",
+                    str(mtu),
+                    "netns",
+                    f"/proc/{os.getpid()}/fd/{namespace.fileno()}",
+                ]
+            )
         guest.configure()
 
     def plug(self, *guests: Guest, bridge: str = "br-int") -> None:
         """Add guests to a bridge in one transaction, with the keys that libvirt and Nova write."""
         arguments = []
         for guest in guests:
-            keys = {"iface-id": guest.port.name, "attached-mac": guest.mac,
-                    "vm-id": guest.instance, "iface-status": "active"}
-            arguments += ["--", "add-port", bridge, guest.tap, "--", "set", "Interface", guest.tap,
-                          *(f"external_ids:{key}={json.dumps(text)}" for key, text in keys.items())]
+            keys = {
+                "iface-id": guest.port.name,
+                "attached-mac": guest.mac,
+                "vm-id": guest.instance,
+                "iface-status": "active",
+            }
+            arguments += [
+                "--",
+                "add-port",
+                bridge,
+                guest.tap,
+                "--",
+                "set",
+                "Interface",
+                guest.tap,
+                *(f"external_ids:{key}={json.dumps(text)}" for key, text in keys.items()),
+            ]
         self.vsctl(*arguments)
 
     def unplug(self, *guests: Guest) -> None:
@@ -102,8 +147,11 @@ class Host(Machine):
 
     def namespaces(self) -> list[str]:
         """Return the named network namespaces, except those that are guests."""
-        return sorted(path.name for path in (self.root / "run/netns").iterdir()
-                      if not (self.directory.parent / path.name).exists())
+        return sorted(
+            path.name
+            for path in (self.root / "run/netns").iterdir()
+            if not (self.directory.parent / path.name).exists()
+        )
 
     def links(self, namespace: str = "") -> dict[str, Any]:
         """Return what `ip address` says of each link, on the host or in one of its namespaces."""
@@ -119,6 +167,7 @@ class Host(Machine):
         """Return whether a process belongs to this host, and not to another."""
         try:
             return (self.root / "run/openvswitch").samefile(
-                f"/proc/{process.pid}/root/run/openvswitch")
+                f"/proc/{process.pid}/root/run/openvswitch"
+            )
         except OSError:
             return False

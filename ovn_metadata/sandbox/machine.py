@@ -55,22 +55,37 @@ class Machine:
         words = ["sh", "-ec", command] if isinstance(command, str) else map(str, command)
         return [*self.prefix, *words]
 
-    def attempt(self, command: Command, stdin: str = "",
-                timeout_s: float = 2 * TIMEOUT_S) -> subprocess.CompletedProcess[str]:
+    def attempt(
+        self, command: Command, stdin: str = "", timeout_s: float = 2 * TIMEOUT_S
+    ) -> subprocess.CompletedProcess[str]:
         """Run a command that may fail."""
-        return subprocess.run(self.argv(command), input=stdin, capture_output=True, text=True,
-                              errors="replace", timeout=timeout_s, env=_environment(), check=False)
+        return subprocess.run(
+            self.argv(command),
+            input=stdin,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout_s,
+            env=_environment(),
+            check=False,
+        )
 
     def run(self, command: Command, stdin: str = "", timeout_s: float = 2 * TIMEOUT_S) -> str:
         """Run a command that must succeed, and return its output."""
         done = self.attempt(command, stdin, timeout_s)
         if done.returncode:
-            raise SandboxError(f"{shlex.join(done.args)[:500]} exited with {done.returncode}: "
-                               f"{(done.stderr or done.stdout).strip()[-2000:]}")
+            raise SandboxError(
+                f"{shlex.join(done.args)[:500]} exited with {done.returncode}: "
+                f"{(done.stderr or done.stdout).strip()[-2000:]}"
+            )
         return done.stdout.strip()
 
-    def spawn(self, name: str, command: Command, ready: Callable[[], object] = lambda: True,
-              ) -> Daemon:
+    def spawn(
+        self,
+        name: str,
+        command: Command,
+        ready: Callable[[], object] = lambda: True,
+    ) -> Daemon:
         """Start a program that stays in the foreground, and wait until it is `ready`."""
         daemon = self.daemons[name] = Daemon(self, name, command, ready)
         daemon.start()
@@ -84,8 +99,13 @@ class Machine:
 class Daemon:
     """A process that can be stopped, killed, frozen and started again. Its output is its log."""
 
-    def __init__(self, machine: Machine, name: str, command: Command,
-                 ready: Callable[[], object] = lambda: True) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        name: str,
+        command: Command,
+        ready: Callable[[], object] = lambda: True,
+    ) -> None:
         self.machine, self.name, self.command, self._ready = machine, name, command, ready
         self.log_path = machine.directory / f"{name}.log"
         self._process: subprocess.Popen[bytes] | None = None
@@ -108,17 +128,25 @@ class Daemon:
             raise SandboxError(f"{self.name} is running already")
         with self.log_path.open("ab") as log:
             self._process = subprocess.Popen(
-                self.machine.argv(self.command), stdin=subprocess.DEVNULL, stdout=log, stderr=log,
-                env=_environment(), start_new_session=True)
+                self.machine.argv(self.command),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=_environment(),
+                start_new_session=True,
+            )
         self.wait_for(self._ready, f"{self.name} to start")
 
     def wait_for(self, condition: Callable[[], object], what: str) -> None:
         """Wait for something that this daemon does, but not beyond its death."""
+
         def holds() -> object:
             running, value = self.is_running(), condition()
             if not value and not running:
-                raise SandboxError(f"{self.name} exited with {self.process.returncode} while we "
-                                   f"waited for {what}: {self.log()[-2000:].strip()}")
+                raise SandboxError(
+                    f"{self.name} exited with {self.process.returncode} while we "
+                    f"waited for {what}: {self.log()[-2000:].strip()}"
+                )
             return value
 
         wait(holds, what)

@@ -87,8 +87,9 @@ class _Server:
                     client = self._tls.wrap_socket(client, True, do_handshake_on_connect=False)
                 self._sockets.add(client)
                 self.accepted += 1
-                threading.Thread(target=self._converse, args=[client, (peer[0], self.accepted)],
-                                 daemon=True).start()
+                threading.Thread(
+                    target=self._converse, args=[client, (peer[0], self.accepted)], daemon=True
+                ).start()
 
     def _converse(self, client: socket.socket, origin: tuple[str, int]) -> None:
         with client, contextlib.suppress(OSError):
@@ -116,8 +117,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = json.dumps(request).encode() if answer.body is None else answer.body
         time.sleep(nova.delay_s + answer.delay_s)
         self.send_response(answer.status)
-        for name, value in {"Content-Type": answer.content_type, "Content-Length": str(len(body)),
-                            **answer.headers}.items():
+        for name, value in {
+            "Content-Type": answer.content_type,
+            "Content-Length": str(len(body)),
+            **answer.headers,
+        }.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
@@ -128,15 +132,22 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def _read(self) -> dict[str, Any]:
         headers = {name.lower(): ", ".join(self.headers.get_all(name, [])) for name in self.headers}
         body = self.rfile.read(int(headers.get("content-length", 0)))
-        return {"instance": headers.get("x-instance-id"), "project": headers.get("x-tenant-id"),
-                "address": headers.get("x-forwarded-for"), "method": self.command,
-                "path": self.requestline.split()[1], "body": body.decode("latin-1"),
-                "headers": headers, "connection": self.client_address[1]}
+        return {
+            "instance": headers.get("x-instance-id"),
+            "project": headers.get("x-tenant-id"),
+            "address": headers.get("x-forwarded-for"),
+            "method": self.command,
+            "path": self.requestline.split()[1],
+            "body": body.decode("latin-1"),
+            "headers": headers,
+            "connection": self.client_address[1],
+        }
 
     def _refusal(self, secret: str) -> Answer | None:
         instance, project, signature = (
             self.headers.get(f"X-{name}")
-            for name in ("Instance-ID", "Tenant-ID", "Instance-ID-Signature"))
+            for name in ("Instance-ID", "Tenant-ID", "Instance-ID-Signature")
+        )
         if instance is None or project is None or signature is None:
             return Answer(400, b"an identity header is missing", "text/plain")
         if signature != hmac.new(secret.encode(), instance.encode(), hashlib.sha256).hexdigest():

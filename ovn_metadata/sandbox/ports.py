@@ -71,19 +71,33 @@ class Port:
     def row(self) -> dict[str, Any]:
         """Return the Logical_Switch_Port. On a plain network it has no `neutron:` keys."""
         address = " ".join([self.mac, *self.ips])
-        row: dict[str, Any] = {"name": self.name, "type": self.type, "addresses": [address],
-                               "port_security": [address] if self.secure else []}
+        row: dict[str, Any] = {
+            "name": self.name,
+            "type": self.type,
+            "addresses": [address],
+            "port_security": [address] if self.secure else [],
+        }
         if not self.network or self.network.plain_name:
             return row
         if not self.secure and not self.type:
             row["addresses"].append("unknown")
-        keys = {"cidrs": " ".join(self.cidrs), "device_id": self.instance,
-                "device_owner": self.owner, "project_id": self.project,
-                "network_name": self.network.switch, "mtu": str(self.network.mtu),
-                "port_name": "", "revision_number": "1", "security_group_ids": ""}
+        keys = {
+            "cidrs": " ".join(self.cidrs),
+            "device_id": self.instance,
+            "device_owner": self.owner,
+            "project_id": self.project,
+            "network_name": self.network.switch,
+            "mtu": str(self.network.mtu),
+            "port_name": "",
+            "revision_number": "1",
+            "security_group_ids": "",
+        }
         return row | {"external_ids": {f"neutron:{key}": value for key, value in keys.items()}}
 
     def instance_file(self) -> dict[str, Any]:
         """Return the least of an instance file that names this port's instance."""
-        return {"id": self.instance, "project": self.project,
-                "nics": [{"mac": self.mac, "port": self.name, "addresses": self.cidrs}]}
+        return {
+            "id": self.instance,
+            "project": self.project,
+            "nics": [{"mac": self.mac, "port": self.name, "addresses": self.cidrs}],
+        }

@@ -60,8 +60,9 @@ def read(pid: int) -> Process | None:
     status = {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
     if status["State"][0] in "ZX" and int(status["Threads"]) <= 1:
         return None
-    return Process(pid, int(status["PPid"]), status["Name"], command.replace("\0", " ").strip(),
-                   status)
+    return Process(
+        pid, int(status["PPid"]), status["Name"], command.replace("\0", " ").strip(), status
+    )
 
 
 def living() -> list[Process]:

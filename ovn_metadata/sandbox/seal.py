@@ -31,8 +31,21 @@ _MS_BIND, _MS_MOVE, _MS_REC, _MS_PRIVATE, _MS_SHARED = 0x1000, 0x2000, 0x4000, 1
 _PR_SET_PDEATHSIG = 1
 _SI_KERNEL = 0x80
 _RELAYED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
-_DEVICES = ["null", "zero", "full", "random", "urandom", "tty", "ptmx", "net/tun", "vhost-net",
-            "kvm", "fuse", "loop-control", "loop[0-9]*"]
+_DEVICES = [
+    "null",
+    "zero",
+    "full",
+    "random",
+    "urandom",
+    "tty",
+    "ptmx",
+    "net/tun",
+    "vhost-net",
+    "kvm",
+    "fuse",
+    "loop-control",
+    "loop[0-9]*",
+]
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -45,8 +58,10 @@ def obstacle() -> str:
     if not child:
         os._exit(bool(_libc.unshare(_NET | _MOUNT | _PID)))
     if os.waitpid(child, 0)[1]:
-        return ("the sandbox cannot create its private namespaces: that takes CAP_SYS_ADMIN, "
-                "which a container has only if it is privileged")
+        return (
+            "the sandbox cannot create its private namespaces: that takes CAP_SYS_ADMIN, "
+            "which a container has only if it is privileged"
+        )
     return ""
 
 
@@ -57,13 +72,15 @@ def is_sealed() -> bool:
         return False
     now = _namespaces()
     return now["pid"] == mark["inside"]["pid"] and all(
-        now[kind] != outside for kind, outside in mark["outside"].items())
+        now[kind] != outside for kind, outside in mark["outside"].items()
+    )
 
 
 def require() -> None:
     if not is_sealed():
-        raise Error("refusing to run the sandbox in the machine's own namespaces; "
-                    "call seal.enter() first")
+        raise Error(
+            "refusing to run the sandbox in the machine's own namespaces; call seal.enter() first"
+        )
 
 
 def enter() -> None:
@@ -87,7 +104,8 @@ def enter() -> None:
     _mount("proc", "/proc", "proc")
     os.umask(0o022)  # haproxy and the proxy must get through our directories
     os.environ["PATH"] = os.pathsep.join(
-        [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath), *SYSTEM_PATH])
+        [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath), *SYSTEM_PATH]
+    )
     # Such as OVN_NB_DB, which would aim the sandbox's tools at a real deployment's socket.
     for name in [name for name in os.environ if name.startswith(("OVS_", "OVN_", "OS_"))]:
         del os.environ[name]
@@ -184,8 +202,9 @@ def _furnish(mark: str) -> None:
     _mount("none", "/run/netns", flags=_MS_SHARED)
     _replace_dev()
     _MARK.write_text(mark)
-    if uplinks := [name for _, name in socket.if_nameindex()
-                   if Path("/sys/class/net", name, "device").exists()]:
+    if uplinks := [
+        name for _, name in socket.if_nameindex() if Path("/sys/class/net", name, "device").exists()
+    ]:
         raise Error(f"refusing to run: the sandbox has an uplink, {uplinks[0]}")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
@@ -213,8 +232,12 @@ def _namespaces() -> dict[str, str]:
 
 
 def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
-    _check(_libc.mount(source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags),
-                       options.encode()), f"mount {target}")
+    _check(
+        _libc.mount(
+            source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), options.encode()
+        ),
+        f"mount {target}",
+    )
 
 
 def _check(result: int, action: str) -> None:
@@ -223,6 +246,8 @@ def _check(result: int, action: str) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit("usage: python -m ovn_metadata.sandbox.seal COMMAND...")
     try:
         enter()
     except Error as error:

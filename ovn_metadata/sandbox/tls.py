@@ -29,15 +29,41 @@ class Authority:
             alternative = f"IP:{ipaddress.ip_address(name)}"
         except ValueError:
             alternative = f"DNS:{name}"
-        return self._create(name, "-CA", self.certificate, "-CAkey", self._own.key,
-                            "-addext", "basicConstraints=critical,CA:FALSE",
-                            "-addext", f"subjectAltName={alternative}")
+        return self._create(
+            name,
+            "-CA",
+            self.certificate,
+            "-CAkey",
+            self._own.key,
+            "-addext",
+            "basicConstraints=critical,CA:FALSE",
+            "-addext",
+            f"subjectAltName={alternative}",
+        )
 
     def _create(self, name: str, *arguments: str | Path) -> Identity:
         made = Identity(self._directory / f"{name}.crt", self._directory / f"{name}.key")
-        self._machine.run(["openssl", "req", "-x509", "-days", "2", "-subj", f"/CN={name}",
-                           "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes",
-                           "-out", made.certificate, "-keyout", made.key, *arguments])
+        self._machine.run(
+            [
+                "openssl",
+                "req",
+                "-x509",
+                "-days",
+                "2",
+                "-subj",
+                f"/CN={name}",
+                "-newkey",
+                "ec",
+                "-pkeyopt",
+                "ec_paramgen_curve:P-256",
+                "-nodes",
+                "-out",
+                made.certificate,
+                "-keyout",
+                made.key,
+                *arguments,
+            ]
+        )
         for path in made:
             path.chmod(0o644)
         return made

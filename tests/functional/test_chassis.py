@@ -27,8 +27,10 @@ def test_a_published_network_answers_at_the_first_try(cloud, agent):
 
 def test_a_network_is_not_published_while_ovn_has_no_flow_for_its_localport(cloud, host, agent):
     guest = cloud.add_guest(cloud.add_network())
-    wait(lambda: cloud.sb.row("Port_Binding", logical_port=guest.port.name).get("chassis"),
-         "the port to be bound")
+    wait(
+        lambda: cloud.sb.row("Port_Binding", logical_port=guest.port.name).get("chassis"),
+        "the port to be bound",
+    )
     with host.controller.freeze():
         agent.start()
         agent.wait_for(agent.haproxies, "haproxy")

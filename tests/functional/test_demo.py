@@ -32,45 +32,76 @@ def leaves_nothing(host, need):
 
 def patched(statement):
     """Return a command that runs the demo after a line of Python."""
-    return [sys.executable, "-c", "import os, sys; from ovn_metadata.cmd import demo, main; "
-                                  f"{statement}; sys.exit(main.main(['demo']))"]
+    return [
+        sys.executable,
+        "-c",
+        "import os, sys; from ovn_metadata.cmd import demo, main; "
+        f"{statement}; sys.exit(main.main(['demo']))",
+    ]
 
 
 @pytest.mark.parametrize("datapath", STAGED)
 def test_it_shows_each_guest_getting_its_own_data(host, datapath):
     done = host.attempt([*DEMO, "--datapath", datapath])
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
-    for shown in ["ops@red.example", "ops@blue.example", "[nginx]", "[postgresql]",
-                  "X-Instance-ID", "device attach", "database: disk vol-0042", "checks passed"]:
+    for shown in [
+        "ops@red.example",
+        "ops@blue.example",
+        "[nginx]",
+        "[postgresql]",
+        "X-Instance-ID",
+        "device attach",
+        "database: disk vol-0042",
+        "checks passed",
+    ]:
         assert shown in done.stdout
     assert "\033" not in done.stdout
 
 
 def test_a_wrong_answer_is_pointed_out_and_fails_it(host):
-    done = host.attempt(patched("from ovn_metadata.sandbox.demo import story; "
-                                "story.USER_DATA = '/latest/meta-data/local-ipv4'"))
+    done = host.attempt(
+        patched(
+            "from ovn_metadata.sandbox.demo import story; "
+            "story.USER_DATA = '/latest/meta-data/local-ipv4'"
+        )
+    )
     assert done.returncode == 1
     assert done.stdout.count("WRONG") == 2 and "checks failed" in done.stdout
 
 
 def test_its_shell_has_ovns_tools_and_the_guests(host):
-    done = host.attempt([*DEMO, "--shell"], stdin="""
+    done = host.attempt(
+        [*DEMO, "--shell"],
+        stdin="""
         echo "switches: $(ovn-nbctl ls-list | wc -l), bridge: $(ovs-vsctl port-to-br tap-vm1)"
         echo "blue is $(guest blue curl -s 169.254.169.254/latest/meta-data/hostname)"
         ovn-metadata instance validate >/dev/null && echo "the files are valid"
         setsid sleep 600 &
         guest green true
-    """)
+    """,
+    )
     assert done.returncode == 0, done.stderr
-    for shown in ["Port_Binding red-eth0", "ovnmeta-", "neutron-metadata-proxy-networks",
-                  "switches: 2, bridge: br-int", "blue is blue", "the files are valid"]:
+    for shown in [
+        "Port_Binding red-eth0",
+        "ovnmeta-",
+        "neutron-metadata-proxy-networks",
+        "switches: 2, bridge: br-int",
+        "blue is blue",
+        "the files are valid",
+    ]:
         assert shown in done.stdout
     assert done.stderr == "usage: guest red|blue [COMMAND...]\n"
 
 
-@pytest.mark.parametrize("send, number, status", [
-    (os.killpg, signal.SIGINT, 130), (os.kill, signal.SIGTERM, 143), (os.kill, signal.SIGKILL, -9),
-], ids=["ctrl-c", "terminated", "killed"])
+@pytest.mark.parametrize(
+    "send, number, status",
+    [
+        (os.killpg, signal.SIGINT, 130),
+        (os.kill, signal.SIGTERM, 143),
+        (os.kill, signal.SIGKILL, -9),
+    ],
+    ids=["ctrl-c", "terminated", "killed"],
+)
 def test_it_can_be_ended_half_way(host, send, number, status):
     demo = host.spawn("demo", ["env", "--default-signal=INT", *DEMO])
     demo.wait_for_log("ovn-metadata wait")
@@ -81,8 +112,9 @@ def test_it_can_be_ended_half_way(host, send, number, status):
 
 def test_without_root_it_says_what_it_needs(host):
     # The interpreter may lie where only root can read, so root is given up after the imports.
-    done = host.attempt(patched("demo.sceneries.load('namespace'); main.build_parser(); "
-                                "os.setuid(65534)"))
+    done = host.attempt(
+        patched("demo.sceneries.load('namespace'); main.build_parser(); os.setuid(65534)")
+    )
     assert (done.returncode, done.stdout) == (2, "")
     assert "needs root" in done.stderr and len(done.stderr.splitlines()) == 1
 

@@ -26,8 +26,13 @@ def test_methods_queries_and_bodies_reach_nova_unchanged(agent, guest):
     assert (head.status, head.body) == (200, b"")
 
     with guest.connect() as client:
-        for piece in [b"POST /password HTTP/1.1\r\nHost: a\r\nConnec", b"tion: close\r\n",
-                      b"Content-Length: 10\r\n\r\nin ", b"pie", b"ces!"]:
+        for piece in [
+            b"POST /password HTTP/1.1\r\nHost: a\r\nConnec",
+            b"tion: close\r\n",
+            b"Content-Length: 10\r\n\r\nin ",
+            b"pie",
+            b"ces!",
+        ]:
             client.sendall(piece)
             time.sleep(0.05)  # so that each is a segment of its own
         assert b'"body": "in pieces!"' in client.makefile("rb").read()
@@ -39,15 +44,20 @@ def test_novas_statuses_and_bytes_reach_the_guest_unchanged(agent, nova, guest):
         "/large": Answer(body=bytes(range(256)) * 4096, content_type="application/octet-stream"),
         "/empty": Answer(body=b"", content_type="text/html; charset=UTF-8"),
         "/moved": Answer(302, b"", headers={"Location": "/elsewhere"}),
-        **{f"/{status}": Answer(status, b"said \xff Nova", "text/plain")
-           for status in (400, 403, 404, 405, 409, 410, 429, 500, 502, 503, 504)},
+        **{
+            f"/{status}": Answer(status, b"said \xff Nova", "text/plain")
+            for status in (400, 403, 404, 405, 409, 410, 429, 500, 502, 503, 504)
+        },
     }
     agent.start()
     guest.wait_served()
     for path, answer in nova.answers.items():
         reply = guest.get(path)
         assert (reply.status, reply.headers.get("content-type"), reply.body) == (
-            answer.status, answer.content_type, answer.body), path
+            answer.status,
+            answer.content_type,
+            answer.body,
+        ), path
         assert [request["path"] for request in nova.requests].count(path) == 1
     assert "/elsewhere" not in [request["path"] for request in nova.requests]
 
@@ -87,8 +97,9 @@ def test_https_accepts_only_a_certificate_of_the_ca_for_novas_name(host, agent, 
 
 
 @pytest.mark.parametrize("insecure, status", [(True, 200), (False, 503)])
-def test_https_takes_an_unknown_certificate_only_if_insecure(host, agent, nova, guest, insecure,
-                                                             status):
+def test_https_takes_an_unknown_certificate_only_if_insecure(
+    host, agent, nova, guest, insecure, status
+):
     nova.start(Authority(host).issue("nova.example"))
     agent.start({"nova_metadata_protocol": "https", "nova_metadata_insecure": insecure})
     agent.wait_for(lambda: guest.port.network.id in " ".join(host.namespaces()), "its namespace")
@@ -101,8 +112,14 @@ def test_https_presents_a_client_certificate_whose_key_only_root_can_read(host, 
     client = authority.issue("agent.example")
     client.key.chmod(0o600)
     nova.start(authority.issue("127.0.0.1"), client_ca=authority.certificate)
-    agent.start({"nova_metadata_protocol": "https", "auth_ca_cert": authority.certificate,
-                 "nova_client_cert": client.certificate, "nova_client_priv_key": client.key})
+    agent.start(
+        {
+            "nova_metadata_protocol": "https",
+            "auth_ca_cert": authority.certificate,
+            "nova_client_cert": client.certificate,
+            "nova_client_priv_key": client.key,
+        }
+    )
     guest.wait_served()
     nova.start(authority.issue("127.0.0.1"), client_ca=Authority(host, "another-ca").certificate)
     assert guest.get().status == 503

@@ -32,8 +32,13 @@ def test_a_network_gets_a_namespace_a_veth_as_its_localport_and_a_haproxy(cloud,
 
 def test_all_of_it_goes_with_the_last_port_and_comes_back_with_it(cloud, host, agent):
     def found():
-        return (host.namespaces(), set(host.links()), host.vsctl("list-ports", "br-int"),
-                agent.haproxies(), cloud.published())
+        return (
+            host.namespaces(),
+            set(host.links()),
+            host.vsctl("list-ports", "br-int"),
+            agent.haproxies(),
+            cloud.published(),
+        )
 
     staying = cloud.add_guest(cloud.add_network())
     network = cloud.add_network()

@@ -27,22 +27,39 @@ def reaches(client, server):
 
 def test_it_has_no_uplink_and_none_of_the_machines_sockets(host):
     assert host.run("ip route show table main; ip -6 route show table main") == ""
-    assert not [link for link in host.links().values()
-                if "UP" in link["flags"] and link["ifname"] != "lo"]
+    assert not [
+        link for link in host.links().values() if "UP" in link["flags"] and link["ifname"] != "lo"
+    ]
     assert not [path for path in Path("/run").rglob("*") if path.is_socket()]
 
 
 def test_it_refuses_to_start_unsealed(host):
     script = "from ovn_metadata.sandbox.host import Host; Host(2)"
-    done = host.attempt(["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs tmpfs /run; "$@"', "-",
-                         sys.executable, "-c", script])
+    done = host.attempt(
+        [
+            "unshare",
+            "--mount",
+            "sh",
+            "-ec",
+            'mount -t tmpfs tmpfs /run; "$@"',
+            "-",
+            sys.executable,
+            "-c",
+            script,
+        ]
+    )
     assert "refusing to run the sandbox" in done.stderr
 
 
 def test_a_scope_takes_its_processes_links_mounts_and_files_along(host):
     def found():
-        return (processes.living(), list(host.links()), sorted(Path("/run").rglob("*")),
-                Path("/proc/thread-self/mounts").read_text(), os.getcwd())
+        return (
+            processes.living(),
+            list(host.links()),
+            sorted(Path("/run").rglob("*")),
+            Path("/proc/thread-self/mounts").read_text(),
+            os.getcwd(),
+        )
 
     before = found()
     with seal.scope():
@@ -65,8 +82,14 @@ def test_guests_on_two_chassis_reach_each_other(cloud):
 
 
 def test_daemons_come_back_after_being_killed(cloud):
-    daemons = [cloud.nb, cloud.sb, cloud.northd, cloud.host.ovsdb, cloud.host.vswitchd,
-               cloud.host.controller]
+    daemons = [
+        cloud.nb,
+        cloud.sb,
+        cloud.northd,
+        cloud.host.ovsdb,
+        cloud.host.vswitchd,
+        cloud.host.controller,
+    ]
     for daemon in daemons:
         daemon.kill()
     for daemon in daemons:
@@ -81,8 +104,16 @@ def test_the_stand_in_nova_checks_the_signature(host, nova, secret, status):
     authority = Authority(host)
     nova.start(authority.issue("127.0.0.1"))
     client = http.client.HTTPSConnection(
-        "127.0.0.1", nova.port, context=ssl.create_default_context(cafile=authority.certificate))
-    client.request("GET", "/", headers={"X-Instance-ID": "i", "X-Tenant-ID": "p",
-                                        "X-Instance-ID-Signature": signature(secret, "i")})
+        "127.0.0.1", nova.port, context=ssl.create_default_context(cafile=authority.certificate)
+    )
+    client.request(
+        "GET",
+        "/",
+        headers={
+            "X-Instance-ID": "i",
+            "X-Tenant-ID": "p",
+            "X-Instance-ID-Signature": signature(secret, "i"),
+        },
+    )
     assert client.getresponse().status == status
     assert [request["instance"] for request in nova.requests] == ["i"]

@@ -46,13 +46,21 @@ def recorder(cloud, host):
 
 def test_no_row_of_another_hosts_port_is_ever_sent_to_it(cloud, agent, recorder):
     shared, foreign = cloud.add_network(), cloud.add_network()
-    remote = [Port([network.cidr(number)], network)
-              for network in (shared, foreign) for number in range(100, 110)]
+    remote = [
+        Port([network.cidr(number)], network)
+        for network in (shared, foreign)
+        for number in range(100, 110)
+    ]
     cloud.add_ports(*remote)
     guest = cloud.add_guest(shared)
     cloud.settle()
-    cloud.sbctl("chassis-add", "far-away", "geneve", "192.0.2.99",
-                *(word for port in remote for word in ("--", "lsp-bind", port.name, "far-away")))
+    cloud.sbctl(
+        "chassis-add",
+        "far-away",
+        "geneve",
+        "192.0.2.99",
+        *(word for port in remote for word in ("--", "lsp-bind", port.name, "far-away")),
+    )
     agent.start({"ovn.ovn_sb_connection": recorder.address})
     guest.wait_served()
 

@@ -16,17 +16,34 @@ def refusal(agent):
     return line
 
 
-@pytest.mark.parametrize("settings, cause", [
-    ({"nova_metadata_port": "eighty"}, "nova_metadata_port"),
-    ({"metadata.datapaths": "namespace,flow"}, "exclude each other"),
-    ({"ovn.ovn_sb_connection": "192.0.2.1:6642"}, "ovn_sb_connection"),
-    ({"metadata_proxy_user": "no-such-user"}, "no-such-user"),
-    ({"ovn.ovn_sb_connection": "ssl:127.0.0.1:6642", "ovn.ovn_sb_private_key": "/run/no.key",
-      "ovn.ovn_sb_certificate": "/run/no.key", "ovn.ovn_sb_ca_cert": "/run/no.key"}, "/run/no.key"),
-    ({"nova_metadata_protocol": "https", "auth_ca_cert": "/run/no-ca.pem"}, "/run/no-ca.pem"),
-    ({"nova_metadata_protocol": "https", "nova_client_cert": "/run/no.pem",
-      "nova_client_priv_key": "/run/no.pem"}, "/run/no.pem"),
-], ids=lambda value: value if isinstance(value, str) else "")
+@pytest.mark.parametrize(
+    "settings, cause",
+    [
+        ({"nova_metadata_port": "eighty"}, "nova_metadata_port"),
+        ({"metadata.datapaths": "namespace,flow"}, "exclude each other"),
+        ({"ovn.ovn_sb_connection": "192.0.2.1:6642"}, "ovn_sb_connection"),
+        ({"metadata_proxy_user": "no-such-user"}, "no-such-user"),
+        (
+            {
+                "ovn.ovn_sb_connection": "ssl:127.0.0.1:6642",
+                "ovn.ovn_sb_private_key": "/run/no.key",
+                "ovn.ovn_sb_certificate": "/run/no.key",
+                "ovn.ovn_sb_ca_cert": "/run/no.key",
+            },
+            "/run/no.key",
+        ),
+        ({"nova_metadata_protocol": "https", "auth_ca_cert": "/run/no-ca.pem"}, "/run/no-ca.pem"),
+        (
+            {
+                "nova_metadata_protocol": "https",
+                "nova_client_cert": "/run/no.pem",
+                "nova_client_priv_key": "/run/no.pem",
+            },
+            "/run/no.pem",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
 def test_a_bad_option_gets_one_line_and_status_2(agent, settings, cause):
     agent.start(settings)
     assert cause in refusal(agent)
@@ -87,14 +104,28 @@ lock_path = $state_path/lock
 [privsep]
 helper_command = sudo neutron-rootwrap /etc/neutron/rootwrap.conf privsep-helper
 """)
-    agent.configure({"state_path": None, "metadata_proxy_shared_secret": "overridden",
-                     "metadata_workers": 2, "auth_ca_cert": "", "ovs.ovsdb_timeout": 10,
-                     "ovn.ovn_metadata_enabled": True, "agent.check_child_processes_interval": 0})
+    agent.configure(
+        {
+            "state_path": None,
+            "metadata_proxy_shared_secret": "overridden",
+            "metadata_workers": 2,
+            "auth_ca_cert": "",
+            "ovs.ovsdb_timeout": 10,
+            "ovn.ovn_metadata_enabled": True,
+            "agent.check_child_processes_interval": 0,
+        }
+    )
     (conf_d / "secret.conf").write_text(f"[DEFAULT]\nmetadata_proxy_shared_secret={nova.secret}\n")
     log = host.directory / "neutron-ovn-metadata-agent.log"
-    agent.command = [agent.command[0], f"--config-file={host.directory}/neutron.conf",
-                     "--config-file", agent.config_path, "--config-dir", conf_d,
-                     f"--log-file={log}"]
+    agent.command = [
+        agent.command[0],
+        f"--config-file={host.directory}/neutron.conf",
+        "--config-file",
+        agent.config_path,
+        "--config-dir",
+        conf_d,
+        f"--log-file={log}",
+    ]
     agent.start()
     cloud.add_guest(cloud.add_network()).wait_served()
     assert log.read_text()

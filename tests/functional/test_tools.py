@@ -76,9 +76,14 @@ def test_no_service_is_started_or_left_enabled(install, fails):
 
 
 def test_it_refuses_to_upgrade_an_open_vswitch_that_is_there(install):
-    done, calls = install("demo", ["ovn-host"], plan=(
-        "Inst openvswitch-common [3.1.0-2] (3.1.0-2+deb12u1 Debian:12/stable [amd64])\n"
-        "Inst ovn-host (23.03.1-1 Debian:12/stable [amd64])\n"))
+    done, calls = install(
+        "demo",
+        ["ovn-host"],
+        plan=(
+            "Inst openvswitch-common [3.1.0-2] (3.1.0-2+deb12u1 Debian:12/stable [amd64])\n"
+            "Inst ovn-host (23.03.1-1 Debian:12/stable [amd64])\n"
+        ),
+    )
     assert done.returncode == 2 and "would upgrade openvswitch-common," in done.stderr
     assert not [call for call in calls if call.startswith("install")]
 

@@ -38,8 +38,10 @@ class Narrator:
 
     def tool(self, *arguments: str) -> str:
         """Likewise for `ovn-metadata`, which is given the agent's config."""
-        return self._shown(shlex.join(["ovn-metadata", *arguments]),
-                           lambda: self._agent.host.run(self._agent.tool_argv(*arguments)))
+        return self._shown(
+            shlex.join(["ovn-metadata", *arguments]),
+            lambda: self._agent.host.run(self._agent.tool_argv(*arguments)),
+        )
 
     def check(self, what: str, found: object, expected: object) -> None:
         """Show what was found. If it is not what was expected, the demo will fail."""
@@ -48,8 +50,9 @@ class Narrator:
             self.quote(f"{self._paint('ok', 'green')}  {what:<10} {_one_line(found)}")
         else:
             self.failures += 1
-            self.quote(f"{self._paint('WRONG', 'red')}  {what}: {found!r}, but should be "
-                       f"{expected!r}")
+            self.quote(
+                f"{self._paint('WRONG', 'red')}  {what}: {found!r}, but should be {expected!r}"
+            )
 
     def _shown(self, command: str, run: Callable[[], str]) -> str:
         self.action("$", command)

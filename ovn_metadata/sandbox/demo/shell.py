@@ -14,33 +14,50 @@ from ovn_metadata.sandbox.demo.narrator import Narrator
 from ovn_metadata.sandbox.guest import META_DATA, Guest
 
 
-def stay(agent: Agent, guests: Mapping[str, Guest], narrator: Narrator,
-         suggestions: Sequence[str]) -> None:
+def stay(
+    agent: Agent, guests: Mapping[str, Guest], narrator: Narrator, suggestions: Sequence[str]
+) -> None:
     """Return when the user leaves the shell."""
-    narrator.step("Look around", "This shell is inside the sandbox, which goes when you leave. "
-                  f"'guest NAME COMMAND' runs a command in {' or '.join(guests)}. Try:")
-    for command in [f"guest {next(iter(guests))} curl -s {METADATA_IPV4}{META_DATA}",
-                    *suggestions, "ovn-metadata --help", f"tail {agent.log_path}"]:
+    narrator.step(
+        "Look around",
+        "This shell is inside the sandbox, which goes when you leave. "
+        f"'guest NAME COMMAND' runs a command in {' or '.join(guests)}. Try:",
+    )
+    for command in [
+        f"guest {next(iter(guests))} curl -s {METADATA_IPV4}{META_DATA}",
+        *suggestions,
+        "ovn-metadata --help",
+        f"tail {agent.log_path}",
+    ]:
         narrator.quote(command)
     print(flush=True)
     programs = agent.host.directory / "bin"
     programs.mkdir()
-    for name, script in [("guest", _guest_script(guests)),
-                         ("ovn-metadata", f'exec {_words(agent.tool_argv())} "$@"')]:
+    for name, script in [
+        ("guest", _guest_script(guests)),
+        ("ovn-metadata", f'exec {_words(agent.tool_argv())} "$@"'),
+    ]:
         (programs / name).write_text(f"#!/bin/sh\n{script}\n")
         (programs / name).chmod(0o755)
     # No web proxy can be reached from in here, and curl would try to.
-    environment = {name: value for name, value in os.environ.items()
-                   if not name.lower().endswith("_proxy")}
-    environment |= {"PATH": f"{programs}:{os.environ['PATH']}", "PS1": "(sandbox) # ",
-                    "HISTFILE": os.devnull, "TMPDIR": "/run/tmp"}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")
+    }
+    environment |= {
+        "PATH": f"{programs}:{os.environ['PATH']}",
+        "PS1": "(sandbox) # ",
+        "HISTFILE": os.devnull,
+        "TMPDIR": "/run/tmp",
+    }
     shell = ["bash", "--noprofile", "--norc"] if shutil.which("bash") else ["sh"]
     subprocess.run(shell, env=environment, cwd=agent.host.directory, check=False)
 
 
 def _guest_script(guests: Mapping[str, Guest]) -> str:
-    cases = "".join(f'{name}) shift; exec {_words(guest.prefix)} "${{@:-sh}}";;\n'
-                    for name, guest in guests.items())
+    cases = "".join(
+        f'{name}) shift; PS1="({name}) # " exec {_words(guest.prefix)} "${{@:-sh}}";;\n'
+        for name, guest in guests.items()
+    )
     usage = f"usage: guest {'|'.join(guests)} [COMMAND...]"
     return f'case "$1" in\n{cases}*) echo "{usage}" >&2; exit 2;;\nesac'
 

@@ -29,10 +29,18 @@ class Tenant:
 
 
 def _tenant(name: str, digit: int, package: str) -> Tenant:
-    port = Port([ADDRESS], name=f"{name}-eth0", mac=f"fa:16:3e:00:00:0{digit}",
-                instance="xxxxxxxx-xxxx-4xxx-8xxx-xxxxxxxxxxxx".replace("x", str(digit)))
-    return Tenant(name, f"ssh-ed25519 AAAAC3NzaC1lZDI1NTE5 ops@{name}.example",
-                  f"#cloud-config\npackages: [{package}]\n", port)
+    port = Port(
+        [ADDRESS],
+        name=f"{name}-eth0",
+        mac=f"fa:16:3e:00:00:0{digit}",
+        instance="xxxxxxxx-xxxx-4xxx-8xxx-xxxxxxxxxxxx".replace("x", str(digit)),
+    )
+    return Tenant(
+        name,
+        f"ssh-ed25519 AAAAC3NzaC1lZDI1NTE5 ops@{name}.example",
+        f"#cloud-config\npackages: [{package}]\n",
+        port,
+    )
 
 
 class Story:
@@ -47,26 +55,33 @@ class Story:
         self._describe_instances()
         self._start_agent()
         self.guests = self._scenery.boot()
-        self._narrator.step("Each guest fetches its own name, key and user data",
-                            "Both ask the same address, from the same address.")
+        self._narrator.step(
+            "Each guest fetches its own name, key and user data",
+            "Both ask the same address, from the same address.",
+        )
         for tenant in self._tenants:
             self._fetch(tenant)
         self._forge(red, blue)
         self._tag(blue, red)
 
     def _describe_instances(self) -> None:
-        self._narrator.step("An instance file describes each guest",
-                            "The built-in store answers from these, so no Nova is needed.")
+        self._narrator.step(
+            "An instance file describes each guest",
+            "The built-in store answers from these, so no Nova is needed.",
+        )
         for tenant in self._tenants:
             path = self._agent.instance_dir / f"{tenant.name}.yaml"
             nic = {"mac": tenant.port.mac, **self._scenery.nic(tenant.port)}
-            path.write_text(textwrap.dedent(f"""\
+            path.write_text(
+                textwrap.dedent(f"""\
                 id: {tenant.port.instance}
                 name: {tenant.name}
                 public_keys: {{ops: {tenant.key}}}
                 user_data: {json.dumps(tenant.user_data)}
                 nics:
-                  - """) + "    ".join(f"{key}: {value}\n" for key, value in nic.items()))
+                  - """)
+                + "    ".join(f"{key}: {value}\n" for key, value in nic.items())
+            )
         self._narrator.run(f"cat {self._agent.instance_dir / self._tenants[0].name}.yaml")
 
     def _start_agent(self) -> None:
@@ -94,9 +109,11 @@ class Story:
         self._narrator.check("user data", user_data, tenant.user_data)
 
     def _forge(self, forger: Tenant, victim: Tenant) -> None:
-        self._narrator.step("A forged identity changes nothing",
-                            f"{forger.name} claims to be {victim.name}, but identity comes from "
-                            "where a guest is plugged in, never from what it says.")
+        self._narrator.step(
+            "A forged identity changes nothing",
+            f"{forger.name} claims to be {victim.name}, but identity comes from "
+            "where a guest is plugged in, never from what it says.",
+        )
         headers = {"X-Instance-ID": victim.port.instance}
         if victim.port.network:
             headers["X-OVN-Network-ID"] = victim.port.network.id
@@ -109,8 +126,11 @@ class Story:
         self._narrator.tool("device", "attach", owner.name, "disk", *flags, "--tag", TAG)
         for tenant, expected in [(owner, f"{TAG}: {_describe(DISK)}"), (other, "none")]:
             devices = self._get(tenant, META_DATA).seen.get("devices", [])
-            tags = [f"{tag}: {_describe(device)}"
-                    for device in devices for tag in device.get("tags", [])]
+            tags = [
+                f"{tag}: {_describe(device)}"
+                for device in devices
+                for tag in device.get("tags", [])
+            ]
             self._narrator.check("tags", ", ".join(tags) or "none", expected)
 
 

@@ -14,30 +14,42 @@ from ovn_metadata.sandbox.ports import Network, Port
 
 
 class OvnScenery(Scenery):
-    programs = MappingProxyType({"ovs-vswitchd": "openvswitch-switch", "ovn-northd": "ovn-central",
-                                 "ovn-controller": "ovn-host"})
+    programs = MappingProxyType(
+        {
+            "ovs-vswitchd": "openvswitch-switch",
+            "ovn-northd": "ovn-central",
+            "ovn-controller": "ovn-host",
+        }
+    )
     suggestions = ("ovn-nbctl show", "ovn-sbctl show", "ovs-vsctl show")
 
     def build(self, ports: Mapping[str, Port]) -> None:
         super().build(ports)
-        self.narrator.step("Two tenant networks with the same subnet",
-                           "This is real OVN. Each network gets one port, at the same address.")
+        self.narrator.step(
+            "Two tenant networks with the same subnet",
+            "This is real OVN. Each network gets one port, at the same address.",
+        )
         self.cloud = Cloud(self.host)
         self.networks = [self._add_switch(name, port) for name, port in ports.items()]
 
     def _add_switch(self, name: str, port: Port) -> Network:
         subnet = str(ipaddress.ip_interface(port.cidrs[0]).network)
-        self.narrator.run(f"ovn-nbctl ls-add {name} -- set Logical_Switch {name} "
-                          f"other_config:subnet={subnet}")
-        self.narrator.run(f"ovn-nbctl lsp-add {name} {port.name} -- lsp-set-addresses {port.name} "
-                          f"'{port.mac} {port.ips[0]}'")
+        self.narrator.run(
+            f"ovn-nbctl ls-add {name} -- set Logical_Switch {name} other_config:subnet={subnet}"
+        )
+        self.narrator.run(
+            f"ovn-nbctl lsp-add {name} {port.name} -- lsp-set-addresses {port.name} "
+            f"'{port.mac} {port.ips[0]}'"
+        )
         switch = self.cloud.nb.row("Logical_Switch", name=name)
         port.network = Network([subnet], id=switch["_uuid"], plain_name=name)
         return port.network
 
     def boot(self) -> dict[str, Guest]:
-        self.narrator.step("The guests are plugged in, and OVN binds their ports",
-                           "A launcher waits like this before it lets a guest boot.")
+        self.narrator.step(
+            "The guests are plugged in, and OVN binds their ports",
+            "A launcher waits like this before it lets a guest boot.",
+        )
         guests = {name: self.host.add_guest(port, name) for name, port in self.ports.items()}
         self.host.plug(*guests.values())
         self.narrator.tool("wait", *(port.name for port in self.ports.values()))
@@ -45,8 +57,11 @@ class OvnScenery(Scenery):
         self.show_host()
         self.narrator.say("It publishes a network in the Chassis row once its guests are served.")
         self.narrator.run(f"ovn-sbctl get Chassis . external_ids:{PUBLISHED_KEY}")
-        self.narrator.check("published", len(set(self.cloud.published())
-                                             & {network.id for network in self.networks}), 2)
+        self.narrator.check(
+            "published",
+            len(set(self.cloud.published()) & {network.id for network in self.networks}),
+            2,
+        )
         return guests
 
     @abc.abstractmethod
