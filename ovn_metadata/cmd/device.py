@@ -17,7 +17,7 @@ from typing import Any
 from ovn_metadata import config_files
 from ovn_metadata.cmd import output
 from ovn_metadata.errors import InputError
-from ovn_metadata.store import attachment, devices, edit
+from ovn_metadata.store import attachment, devices, edit, search
 from ovn_metadata.store.instance import Disk, Nic
 
 _HELP = {
@@ -31,26 +31,42 @@ _HELP = {
     "bus": "the bus on which the guest sees the device",
     "address": "where on the bus: pci 0000:00:05.0, scsi 1:0:2:0, usb and ide 0:1, xen 0",
 }
-_ONLY_FOR = {**dict.fromkeys(["mac", "port", "devname", "vlan", "mtu", "vf_trusted"], "nic"),
-             "serial": "disk", "path": "disk"}
+_ONLY_FOR = {
+    **dict.fromkeys(["mac", "port", "devname", "vlan", "mtu", "vf_trusted"], "nic"),
+    "serial": "disk",
+    "path": "disk",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True,
-                                    parser_class=argparse.ArgumentParser)
+    actions = parser.add_subparsers(
+        title="actions", metavar="ACTION", required=True, parser_class=argparse.ArgumentParser
+    )
     summary = "add a device; if the instance has it already, add these tags and facts to it"
     attach = _action(actions.add_parser("attach", help=summary, description=summary), [*_HELP])
-    attach.add_argument("--vf-trusted", action="store_const", const=True,
-                        help="the NIC is a trusted SR-IOV function")
-    attach.add_argument("--tag", dest="tags", action="append", metavar="TAG",
-                        help="a role, unique among devices of this type; may be repeated")
+    attach.add_argument(
+        "--vf-trusted",
+        action="store_const",
+        const=True,
+        help="the NIC is a trusted SR-IOV function",
+    )
+    attach.add_argument(
+        "--tag",
+        dest="tags",
+        action="append",
+        metavar="TAG",
+        help="a role, unique among devices of this type; may be repeated",
+    )
     attach.set_defaults(action=_attach)
     summary = "remove the one device that fits all of the options given"
-    detach = _action(actions.add_parser("detach", help=summary, description=summary),
-                     [key for key in _HELP if key not in ("vlan", "mtu")])
+    detach = _action(
+        actions.add_parser("detach", help=summary, description=summary),
+        [key for key in _HELP if key not in ("vlan", "mtu")],
+    )
     detach.add_argument("--tag", help="one of the device's tags")
-    detach.add_argument("--tag-only", action="store_true",
-                        help="remove just that tag, and keep the device")
+    detach.add_argument(
+        "--tag-only", action="store_true", help="remove just that tag, and keep the device"
+    )
     detach.set_defaults(action=_detach)
 
 
@@ -65,26 +81,45 @@ def _action(parser: argparse.ArgumentParser, keys: Sequence[str]) -> argparse.Ar
 
 
 def run(args: argparse.Namespace) -> int:
-    fields = {key: value for key in [*_HELP, "vf_trusted", "tags", "tag"]
-              if (value := getattr(args, key, None)) is not None}
+    fields = {
+        key: value
+        for key in [*_HELP, "vf_trusted", "tags", "tag"]
+        if (value := getattr(args, key, None)) is not None
+    }
     for key in fields:
         if _ONLY_FOR.get(key, args.type) != args.type:
-            raise InputError(f"--{key.replace('_', '-')} is for a {_ONLY_FOR[key]}, "
-                             f"not a {args.type}")
+            raise InputError(
+                f"--{key.replace('_', '-')} is for a {_ONLY_FOR[key]}, not a {args.type}"
+            )
     directory = config_files.load(args.config_flags).instance_dir
     with edit.locked(directory):
-        change = edit.Edit(edit.find(directory, args.instance).file)
+        change = edit.Edit(search.find(directory, args.instance).file)
         verb, found = args.action(args, change, fields)
-    lines = [f"{change.before.name}: {verb} {devices.label(device)}"
-             + (f", tags {', '.join(map(repr, device.tags))}"
-                if device.tags and verb != "untagged" else "") for device in found]
-    output.report(args, {"id": change.before.id, "file": change.path, "changed": change.is_changed,
-                         "devices": [devices.entry(device) for device in found]}, "\n".join(lines))
+    lines = [
+        f"{change.before.name}: {verb} {devices.label(device)}"
+        + (
+            f", tags {', '.join(map(repr, device.tags))}"
+            if device.tags and verb != "untagged"
+            else ""
+        )
+        for device in found
+    ]
+    output.report(
+        args,
+        {
+            "id": change.before.id,
+            "file": change.path,
+            "changed": change.is_changed,
+            "devices": [devices.entry(device) for device in found],
+        },
+        "\n".join(lines),
+    )
     return 0
 
 
-def _attach(args: argparse.Namespace, change: edit.Edit,
-            fields: dict[str, Any]) -> tuple[str, list[Nic | Disk]]:
+def _attach(
+    args: argparse.Namespace, change: edit.Edit, fields: dict[str, Any]
+) -> tuple[str, list[Nic | Disk]]:
     if args.type == "nic" and "mac" not in fields:
         raise InputError("a NIC needs --mac")
     index = attachment.attach(change, args.type, fields)
@@ -94,11 +129,15 @@ def _attach(args: argparse.Namespace, change: edit.Edit,
     return verb, [after.nics[index] if args.type == "nic" else after.disks[index]]
 
 
-def _detach(args: argparse.Namespace, change: edit.Edit,
-            fields: dict[str, Any]) -> tuple[str, list[Nic | Disk]]:
+def _detach(
+    args: argparse.Namespace, change: edit.Edit, fields: dict[str, Any]
+) -> tuple[str, list[Nic | Disk]]:
     if not fields or (args.tag_only and "tag" not in fields):
-        raise InputError("--tag-only needs --tag" if args.tag_only else
-                         f"say which {args.type}, with an option such as --tag or --address")
+        raise InputError(
+            "--tag-only needs --tag"
+            if args.tag_only
+            else f"say which {args.type}, with an option such as --tag or --address"
+        )
     found = attachment.detach(change, args.type, fields, tag_only=args.tag_only)
     change.save()
     return "untagged" if args.tag_only else "detached", found

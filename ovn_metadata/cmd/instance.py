@@ -1,8 +1,8 @@
 """List, show, validate and import the instance files in [metadata] instance_dir.
 
-  ovn-metadata instance validate
-  ovn-metadata instance show web1
-  virsh dumpxml web1 | ovn-metadata instance import-libvirt -
+ovn-metadata instance validate
+ovn-metadata instance show web1
+virsh dumpxml web1 | ovn-metadata instance import-libvirt -
 """
 
 from __future__ import annotations
@@ -23,17 +23,19 @@ from ovn_metadata.cmd import output
 from ovn_metadata.config import Config
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts
-from ovn_metadata.store import domain, edit, encoding, importing, instance_file, validation
+from ovn_metadata.store import domain, edit, encoding, importing, instance_file, search, validation
 from ovn_metadata.store.directory import InstanceDirectory
 from ovn_metadata.store.instance import Disk, Instance, Nic
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True,
-                                    parser_class=argparse.ArgumentParser)
+    actions = parser.add_subparsers(
+        title="actions", metavar="ACTION", required=True, parser_class=argparse.ArgumentParser
+    )
 
-    def action(name: str, function: Callable[[argparse.Namespace, Config], int],
-               summary: str) -> argparse.ArgumentParser:
+    def action(
+        name: str, function: Callable[[argparse.Namespace, Config], int], summary: str
+    ) -> argparse.ArgumentParser:
         added = actions.add_parser(name, help=summary, description=summary)
         added.set_defaults(action=function)
         output.add_format(added)
@@ -43,15 +45,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     show = action("show", _show, "show an instance as it is understood, but not its user data")
     show.add_argument("instance", metavar="INSTANCE", help="an id or a name")
     validate = action("validate", _validate, "check instance files; exit 1 if any is refused")
-    validate.add_argument("paths", nargs="*", metavar="PATH",
-                          help="files or directories, or an instance's id or name "
-                               "(default: instance_dir)")
-    imports = action("import-libvirt", _import, "create an instance file from domain XML, or "
-                                                "update the hardware in the one that has its id")
-    imports.add_argument("xml", nargs="?", default="-", metavar="XML",
-                         help="a file with what 'virsh dumpxml' prints (default: standard input)")
-    imports.add_argument("--dry-run", action="store_true",
-                         help="print the instance file instead of writing it")
+    validate.add_argument(
+        "paths",
+        nargs="*",
+        metavar="PATH",
+        help="files or directories, or an instance's id or name (default: instance_dir)",
+    )
+    imports = action(
+        "import-libvirt",
+        _import,
+        "create an instance file from domain XML, or "
+        "update the hardware in the one that has its id",
+    )
+    imports.add_argument(
+        "xml",
+        nargs="?",
+        default="-",
+        metavar="XML",
+        help="a file with what 'virsh dumpxml' prints (default: standard input)",
+    )
+    imports.add_argument(
+        "--dry-run", action="store_true", help="print the instance file instead of writing it"
+    )
     action("schema", _schema, "print the JSON Schema of an instance file, for editors")
 
 
@@ -72,69 +87,129 @@ def _plain(value: object) -> str:
 def _list(args: argparse.Namespace, config: Config) -> int:
     directory = InstanceDirectory(config.instance_dir).load()
     rows: list[dict[str, Any]] = [
-        {"id": each.id, "name": each.name, "project": each.project,
-         "ports": [nic.port for nic in each.nics if nic.port],
-         "nics": len(each.nics), "disks": len(each.disks), "file": each.file}
-        for each in directory.instances()]
-    output.report(args, rows, output.table(["name", "id", "ports", "nics", "disks", "file"], (
-        [row["name"], row["id"], ",".join(row["ports"]) or "-", row["nics"], row["disks"],
-         _plain(os.path.basename(row["file"]))] for row in rows))
-        if rows else f"no instances in {config.instance_dir}")
+        {
+            "id": each.id,
+            "name": each.name,
+            "project": each.project,
+            "ports": [nic.port for nic in each.nics if nic.port],
+            "nics": len(each.nics),
+            "disks": len(each.disks),
+            "file": each.file,
+        }
+        for each in directory.instances()
+    ]
+    output.report(
+        args,
+        rows,
+        output.table(
+            ["name", "id", "ports", "nics", "disks", "file"],
+            (
+                [
+                    row["name"],
+                    row["id"],
+                    ",".join(row["ports"]) or "-",
+                    row["nics"],
+                    row["disks"],
+                    _plain(os.path.basename(row["file"])),
+                ]
+                for row in rows
+            ),
+        )
+        if rows
+        else f"no instances in {config.instance_dir}",
+    )
     for problem in directory.problems():
         _warn(problem)
     return 0
 
 
 def _show(args: argparse.Namespace, config: Config) -> int:
-    instance = edit.find(config.instance_dir, args.instance)
+    instance = search.find_served(config.instance_dir, args.instance)
     data = dataclasses.asdict(instance)
     if instance.user_data is not None:
-        data["user_data"] = {"bytes": len(instance.user_data),
-                             "sha256": hashlib.sha256(instance.user_data).hexdigest()}
+        data["user_data"] = {
+            "bytes": len(instance.user_data),
+            "sha256": hashlib.sha256(instance.user_data).hexdigest(),
+        }
     output.report(args, data, _describe(instance))
     return 0
 
 
 def _describe(instance: Instance) -> str:
     facts = {
-        **{key: getattr(instance, key)
-           for key in ["id", "name", "project", "hostname", "availability_zone", "file"]},
+        **{
+            key: getattr(instance, key)
+            for key in ["id", "name", "project", "hostname", "availability_zone", "file"]
+        },
         "public_keys": ", ".join(instance.public_keys),
         "meta": ", ".join(f"{key}={value}" for key, value in instance.meta.items()),
         "user_data": f"{len(instance.user_data)} bytes" if instance.user_data else "",
-        "vendor_data": "set" if instance.vendor_data else ""}
+        "vendor_data": "set" if instance.vendor_data else "",
+    }
     text = "\n".join(f"{key:<19}{_plain(value or '-')}" for key, value in facts.items())
     if not instance.devices:
         return text
-    return text + "\n\n" + output.table(["type", "mac or serial", "bus", "address", "tags", "more"],
-                                        map(_device_row, instance.devices))
+    return (
+        text
+        + "\n\n"
+        + output.table(
+            ["type", "mac or serial", "bus", "address", "tags", "more"],
+            map(_device_row, instance.devices),
+        )
+    )
 
 
 def _device_row(device: Nic | Disk) -> list[str]:
     if isinstance(device, Nic):
         tap = device.macvtap
-        name, more = device.mac, [device.port and f"port {device.port}",
-                                  tap and f"macvtap on {tap.link or 'the default link'}",
-                                  *device.addresses, device.devname]
+        name, more = (
+            device.mac,
+            [
+                device.port and f"port {device.port}",
+                tap and f"macvtap on {tap.link or 'the default link'}",
+                *device.addresses,
+                device.devname,
+            ],
+        )
     else:
         name, more = device.serial, [device.path]
-    cells = [device.type, name, device.bus, device.address, ",".join(device.tags),
-             ", ".join(str(each) for each in more if each)]
+    cells = [
+        device.type,
+        name,
+        device.bus,
+        device.address,
+        ",".join(device.tags),
+        ", ".join(str(each) for each in more if each),
+    ]
     return [_plain(cell or "-") for cell in cells]
 
 
 def _validate(args: argparse.Namespace, config: Config) -> int:
     has_other_reader = config.backend == "local" and os.geteuid() == 0
-    found = validation.check(args.paths, config,
-                             accounts.guest_facing(config, 0) if has_other_reader else None)
+    found = validation.check(
+        args.paths, config, accounts.guest_facing(config, 0) if has_other_reader else None
+    )
     count = len(found.instances)
-    summary = (f"{count} valid instance{'s' * (count != 1)}, "
-               f"{len(found.problems)} problem{'s' * (len(found.problems) != 1)}")
+    summary = (
+        f"{count} valid instance{'s' * (count != 1)}, "
+        f"{len(found.problems)} problem{'s' * (len(found.problems) != 1)}"
+    )
     output.report(
-        args, {"valid": not found.problems, "instances": count, "problems": found.problems,
-               "warnings": found.warnings},
-        "\n".join([*found.problems, *(f"warning: {each}" for each in found.warnings),
-                   output.paint(summary, "red" if found.problems else "green")]))
+        args,
+        {
+            "valid": not found.problems,
+            "instances": count,
+            "problems": found.problems,
+            "warnings": found.warnings,
+        },
+        "\n".join(
+            [
+                *found.problems,
+                *(f"warning: {each}" for each in found.warnings),
+                output.paint(summary, "red" if found.problems else "green"),
+            ]
+        ),
+    )
     return 1 if found.problems else 0
 
 
@@ -159,15 +234,28 @@ def _import(args: argparse.Namespace, config: Config) -> int:
         instance = change.result() if args.dry_run else change.save()
     warnings = [*found.warnings, *dropped]
     if not any(instance_file.claims(nic) for nic in instance.nics):
-        warnings.append("no NIC has an Open vSwitch interfaceid or is a macvtap, so the guest "
-                        "cannot be recognised by this file; give one a 'port'")
+        warnings.append(
+            "no NIC has an Open vSwitch interfaceid or is a macvtap, so the guest "
+            "cannot be recognised by this file; give one a 'port'"
+        )
     if not found.asks_for_metadata:
         warnings.append(domain.SMBIOS_ADVICE)
     result = "created" if change.is_new else "updated" if change.is_changed else "unchanged"
-    data = {"id": instance.id, "name": instance.name, "file": change.path, "result": result,
-            "warnings": warnings, **({"content": change.draft.text} if args.dry_run else {})}
-    output.report(args, data, change.draft.text.removesuffix("\n") if args.dry_run
-                  else f"{instance.name}: {result} {change.path}")
+    data = {
+        "id": instance.id,
+        "name": instance.name,
+        "file": change.path,
+        "result": result,
+        "warnings": warnings,
+        **({"content": change.draft.text} if args.dry_run else {}),
+    }
+    output.report(
+        args,
+        data,
+        change.draft.text.removesuffix("\n")
+        if args.dry_run
+        else f"{instance.name}: {result} {change.path}",
+    )
     for warning in warnings if args.format == "text" else []:
         _warn(f"{instance.name}: {warning}")
     return 0

@@ -33,14 +33,26 @@ DRAIN_S = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--listen", required=True, action="append", metavar="HOST:PORT",
-                        help="where to listen, such as 0.0.0.0:8775 or [::]:8775; may be repeated")
-    parser.add_argument("--tls-cert", metavar="FILE",
-                        help="speak HTTPS with this certificate chain, in PEM")
-    parser.add_argument("--tls-key", metavar="FILE",
-                        help="its private key, unencrypted (default: in the certificate's file)")
-    parser.add_argument("--tls-client-ca", metavar="FILE",
-                        help="admit only clients with a certificate from this authority")
+    parser.add_argument(
+        "--listen",
+        required=True,
+        action="append",
+        metavar="HOST:PORT",
+        help="where to listen, such as 0.0.0.0:8775 or [::]:8775; may be repeated",
+    )
+    parser.add_argument(
+        "--tls-cert", metavar="FILE", help="speak HTTPS with this certificate chain, in PEM"
+    )
+    parser.add_argument(
+        "--tls-key",
+        metavar="FILE",
+        help="its private key, unencrypted (default: in the certificate's file)",
+    )
+    parser.add_argument(
+        "--tls-client-ca",
+        metavar="FILE",
+        help="admit only clients with a certificate from this authority",
+    )
 
 
 class SignedStore:
@@ -61,10 +73,13 @@ class SignedStore:
             if not values[-1]:
                 return backend.refusal(400, f"{header} header is missing from request.")
         instance, signature, project = values
-        if not hmac.compare_digest(signing.signature(self._secret, instance).encode(),
-                                   signature.encode()):
-            self._store.warn(f"refusing a wrong signature from {request.remote_addr}; it needs "
-                             "the same metadata_proxy_shared_secret")
+        if not hmac.compare_digest(
+            signing.signature(self._secret, instance).encode(), signature.encode()
+        ):
+            self._store.warn(
+                f"refusing a wrong signature from {request.remote_addr}; it needs "
+                "the same metadata_proxy_shared_secret"
+            )
             return backend.refusal(403, "Invalid proxy request signature.")
         address = request.headers.get("X-Forwarded-For", "").partition(",")[0].strip()
         return self._store.answer(request, Caller(instance, project, address))
@@ -79,8 +94,10 @@ def _load_tls(context: ssl.SSLContext, args: argparse.Namespace) -> None:
             context.load_verify_locations(args.tls_client_ca)
             context.verify_mode = ssl.CERT_REQUIRED
     except ssl.SSLError as error:
-        raise InputError(f"{what}: not PEM, or the key is missing, encrypted or another "
-                         f"certificate's ({error.reason or 'unreadable'})") from None
+        raise InputError(
+            f"{what}: not PEM, or the key is missing, encrypted or another "
+            f"certificate's ({error.reason or 'unreadable'})"
+        ) from None
     except OSError as error:
         raise InputError(f"{what}: {error.strerror}") from None
 
@@ -110,10 +127,12 @@ def _listen(text: str, backlog: int, *, is_alone: bool) -> socket.socket:
     host, port = config_files.host_and_port(text, "--listen")
     try:
         # Of a name with both kinds of address, such as localhost, take the IPv4 one.
-        family, *_, address = min(socket.getaddrinfo(host or "0.0.0.0", port,
-                                                     type=socket.SOCK_STREAM))
-        return socket.create_server(address, family=family, backlog=backlog,
-                                    dualstack_ipv6=is_alone and host == "::")
+        family, *_, address = min(
+            socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        )
+        return socket.create_server(
+            address, family=family, backlog=backlog, dualstack_ipv6=is_alone and host == "::"
+        )
     except (socket.gaierror, UnicodeError):
         raise InputError(f"--listen: cannot resolve {host!r}") from None
     except OSError as error:
@@ -123,16 +142,21 @@ def _listen(text: str, backlog: int, *, is_alone: bool) -> socket.socket:
 def run(args: argparse.Namespace) -> int:
     config = config_files.load(args.config_flags)
     if not config.shared_secret.strip():
-        raise InputError("[DEFAULT] metadata_proxy_shared_secret is empty, so anybody could ask "
-                         "for any instance's data; set it here and on each hypervisor")
+        raise InputError(
+            "[DEFAULT] metadata_proxy_shared_secret is empty, so anybody could ask "
+            "for any instance's data; set it here and on each hypervisor"
+        )
     tls = _tls(args)
     try:
         config.state.create()
     except OSError as error:
-        raise Error(f"cannot keep passwords in {config.state.passwords}: {error.strerror}; set "
-                    "[DEFAULT] state_path to a directory that this user owns") from None
-    listeners = [_listen(text, config.backlog, is_alone=len(args.listen) == 1)
-                 for text in args.listen]
+        raise Error(
+            f"cannot keep passwords in {config.state.passwords}: {error.strerror}; set "
+            "[DEFAULT] state_path to a directory that this user owns"
+        ) from None
+    listeners = [
+        _listen(text, config.backlog, is_alone=len(args.listen) == 1) for text in args.listen
+    ]
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     # After listening, so that a request during a restart waits instead of being turned away.
     directory = InstanceDirectory(config.instance_dir).watch()
@@ -142,9 +166,14 @@ def run(args: argparse.Namespace) -> int:
         signal.signal(number, lambda *_: server.stop())
     signal.signal(signal.SIGHUP, lambda *_: _reload(tls, args))
     for host, port, *_ in (listener.getsockname() for listener in listeners):
-        LOG.info("serving %d instances from %s at %s://%s:%d", len(directory.instances()),
-                 directory.path, "https" if tls else "http",
-                 f"[{host}]" if ":" in host else host, port)
+        LOG.info(
+            "serving %d instances from %s at %s://%s:%d",
+            len(directory.instances()),
+            directory.path,
+            "https" if tls else "http",
+            f"[{host}]" if ":" in host else host,
+            port,
+        )
     server.run()
     for listener in listeners:
         listener.close()

@@ -17,8 +17,11 @@ def _of_type(instance: Instance, type: str) -> tuple[Nic | Disk, ...]:
 
 def _spelt(device: Nic | Disk, fields: dict[str, Any]) -> dict[str, Any]:
     """Return `fields` in the canonical spelling that `device` has for them."""
-    canonical = {key: getattr(device, key)
-                 for key in ["mac", "port", "bus", "address", "vlan", "mtu"] if key in fields}
+    canonical = {
+        key: getattr(device, key)
+        for key in ["mac", "port", "bus", "address", "vlan", "mtu"]
+        if key in fields
+    }
     if device.address:
         canonical["bus"] = device.bus
     return {key: value for key, value in {**fields, **canonical}.items() if value != ""}
@@ -64,21 +67,26 @@ def _check_free(instance: Instance, new: Nic | Disk, replaced: Nic | Disk | None
         raise InputError(f"{instance.name}: {repeated[1]}")
     for other in others:
         if devices.slot(new) and devices.slot(new) == devices.slot(other):
-            raise InputError(f"{instance.name}: that address is taken by {devices.label(other)}; "
-                             "detach it first")
+            raise InputError(
+                f"{instance.name}: that address is taken by {devices.label(other)}; detach it first"
+            )
 
 
 def _ambiguous(found: list[Nic | Disk]) -> str:
-    return (f"that fits {' and '.join(devices.label(each) for each in found[:5])}; "
-            "say more, such as --address")
+    return (
+        f"that fits {' and '.join(devices.label(each) for each in found[:5])}; "
+        "say more, such as --address"
+    )
 
 
 def _matches(device: Nic | Disk, key: str, value: str) -> bool:
     if key == "tag":
         return value in device.tags
     if key == "address":
-        return (devices.fits(device.bus, value.lower())
-                and devices.place(device.bus, value)[1] == device.address)
+        return (
+            devices.fits(device.bus, value.lower())
+            and devices.place(device.bus, value)[1] == device.address
+        )
     if key == "mac":
         try:
             value = kinds.mac(value)
@@ -87,16 +95,22 @@ def _matches(device: Nic | Disk, key: str, value: str) -> bool:
     return bool(getattr(device, key) == (fold_uuid(value) if key == "port" else value))
 
 
-def detach(change: Edit, type: str, wanted: dict[str, str], *,
-           tag_only: bool = False) -> list[Nic | Disk]:
+def detach(
+    change: Edit, type: str, wanted: dict[str, str], *, tag_only: bool = False
+) -> list[Nic | Disk]:
     """Remove the device that has all of `wanted`, or just that tag. Return what was found."""
     present, key = _of_type(change.before, type), f"{type}s"
-    found = {index: device for index, device in enumerate(present)
-             if all(_matches(device, name, value) for name, value in wanted.items())}
+    found = {
+        index: device
+        for index, device in enumerate(present)
+        if all(_matches(device, name, value) for name, value in wanted.items())
+    }
     if not found:
         asked = " and ".join(f"{name} {quote(value)}" for name, value in wanted.items())
-        raise InputError(f"{change.before.name} has no {type} with {asked}; 'ovn-metadata "
-                         "instance show' lists its devices")
+        raise InputError(
+            f"{change.before.name} has no {type} with {asked}; 'ovn-metadata "
+            "instance show' lists its devices"
+        )
     first, *others = found.values()
     if not all(devices.is_one_disk(first, other) for other in others):
         raise InputError(_ambiguous([first, *others]))

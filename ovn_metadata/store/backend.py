@@ -25,8 +25,11 @@ _MAX_WARNINGS = 1000  # in that time
 
 
 def reply(page: trees.Page, status: int = 200) -> webob.Response:
-    return webob.Response(status=status, app_iter=[page.body], headerlist=[
-        ("Content-Type", page.content_type), ("Content-Length", str(len(page.body)))])
+    return webob.Response(
+        status=status,
+        app_iter=[page.body],
+        headerlist=[("Content-Type", page.content_type), ("Content-Length", str(len(page.body)))],
+    )
 
 
 def refusal(status: int, reason: str = "The resource could not be found.") -> webob.Response:
@@ -43,9 +46,11 @@ class LocalBackend:
         self._warned_since = time.monotonic()
 
     def status(self) -> dict[str, Any]:
-        return {"directory": str(self._directory.path),
-                "instances": len(self._directory.instances()),
-                "problems": self._directory.problems()}
+        return {
+            "directory": str(self._directory.path),
+            "instances": len(self._directory.instances()),
+            "problems": self._directory.problems(),
+        }
 
     def answer(self, request: webob.Request, caller: Caller) -> webob.Response:
         instance = self._instance(caller)
@@ -72,12 +77,19 @@ class LocalBackend:
     def _instance(self, caller: Caller) -> Instance | None:
         instance = self._directory.latest(caller.instance)
         if not instance:
-            self.warn(f"no usable file in {self._directory.path} has the id {caller.instance!r}; "
-                      "see 'ovn-metadata instance validate'")
-        elif (caller.project and instance.project != DEFAULT_PROJECT
-              and canonical_id(caller.project) != canonical_id(instance.project)):
-            self.warn(f"refusing instance {instance.id}: its port is in project "
-                      f"{caller.project!r}, but {instance.file} says {instance.project!r}")
+            self.warn(
+                f"no usable file in {self._directory.path} has the id {caller.instance!r}; "
+                "see 'ovn-metadata instance validate'"
+            )
+        elif (
+            caller.project
+            and instance.project != DEFAULT_PROJECT
+            and canonical_id(caller.project) != canonical_id(instance.project)
+        ):
+            self.warn(
+                f"refusing instance {instance.id}: its port is in project "
+                f"{caller.project!r}, but {instance.file} says {instance.project!r}"
+            )
             return None
         return instance
 

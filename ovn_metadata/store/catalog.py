@@ -11,8 +11,10 @@ _MAX_RIVALS_NAMED = 5
 
 
 def claims(instance: Instance) -> list[Claim]:
-    return [("id", instance.id),
-            *(claim for nic in instance.nics for claim in instance_file.claims(nic))]
+    return [
+        ("id", instance.id),
+        *(claim for nic in instance.nics for claim in instance_file.claims(nic)),
+    ]
 
 
 class Catalog:
@@ -62,5 +64,7 @@ class Catalog:
         files = sorted(self._files_by_claim[claim])
         if len(files) > _MAX_RIVALS_NAMED:
             files[_MAX_RIVALS_NAMED:] = [f"{len(files) - _MAX_RIVALS_NAMED} more"]
-        return (f"{', '.join(files[:-1])} and {files[-1]} claim the same {claim[0]}, {claim[1]}; "
-                "they are refused until only one does")
+        return (
+            f"{', '.join(files[:-1])} and {files[-1]} claim the same {claim[0]}, {claim[1]}; "
+            "they are refused until only one does"
+        )

@@ -28,8 +28,10 @@ def place(bus: str, address: str) -> tuple[str, str]:
     if not bus:  # only these two can be told by their shape
         bus = next((each for each in ["pci", "scsi"] if fits(each, address)), "none")
     if bus == "none":
-        raise ValueError(f"address: {quote(address)} needs a bus, one of {', '.join(_ADDRESSES)}; "
-                         "a NIC's IP addresses go under 'addresses'")
+        raise ValueError(
+            f"address: {quote(address)} needs a bus, one of {', '.join(_ADDRESSES)}; "
+            "a NIC's IP addresses go under 'addresses'"
+        )
     pattern, example = _ADDRESSES[bus]
     if not (found := re.fullmatch(pattern, address)):
         raise ValueError(f"address: {quote(address)} is not an address on {bus}, such as {example}")
@@ -63,16 +65,22 @@ def repeated_tag(devices: Sequence[Nic | Disk]) -> tuple[int, str] | None:
         for tag in device.tags:
             for other in holders.setdefault(tag, []):
                 if not is_one_disk(device, other):
-                    return index, (f"tag {quote(tag)} is already on {label(other)}; a tag is "
-                                   f"unique among an instance's {device.type}s")
+                    return index, (
+                        f"tag {quote(tag)} is already on {label(other)}; a tag is "
+                        f"unique among an instance's {device.type}s"
+                    )
             holders[tag].append(device)
     return None
 
 
 def is_one_disk(one: Nic | Disk, other: Nic | Disk) -> bool:
     """Return whether these are one disk on two buses, as Xen offers it."""
-    return (isinstance(one, Disk) and isinstance(other, Disk) and one.bus != other.bus
-            and one.serial == other.serial != "")
+    return (
+        isinstance(one, Disk)
+        and isinstance(other, Disk)
+        and one.bus != other.bus
+        and one.serial == other.serial != ""
+    )
 
 
 def describe(instance: Instance, version: str) -> list[dict[str, Any]]:
@@ -82,7 +90,10 @@ def describe(instance: Instance, version: str) -> list[dict[str, Any]]:
 
 def entry(device: Nic | Disk, version: str = "latest") -> dict[str, Any]:
     fields: dict[str, Any] = {
-        "type": device.type, "bus": device.bus, "address": device.address or "none"}
+        "type": device.type,
+        "bus": device.bus,
+        "address": device.address or "none",
+    }
     if isinstance(device, Nic):
         fields.update(mac=device.mac, devname=device.devname)
         if version >= "2017-02-22":

@@ -47,16 +47,22 @@ class InstanceDirectory:
 
     def load(self, only: Callable[[str], bool] | None = None) -> InstanceDirectory:
         """Read the files once; with `only`, just those whose path it accepts."""
-        self._commit({name: take(self._prefix + name) for name in self._stale()
-                      if not only or only(self._prefix + name)})
+        self._commit(
+            {
+                name: take(self._prefix + name)
+                for name in self._stale()
+                if not only or only(self._prefix + name)
+            }
+        )
         return self
 
     def watch(self) -> InstanceDirectory:
         """Read the files, and from then on follow them in a thread."""
         self._watches = watches = Watches(str(self.path))
         pending = self._update(watches, {DIRECTORY}, is_first=True)
-        self._thread = threading.Thread(target=self._follow, args=[watches, pending],
-                                        name="instance-files", daemon=True)
+        self._thread = threading.Thread(
+            target=self._follow, args=[watches, pending], name="instance-files", daemon=True
+        )
         self._thread.start()
         return self
 
@@ -104,16 +110,20 @@ class InstanceDirectory:
         name = unicodedata.normalize("NFC", id_or_name)  # macOS stores accents apart
         with self._lock:
             files = self._catalog.claimants(("id", canonical_id(id_or_name))) or sorted(
-                file for file, each in self._catalog.by_file.items()
-                if unicodedata.normalize("NFC", each.name) == name)
+                file
+                for file, each in self._catalog.by_file.items()
+                if unicodedata.normalize("NFC", each.name) == name
+            )
             for file in files:
                 if disputes := self._catalog.disputes(file):
                     raise InputError(disputes[0])
             if len(files) == 1:
                 return self._catalog.by_file[files[0]]
         if files:
-            raise InputError(f"{' and '.join(files[:5])} have the same name, {quote(id_or_name)}; "
-                             "give the id instead")
+            raise InputError(
+                f"{' and '.join(files[:5])} have the same name, {quote(id_or_name)}; "
+                "give the id instead"
+            )
         message = f"no instance in {self.path} has the id or name {quote(id_or_name)}"
         if problems := self.problems():
             nearest = next((each for each in problems if id_or_name in each), problems[0])
@@ -123,8 +133,11 @@ class InstanceDirectory:
     def instances(self) -> list[Instance]:
         """Return the instances that are served, in the order of their names."""
         with self._lock:
-            served = [instance for file, instance in self._catalog.by_file.items()
-                      if not self._catalog.is_refused(file)]
+            served = [
+                instance
+                for file, instance in self._catalog.by_file.items()
+                if not self._catalog.is_refused(file)
+            ]
         return sorted(served, key=lambda instance: (instance.name, instance.id))
 
     def claimants(self, claim: Claim) -> list[str]:
@@ -141,13 +154,25 @@ class InstanceDirectory:
         """Return one line for each thing that is wrong, starting with the file's path."""
         with self._lock:
             # User data is often YAML too, and may lie among the instance files.
-            user_data = {os.path.normpath(path) for reading in self._readings.values()
-                         for path in list(reading.stamps)[1:]} if self._broken else set()
-            broken = [self._readings[name].problem + (
-                " (its last good content is still served)"
-                if self._prefix + name in self._catalog.by_file else "")
+            user_data = (
+                {
+                    os.path.normpath(path)
+                    for reading in self._readings.values()
+                    for path in list(reading.stamps)[1:]
+                }
+                if self._broken
+                else set()
+            )
+            broken = [
+                self._readings[name].problem
+                + (
+                    " (its last good content is still served)"
+                    if self._prefix + name in self._catalog.by_file
+                    else ""
+                )
                 for name in sorted(self._broken)
-                if os.path.normpath(self._prefix + name) not in user_data]
+                if os.path.normpath(self._prefix + name) not in user_data
+            ]
             return [*filter(None, [self._listing_problem]), *broken, *self._catalog.disputes()]
 
     def _stale(self) -> set[str]:
@@ -159,13 +184,19 @@ class InstanceDirectory:
             pass
         except OSError as error:
             self._listing_problem = encoding.unreadable(str(self.path), error)
-        return ({name for name in names
-                 if name not in self._readings and instance_file.is_instance_file(name)}
-                | self._outdated(self._readings))
+        return {
+            name
+            for name in names
+            if name not in self._readings and instance_file.is_instance_file(name)
+        } | self._outdated(self._readings)
 
     def _outdated(self, names: Iterable[str]) -> set[str]:
-        return {name for name in names if (reading := self._readings.get(name))
-                and (name in self._broken or not reading.is_current())}
+        return {
+            name
+            for name in names
+            if (reading := self._readings.get(name))
+            and (name in self._broken or not reading.is_current())
+        }
 
     def _commit(self, readings: dict[str, Reading | None]) -> bool:
         """Apply readings all at once, so a renamed file is never its own rival."""
@@ -222,24 +253,36 @@ class InstanceDirectory:
         """Read what `keys` stand for, and return the keys that need another look."""
         listing_problem = self._listing_problem
         names = self._names(watches, keys)
-        if any(name in self._readings and not os.path.exists(self._prefix + name)
-               and name not in self._broken for name in names):
+        if any(map(self._is_in_flux, names - self._broken)):
             time.sleep(REPLACEMENT_GRACE_S)
             names |= self._names(watches, watches.changed())
-        readings = {name: take(self._prefix + name, self._readings.get(name)) for name in names
-                    if not watches.is_being_written(name)}
+        readings = {
+            name: take(self._prefix + name, self._readings.get(name))
+            for name in names
+            if not watches.is_being_written(name)
+        }
         for name, reading in readings.items():
             watches.follow(name, reading.stamps if reading else ())
         # A file that changed while it was read may have been read in part.
         again = watches.changed() | (names - readings.keys())
-        unsettled = {name for name, reading in readings.items()
-                     if watches.is_being_written(name) or (reading and not reading.is_current())}
+        unsettled = {
+            name
+            for name, reading in readings.items()
+            if watches.is_being_written(name) or (reading and not reading.is_current())
+        }
         changed = self._commit({name: readings[name] for name in readings.keys() - unsettled})
         if changed or listing_problem != self._listing_problem:
             self._log_problems()
             if self._on_change and not is_first:
                 self._on_change()
         return again | unsettled
+
+    def _is_in_flux(self, name: str) -> bool:
+        """Return whether a file has just gone, or has just been created and is still empty."""
+        try:
+            return not os.path.getsize(self._prefix + name) and name not in self._readings
+        except OSError:
+            return name in self._readings
 
     def _names(self, watches: Watches, keys: set[str]) -> set[str]:
         names = set(filter(instance_file.is_instance_file, keys))

@@ -21,7 +21,8 @@ MAX_CHARACTERS = 8 * 2**20
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _JSON_TOKEN = re.compile(
-    r'''"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\n]*'|//.*|#.*|/\*[\s\S]*?(?:\*/|\Z)|\t''')
+    r""""[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\n]*'|//.*|#.*|/\*[\s\S]*?(?:\*/|\Z)"""
+)
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
 _LEADING_COLONS = re.compile(r"(?<=[\s\[,])::(?=[0-9A-Fa-f/])")
 
@@ -59,14 +60,15 @@ def quote(text: str) -> str:
 def parse(text: str, *, is_json: bool = False) -> Node:
     """Return the tree of the one document in `text`."""
     if is_json:
-        masked = _JSON_TOKEN.sub(_mask_json, text)
+        masked = _JSON_TOKEN.sub(_mask_json, text, count=2 * MAX_VALUES)  # more is refused anyway
+        masked = masked.replace("\t", " ")
         if masked.lstrip().startswith(("{", "[")):
             return _Builder(text, masked, is_json=True).build()
     # libyaml takes the start of `::/0` for punctuation when it stands within brackets.
     try:
         return _Builder(text, text).build()
     except Fault as fault:
-        masked, count = _LEADING_COLONS.subn("0:", text, MAX_VALUES)
+        masked, count = _LEADING_COLONS.subn("0:", text, count=MAX_VALUES)
         if count:
             return _Builder(text, masked, fault=fault).build()
         raise
@@ -79,15 +81,18 @@ def _mask_json(token: re.Match[str]) -> str:
         return text
     if text[0] == '"':
         if len(text) < 2 or text[-1] != '"':
-            raise Fault(token.string.count("\n", 0, token.start()) + 1,
-                        "a quotation mark is not closed; write a line break in JSON as \\n")
+            raise Fault(
+                token.string.count("\n", 0, token.start()) + 1,
+                "a quotation mark is not closed; write a line break in JSON as \\n",
+            )
         return '"' + "x" * (len(text) - 2) + '"'
     return "\n".join(" " * len(line) for line in text.split("\n"))
 
 
 class _Builder:
-    def __init__(self, text: str, masked: str, *, is_json: bool = False,
-                 fault: Fault | None = None) -> None:
+    def __init__(
+        self, text: str, masked: str, *, is_json: bool = False, fault: Fault | None = None
+    ) -> None:
         self._text, self._masked, self._is_json, self._fault = text, masked, is_json, fault
         self._events: Iterator[Any] = iter(())
         self._anchors: dict[str, tuple[Node, int, int, int]] = {}
@@ -96,16 +101,21 @@ class _Builder:
     def build(self) -> Node:
         try:
             self._events = yaml.parse(self._masked, _LOADER)
-            roots = (self._node(next(self._events), 0) for event in self._events
-                     if isinstance(event, yaml.DocumentStartEvent))
+            roots = (
+                self._node(next(self._events), 0)
+                for event in self._events
+                if isinstance(event, yaml.DocumentStartEvent)
+            )
             filled = (root for root in roots if not root.is_null)
             first, second = next(filled, None), next(filled, None)
         except yaml.MarkedYAMLError as error:
             raise self._syntax_fault(error) from None
         except yaml.reader.ReaderError as error:
             character = chr(error.character)
-            raise Fault(self._text.count("\n", 0, self._text.find(character)) + 1,
-                        f"holds the control character {character!r}") from None
+            raise Fault(
+                self._text.count("\n", 0, self._text.find(character)) + 1,
+                f"holds the control character {character!r}",
+            ) from None
         if first is None:
             raise Fault(1, "is empty; an instance needs at least an id")
         if second is not None:
@@ -122,8 +132,14 @@ class _Builder:
             message += f" {error.context} that starts on line {error.context_mark.line + 1}"
         if not self._is_json and lines[line - 1].lstrip(" ").startswith("\t"):
             message += "; indent with spaces, not tabs"
-        elif odd := next((number for number in range(line, max(line - 2, 0), -1)
-                          if _ODD_SPACE.search(lines[number - 1])), None):
+        elif odd := next(
+            (
+                number
+                for number in range(line, max(line - 2, 0), -1)
+                if _ODD_SPACE.search(lines[number - 1])
+            ),
+            None,
+        ):
             message += f"; line {odd} has a no-break or other special space, so type it again"
         elif "cannot start any token" in error.problem:
             character = self._text[error.problem_mark.index]
@@ -148,8 +164,12 @@ class _Builder:
             self._count(node, 1, 0, depth + 1)
             self._collection(event, node, depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = (node, self._values - values,
-                                           self._characters - characters, self._deepest - depth)
+            self._anchors[event.anchor] = (
+                node,
+                self._values - values,
+                self._characters - characters,
+                self._deepest - depth,
+            )
         self._deepest = max(deepest, self._deepest)
         return node
 
@@ -161,13 +181,19 @@ class _Builder:
         if depth > MAX_DEPTH:
             raise Fault(node.line, _TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            raise Fault(node.line, f"over the limit of {MAX_VALUES} values or {MAX_CHARACTERS} "
-                                   "characters, with aliases expanded")
+            raise Fault(
+                node.line,
+                f"over the limit of {MAX_VALUES} values or {MAX_CHARACTERS} "
+                "characters, with aliases expanded",
+            )
 
     def _alias(self, name: str, place: Node, depth: int) -> Node:
         if name not in self._anchors:
-            raise Fault(place.line, "an alias names no anchor that ends before it; put quotes "
-                                    "around text that starts with '*'")
+            raise Fault(
+                place.line,
+                "an alias names no anchor that ends before it; put quotes "
+                "around text that starts with '*'",
+            )
         target, values, characters, height = self._anchors[name]
         self._count(place, values, characters, depth + height)
         place.value, place.style, place.alias = target.value, target.style, True
@@ -190,7 +216,7 @@ class _Builder:
 
     def _json_string(self, node: Node) -> str:
         try:
-            value: str = json.loads(self._text[node.start:node.end], strict=False)
+            value: str = json.loads(self._text[node.start : node.end], strict=False)
             value.encode()  # half a surrogate pair
         except ValueError:
             raise Fault(node.line, "not valid JSON: a string holds a wrong \\ escape") from None
@@ -198,10 +224,10 @@ class _Builder:
 
     def _unmasked(self, event: Any, node: Node, fault: Fault) -> str:
         """Put back the colons that `parse` hid in this scalar."""
-        typed, masked = self._text[node.start:node.end], self._masked[node.start:node.end]
+        typed, masked = self._text[node.start : node.end], self._masked[node.start : node.end]
         if typed == masked:
             return str(event.value)
-        originals = [typed[found.start():found.end()] for found in re.finditer("0:", masked)]
+        originals = [typed[found.start() : found.end()] for found in re.finditer("0:", masked)]
         if len(originals) != event.value.count("0:"):
             raise fault
         originals.reverse()
@@ -222,11 +248,15 @@ def _mapping(children: list[Node]) -> dict[str, Node]:
     entries: dict[str, Node] = {}
     for key, value in zip(children[::2], children[1::2], strict=True):
         if not isinstance(key.value, str):
-            raise Fault(key.line, "a key must be text; put quotes around a value that starts "
-                                  "with '{' or '['")
+            raise Fault(
+                key.line,
+                "a key must be text; put quotes around a value that starts with '{' or '['",
+            )
         if (first := entries.get(key.value)) and first.key:
-            raise Fault(key.line, f"key {quote(key.value)} is repeated (first on line "
-                                  f"{first.key.line}); keep one")
+            raise Fault(
+                key.line,
+                f"key {quote(key.value)} is repeated (first on line {first.key.line}); keep one",
+            )
         value.key = key
         entries[key.value] = value
     merge = entries.get("<<")
@@ -236,6 +266,10 @@ def _mapping(children: list[Node]) -> dict[str, Node]:
             if not isinstance(source.value, dict):
                 raise Fault(merge.line, "'<<' merges mappings only")
             for name, value in source.value.items():
-                entries.setdefault(name, Node(value.value, value.line, merge.key.start, merge.end,
-                                              value.style, alias=True))
+                entries.setdefault(
+                    name,
+                    Node(
+                        value.value, value.line, merge.key.start, merge.end, value.style, alias=True
+                    ),
+                )
     return entries

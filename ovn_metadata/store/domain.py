@@ -48,8 +48,10 @@ def parse(content: bytes, source: str) -> Domain:
     root = _root(content, source)
     name, id = (root.findtext(tag, "").strip() for tag in ["name", "uuid"])
     if not is_uuid(canonical_id(id)):
-        raise InputError(f"{source}: the domain has no valid <uuid>; define it, and import what "
-                         "'virsh dumpxml' prints")
+        raise InputError(
+            f"{source}: the domain has no valid <uuid>; define it, and import what "
+            "'virsh dumpxml' prints"
+        )
     hypervisor, warnings = root.get("type", ""), []
     nics, disks = [], []
     try:
@@ -57,14 +59,26 @@ def parse(content: bytes, source: str) -> Domain:
             if _get(interface, "mac", "address"):
                 nics.append(_nic(interface, index if hypervisor == "xen" else None))
             else:
-                warnings.append(f"interface {index + 1} has no <mac> yet, and is left out; "
-                                "import what 'virsh dumpxml' prints")
-        disks = [_disk(disk) for disk in root.findall("devices/disk")
-                 if disk.get("device", "disk") in ("disk", "lun")]
+                warnings.append(
+                    f"interface {index + 1} has no <mac> yet, and is left out; "
+                    "import what 'virsh dumpxml' prints"
+                )
+        disks = [
+            _disk(disk)
+            for disk in root.findall("devices/disk")
+            if disk.get("device", "disk") in ("disk", "lun")
+        ]
     except ValueError as error:
         raise InputError(f"{source}: {error}") from None
-    return Domain(canonical_id(id), name, hypervisor == "xen", nics, disks,
-                  hypervisor == "lxc" or _has_product_name(root), warnings)
+    return Domain(
+        canonical_id(id),
+        name,
+        hypervisor == "xen",
+        nics,
+        disks,
+        hypervisor == "lxc" or _has_product_name(root),
+        warnings,
+    )
 
 
 def _root(content: bytes, source: str) -> Element:
@@ -81,8 +95,10 @@ def _root(content: bytes, source: str) -> Element:
     try:
         root: Element = ElementTree.fromstring(document)
     except ParseError as error:
-        raise InputError(f"{source}:{error.position[0] + skipped}: not valid XML: "
-                         f"{str(error).partition(': line')[0]}") from None
+        raise InputError(
+            f"{source}:{error.position[0] + skipped}: not valid XML: "
+            f"{str(error).partition(': line')[0]}"
+        ) from None
     except defusedxml.DefusedXmlException:
         raise InputError(f"{source}: declares XML entities, which libvirt never does") from None
     except (LookupError, ValueError):
@@ -140,12 +156,18 @@ def _nic(interface: Element, xen_index: int | None) -> dict[str, Any]:
         raise ValueError(f"{quote(typed)} {error}") from None
     # For an interface of type "network", a running guest's state has what that turned out to be.
     actual = next(interface.iterfind("actual"), interface)
-    port = (_get(actual, "virtualport/parameters", "interfaceid")
-            or _get(interface, "virtualport/parameters", "interfaceid"))
+    port = _get(actual, "virtualport/parameters", "interfaceid") or _get(
+        interface, "virtualport/parameters", "interfaceid"
+    )
     if actual.get("type") == "direct":
         mode = _get(actual, "source", "mode") or "vepa"  # libvirt's default, unlike ours
-        nic.update(port=None, macvtap={"link": _get(actual, "source", "dev"),
-                                       "mode": "passthru" if mode == "passthrough" else mode})
+        nic.update(
+            port=None,
+            macvtap={
+                "link": _get(actual, "source", "dev"),
+                "mode": "passthru" if mode == "passthrough" else mode,
+            },
+        )
         queues = _number(interface, "driver", "queues")
         nic["macvtap"]["queues"] = queues if queues > 1 else None
     elif port:
@@ -159,15 +181,21 @@ def _nic(interface: Element, xen_index: int | None) -> dict[str, Any]:
     if devname := _get(interface, "guest", "dev"):
         nic["devname"] = devname
     place = _place(interface, "")
-    return nic | (place if place or xen_index is None
-                  else {"bus": "xen", "address": str(xen_index)})
+    return nic | (
+        place if place or xen_index is None else {"bus": "xen", "address": str(xen_index)}
+    )
 
 
 def _disk(element: Element) -> dict[str, Any]:
     target = _get(element, "target", "dev")
     bus = _get(element, "target", "bus") or next(
-        (bus for prefix, bus in [("xvd", "xen"), ("hd", "ide"), ("sd", "scsi")]
-         if target.startswith(prefix)), "")
+        (
+            bus
+            for prefix, bus in [("xvd", "xen"), ("hd", "ide"), ("sd", "scsi")]
+            if target.startswith(prefix)
+        ),
+        "",
+    )
     serial = element.findtext("serial", "").strip()
     disk = ({"serial": serial} if serial else {}) | _place(element, bus)
     if bus == "xen" and (letters := re.fullmatch("xvd([a-z]{1,3})", target)):
@@ -179,11 +207,17 @@ def _disk(element: Element) -> dict[str, Any]:
 
 
 def _has_product_name(root: Element) -> bool:
-    entries = [*root.findall("sysinfo/system/entry[@name='product']"),
-               *root.findall("sysinfo/chassis/entry[@name='asset']")]
+    entries = [
+        *root.findall("sysinfo/system/entry[@name='product']"),
+        *root.findall("sysinfo/chassis/entry[@name='asset']"),
+    ]
     if _get(root, "os/smbios", "mode") == "sysinfo" and any(
-            (entry.text or "").strip() in _PRODUCTS for entry in entries):
+        (entry.text or "").strip() in _PRODUCTS for entry in entries
+    ):
         return True
-    return any(f"{key}={product}" in argument.get("value", "").split(",")
-               for argument in root.findall("{*}commandline/{*}arg")
-               for key in ["product", "asset"] for product in _PRODUCTS)
+    return any(
+        f"{key}={product}" in argument.get("value", "").split(",")
+        for argument in root.findall("{*}commandline/{*}arg")
+        for key in ["product", "asset"]
+        for product in _PRODUCTS
+    )

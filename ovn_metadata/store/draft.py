@@ -55,7 +55,8 @@ class Draft:
         self._root = document.parse(text, is_json=is_json)
         self.data = _data(self._root)
         self._as_json = self._root.style == "flow" and any(
-            text[child.start] == '"' for child in _children(self._root))
+            text[child.start] == '"' for child in _children(self._root)
+        )
 
     def at(self, path: Path) -> Any:
         """Return the data at `path`, in which every scalar is text or None."""
@@ -74,9 +75,10 @@ class Draft:
             self._add_entry(mapping, key, value)
         elif mapping.style == "block" and rendering.is_table(value):
             indent = " " * (self._column(old.key.start) + 2)
-            self._add_lines(old.end, indent, [line for each in value
-                                              for line in rendering.item(each)])
-            self._splice(len(self.text[:old.start].rstrip(" ")), old.end, "")
+            self._add_lines(
+                old.end, indent, [line for each in value for line in rendering.item(each)]
+            )
+            self._splice(len(self.text[: old.start].rstrip(" ")), old.end, "")
         else:
             self._replace(old, self._flow(value, old.key.start if self._is_tall(mapping) else None))
         self._check(mapping)
@@ -93,8 +95,11 @@ class Draft:
         if items.style == "flow":
             self._add_to_flow(items, self._flow(value))
         else:
-            self._add_lines(last.end, " " * self._column(self._dash(last.start)),
-                            rendering.item(value, one_line=last.style == "flow"))
+            self._add_lines(
+                last.end,
+                " " * self._column(self._dash(last.start)),
+                rendering.item(value, one_line=last.style == "flow"),
+            )
         self._check(items)
 
     def remove(self, path: Path) -> None:
@@ -119,7 +124,7 @@ class Draft:
             return node
         mapping = self.at(path)
         mapping[key] = [mapping[key]]
-        typed = self.text[node.start:node.end]
+        typed = self.text[node.start : node.end]
         if isinstance(node.value, str):
             self._replace(node, self._flow(mapping[key]))
         elif node.style == "flow":
@@ -141,7 +146,7 @@ class Draft:
         for length in range(1, len(path) + 1):
             node, step = self._node(path[:length]), path[length - 1]
             if node.alias and isinstance(step, str):
-                self.set(path[:length - 1], step, copy.deepcopy(self.at(path[:length])))
+                self.set(path[: length - 1], step, copy.deepcopy(self.at(path[:length])))
             elif node.alias:
                 self._replace(node, self._flow(_data(node)))
                 self._check(node)
@@ -155,8 +160,11 @@ class Draft:
         except Fault as fault:
             if "limit" in str(fault):
                 raise
-        raise Fault(near.line, "cannot be changed without changing something else, such as an "
-                               "alias of it; make this change in an editor")
+        raise Fault(
+            near.line,
+            "cannot be changed without changing something else, such as an "
+            "alias of it; make this change in an editor",
+        )
 
     def _splice(self, start: int, end: int, text: str) -> None:
         self.text = self.text[:start] + text + self.text[end:]
@@ -165,7 +173,7 @@ class Draft:
         return offset - self.text.rfind("\n", 0, offset) - 1
 
     def _before(self, offset: int) -> str:
-        return self.text[offset - self._column(offset):offset]
+        return self.text[offset - self._column(offset) : offset]
 
     def _line_end(self, offset: int) -> int:
         """Return where the next line starts. A block of text already ends there."""
@@ -181,8 +189,9 @@ class Draft:
     def _is_tall(self, node: Node) -> bool:
         """Return whether a collection in brackets gives its last child a line of its own."""
         children = _children(node)
-        return (node.style == "flow" and bool(children)
-                and not self._before(children[-1].start).strip())
+        return (
+            node.style == "flow" and bool(children) and not self._before(children[-1].start).strip()
+        )
 
     def _flow(self, value: Any, key_start: int | None = None) -> str:
         """Return a value in brackets; with `key_start`, a list of devices has a line for each."""
@@ -201,8 +210,11 @@ class Draft:
 
     def _add_lines(self, after: int, indent: str, lines: list[str]) -> None:
         end = self._line_end(after)
-        self._splice(end, end, "\n" * (self.text[end - 1] != "\n")
-                     + "".join(f"{indent}{line}\n" for line in lines))
+        self._splice(
+            end,
+            end,
+            "\n" * (self.text[end - 1] != "\n") + "".join(f"{indent}{line}\n" for line in lines),
+        )
 
     def _add_entry(self, mapping: Node, key: str, value: Any) -> None:
         children = _children(mapping)
@@ -213,8 +225,11 @@ class Draft:
         assert isinstance(mapping.value, dict)
         last = children[-1].start if children else mapping.start
         indent, lines = " " * self._column(last), rendering.entries({key: value})
-        if mapping.end == len(self.text) and self.text[-1] != "\n" and re.search(
-                r"[|>][-+0-9]* *(#.*)?\n", self.text[last:]):
+        if (
+            mapping.end == len(self.text)
+            and self.text[-1] != "\n"
+            and re.search(r"[|>][-+0-9]* *(#.*)?\n", self.text[last:])
+        ):
             # To end the file's last line would add a line break to the text that stands on it.
             self._splice(last, last, "".join(f"{line}\n{indent}" for line in lines))
         else:
@@ -250,7 +265,7 @@ class Draft:
         line_end = self._line_end(end)
         if not self._before(start).strip() and _GAP.fullmatch(self.text, end, line_end):
             start, end = start - self._column(start), line_end
-        if earlier and not self.text[earlier + 1:start].strip(" "):
+        if earlier and not self.text[earlier + 1 : start].strip(" "):
             start, earlier = earlier, None
         self._splice(start, end, "")
         if earlier:

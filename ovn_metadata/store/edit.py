@@ -5,52 +5,22 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import re
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ovn_metadata import files
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.store import catalog, document, encoding, instance_file
-from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.store import catalog, document, encoding, instance_file, search
 from ovn_metadata.store.document import Fault
 from ovn_metadata.store.draft import Draft
 from ovn_metadata.store.draft import Path as DraftPath
-from ovn_metadata.store.instance import Disk, Instance, Nic, canonical_id
+from ovn_metadata.store.instance import Disk, Instance, Nic
 from ovn_metadata.store.rendering import flow
 
 LOCK_TIMEOUT_S = 60
-
-
-def mentioning(directory: Path, *words: str) -> InstanceDirectory:
-    """Load the files that may hold one of `words`. Searching is far cheaper than parsing."""
-    if not all(re.fullmatch(r"[\w./:@-]+", word, re.ASCII) for word in words):
-        return InstanceDirectory(directory).load()  # a file may spell these with escapes
-    pattern = _pattern_for(words)
-    return InstanceDirectory(directory).load(lambda path: _may_hold(path, pattern))
-
-
-def _pattern_for(words: Iterable[str]) -> re.Pattern[bytes]:
-    plain = (re.escape(canonical_id(word).lower().replace("-", "")) for word in words)
-    return re.compile(f"(?:{'|'.join(plain)})(?![0-9a-z])".encode())
-
-
-def _may_hold(path: str, pattern: re.Pattern[bytes]) -> bool:
-    try:
-        content = encoding.read_bytes(path, instance_file.MAX_FILE_BYTES)
-    except InputError:
-        return False
-    return bool(pattern.search(content.lower().translate(None, b"-\0")))  # UTF-16 has NULs
-
-
-def find(directory: Path, id_or_name: str) -> Instance:
-    """Return the instance that an operator means, without parsing every other one."""
-    with contextlib.suppress(InputError):
-        return mentioning(directory, id_or_name).find(id_or_name)
-    return InstanceDirectory(directory).load().find(id_or_name)
 
 
 @contextlib.contextmanager
@@ -67,8 +37,10 @@ def locked(directory: Path) -> Iterator[None]:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             if time.monotonic() > deadline:
-                raise Error(f"{directory}: locked by another process for {LOCK_TIMEOUT_S} s; "
-                            "'lslocks' shows which")
+                raise Error(
+                    f"{directory}: locked by another process for {LOCK_TIMEOUT_S} s; "
+                    "'lslocks' shows which"
+                )
             time.sleep(0.02)
         yield
     finally:
@@ -95,7 +67,8 @@ class Edit:
         """Start from the file at `path`, or from `new_text` if it is to be created."""
         self.path, self.is_new = path, new_text is not None
         self._original, self._encoding = (
-            instance_file.read_text(path) if new_text is None else (new_text, encoding.Encoding()))
+            instance_file.read_text(path) if new_text is None else (new_text, encoding.Encoding())
+        )
         self.before = instance_file.parse(self._original, path)
         self.draft = Draft(self._original, is_json=instance_file.is_json(path))
 
@@ -126,13 +99,14 @@ class Edit:
         if len(self._encoding.encode(self.draft.text)) > instance_file.MAX_FILE_BYTES:
             raise InputError(f"{self.path}: would grow past the limit of its size")
         new = set(catalog.claims(after)) - set(catalog.claims(self.before))
-        if new:  # a MAC has too many spellings to search for
-            others = mentioning(Path(self.path).parent,
-                                *(name if what == "port" else "macvtap" for what, name in new))
+        if new:
+            others = search.mentioning(Path(self.path).parent, *(name for _, name in new))
             for claim in sorted(new):
                 for rival in others.claimants(claim):
-                    raise InputError(f"{self.path} cannot take the {claim[0]} {claim[1]}, "
-                                     f"which {rival} has; nothing was changed")
+                    raise InputError(
+                        f"{self.path} cannot take the {claim[0]} {claim[1]}, "
+                        f"which {rival} has; nothing was changed"
+                    )
         return after
 
     def save(self) -> Instance:
@@ -166,12 +140,14 @@ def _write(path: Path, content: bytes) -> None:
 
 def _give(path: Path, like: os.stat_result, *, is_new: bool) -> None:
     """Copy the owner and group. Only root may give a file away; others keep what they can."""
-    for owner in [like.st_uid, -1]:
+    for owner in [-1, like.st_uid]:
         with contextlib.suppress(OSError):
             os.chown(path, owner, like.st_gid)
-            if owner != -1 or like.st_mode & stat.S_IRGRP:
-                return
-    if not is_new and not like.st_mode & stat.S_IROTH:
+    got = path.stat()
+    is_kept = (
+        got.st_gid == like.st_gid if like.st_mode & stat.S_IRGRP else got.st_uid == like.st_uid
+    )
+    if not (is_new or is_kept or like.st_mode & stat.S_IROTH):
         raise PermissionError(0, "its owner and group cannot be kept; run this as root")
 
 

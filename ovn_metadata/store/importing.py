@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ovn_metadata.errors import InputError
-from ovn_metadata.store import devices, edit, instance_file, rendering
+from ovn_metadata.store import devices, edit, instance_file, rendering, search
 from ovn_metadata.store.domain import Domain
 from ovn_metadata.store.draft import Path as DraftPath
 from ovn_metadata.store.edit import Edit
@@ -20,13 +20,19 @@ Device = Nic | Disk
 # Ways to recognise a device from one import to the next, the surest first. An address alone is
 # not enough where both have a serial or a MAC: a tag must not pass to a device's successor.
 _LIKENESSES: list[Callable[[Device, Device], object]] = [
-    lambda old, new: _identity(old) == _identity(new) and devices.slot(old) == devices.slot(new)
-    and old.bus == new.bus,
+    lambda old, new: (
+        _identity(old) == _identity(new)
+        and devices.slot(old) == devices.slot(new)
+        and old.bus == new.bus
+    ),
     lambda old, new: _identity(old) == _identity(new) != "" and old.bus == new.bus,
     lambda old, new: _identity(old) == _identity(new) != "",
     lambda old, new: isinstance(old, Nic) and isinstance(new, Nic) and old.port == new.port != "",
-    lambda old, new: not (_identity(old) and _identity(new)) and devices.slot(old)
-    and devices.slot(old) == devices.slot(new),
+    lambda old, new: (
+        not (_identity(old) and _identity(new))
+        and devices.slot(old)
+        and devices.slot(old) == devices.slot(new)
+    ),
 ]
 
 
@@ -35,13 +41,16 @@ def _identity(device: Device) -> str:
 
 
 def _known(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: _known(value) if isinstance(value, dict) else value
-            for key, value in fields.items() if value not in (None, "")}
+    return {
+        key: _known(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if value not in (None, "")
+    }
 
 
 def plan(directory: Path, domain: Domain) -> tuple[Edit, list[str]]:
     """Return the edit that imports `domain`, not yet saved, and warnings of what it drops."""
-    candidates = edit.mentioning(directory, domain.id)
+    candidates = search.mentioning(directory, domain.id)
     if not candidates.claimants(("id", domain.id)):
         for problem in candidates.problems():
             raise InputError(f"{problem}; mend this first, as it may be the domain's file")
@@ -50,8 +59,10 @@ def plan(directory: Path, domain: Domain) -> tuple[Edit, list[str]]:
     with change.changing() as draft:
         if domain.name and not draft.data.get("name"):
             draft.set((), "name", domain.name)
-        return change, [*_merge(change, "nic", change.before.nics, domain.nics, domain),
-                        *_merge(change, "disk", change.before.disks, domain.disks, domain)]
+        return change, [
+            *_merge(change, "nic", change.before.nics, domain.nics, domain),
+            *_merge(change, "disk", change.before.disks, domain.disks, domain),
+        ]
 
 
 def _create(directory: Path, domain: Domain) -> Edit:
@@ -83,8 +94,9 @@ def _pairs(old: Sequence[Device], new: Sequence[Device]) -> dict[int, int]:
     return pairs
 
 
-def _merge(change: Edit, type: str, old: Sequence[Device], found: list[dict[str, Any]],
-           domain: Domain) -> list[str]:
+def _merge(
+    change: Edit, type: str, old: Sequence[Device], found: list[dict[str, Any]], domain: Domain
+) -> list[str]:
     key, warnings = f"{type}s", []
     new = [edit.device_from(type, _known(fields)) for fields in found]
     pairs = _pairs(old, new)
@@ -96,8 +108,10 @@ def _merge(change: Edit, type: str, old: Sequence[Device], found: list[dict[str,
         if index not in pairs.values() and not is_twin:
             change.draft.remove(change.place_of(key, index))
             if gone.tags:
-                warnings.append(f"{devices.label(gone)} is no longer in the domain, and went "
-                                f"with its tags: {', '.join(map(repr, gone.tags))}")
+                warnings.append(
+                    f"{devices.label(gone)} is no longer in the domain, and went "
+                    f"with its tags: {', '.join(map(repr, gone.tags))}"
+                )
     for index, fields in enumerate(found):
         if index not in pairs:
             change.draft.append((), key, _known(fields))

@@ -9,8 +9,11 @@ from typing import Any, ClassVar
 
 DEFAULT_PROJECT = "default"
 
-_UUID = re.compile(r"(?:urn:uuid:)?\{?([0-9a-f]{8})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{4})-?"
-                   r"([0-9a-f]{12})\}?", re.IGNORECASE | re.ASCII)
+_UUID = re.compile(
+    r"(?:urn:uuid:)?\{?([0-9a-f]{8})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{4})-?"
+    r"([0-9a-f]{12})\}?",
+    re.IGNORECASE | re.ASCII,
+)
 
 
 def canonical_id(text: str) -> str:

@@ -18,13 +18,13 @@ from ovn_metadata.store.kinds import Kind
 FORMAT = 1
 MAX_FILE_BYTES = 4 * 2**20
 MAX_USER_DATA_BYTES = 16 * 2**20
-MAX_DEVICES = 1024  # of each type
 
 
 def is_instance_file(name: str) -> bool:
     """Return whether a directory entry is to be read. Editors' backups and locks are not."""
-    return (name.lower().endswith((".yaml", ".yml", ".json"))
-            and not name.startswith((".", "#", "~")))
+    return name.lower().endswith((".yaml", ".yml", ".json")) and not name.startswith(
+        (".", "#", "~")
+    )
 
 
 def is_json(path: str) -> bool:
@@ -75,13 +75,11 @@ def _devices(device: Kind) -> Kind:
     listed = kinds.list_of(device)
 
     def read(node: Node, key: str) -> tuple[Any, ...]:
-        items = kinds.items_of(node)
-        if len(items) > MAX_DEVICES:
-            raise Fault(node.line, f"{key}: more than the limit of {MAX_DEVICES}")
         found: tuple[Any, ...] = listed.read(node, key)
         if repeated := devices.repeated_tag(found):
-            raise Fault(items[repeated[0]].line, repeated[1])
+            raise Fault(kinds.items_of(node)[repeated[0]].line, repeated[1])
         return found
+
     return Kind(read, listed.schema)
 
 
@@ -91,65 +89,97 @@ def _format(text: str) -> int:
     return FORMAT
 
 
-_MACVTAP = kinds.record(Macvtap, {
-    "link": (kinds.LINK, "The host's interface to attach to. Default: [macvtap] default_link."),
-    "mode": (kinds.choice("bridge", "vepa", "private", "passthru"),
-             "Default: [macvtap] default_mode."),
-    "queues": (kinds.integer(1, 256), "Number of queues. Default: 1."),
-    "vhost": (kinds.BOOLEAN, "Whether to use vhost-net."),
-})
-_ROUTE = kinds.record(_route, {
-    "to": (kinds.DESTINATION, "A network such as 10.1.0.0/16, or 'default'."),
-    "via": (kinds.IP, "The next hop."),
-}, required=["to", "via"])
+_MACVTAP = kinds.record(
+    Macvtap,
+    {
+        "link": (kinds.LINK, "The host's interface to attach to. Default: [macvtap] default_link."),
+        "mode": (
+            kinds.choice("bridge", "vepa", "private", "passthru"),
+            "Default: [macvtap] default_mode.",
+        ),
+        "queues": (kinds.integer(1, 256), "Number of queues. Default: 1."),
+        "vhost": (kinds.BOOLEAN, "Whether to use vhost-net."),
+    },
+)
+_ROUTE = kinds.record(
+    _route,
+    {
+        "to": (kinds.DESTINATION, "A network such as 10.1.0.0/16, or 'default'."),
+        "via": (kinds.IP, "The next hop."),
+    },
+    required=["to", "via"],
+)
 _DEVICE_KEYS = {
     "bus": (kinds.choice(*devices.BUSES), "The bus on which the guest sees the device."),
-    "address": (kinds.NAME, "Where on the bus: pci 0000:00:05.0, scsi 1:0:2:0, usb and ide 0:1, "
-                            "xen 0."),
+    "address": (
+        kinds.NAME,
+        "Where on the bus: pci 0000:00:05.0, scsi 1:0:2:0, usb and ide 0:1, xen 0.",
+    ),
     "tags": (kinds.list_of(kinds.TAG), "Roles, each unique among devices of this type."),
 }
-NIC = kinds.record(_nic, {
-    "mac": (kinds.MAC, "The guest's MAC address."),
-    "port": (kinds.PORT, "The OVN logical port, or the Open vSwitch iface-id."),
-    "addresses": (kinds.list_of(kinds.ADDRESS, split=True),
-                  "IP/PREFIX is configured statically. With none, or a bare IP, DHCP is used."),
-    "gateway": (kinds.list_of(kinds.IP, split=True), "The default router of each IP version."),
-    "routes": (kinds.list_of(_ROUTE), "Further routes, for static addresses."),
-    "dns": (kinds.list_of(kinds.IP, split=True), "Name servers."),
-    "mtu": (kinds.integer(68, 65535), "The link's MTU."),
-    "macvtap": (Kind(_macvtap, {"anyOf": [_MACVTAP.schema, {"type": ["boolean", "string"]}]}),
-                "Makes this a macvtap NIC."),
-    "devname": (kinds.NAME, "The interface's name in the guest, where the hypervisor sets it."),
-    "vlan": (kinds.integer(0, 4095), "The VLAN that the guest is told of in 'devices'."),
-    "vf_trusted": (kinds.BOOLEAN, "Whether this is a trusted SR-IOV function."),
-    **_DEVICE_KEYS,
-}, required=["mac"])
-DISK = kinds.record(_disk, {
-    "serial": (kinds.NAME, "The serial number that the guest sees."),
-    "path": (kinds.NAME, "The device's path in the guest, where the hypervisor sets it."),
-    **_DEVICE_KEYS,
-})
-_INSTANCE = kinds.record(dict, {
-    "id": (kinds.ID, "The instance's UUID. When it changes, cloud-init sets the guest up anew."),
-    "name": (kinds.NAME, "Default: the hostname's first label, or else the id."),
-    "project": (kinds.PROJECT, "If given, a port of any other project is refused."),
-    "hostname": (kinds.NAME, "Default: the name, made fit for DNS."),
-    "availability_zone": (kinds.NAME, "Default: nova."),
-    "public_keys": (kinds.PUBLIC_KEYS, "SSH public keys by name, or a list of them."),
-    "meta": (kinds.META, "Free-form text by key."),
-    "user_data": (kinds.USER_DATA, "User data, as text or as !!binary."),
-    "user_data_file": (kinds.PATH, "A file of user data, relative to this file's directory."),
-    "vendor_data": (kinds.JSON, "The content of vendor_data.json."),
-    "nics": (_devices(NIC), "Network interfaces."),
-    "disks": (_devices(DISK), "Disks."),
-    "format": (kinds.scalar(_format, enum=[FORMAT, str(FORMAT)]), "This format's version."),
-    "$schema": (kinds.PATH, "Where an editor finds this schema."),
-}, required=["id"])
+NIC = kinds.record(
+    _nic,
+    {
+        "mac": (kinds.MAC, "The guest's MAC address."),
+        "port": (kinds.PORT, "The OVN logical port, or the Open vSwitch iface-id."),
+        "addresses": (
+            kinds.list_of(kinds.ADDRESS, split=True),
+            "IP/PREFIX is configured statically. With none, or a bare IP, DHCP is used.",
+        ),
+        "gateway": (kinds.list_of(kinds.IP, split=True), "The default router of each IP version."),
+        "routes": (kinds.list_of(_ROUTE), "Further routes, for static addresses."),
+        "dns": (kinds.list_of(kinds.IP, split=True), "Name servers."),
+        "mtu": (kinds.integer(68, 65535), "The link's MTU."),
+        "macvtap": (
+            Kind(_macvtap, {"anyOf": [_MACVTAP.schema, {"type": ["boolean", "string"]}]}),
+            "Makes this a macvtap NIC.",
+        ),
+        "devname": (kinds.NAME, "The interface's name in the guest, where the hypervisor sets it."),
+        "vlan": (kinds.integer(0, 4095), "The VLAN that the guest is told of in 'devices'."),
+        "vf_trusted": (kinds.BOOLEAN, "Whether this is a trusted SR-IOV function."),
+        **_DEVICE_KEYS,
+    },
+    required=["mac"],
+)
+DISK = kinds.record(
+    _disk,
+    {
+        "serial": (kinds.NAME, "The serial number that the guest sees."),
+        "path": (kinds.NAME, "The device's path in the guest, where the hypervisor sets it."),
+        **_DEVICE_KEYS,
+    },
+)
+_INSTANCE = kinds.record(
+    dict,
+    {
+        "id": (
+            kinds.ID,
+            "The instance's UUID. When it changes, cloud-init sets the guest up anew.",
+        ),
+        "name": (kinds.NAME, "Default: the hostname's first label, or else the id."),
+        "project": (kinds.PROJECT, "If given, a port of any other project is refused."),
+        "hostname": (kinds.NAME, "Default: the name, made fit for DNS."),
+        "availability_zone": (kinds.NAME, "Default: nova."),
+        "public_keys": (kinds.PUBLIC_KEYS, "SSH public keys by name, or a list of them."),
+        "meta": (kinds.META, "Free-form text by key."),
+        "user_data": (kinds.USER_DATA, "User data, as text or as !!binary."),
+        "user_data_file": (kinds.PATH, "A file of user data, relative to this file's directory."),
+        "vendor_data": (kinds.JSON, "The content of vendor_data.json."),
+        "nics": (_devices(NIC), "Network interfaces."),
+        "disks": (_devices(DISK), "Disks."),
+        "format": (kinds.scalar(_format, enum=[FORMAT, str(FORMAT)]), "This format's version."),
+        "$schema": (kinds.PATH, "Where an editor finds this schema."),
+    },
+    required=["id"],
+)
 
 
 def schema() -> dict[str, Any]:
-    return {"$schema": "http://json-schema.org/draft-07/schema#",
-            "title": f"ovn-metadata instance file, format {FORMAT}", **_INSTANCE.schema}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": f"ovn-metadata instance file, format {FORMAT}",
+        **_INSTANCE.schema,
+    }
 
 
 def read_text(path: str) -> tuple[str, encoding.Encoding]:
@@ -206,8 +236,11 @@ def _shared(content: bytes) -> bytes:
 
 
 def _instance(values: dict[str, Any], path: str) -> Instance:
-    given = {key: value for key, value in values.items()
-             if value not in ("", b"") and key not in ("format", "$schema")}
+    given = {
+        key: value
+        for key, value in values.items()
+        if value not in ("", b"") and key not in ("format", "$schema")
+    }
     given.setdefault("name", given.get("hostname", "").partition(".")[0] or given["id"])
     if "hostname" not in given:
         given["hostname"] = _hostname(given["name"]) or _hostname(given["id"])
@@ -222,8 +255,10 @@ def _hostname(name: str) -> str:
 
 def claims(nic: Nic) -> list[tuple[str, str]]:
     """Return what identifies a guest by this NIC, and so belongs to it alone."""
-    return [*([("port", nic.port)] if nic.port else []),
-            *([("macvtap MAC", nic.mac)] if nic.macvtap else [])]
+    return [
+        *([("port", nic.port)] if nic.port else []),
+        *([("macvtap MAC", nic.mac)] if nic.macvtap else []),
+    ]
 
 
 def _check_claims(instance: Instance, entries: dict[str, Node]) -> None:
@@ -231,6 +266,8 @@ def _check_claims(instance: Instance, entries: dict[str, Node]) -> None:
     for index, nic in enumerate(instance.nics):
         for claim in claims(nic):
             if claim in seen:
-                raise Fault(kinds.items_of(entries["nics"])[index].line,
-                            f"two NICs have the {claim[0]} {claim[1]}")
+                raise Fault(
+                    kinds.items_of(entries["nics"])[index].line,
+                    f"two NICs have the {claim[0]} {claim[1]}",
+                )
             seen.add(claim)

@@ -16,10 +16,19 @@ from ovn_metadata.store.document import Fault, Node, quote
 from ovn_metadata.store.instance import canonical_id, fold_uuid
 
 MAX_NAME_CHARACTERS = 255
+MAX_ITEMS = 1024  # in one list
 
 _SCALAR = ["string", "number", "boolean"]  # to an editor, unquoted text can look like any of these
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True,
-             "false": False, "no": False, "off": False, "0": False}
+_BOOLEANS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -38,21 +47,25 @@ def text_of(node: Node, key: str) -> str:
 
 def scalar(convert: Callable[[str], Any], **schema: Any) -> Kind:
     """Return the kind of what `convert` accepts. Its ValueError completes "TEXT ..."."""
+
     def read(node: Node, key: str) -> Any:
         text = text_of(node, key).strip()
         try:
             return convert(text)
         except ValueError as error:
             raise Fault(node.line, f"{key}: {quote(text)} {error}") from None
+
     return Kind(read, {"type": _SCALAR, **schema})
 
 
 def suggestion(typed: str, valid: Sequence[str]) -> str:
     """Return the nearest of `valid`, or all of them if none is near, as part of a message."""
     word = re.sub(r"[-\s]", "_", typed[:60].strip().lower())
-    near = (difflib.get_close_matches(word, valid, 1, 0.6)
-            or [each for each in valid if each in word.split("_")]
-            or difflib.get_close_matches(word, valid, 1, 0.5))
+    near = (
+        difflib.get_close_matches(word, valid, 1, 0.6)
+        or [each for each in valid if each in word.split("_")]
+        or difflib.get_close_matches(word, valid, 1, 0.5)
+    )
     return f"did you mean {near[0]!r}?" if near else f"use one of {', '.join(valid)}"
 
 
@@ -61,8 +74,14 @@ def choice(*valid: str) -> Kind:
         if text.lower() not in valid:
             raise ValueError(f"is none of {', '.join(valid)}")
         return text.lower()
-    return scalar(convert, examples=list(valid), pattern="^({})$".format("|".join(
-        "".join(f"[{letter}{letter.upper()}]" for letter in word) for word in valid)))
+
+    return scalar(
+        convert,
+        examples=list(valid),
+        pattern="^({})$".format(
+            "|".join("".join(f"[{letter}{letter.upper()}]" for letter in word) for word in valid)
+        ),
+    )
 
 
 def integer(lowest: int, highest: int) -> Kind:
@@ -71,8 +90,10 @@ def integer(lowest: int, highest: int) -> Kind:
         if not found or not lowest <= int(found[1]) <= highest:
             raise ValueError(f"is not a whole number from {lowest} to {highest}")
         return int(found[1])
-    return scalar(convert, type=["integer", "string"], minimum=lowest, maximum=highest,
-                  pattern="^[0-9]+$")
+
+    return scalar(
+        convert, type=["integer", "string"], minimum=lowest, maximum=highest, pattern="^[0-9]+$"
+    )
 
 
 def items_of(node: Node) -> list[Node]:
@@ -83,30 +104,44 @@ def items_of(node: Node) -> list[Node]:
 
 def list_of(item: Kind, *, split: bool = False) -> Kind:
     """Return the kind of a list. If `split`, commas and spaces within text separate items too."""
+
     def read(node: Node, key: str) -> tuple[Any, ...]:
         items = items_of(node)
         if split:
-            items = [Node(word, each.line, each.start, each.end, "quoted") for each in items
-                     for word in text_of(each, key).replace(",", " ").split()]
+            items = [
+                Node(word, each.line, each.start, each.end, "quoted")
+                for each in items
+                for word in text_of(each, key).replace(",", " ").split(None, MAX_ITEMS)
+            ]
+        if len(items) > MAX_ITEMS:
+            raise Fault(node.line, f"{key}: more than the limit of {MAX_ITEMS} items")
         return tuple(item.read(each, key) for each in items)
+
     return Kind(read, {"anyOf": [{"type": "array", "items": item.schema}, item.schema]})
 
 
-def record(build: Callable[..., Any], keys: Mapping[str, tuple[Kind, str]],
-           required: Sequence[str] = ()) -> Kind:
+def record(
+    build: Callable[..., Any], keys: Mapping[str, tuple[Kind, str]], required: Sequence[str] = ()
+) -> Kind:
     """Return the kind of a mapping with fixed keys, each with its kind and its description.
 
     A key with no value counts as left out. `build` takes the others, and may raise ValueError.
     """
+
     def read(node: Node, key: str) -> Any:
         if not isinstance(node.value, dict):
-            raise Fault(node.line, f"{key}: expected lines of 'key: value', with keys such as "
-                                   f"{', '.join(list(keys)[:3])}")
+            raise Fault(
+                node.line,
+                f"{key}: expected lines of 'key: value', with keys such as "
+                f"{', '.join(list(keys)[:3])}",
+            )
         values = {}
         for name, value in node.value.items():
             if name not in keys:
-                raise Fault((value.key or value).line,
-                            f"unknown key {quote(name)} in {key}; {suggestion(name, list(keys))}")
+                raise Fault(
+                    (value.key or value).line,
+                    f"unknown key {quote(name)} in {key}; {suggestion(name, list(keys))}",
+                )
             if not value.is_null:
                 values[name] = keys[name][0].read(value, name)
         for name in required:
@@ -118,12 +153,22 @@ def record(build: Callable[..., Any], keys: Mapping[str, tuple[Kind, str]],
             at_fault = node.value.get(str(error).partition(":")[0], node)
             raise Fault(at_fault.line, str(error)) from None
 
-    properties = {name: {"description": description,
-                         **(kind.schema if name in required
-                            else {"anyOf": [kind.schema, {"type": "null"}]})}
-                  for name, (kind, description) in keys.items()}
-    return Kind(read, {"type": "object", "properties": properties, "required": list(required),
-                       "additionalProperties": False})
+    properties = {
+        name: {
+            "description": description,
+            **(kind.schema if name in required else {"anyOf": [kind.schema, {"type": "null"}]}),
+        }
+        for name, (kind, description) in keys.items()
+    }
+    return Kind(
+        read,
+        {
+            "type": "object",
+            "properties": properties,
+            "required": list(required),
+            "additionalProperties": False,
+        },
+    )
 
 
 def _name(text: str) -> str:
@@ -137,7 +182,8 @@ def _name(text: str) -> str:
 def _id(text: str) -> str:
     canonical = canonical_id(text)
     if re.match(r"[0-9a-fA-F]{8}-[0-9a-fA-F-]*$|\w{7,9}(-\w{3,5}){3}-\w+$", canonical) and (
-            not re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", canonical)):
+        not re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", canonical)
+    ):
         raise ValueError("is nearly a UUID, which has groups of 8, 4, 4, 4 and 12 hex digits")
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", canonical):
         raise ValueError("is neither a UUID nor up to 128 letters, digits, '.', '_' and '-'")
@@ -152,8 +198,11 @@ def _project(text: str) -> str:
 
 def mac(text: str) -> str:
     octets = re.split("[:-]", text.lower())
-    digits = ("".join(octet.zfill(2) for octet in octets) if len(octets) == 6 and all(octets)
-              else re.sub("[.-]", "", text.lower()))
+    digits = (
+        "".join(octet.zfill(2) for octet in octets)
+        if len(octets) == 6 and all(octets)
+        else re.sub("[.-]", "", text.lower())
+    )
     if not re.fullmatch("[0-9a-f]{12}", digits):
         raise ValueError("is not a MAC address, such as fa:16:3e:00:00:01")
     return bytes.fromhex(digits).hex(":")
@@ -177,6 +226,7 @@ def _ip(parse: Callable[[str], object], what: str) -> Callable[[str], str]:
             with contextlib.suppress(ValueError):
                 return str(parse(text))
         raise ValueError(f"is not {what}")
+
     return convert
 
 
@@ -210,8 +260,10 @@ def _public_keys(node: Node, key: str) -> dict[str, str]:
 
 def _user_data(node: Node, key: str) -> bytes:
     if not isinstance(node.value, str):
-        raise Fault((node.key or node).line,
-                    f"{key}: expected text; write '{key}: |' and indent the lines below it")
+        raise Fault(
+            (node.key or node).line,
+            f"{key}: expected text; write '{key}: |' and indent the lines below it",
+        )
     if node.style != "binary":
         return node.value.encode()
     try:
@@ -249,13 +301,23 @@ LINK = scalar(_link)
 PATH = scalar(lambda text: text if not _CONTROL.search(text) else _name(text))
 BOOLEAN = scalar(_boolean)
 IP = scalar(_ip(ipaddress.ip_address, "an IP address"))
-ADDRESS = scalar(_ip(lambda text: ipaddress.ip_interface(text) if "/" in text
-                     else ipaddress.ip_address(text), "an address such as 10.0.0.11/24"))
-DESTINATION = scalar(_ip(lambda text: text if text == "default" else ipaddress.ip_network(text),
-                         "'default' or a network such as 10.1.0.0/16, with no host bits set"))
+ADDRESS = scalar(
+    _ip(
+        lambda text: ipaddress.ip_interface(text) if "/" in text else ipaddress.ip_address(text),
+        "an address such as 10.0.0.11/24",
+    )
+)
+DESTINATION = scalar(
+    _ip(
+        lambda text: text if text == "default" else ipaddress.ip_network(text),
+        "'default' or a network such as 10.1.0.0/16, with no host bits set",
+    )
+)
 TAG = Kind(_tag, {"type": _SCALAR, "minLength": 1, "maxLength": MAX_NAME_CHARACTERS})
 META = Kind(_meta, {"type": "object", "additionalProperties": {"type": [*_SCALAR, "null"]}})
-PUBLIC_KEYS = Kind(_public_keys, {"type": ["object", "array", "string"],
-                                  "additionalProperties": {"type": "string"}})
+PUBLIC_KEYS = Kind(
+    _public_keys,
+    {"type": ["object", "array", "string"], "additionalProperties": {"type": "string"}},
+)
 USER_DATA = Kind(_user_data, {"type": _SCALAR})
 JSON = Kind(json_value, {})

@@ -21,13 +21,27 @@ def describe(instance: Instance) -> dict[str, Any]:
         if link in links:  # a repeated MAC, or UUIDs that differ only further on
             link = f"tap{_derived_id(vif, str(index))[:11]}"
         # cloud-init takes both types for a plain interface; older releases refuse "macvtap".
-        links[link] = {"id": link, "vif_id": vif, "type": "phy" if nic.macvtap else "ovs",
-                       "mtu": nic.mtu, "ethernet_mac_address": nic.mac}
+        links[link] = {
+            "id": link,
+            "vif_id": vif,
+            "type": "phy" if nic.macvtap else "ovs",
+            "mtu": nic.mtu,
+            "ethernet_mac_address": nic.mac,
+        }
         for network in _networks(nic):
-            networks.append({"id": f"network{len(networks)}", "link": link,
-                             "network_id": _derived_id(vif, "network"), **network})
-    return {"links": list(links.values()), "networks": networks,
-            "services": _services(server for nic in instance.nics for server in nic.dns)}
+            networks.append(
+                {
+                    "id": f"network{len(networks)}",
+                    "link": link,
+                    "network_id": _derived_id(vif, "network"),
+                    **network,
+                }
+            )
+    return {
+        "links": list(links.values()),
+        "networks": networks,
+        "services": _services(server for nic in instance.nics for server in nic.dns),
+    }
 
 
 def _derived_id(*parts: str) -> str:
@@ -43,14 +57,24 @@ def _networks(nic: Nic) -> Iterator[dict[str, Any]]:
     if False in dynamic or not nic.addresses:
         yield {"type": "ipv4_dhcp"}
     static = [ipaddress.ip_interface(address) for address in nic.addresses if "/" in address]
-    routes = [*(Route("::/0" if is_ipv6(via) else "0.0.0.0/0", via) for via in nic.gateway),
-              *nic.routes]
+    routes = [
+        *(Route("::/0" if is_ipv6(via) else "0.0.0.0/0", via) for via in nic.gateway),
+        *nic.routes,
+    ]
     for interface in static:
-        yield {"type": f"ipv{interface.version}", "ip_address": str(interface.ip),
-               "netmask": str(interface.netmask),
-               "routes": [_route(route) for route in dict.fromkeys(routes)
-                          if _carrier(route, static) is interface],
-               "services": _services(nic.dns)}
+        yield {
+            "type": f"ipv{interface.version}",
+            "ip_address": str(interface.ip),
+            "netmask": str(interface.netmask),
+            "routes": [
+                _route(route)
+                for route in dict.fromkeys(routes)
+                if _carrier(route, static) is interface
+            ],
+            "services": _services(
+                server for server in nic.dns if is_ipv6(server) == (interface.version == 6)
+            ),
+        }
     if True in dynamic:
         yield {"type": "ipv6_dhcp"}
 
@@ -64,5 +88,8 @@ def _carrier(route: Route, static: list[Any]) -> Any:
 
 def _route(route: Route) -> dict[str, str]:
     network = ipaddress.ip_network(route.to)
-    return {"network": str(network.network_address), "netmask": str(network.netmask),
-            "gateway": route.via}
+    return {
+        "network": str(network.network_address),
+        "netmask": str(network.netmask),
+        "gateway": route.via,
+    }

@@ -43,8 +43,11 @@ def take(path: str, previous: Reading | None = None) -> Reading | None:
         digest = hashlib.sha256(content).digest()
         if previous and previous.digest == digest:  # a deploy tool rewrites all, and changes few
             return previous._replace(stamps=stamps)
-        instance = instance_file.parse(encoding.decode(content, path)[0], path,
-                                       lambda other: stamps.setdefault(other, stamp(other)))
+        instance = instance_file.parse(
+            encoding.decode(content, path)[0],
+            path,
+            lambda other: stamps.setdefault(other, stamp(other)),
+        )
     except InputError as error:
         return None if _is_gone(path) else Reading(stamps, problem=str(error))
     except Exception as error:  # one file must never stop the others from being served

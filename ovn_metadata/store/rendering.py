@@ -17,8 +17,14 @@ _RESERVED = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
 def flow(value: Any, *, as_json: bool = False) -> str:
     """Return `value` on one line."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{flow(key, as_json=as_json)}: {flow(each, as_json=as_json)}"
-                               for key, each in value.items()) + "}"
+        return (
+            "{"
+            + ", ".join(
+                f"{flow(key, as_json=as_json)}: {flow(each, as_json=as_json)}"
+                for key, each in value.items()
+            )
+            + "}"
+        )
     if isinstance(value, list):
         return "[" + ", ".join(flow(each, as_json=as_json) for each in value) + "]"
     if as_json or not isinstance(value, str):

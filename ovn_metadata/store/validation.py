@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ovn_metadata.config import Config
 from ovn_metadata.errors import InputError
-from ovn_metadata.store import devices, edit, encoding, instance_file
+from ovn_metadata.store import devices, encoding, instance_file, search
 from ovn_metadata.store.catalog import Catalog
 from ovn_metadata.store.directory import InstanceDirectory
 from ovn_metadata.store.instance import Instance
@@ -39,8 +39,11 @@ def check(names: Sequence[str], config: Config, reader: tuple[int, int] | None) 
         if not os.path.lexists(name) and ("/" in name or instance_file.is_instance_file(name)):
             raise InputError(f"{name}: no such file or directory")
         try:
-            instance = (instance_file.read(os.path.abspath(name)) if os.path.lexists(name)
-                        else edit.find(config.instance_dir, name))
+            instance = (
+                instance_file.read(os.path.abspath(name))
+                if os.path.lexists(name)
+                else search.find_served(config.instance_dir, name)
+            )
             catalog.put(instance.file, instance)
         except InputError as error:
             if not os.path.lexists(name):
@@ -85,10 +88,15 @@ def _doubts(instance: Instance) -> Iterator[str]:
         static = {instance_file.is_ipv6(each) for each in nic.addresses if "/" in each}
         for via in [*nic.gateway, *(route.via for route in nic.routes)]:
             if instance_file.is_ipv6(via) not in static:
-                yield (f"{devices.label(nic)} is not told of its route via {via}, as it has no "
-                       "address with a prefix length in that IP version")
+                yield (
+                    f"{devices.label(nic)} is not told of its route via {via}, as it has no "
+                    "address with a prefix length in that IP version"
+                )
     if instance.user_data and instance.user_data.startswith((b"\xef\xbb\xbf#", b"\xff\xfe#")):
         yield "its user data starts with a byte-order mark, which cloud-init does not expect"
-    if instance.user_data and instance.user_data.startswith(b"#!") and (
-            instance.user_data.partition(b"\n")[0].endswith(b"\r")):
+    if (
+        instance.user_data
+        and instance.user_data.startswith(b"#!")
+        and (instance.user_data.partition(b"\n")[0].endswith(b"\r"))
+    ):
         yield "its user data is a script with CRLF line endings, which Linux cannot start"

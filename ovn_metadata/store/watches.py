@@ -17,8 +17,16 @@ from inotify_simple import INotify, flags
 WRITER_PATIENCE_S = 30
 _MAX_LINKS = 40  # as in the kernel
 
-_ENTRIES = (flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO | flags.ATTRIB
-            | flags.ONLYDIR | flags.EXCL_UNLINK | flags.MASK_ADD)
+_ENTRIES = (
+    flags.CREATE
+    | flags.DELETE
+    | flags.MOVED_FROM
+    | flags.MOVED_TO
+    | flags.ATTRIB
+    | flags.ONLYDIR
+    | flags.EXCL_UNLINK
+    | flags.MASK_ADD
+)
 _CONTENTS = _ENTRIES | flags.MODIFY | flags.CLOSE_WRITE
 _EVERY_NAME = "/"
 
@@ -82,13 +90,20 @@ class Watches:
                 yield directory, name, False
             self._real_directory = os.path.realpath(self._directory)
             yield self._real_directory, _EVERY_NAME, True
+
         self._watch(DIRECTORY, steps())
 
     def follow(self, key: str, paths: Iterable[str]) -> None:
         """Report `key` whenever one of `paths` changes, in place of those given before."""
         prefix = os.path.join(self._directory, "")
-        self._watch(key, (step for path in paths
-                          for step in _steps(self._real_directory, path.removeprefix(prefix))))
+        self._watch(
+            key,
+            (
+                step
+                for path in paths
+                for step in _steps(self._real_directory, path.removeprefix(prefix))
+            ),
+        )
 
     def _watch(self, key: str, steps: Iterable[tuple[str, str, bool]]) -> None:
         entries = set()
@@ -145,8 +160,11 @@ class Watches:
                     self._last_writes[watch, name] = now
                 elif not mask & flags.ATTRIB:
                     self._last_writes.pop((watch, name), None)
-        self._last_writes = {entry: then for entry, then in self._last_writes.items()
-                             if now - then < WRITER_PATIENCE_S}
+        self._last_writes = {
+            entry: then
+            for entry, then in self._last_writes.items()
+            if now - then < WRITER_PATIENCE_S
+        }
         return keys
 
     def is_being_written(self, key: str) -> bool:

@@ -68,13 +68,31 @@ def test_serve_stands_in_for_nova_over_mutual_tls(host, agent, guests):
     guest, neighbour = guests
     authority = Authority(host)
     server, client = authority.issue("127.0.0.1"), authority.issue("hypervisor")
-    serve = host.spawn("serve", agent.tool_argv(
-        "serve", "--listen", f"127.0.0.1:{PORT}", "--tls-cert", server.certificate,
-        "--tls-key", server.key, "--tls-client-ca", authority.certificate))
+    serve = host.spawn(
+        "serve",
+        agent.tool_argv(
+            "serve",
+            "--listen",
+            f"127.0.0.1:{PORT}",
+            "--tls-cert",
+            server.certificate,
+            "--tls-key",
+            server.key,
+            "--tls-client-ca",
+            authority.certificate,
+        ),
+    )
     serve.wait_for_log(f"serving 2 instances from {agent.instance_dir} at https://127.0.0.1:{PORT}")
-    agent.start({"nova_metadata_host": "127.0.0.1", "nova_metadata_port": PORT,
-                 "nova_metadata_protocol": "https", "auth_ca_cert": authority.certificate,
-                 "nova_client_cert": client.certificate, "nova_client_priv_key": client.key})
+    agent.start(
+        {
+            "nova_metadata_host": "127.0.0.1",
+            "nova_metadata_port": PORT,
+            "nova_metadata_protocol": "https",
+            "auth_ca_cert": authority.certificate,
+            "nova_client_cert": client.certificate,
+            "nova_client_priv_key": client.key,
+        }
+    )
     for each in guests:
         each.wait_served()
     check_a_device_comes_and_goes(agent, guest)
@@ -94,8 +112,10 @@ def test_serve_stands_in_for_nova_over_mutual_tls(host, agent, guests):
             plain = socket.create_connection(("127.0.0.1", PORT), timeout=30)
         with context.wrap_socket(plain, server_hostname="127.0.0.1") as secure:
             secure.sendall(b"GET / HTTP/1.0\r\n\r\n")
-            return secure.recv(100).startswith(b"HTTP/1.1 200") and secure.getpeercert()[
-                "serialNumber"]
+            return (
+                secure.recv(100).startswith(b"HTTP/1.1 200")
+                and secure.getpeercert()["serialNumber"]
+            )
 
     with pytest.raises(OSError):
         serial_seen_by(None)

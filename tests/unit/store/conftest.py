@@ -32,6 +32,7 @@ def config(tmp_path, folder):
 @pytest.fixture
 def tool(config, capsys):
     """Runs `ovn-metadata` in this process. Words of the first argument are split."""
+
     def run(words, *more):
         status = main(["--config-file", str(config), *words.split(), *map(str, more)])
         return Result(status, *capsys.readouterr())

@@ -20,6 +20,7 @@ PASSWORD = "/openstack/latest/password"
 @pytest.fixture
 def store(folder, tmp_path):
     """Returns a client of a new backend with this instance file."""
+
     def start(text=WEB1):
         (folder / "a.yaml").write_text(text)
         backend = LocalBackend(InstanceDirectory(folder).load(), tmp_path)
@@ -42,23 +43,43 @@ def test_every_listed_path_is_served(store):
         assert listing.status_code == 200, path
         if not path.endswith("/"):
             return 1
-        return sum(walk(path + (f"{name[0]}/" if "=" in name else name))
-                   for name in listing.text.split("\n"))
+        return sum(
+            walk(path + (f"{name[0]}/" if "=" in name else name))
+            for name in listing.text.split("\n")
+        )
 
     assert sum(walk(f"/{version}/") for version in ask("/").text.split()) == 151
     assert sum(walk(f"/openstack/{version}/") for version in ask("/openstack").text.split()) == 55
 
 
-@pytest.mark.parametrize("path", ["/latest/meta-data/hostname/", "//latest//meta-data///hostname",
-                                  "/ec2/1.0/meta-data/./hostname", "/../latest/meta-data/hostname"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/latest/meta-data/hostname/",
+        "//latest//meta-data///hostname",
+        "/ec2/1.0/meta-data/./hostname",
+        "/../latest/meta-data/hostname",
+    ],
+)
 def test_slashes_are_forgiven(store, path):
     assert store()(path).text == "web1.example.org"
 
 
-@pytest.mark.parametrize("path", [
-    "/latest/meta-data/hostname/x", "/2021-03-23/meta-data", "/latest/api/token", "/\xff\0",
-    "/openstack/content/0000", "/openstack/2012-08-10/password", "/openstack/password",
-    "/openstack/2013-04-04/vendor_data.json", f"{PASSWORD}/x", "/1.0/meta-data/placement"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/latest/meta-data/hostname/x",
+        "/2021-03-23/meta-data",
+        "/latest/api/token",
+        "/\xff\0",
+        "/openstack/content/0000",
+        "/openstack/2012-08-10/password",
+        "/openstack/password",
+        "/openstack/2013-04-04/vendor_data.json",
+        f"{PASSWORD}/x",
+        "/1.0/meta-data/placement",
+    ],
+)
 def test_other_paths_are_not_found(store, path):
     assert store()(path).status_code == 404
 
@@ -72,8 +93,16 @@ def test_what_a_file_leaves_out_is_unlisted_or_has_a_default(store):
     assert ask("/latest/meta-data/local-ipv4").text == "10.9.9.9"
     data = ask(META_DATA).json
     assert len(base64.b64decode(data.pop("random_seed"))) == 512
-    assert data == {"uuid": ID, "name": ID, "hostname": ID, "launch_index": 0, "devices": [],
-                    "availability_zone": "nova", "project_id": "default", "dedicated_cpus": []}
+    assert data == {
+        "uuid": ID,
+        "name": ID,
+        "hostname": ID,
+        "launch_index": 0,
+        "devices": [],
+        "availability_zone": "nova",
+        "project_id": "default",
+        "dedicated_cpus": [],
+    }
 
 
 def test_every_key_is_in_both_trees(store):
@@ -94,20 +123,29 @@ def test_another_instance_or_project_gets_nothing(store, caplog):
 @pytest.mark.parametrize("name", ["KVM", "XEN", "LXC"])
 def test_the_specifications_examples_are_served_in_full(store, name):
     example = getattr(device_examples, name)
-    listed = {f"{type}s": [{key: value for key, value in device.items() if key != "type"}
-                           for device in example if device["type"] == type]
-              for type in ["nic", "disk"]}
+    listed = {
+        f"{type}s": [
+            {key: value for key, value in device.items() if key != "type"}
+            for device in example
+            if device["type"] == type
+        ]
+        for type in ["nic", "disk"]
+    }
     ask = store(json.dumps({"id": ID, **listed}))
     assert ask("/openstack/2016-06-30/meta_data.json").json["devices"] == [
-        {"address": "none", **device} for device in example]
+        {"address": "none", **device} for device in example
+    ]
 
 
-@pytest.mark.parametrize(("version", "added"), [
-    ("2016-10-06", {}), ("2017-02-22", {"vlan": 0}), ("latest", {"vlan": 0, "vf_trusted": False})])
+@pytest.mark.parametrize(
+    ("version", "added"),
+    [("2016-10-06", {}), ("2017-02-22", {"vlan": 0}), ("latest", {"vlan": 0, "vf_trusted": False})],
+)
 def test_novas_additions_come_with_their_versions(store, version, added):
     ask = store(f"id: {ID}\nnics: {{mac: 02:00:00:00:00:01, vlan: 0}}")
     assert ask(f"/openstack/{version}/meta_data.json").json["devices"] == [
-        {"type": "nic", "bus": "none", "address": "none", "mac": "02:00:00:00:00:01", **added}]
+        {"type": "nic", "bus": "none", "address": "none", "mac": "02:00:00:00:00:01", **added}
+    ]
 
 
 def test_network_data_puts_each_route_on_the_subnet_of_its_next_hop(store):
@@ -124,17 +162,32 @@ def test_network_data_puts_each_route_on_the_subnet_of_its_next_hop(store):
         - {{mac: 02:00:00:00:00:02, addresses: [10.2.0.2, fd02::2], dns: 10.0.0.53}}
         - {{mac: 02:00:00:00:00:02}}
         """)("/openstack/latest/network_data.json").json
-    assert data["links"][0] == {"id": "tap0788a5dd-b7", "vif_id": PORT, "type": "ovs", "mtu": 1442,
-                                "ethernet_mac_address": "02:00:00:00:00:01"}
+    assert data["links"][0] == {
+        "id": "tap0788a5dd-b7",
+        "vif_id": PORT,
+        "type": "ovs",
+        "mtu": 1442,
+        "ethernet_mac_address": "02:00:00:00:00:01",
+    }
     assert data["services"] == [{"type": "dns", "address": "10.0.0.53"}]
+    assert [len(each["services"]) for each in data["networks"][:3]] == [1, 1, 0]
     links = [link["id"] for link in data["links"]]
-    assert [(links.index(each["link"]), each["type"], each.get("netmask"),
-             [tuple(route.values()) for route in each.get("routes", [])])
-            for each in data["networks"]] == [
+    assert [
+        (
+            links.index(each["link"]),
+            each["type"],
+            each.get("netmask"),
+            [tuple(route.values()) for route in each.get("routes", [])],
+        )
+        for each in data["networks"]
+    ] == [
         (0, "ipv4", "255.255.255.0", [("192.168.0.0", "255.255.240.0", "10.0.0.9")]),
         (0, "ipv4", "255.255.0.0", [("0.0.0.0", "0.0.0.0", "10.1.0.1")]),
         (0, "ipv6", "ffff:ffff:ffff:ffff::", [("::", "::", "fe80::1")]),
-        (1, "ipv4_dhcp", None, []), (1, "ipv6_dhcp", None, []), (2, "ipv4_dhcp", None, [])]
+        (1, "ipv4_dhcp", None, []),
+        (1, "ipv6_dhcp", None, []),
+        (2, "ipv4_dhcp", None, []),
+    ]
 
 
 def test_vendor_data_is_in_both_of_its_files(store):

@@ -25,11 +25,23 @@ def read(file):
 
 def test_attach_adds_one_line_and_detach_takes_it_away(tool, file):
     assert tool(ATTACH, "--format", "json").json == {
-        "id": ID, "file": str(file), "changed": True, "devices": [
-            {"type": "disk", "bus": "pci", "address": "0000:00:07.0", "serial": "0123",
-             "tags": ["cache"]}]}
-    assert file.read_text() == WEB1.replace("# fast\n", (
-        '# fast\n  - {serial: "0123", bus: pci, address: "0000:00:07.0", tags: [cache]}\n'))
+        "id": ID,
+        "file": str(file),
+        "changed": True,
+        "devices": [
+            {
+                "type": "disk",
+                "bus": "pci",
+                "address": "0000:00:07.0",
+                "serial": "0123",
+                "tags": ["cache"],
+            }
+        ],
+    }
+    assert file.read_text() == WEB1.replace(
+        "# fast\n",
+        ('# fast\n  - {serial: "0123", bus: pci, address: "0000:00:07.0", tags: [cache]}\n'),
+    )
     assert tool(ATTACH).out.startswith("web1: already has disk 0123")
     assert tool(f"device detach {ID.upper()} disk --tag cache").status == 0
     assert file.read_text() == WEB1
@@ -45,7 +57,7 @@ def test_a_device_that_is_there_gains_and_loses_a_tag(tool, file):
     assert [nic.tags for nic in read(file).nics] == [("frontend",), ()]
 
 
-@pytest.mark.parametrize("tag", ["no", "a: b", "#x", "it's \"q\"", "ü\n😀", "1e3", " a ", "null"])
+@pytest.mark.parametrize("tag", ["no", "a: b", "#x", 'it\'s "q"', "ü\n😀", "1e3", " a ", "null"])
 def test_any_tag_text_survives(tool, file, tag):
     tool("device attach web1 disk --serial s --tag", tag)
     assert read(file).disks[1].tags == (tag,)
@@ -59,23 +71,38 @@ def test_one_disk_on_two_buses_shares_a_tag_and_goes_as_one(tool, file):
     assert file.read_text() == WEB1
 
 
-@pytest.mark.parametrize(("words", "cause"), [
-    ("attach web1 disk --serial x --tag oracledb", "'oracledb' is already on disk vol-1"),
-    ("attach web1 disk --serial x --bus pci --address 00:05.0", "taken by nic fa:16:3e:00:00:01"),
-    ("attach web1 disk --serial x --bus pci --address 5", "such as 0000:00:05.0"),
-    ("attach web1 disk --tag t", "give --serial"),
-    ("attach web1 disk --mac 02:00:00:00:00:01", "--mac is for a nic"),
-    ("attach web1 nic --tag t", "needs --mac"),
-    ("attach web1 nic --mac 02:00:00:00:00:01 --port theirs", "other.json has"),
-    ("attach web1 disk --serial \udcff", "not UTF-8"),
-    ("attach web2 disk --serial x", "has the id or name 'web2'"),
-    ("detach web1 disk --tag frontend", "has no disk with tag 'frontend'"),
-    ("detach web1 nic", "say which nic"),
-    ("detach other nic --bus none", "say more"),
-])
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("attach web1 disk --serial x --tag oracledb", "'oracledb' is already on disk vol-1"),
+        (
+            "attach web1 disk --serial x --bus pci --address 00:05.0",
+            "taken by nic fa:16:3e:00:00:01",
+        ),
+        ("attach web1 disk --serial x --bus pci --address 5", "such as 0000:00:05.0"),
+        ("attach web1 disk --tag t", "give --serial"),
+        ("attach web1 disk --mac 02:00:00:00:00:01", "--mac is for a nic"),
+        ("attach web1 nic --tag t", "needs --mac"),
+        ("attach web1 nic --mac 02:00:00:00:00:01 --port theirs", "other.json has"),
+        ("attach web1 disk --serial \udcff", "not UTF-8"),
+        ("attach web2 disk --serial x", "has the id or name 'web2'"),
+        ("detach web1 disk --tag frontend", "has no disk with tag 'frontend'"),
+        ("detach web1 nic", "say which nic"),
+        ("detach other nic --bus none", "say more"),
+    ],
+)
 def test_a_refused_change_leaves_the_file_alone(tool, file, words, cause):
-    (file.parent / "other.json").write_text(json.dumps({"id": "other", "nics": [
-        {"mac": "02:00:00:00:00:02", "port": "theirs"}, {"mac": "02:00:00:00:00:03"}]}))
+    (file.parent / "other.json").write_text(
+        json.dumps(
+            {
+                "id": "other",
+                "nics": [
+                    {"mac": "02:00:00:00:00:02", "port": "theirs"},
+                    {"mac": "02:00:00:00:00:03"},
+                ],
+            }
+        )
+    )
     result = tool(f"device {words}")
     assert (result.status, result.out, file.read_text()) == (2, "", WEB1)
     assert cause in result.err
@@ -103,7 +130,8 @@ def test_json_stays_json(tool, folder):
     path.write_text(json.dumps({"id": ID, "name": "wéb"}, indent=2))
     tool("device attach wéb nic --mac 02:00:00:00:00:01 --vlan 7 --vf-trusted")
     assert json.loads(path.read_text())["nics"] == [
-        {"mac": "02:00:00:00:00:01", "vlan": 7, "vf_trusted": True}]
+        {"mac": "02:00:00:00:00:01", "vlan": 7, "vf_trusted": True}
+    ]
 
 
 def test_changes_made_at_once_are_all_kept(file):

@@ -15,6 +15,7 @@ from tests.unit.store.samples import ID, PORT, WEB1
 @pytest.fixture(params=["inotify"])
 def watch(request, monkeypatch):
     """Follows a directory. The slow sweep is off, so that it cannot cover for a missed event."""
+
     def refuse():
         raise OSError("too many open files")
 
@@ -49,14 +50,28 @@ def test_instances_are_found_by_id_name_port_and_macvtap_mac(folder):
     (folder / "any name.YML").write_text(WEB1)
     store = InstanceDirectory(folder).load()
     (instance,) = store.instances()
-    assert (store.get(ID.upper()) is store.by_port(PORT.upper()) is store.find("web1")
-            is store.find(ID) is store.by_mac("fa:16:3e:00:00:02") is instance)
+    assert (
+        store.get(ID.upper())
+        is store.by_port(PORT.upper())
+        is store.find("web1")
+        is store.find(ID)
+        is store.by_mac("fa:16:3e:00:00:02")
+        is instance
+    )
     assert store.by_mac("fa:16:3e:00:00:01") is store.get("web1") is store.by_port("") is None
 
 
 def test_backups_and_user_data_in_the_folder_are_no_instances(folder):
-    for name in ["a.yaml", "a.yaml~", ".a.yaml.swp", "#a.yaml#", "._a.yaml", "a.yaml.bak",
-                 "a.yaml.dpkg-old", "~$a.yaml"]:
+    for name in [
+        "a.yaml",
+        "a.yaml~",
+        ".a.yaml.swp",
+        "#a.yaml#",
+        "._a.yaml",
+        "a.yaml.bak",
+        "a.yaml.dpkg-old",
+        "~$a.yaml",
+    ]:
         write(folder / name, "one", more="user_data_file: ./cloud.yaml")
     (folder / ".#a.yaml").symlink_to("me@host.123")
     (folder / "cloud.yaml").write_text("#cloud-config\npackages: []")
@@ -198,8 +213,10 @@ def test_a_user_data_file_is_followed_wherever_it_is(watch, folder, tmp_path):
     (tmp_path / "later").mkdir()
     for content in [b"first", b"second"]:
         (tmp_path / "later/data").write_bytes(content)
-        wait(lambda: getattr(store.get("a"), "user_data", None) == content,  # noqa: B023
-             "the user data")
+        wait(
+            lambda: getattr(store.get("a"), "user_data", None) == content,  # noqa: B023
+            "the user data",
+        )
 
 
 def test_latest_sees_a_change_at_once_and_parses_no_unchanged_file(watch, folder, monkeypatch):
@@ -207,13 +224,34 @@ def test_latest_sees_a_change_at_once_and_parses_no_unchanged_file(watch, folder
     for number in range(20):
         write(folder / f"{number}.yaml", "other", number)
     store, parse, paths = watch(folder), instance_file.parse, set()
-    monkeypatch.setattr(instance_file, "parse",
-                        lambda text, path, *more: paths.add(path) or parse(text, path, *more))
+    monkeypatch.setattr(
+        instance_file,
+        "parse",
+        lambda text, path, *more: paths.add(path) or parse(text, path, *more),
+    )
     write(folder / "0.yaml", "other", 0)
     for number in range(50):
         files.replace(folder / "a.yaml", f"id: a\nname: n{number}".encode())
         assert store.latest("a").name == f"n{number}"
     assert paths == {f"{folder}/a.yaml"}
+
+
+def test_changes_are_found_even_if_the_kernels_queue_overflows(watch, folder):
+    busy, proceed = threading.Event(), threading.Event()
+    store = watch(folder, lambda: busy.set() or proceed.wait(60))
+    write(folder / "a.yaml", "one")
+    assert busy.wait(30)
+    with open("/proc/sys/fs/inotify/max_queued_events") as file:
+        events = int(file.read())
+    (folder / "noise").touch()
+    for _ in range(events // 4 + 1):
+        (folder / "noise").rename(folder / "din")
+        (folder / "din").rename(folder / "noise")
+    write(folder / "a.yaml", "changed")
+    write(folder / "b.yaml", "new", "b")
+    proceed.set()
+    wait_for_name(store, "changed")
+    wait_for_name(store, "new", "b")
 
 
 def test_a_file_that_this_user_cannot_read_says_so(folder, monkeypatch):

@@ -32,9 +32,14 @@ def with_devices(xml, type="kvm"):
     return f"<domain type='{type}'><uuid>{ID}</uuid><devices>{xml}</devices></domain>"
 
 
-@pytest.mark.parametrize(("head", "codec"), [
-    ("", "utf-8"), ('\n<?xml version="1.0" encoding="UTF-8"?>\r\n', "utf-16"),
-    ('<?xml version="1.0" encoding="ISO-8859-1"?><!-- é -->', "latin-1")])
+@pytest.mark.parametrize(
+    ("head", "codec"),
+    [
+        ("", "utf-8"),
+        ('\n<?xml version="1.0" encoding="UTF-8"?>\r\n', "utf-16"),
+        ('<?xml version="1.0" encoding="ISO-8859-1"?><!-- é -->', "latin-1"),
+    ],
+)
 def test_a_domain_becomes_an_instance_file(run, folder, head, codec):
     folder.chmod(0o750)
     assert run(head + DOMAIN, codec=codec) == (0, f"web1: created {folder}/web1.yaml\n", "")
@@ -42,36 +47,70 @@ def test_a_domain_becomes_an_instance_file(run, folder, head, codec):
     assert (instance.id, instance.name) == (ID, "web1")
     assert instance.devices == (
         Nic("fa:16:3e:00:00:01", PORT, bus="pci", address="0000:00:05.0"),
-        Nic("fa:16:3e:00:00:02", macvtap=Macvtap("eth0", "bridge", 2), bus="pci",
-            address="0000:00:06.0"),
-        Disk(bus="pci", address="0000:00:0a.0"), Disk("vol-1", bus="scsi", address="1:0:2:0"))
+        Nic(
+            "fa:16:3e:00:00:02",
+            macvtap=Macvtap("eth0", "bridge", 2),
+            bus="pci",
+            address="0000:00:06.0",
+        ),
+        Disk(bus="pci", address="0000:00:0a.0"),
+        Disk("vol-1", bus="scsi", address="1:0:2:0"),
+    )
     assert os.stat(instance.file).st_mode & 0o777 == 0o640
     assert run(DOMAIN, "--format", "json").json["result"] == "unchanged"
 
 
-@pytest.mark.parametrize(("type", "xml", "device"), [
-    ("kvm", "<disk><target dev='hdd' bus='ide'/><address type='drive' bus='1' unit='1'/></disk>",
-     Disk(bus="ide", address="1:1")),
-    ("kvm", "<disk><target bus='usb'/><address type='usb' bus='0' port='2'/></disk>",
-     Disk(bus="usb", address="0:2")),
-    ("kvm", "<disk><target bus='usb'/><address type='usb' port='1.2'/></disk>", Disk(bus="usb")),
-    ("kvm", "<disk><target bus='sata'/><serial>0123</serial><address type='drive'/></disk>",
-     Disk("0123")),
-    ("kvm", "<disk><target bus='virtio'/><address type='ccw' devno='0x1'/></disk>", Disk()),
-    ("xen", "<disk><target dev='xvdb' bus='xen'/></disk>", Disk("", "/dev/xvdb", "xen", "1")),
-    ("xen", f"<interface>{MAC}</interface>", Nic("02:00:00:00:00:01", bus="xen", address="0")),
-    ("lxc", f"<interface>{MAC}<guest dev='eth1'/><mtu size='1400'/></interface>",
-     Nic("02:00:00:00:00:01", devname="eth1", mtu=1400)),
-    ("kvm", f"<interface type='hostdev'>{MAC}<vlan><tag id='42'/></vlan><source><address "
+@pytest.mark.parametrize(
+    ("type", "xml", "device"),
+    [
+        (
+            "kvm",
+            "<disk><target dev='hdd' bus='ide'/><address type='drive' bus='1' unit='1'/></disk>",
+            Disk(bus="ide", address="1:1"),
+        ),
+        (
+            "kvm",
+            "<disk><target bus='usb'/><address type='usb' bus='0' port='2'/></disk>",
+            Disk(bus="usb", address="0:2"),
+        ),
+        (
+            "kvm",
+            "<disk><target bus='usb'/><address type='usb' port='1.2'/></disk>",
+            Disk(bus="usb"),
+        ),
+        (
+            "kvm",
+            "<disk><target bus='sata'/><serial>0123</serial><address type='drive'/></disk>",
+            Disk("0123"),
+        ),
+        ("kvm", "<disk><target bus='virtio'/><address type='ccw' devno='0x1'/></disk>", Disk()),
+        ("xen", "<disk><target dev='xvdb' bus='xen'/></disk>", Disk("", "/dev/xvdb", "xen", "1")),
+        ("xen", f"<interface>{MAC}</interface>", Nic("02:00:00:00:00:01", bus="xen", address="0")),
+        (
+            "lxc",
+            f"<interface>{MAC}<guest dev='eth1'/><mtu size='1400'/></interface>",
+            Nic("02:00:00:00:00:01", devname="eth1", mtu=1400),
+        ),
+        (
+            "kvm",
+            f"<interface type='hostdev'>{MAC}<vlan><tag id='42'/></vlan><source><address "
             "type='pci' bus='0x81' slot='0x10'/></source>"
             "<address type='pci' slot='10'/></interface>",
-     Nic("02:00:00:00:00:01", vlan=42, bus="pci", address="0000:00:0a.0")),
-    ("kvm", f"<interface type='direct'>{MAC}<source dev='e0'/></interface>",
-     Nic("02:00:00:00:00:01", macvtap=Macvtap("e0", "vepa"))),
-    ("kvm", f"<interface type='network'>{MAC}<actual type='direct'><source dev='e0' "
+            Nic("02:00:00:00:00:01", vlan=42, bus="pci", address="0000:00:0a.0"),
+        ),
+        (
+            "kvm",
+            f"<interface type='direct'>{MAC}<source dev='e0'/></interface>",
+            Nic("02:00:00:00:00:01", macvtap=Macvtap("e0", "vepa")),
+        ),
+        (
+            "kvm",
+            f"<interface type='network'>{MAC}<actual type='direct'><source dev='e0' "
             "mode='passthrough'/></actual></interface>",
-     Nic("02:00:00:00:00:01", macvtap=Macvtap("e0", "passthru"))),
-])
+            Nic("02:00:00:00:00:01", macvtap=Macvtap("e0", "passthru")),
+        ),
+    ],
+)
 def test_each_kind_of_device_is_understood(run, folder, type, xml, device):
     run(with_devices(xml, type))
     assert only(folder).devices == (device,)
@@ -83,10 +122,14 @@ def test_a_second_import_changes_the_hardware_and_nothing_else(run, folder):
     moved = DOMAIN.replace("'0x05'", "'0x09'").replace("'eth0'", "'eth1'")
     assert run(moved.replace("target='2'", "target='3'").replace(" queues='2'", "")).status == 0
     assert (folder / "shop.yml").read_text() == (
-        WEB1.replace("00:05.0", "00:09.0").replace("1:0:2:0", "1:0:3:0")
-        .replace("eth0, mode: bridge, queues: 2}\n",
-                 'eth1, mode: bridge}\n    bus: pci\n    address: "0000:00:06.0"\n')
-        .replace("# fast\n", '# fast\n  - {bus: pci, address: "0000:00:0a.0"}\n'))
+        WEB1.replace("00:05.0", "00:09.0")
+        .replace("1:0:2:0", "1:0:3:0")
+        .replace(
+            "eth0, mode: bridge, queues: 2}\n",
+            'eth1, mode: bridge}\n    bus: pci\n    address: "0000:00:06.0"\n',
+        )
+        .replace("# fast\n", '# fast\n  - {bus: pci, address: "0000:00:0a.0"}\n')
+    )
 
 
 def test_a_tag_does_not_pass_to_another_disk_in_the_same_place(run, folder):
@@ -126,14 +169,20 @@ def test_a_name_is_safe_as_a_file_name_and_takes_no_other_file(run, folder):
     assert sorted(os.listdir(folder)) == [f"etc-x-{ID}.yaml", "etc-x.yaml"]
 
 
-@pytest.mark.parametrize(("xml", "present", "cause"), [
-    ("", "", "is empty"), ("\n<domain>\n<a></domain>", "", "domain.xml:3: not valid XML"),
-    ("<network/>", "", "not a libvirt <domain>"), ("<domain/>", "", "no valid <uuid>"),
-    ('<!DOCTYPE d [<!ENTITY a "b">]><domain>&a;</domain>', "", "declares XML entities"),
-    (DOMAIN.replace("0x05", "five"), "", "slot='five'> is not a number"),
-    (DOMAIN, WEB1 + "nmae: x", "mend this first"),
-    (DOMAIN, WEB1.replace(ID, "other"), "cannot take the macvtap MAC"),
-], ids=lambda value: value[-20:])
+@pytest.mark.parametrize(
+    ("xml", "present", "cause"),
+    [
+        ("", "", "is empty"),
+        ("\n<domain>\n<a></domain>", "", "domain.xml:3: not valid XML"),
+        ("<network/>", "", "not a libvirt <domain>"),
+        ("<domain/>", "", "no valid <uuid>"),
+        ('<!DOCTYPE d [<!ENTITY a "b">]><domain>&a;</domain>', "", "declares XML entities"),
+        (DOMAIN.replace("0x05", "five"), "", "slot='five'> is not a number"),
+        (DOMAIN, WEB1 + "nmae: x", "mend this first"),
+        (DOMAIN, WEB1.replace(ID, "other"), "cannot take the macvtap MAC"),
+    ],
+    ids=lambda value: value[-20:],
+)
 def test_what_cannot_be_imported_writes_nothing(run, folder, xml, present, cause):
     (folder / "a.yaml").write_text(present)
     result = run(xml)
@@ -151,14 +200,24 @@ def test_a_dry_run_prints_the_file(run, folder):
 
 
 def test_the_hook_imports_a_starting_domain_and_never_stops_one(config, folder, tmp_path):
-    for name, script in [("logger", f"cat >>{tmp_path}/syslog"), ("ovn-metadata", (
-            f'exec {sys.executable} -m ovn_metadata.cmd.main --config-file {config} "$@"'))]:
+    for name, script in [
+        ("logger", f"cat >>{tmp_path}/syslog"),
+        (
+            "ovn-metadata",
+            (f'exec {sys.executable} -m ovn_metadata.cmd.main --config-file {config} "$@"'),
+        ),
+    ]:
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
 
     def hook(operation, xml):
-        done = subprocess.run([HOOK, "web1", *operation.split(), "-"], input=xml, text=True,
-                              env={**os.environ, "PATH": str(tmp_path)}, capture_output=True)
+        done = subprocess.run(
+            [HOOK, "web1", *operation.split(), "-"],
+            input=xml,
+            text=True,
+            env={**os.environ, "PATH": str(tmp_path)},
+            capture_output=True,
+        )
         assert (done.returncode, done.stdout) == (0, "")
 
     hook("stopped end", DOMAIN)

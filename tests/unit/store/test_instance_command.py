@@ -1,3 +1,5 @@
+import pytest
+
 from tests.unit.store.samples import ID, PORT, WEB1
 
 
@@ -42,9 +44,27 @@ def test_validate_exits_1_for_any_problem(tool, folder, tmp_path):
 def test_validate_warns_of_what_is_allowed_but_will_not_work(tool, folder):
     (folder / "a.yaml").write_text(
         'id: a\nuser_data: "#!/bin/sh\\r\\n"\ndisks: {address: 00:05.0}\n'
-        "nics: {mac: 02:00:00:00:00:01, address: 00:05.0, addresses: 10.0.0.2, gateway: 10.0.0.1}")
+        "nics: {mac: 02:00:00:00:00:01, address: 00:05.0, addresses: 10.0.0.2, gateway: 10.0.0.1}"
+    )
     result = tool("instance validate --format json")
     assert result.status == 0
-    for warning, cause in zip(result.json["warnings"], ["has the address of", "route via", "CRLF"],
-                              strict=True):
+    for warning, cause in zip(
+        result.json["warnings"], ["has the address of", "route via", "CRLF"], strict=True
+    ):
         assert cause in warning
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        f"mac: 02:00:00:00:00:01, port: {PORT.upper()}",
+        "mac: FA-16-3E-0-0-2, macvtap: {}",
+        "mac: fa16.3e00.0002, macvtap: {}",
+    ],
+)
+def test_show_says_if_another_file_makes_the_instance_refused(tool, folder, claim):
+    (folder / "a.yaml").write_text(WEB1)
+    (folder / "b.yaml").write_text(f"id: rival\nnics: {{{claim}}}", "utf-16")
+    assert "b.yaml claim the same" in tool("instance show web1").err
+    assert tool("device detach rival nic --bus none").status == 0
+    assert tool("instance show web1").status == 0

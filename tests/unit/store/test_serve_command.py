@@ -24,9 +24,20 @@ def with_secret(config):
 @pytest.fixture
 def ask(config, folder, with_secret):
     (folder / "a.yaml").write_text(WEB1)
-    with subprocess.Popen([sys.executable, "-m", "ovn_metadata.cmd.main", "--config-file", config,
-                           "serve", "--listen", "127.0.0.1:0"],
-                          stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        [
+            sys.executable,
+            "-m",
+            "ovn_metadata.cmd.main",
+            "--config-file",
+            config,
+            "serve",
+            "--listen",
+            "127.0.0.1:0",
+        ],
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as server:
         try:
             port = re.search(r"serving 1 .* at http://127.0.0.1:(\d+)", server.stderr.readline())[1]
             client = http.client.HTTPConnection("127.0.0.1", int(port), timeout=60)
@@ -69,10 +80,16 @@ def test_an_empty_secret_is_refused(tool):
     assert "metadata_proxy_shared_secret is empty" in result.err
 
 
-@pytest.mark.parametrize(("flags", "cause"), [
-    ("--tls-key k", "need --tls-cert"), ("--tls-cert missing.pem", "missing.pem: No such file"),
-    (f"--tls-cert {__file__}", "not PEM"), ("--listen 8775", "is not HOST:PORT")],
-    ids=["key", "missing", "garbage", "listen"])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--tls-key k", "need --tls-cert"),
+        ("--tls-cert missing.pem", "missing.pem: No such file"),
+        (f"--tls-cert {__file__}", "not PEM"),
+        ("--listen 8775", "is not HOST:PORT"),
+    ],
+    ids=["key", "missing", "garbage", "listen"],
+)
 def test_wrong_flags_are_explained(tool, with_secret, flags, cause):
     result = tool(f"serve {flags} --listen 127.0.0.1:0")
     assert result.status == 2
