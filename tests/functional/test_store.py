@@ -52,6 +52,7 @@ def test_the_local_backend_follows_the_files_and_keeps_a_password(agent, guests)
     path.chmod(0o644)
 
     assert guest.get(PASSWORD, method="POST", body=b"secret").status == 200
+    agent.kill()
     agent.kill_all()
     agent.start()
     for each in guests:
