@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from ovn_metadata.config import Remote
+from ovn_metadata.ovn import boot_gate
 from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Network, Port, new_id
@@ -42,8 +44,10 @@ def launch(nb, agent, switch, cidr="", addresses=None):
                lsp-set-addresses {port.name} {shlex.join(entries)}""")
     guest = agent.host.add_guest(port, next_hop=None)
     agent.host.plug(guest)
-    done = agent.tool("wait", port.name)
-    assert done.returncode == 0, done.stderr
+    # In this process: the command's start-up time would hide a gate that opens early.
+    southbound = Remote((agent.host.settings["ovn.ovn_sb_connection"],))
+    (gate,) = boot_gate.wait(southbound, [port.name], 60)
+    assert gate.missing == ""
     return guest
 
 
