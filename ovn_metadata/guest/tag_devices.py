@@ -588,7 +588,7 @@ def apply(args: argparse.Namespace, devices: List[Device], matches: List[Match],
     names: Dict[Device, List[str]] = {device: [] for device in devices}
     names.update((each.device, [udev_name(tag) for tag in each.entry.tags])
                  for each in matches if each.device)
-    is_this_machine = args.sysfs == "/sys" and args.rules_dir.endswith("/udev/rules.d")
+    is_this_machine = args.rules_dir == RULES_DIR
     database = udev_database() if is_this_machine else {}
     path = os.path.join(args.rules_dir, RULES_NAME)
     with open(path + ".new", "w") as file:
@@ -752,9 +752,9 @@ def build_parser() -> argparse.ArgumentParser:
     add("--follow", type=seconds, default=0.0, metavar="S",
         help="keep up with the metadata for this long, and report at the end")
     add("--sysfs", type=os.path.realpath, default="/sys", metavar="DIR",
-        help="look for devices in this tree, and leave udev alone (default: /sys)")
+        help="look for devices in this tree; needs --dry-run or --rules-dir (default: /sys)")
     add("--rules-dir", type=os.path.abspath, default=RULES_DIR, metavar="DIR",
-        help=f"where to write {RULES_NAME} (default: {RULES_DIR})")
+        help=f"write {RULES_NAME} here and not in {RULES_DIR}, and leave udev alone")
     return parser
 
 
@@ -763,6 +763,8 @@ def main(argv: Optional[List[str]] = None) -> int:
     args = parser.parse_args(argv)
     if args.follow and args.file == "-":
         parser.error("--follow cannot read standard input twice")
+    if args.sysfs != "/sys" and args.rules_dir == RULES_DIR and not args.dry_run:
+        parser.error("--sysfs needs --dry-run or --rules-dir: its rules are not for this machine")
     try:
         if args.print_cloud_config:
             sys.stdout.write(cloud_config(read_file(__file__)))

@@ -193,6 +193,14 @@ def test_a_dry_run_writes_nothing(sysfs, tool, document, tmp_path):
     assert not (tmp_path / tag_devices.RULES_NAME).exists()
 
 
+def test_another_trees_rules_are_not_written_for_this_machine(sysfs, document, tmp_path,
+                                                              monkeypatch):
+    monkeypatch.setattr(tag_devices, "RULES_DIR", str(tmp_path / "rules.d"))
+    with pytest.raises(SystemExit, match="2"):
+        tag_devices.main(["--sysfs", str(sysfs.root), "--file", str(document())])
+    assert not (tmp_path / "rules.d").exists()
+
+
 @pytest.mark.parametrize(("content", "cause"), [
     (b"", "is not JSON"), (b"\xff\xfe\xfd", "is not JSON"), (b"[" * 100_000, "is not JSON"),
     (b'{"links": []}', "no list of devices"), (b'{"devices": {}}', "no list of devices"),
