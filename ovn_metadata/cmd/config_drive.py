@@ -14,8 +14,7 @@ from pathlib import Path
 from ovn_metadata import config_files, files
 from ovn_metadata.cmd import output
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.store import config_drive
-from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.store import config_drive, search
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = config_files.load(args.config_flags)
-    instance = InstanceDirectory(config.instance_dir).load().find(args.instance)
+    instance = search.find_served(config.instance_dir, args.instance)
     path = Path(os.path.realpath(args.out))
     if not path.parent.is_dir():
         raise InputError(f"cannot write {args.out}: there is no directory {path.parent}")

@@ -20,8 +20,9 @@ INSTANCES = pytest.mark.parametrize("instance", [FULL, BARE], ids=["full", "bare
 # The values that differ on purpose, each with the shape that it has on both sides.
 DELIBERATE = {
     "instance-id": "i-[0-9a-f]{8}", "reservation-id": "r-[0-9a-z]{8}", "ami-id": "ami-[0-9a-f]{8}",
-    "instance-type": ".+", "network_id": "[0-9a-f-]{36}", "random_seed": "[A-Za-z0-9+/]{683}=",
+    "instance-type": ".+", "network_id": "[0-9a-f-]{36}",
 }
+SHAPES = DELIBERATE | {"random_seed": "[A-Za-z0-9+/]{683}="}
 
 
 def ask(port, instance, path, method="GET", body=None, **changes):
@@ -48,8 +49,8 @@ def masked(name, value):
         return [device for device in value if "tags" in device]
     if isinstance(value, list):
         return [masked(name, each) for each in value]
-    if name in DELIBERATE:
-        assert re.fullmatch(DELIBERATE[name], value.decode() if isinstance(value, bytes) else value)
+    if name in SHAPES:
+        assert re.fullmatch(SHAPES[name], value.decode() if isinstance(value, bytes) else value)
         return "differs on purpose"
     return value
 
