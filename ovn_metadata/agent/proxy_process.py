@@ -118,17 +118,28 @@ class ProxyProcess:
         pid = processes.start_proxy()
         launch.settimeout(1)  # the helper has already connected
         channel, _ = launch.accept()
-        with channel, channel.makefile("rb") as log_lines:
-            directory = os.open(self._config.state.shared, os.O_PATH)
-            try:
-                with self._lock:
-                    socket.send_fds(
-                        channel, [b"x"], [directory, *(s.fileno() for s in handed_over)]
-                    )
-                    channel.sendall(self._settings.encode())
-                    self._channel, self.pid = channel, pid
-            finally:
-                os.close(directory)
-            with contextlib.suppress(ConnectionError):
-                for line in log_lines:
+        retired = threading.Event()
+        threading.Thread(target=_relay_log, args=[channel, pid, retired], daemon=True).start()
+        directory = os.open(self._config.state.shared, os.O_PATH)
+        try:
+            with self._lock:
+                socket.send_fds(channel, [b"x"], [directory, *(s.fileno() for s in handed_over)])
+                channel.sendall(self._settings.encode())
+                self._channel, self.pid = channel, pid
+        finally:
+            os.close(directory)
+        retired.wait()
+
+
+def _relay_log(channel: socket.socket, pid: int, retired: threading.Event) -> None:
+    """Log for one proxy. Its successor starts while it finishes its last requests."""
+    try:
+        # A proxy that is killed may leave half a line.
+        with contextlib.suppress(OSError, ValueError), channel, channel.makefile("rb") as lines:
+            for line in lines:
+                if line == log_relay.RETIRING:
+                    retired.set()
+                else:
                     log_relay.replay(line, pid)
+    finally:
+        retired.set()

@@ -132,6 +132,7 @@ def main(kind: str, uid: str, gid: str) -> None:
     server.run()
     for listener in listeners:
         listener.close()
+    relay.announce_retirement()
     server.drain(DRAIN_S)
     relay.flush()
     os._exit(0)  # other threads are blocked in reads

@@ -17,6 +17,7 @@ from collections import deque
 ACCESS_LOGGER = "ovn_metadata.access"
 MOST_WAITING = 20000  # records; beyond that the newest are dropped, and counted
 GATHER_S = 0.05
+RETIRING = b"\n"  # a line that says: this proxy takes no more connections
 
 
 class Relay(logging.Handler):
@@ -43,6 +44,11 @@ class Relay(logging.Handler):
         self._waiting.append((logger, level, time.time(), message))
         if not self._any.is_set():
             self._any.set()
+
+    def announce_retirement(self) -> None:
+        self.flush()
+        with self._sending, contextlib.suppress(OSError):
+            self._channel.sendall(RETIRING)
 
     def flush(self) -> None:
         with self._sending, contextlib.suppress(OSError):  # the agent has gone

@@ -1,0 +1,174 @@
+"""A source, a host and workers that do only what a test tells them, around the real loop."""
+
+import random
+from concurrent.futures import Executor, Future
+
+from ovn_metadata import guest_table
+from ovn_metadata.datapath import namespace
+from ovn_metadata.datapath.base import Provisioned
+from ovn_metadata.errors import HostError
+from ovn_metadata.model import Address, Localport, Network, Port
+from ovn_metadata.sources import networks
+from ovn_metadata.sources.base import View
+from ovn_metadata.sync.lane import Lane
+from ovn_metadata.sync.loop import Loop
+
+STEPS = ("namespace", "pins", "port", "haproxy")
+LOCALPORT = Localport("localport", "fa:16:3e:ff:ff:ff", (), None)
+
+
+def port(name, ip, instance=None):
+    mac = f"fa:16:3e:00:00:{ord(name[-1]):02x}"
+    return Port(name, instance or f"vm-{name}", "project", "", (mac,), (Address(ip, mac),))
+
+
+class Cloud:
+    """The truth, and the source that reports it."""
+
+    def __init__(self):
+        self.ports = {}  # by name: network and port
+        self.complete = True
+        self._told = {}
+
+    def sites(self):
+        ids = {network for network, _ in self.ports.values()}
+        return {each: Network(each, networks.without_disputes(
+            [port for _, (network, port) in sorted(self.ports.items()) if network == each]),
+            LOCALPORT) for each in ids}
+
+    def forget_what_was_told(self):
+        self._told = {}
+
+    def poll(self):
+        before, self._told = self._told, self.sites()
+        changed = {each: self._told.get(each) for each in sorted({*before, *self._told})
+                   if before.get(each) != self._told.get(each)}
+        return View(changed, complete=self.complete)
+
+
+class Host:
+    """A datapath whose every step can fail, and which checks the order that the loop promises."""
+
+    batch_size = 2
+
+    def __init__(self, table):
+        self.parts = {}  # by network: the steps that are done
+        self.pins = {}  # by network: MAC by IP
+        self.failing = set()  # of network and step
+        self.calls = []
+        self.published = set()
+        self.broken_promises = []
+        self._table = table
+
+    def _step(self, network, step):
+        if (network, step) in self.failing:
+            raise HostError(f"{step} fails")
+
+    def _set_pins(self, network, pins):
+        for key, guest in self._table.guests().items():
+            changes = self.pins.get(network, {}).get(key.address, pins.get(key.address))
+            if key.scope == network and not guest.refusal and changes != pins.get(key.address):
+                self.broken_promises.append(f"{key} was repinned while {guest} was in the table")
+        self.pins[network] = pins
+
+    def survey(self):
+        return set(self.parts)
+
+    def provision(self, sites):
+        self.calls += [("provision", site.id) for site in sites]
+        return {site.id: self._provision(site) for site in sites}
+
+    def _provision(self, site):
+        changes = []
+        try:
+            for step in STEPS:
+                self._step(site.id, step)
+                if step == "pins":
+                    owners = namespace.plan(site).owners
+                    self._set_pins(site.id, {ip: owner.mac for ip, owner in owners.items()})
+                if step not in self.parts.setdefault(site.id, set()):
+                    self.parts[site.id].add(step)
+                    changes.append(step)
+        except HostError as error:
+            return error
+        return Provisioned(namespace.entries(site), changes)
+
+    def ready(self, sites):
+        return {site for site in sites if self.parts.get(site) == set(STEPS)}
+
+    def remove(self, site):
+        self.calls.append(("remove", site))
+        if site in self.published:
+            self.broken_promises.append(f"{site} was removed while it was published")
+        self._set_pins(site, {})
+        for step in reversed(STEPS):
+            self._step(site, step)
+            self.parts.get(site, set()).discard(step)
+        self.parts.pop(site, None)
+
+    def publish(self, served, undecided):
+        self.published = set(served) | (
+            self.published if undecided is None else self.published & undecided)
+
+    def is_published(self, site):
+        return site in self.published
+
+
+class Worker(Executor):
+    """A job runs in two moves, so that a test can put changes before and after its effect."""
+
+    def __init__(self):
+        self.moves = []
+
+    def submit(self, work):
+        future = Future()
+
+        def run():
+            try:
+                result = work()
+                self.moves.append(lambda: future.set_result(result))
+            except HostError as error:
+                self.moves.append(lambda error=error: future.set_exception(error))
+
+        self.moves.append(run)
+        return future
+
+    def move(self):
+        if self.moves:
+            self.moves.pop(0)()
+
+
+class World:
+    def __init__(self, directory):
+        self.now = 0.0
+        self.path = directory / "guests.jsonl"
+        self.table = guest_table.Reader(self.path)
+        self.cloud, self.host = Cloud(), Host(self.table)
+        self.restart()
+
+    def restart(self):
+        """Lose all that the agent had in memory, and the jobs that it had begun."""
+        self.path.unlink(missing_ok=True)
+        self.cloud.forget_what_was_told()
+        self.workers = []
+        self.loop = Loop(guest_table.Writer(self.path), lambda: self.now)
+        self.lane = Lane("fake", self.cloud, self.host, self.loop.table, self.loop.wake,
+                         publisher=self.host, new_worker=self._new_worker)
+        self.loop.lanes.append(self.lane)
+
+    def _new_worker(self):
+        self.workers.append(Worker())
+        return self.workers[-1]
+
+    def run_for(self, seconds, workers=None):
+        end, order = self.now + seconds, random.Random(0)
+        while self.now < end:
+            pause_s = self.loop.step()
+            if busy := [worker for worker in workers or self.workers if worker.moves]:
+                order.choice(busy).move()
+            else:
+                self.now += max(pause_s, 0.001)
+
+    def served(self):
+        return {key: guest.instance for key, guest in self.table.guests().items()
+                if not guest.refusal}
