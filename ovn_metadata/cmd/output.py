@@ -40,7 +40,8 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         right_padding_width=2,
     )
     drawn.add_rows([list(row) for row in rows])
-    return "\n".join(line.rstrip() for line in drawn.get_string().splitlines())
+    # Each line starts with a space, in the place of the border.
+    return "\n".join(line[1:].rstrip() for line in drawn.get_string().splitlines())
 
 
 def paint(text: str, colour: str) -> str:

@@ -20,6 +20,7 @@ from ovn_metadata.host.haproxy_config import PROBE_ADDRESS
 from ovn_metadata.host.helper import privileged
 
 START_TIMEOUT_S = 20
+PROBE_TIMEOUT_S = 3
 STOP_TIMEOUT_S = 5
 _IP_TRANSPARENT, _IPV6_TRANSPARENT = 19, 75
 
@@ -173,7 +174,7 @@ def probe_haproxy(namespace: str) -> None:
         with netns.inside(namespace):
             probe = socket.socket()
         with probe:
-            probe.settimeout(START_TIMEOUT_S)
+            probe.settimeout(START_TIMEOUT_S if complaints else PROBE_TIMEOUT_S)
             probe.connect((PROBE_ADDRESS, 80))
             probe.sendall(b"GET / HTTP/1.0\r\n\r\n")
             if not probe.recv(64).startswith(b"HTTP/"):
