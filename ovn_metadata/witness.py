@@ -1,0 +1,45 @@
+"""How the proxy makes sure of a guest that is known by its OpenFlow port alone.
+
+Flows outlive their port, so a guest that is given the same ofport travels under its predecessor's
+Meta IP until the agent has followed. But Open vSwitch moves no port before its database says so.
+For each such request the agent therefore catches up with that database, and looks again.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ovn_metadata import control, unix_socket
+from ovn_metadata.errors import Error
+from ovn_metadata.guest_table import Guest, Key
+
+SOCKET = "witness.sock"  # in the shared state directory
+
+_SITE = re.compile(r"(.+):(\d{1,5})", re.ASCII)
+
+
+def site_id(bridge: str, ofport: int) -> str:
+    return f"{bridge}:{ofport}"
+
+
+def place_of(site: str) -> tuple[str, int] | None:
+    """Return the bridge and the ofport of a site, if it is a port of a plain bridge."""
+    found = _SITE.fullmatch(site)
+    return (found[1], int(found[2])) if found else None
+
+
+def serve(shared: Path, doubt_about: Callable[[str, str], str]) -> None:
+    """In the agent: answer with `doubt_about(site, address)`. Nothing else can be asked here."""
+    control.serve(unix_socket.listen(shared / SOCKET, 0o666, 1024), {"doubt": doubt_about})
+
+
+def doubt(key: Key, guest: Guest, shared: Path = Path()) -> str:
+    """In the proxy: return why `guest` may not be who is asking, or nothing if it is sure to be."""
+    if not place_of(guest.site):
+        return ""
+    try:
+        return str(control.ask(shared / SOCKET, "doubt", site=guest.site, address=key.address))
+    except Error as error:
+        return f"the agent cannot vouch for port {guest.site}: {error}"
