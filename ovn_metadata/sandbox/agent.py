@@ -118,7 +118,7 @@ class Agent(Daemon):
             for process in left:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(process.pid, signal.SIGKILL)
-            return not left
+            return not left and not self.is_running()
 
         wait(none_left, "the agent's processes to end")
 

@@ -60,7 +60,7 @@ class Host(Machine):
         ip = f"198.51.100.{self.number}"
         self.run(f"""ip link add to-{self.name} up type veth peer name mgmt netns {holder.pid}
                      ip address add {FIRST_HOST_IP} peer {ip} dev to-{self.name}""")
-        self.prefix = ["nsenter", f"--target={holder.pid}", "--net", "--mount"]
+        self.prefix = ["nsenter", f"--target={holder.pid}", "--net", "--mount", "--root", "--wd"]
         self.netns, self.root = f"/proc/{holder.pid}/ns/net", Path(f"/proc/{holder.pid}/root")
         self.run(f"""ip link set lo up; ip link set mgmt up
                      ip address add {ip} peer {FIRST_HOST_IP} dev mgmt""")

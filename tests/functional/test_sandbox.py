@@ -11,6 +11,7 @@ import pytest
 
 from ovn_metadata.proxy.signing import signature
 from ovn_metadata.sandbox import processes, seal
+from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.tls import Authority
 
@@ -117,3 +118,16 @@ def test_the_stand_in_nova_checks_the_signature(host, nova, secret, status):
     )
     assert client.getresponse().status == status
     assert [request["instance"] for request in nova.requests] == ["i"]
+
+
+def test_each_chassis_has_an_agent_of_its_own(cloud, host, agent):
+    other = Agent(cloud.add_chassis())
+    here = cloud.add_guest(cloud.add_network())
+    there = cloud.add_guest(cloud.add_network(), host=other.host)
+    for each, guest in [(agent, here), (other, there)]:
+        each.start()
+        guest.wait_served()
+        assert each.host.namespaces() == [guest.port.network.namespace]
+    other.kill_all()
+    assert (len(agent.haproxies()), other.processes()) == (1, [])
+    assert here.get().instance == here.instance
