@@ -1,0 +1,204 @@
+"""Create, hand over and remove the macvtap NICs that instance files describe.
+
+  ovn-metadata macvtap exec web1 -- qemu-system-x86_64 -m 1024 -drive file=web1.img
+
+Only links that these commands made are ever removed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ovn_metadata import config_files
+from ovn_metadata.cmd import output
+from ovn_metadata.config import Config
+from ovn_metadata.errors import InputError
+from ovn_metadata.host import rtnetlink
+from ovn_metadata.host.rtnetlink import Link
+from ovn_metadata.macvtap import device, nics
+from ovn_metadata.macvtap.launch import Launch
+from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.store.instance import canonical_id
+
+DEFAULT_TIMEOUT_S = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+    def add(name: str, action: Callable[..., int], summary: str) -> argparse.ArgumentParser:
+        added = actions.add_parser(name, help=summary, description=action.__doc__)
+        added.set_defaults(action=action)
+        if name in ("up", "down", "exec"):
+            added.add_argument("instance", metavar="INSTANCE", help="an instance's id or name")
+        if name in ("up", "exec"):
+            added.add_argument(
+                "--timeout",
+                type=_seconds,
+                default=DEFAULT_TIMEOUT_S,
+                metavar="S",
+                help="how long to wait for a running agent to serve the NICs; 0 "
+                f"does not wait (default: {DEFAULT_TIMEOUT_S})",
+            )
+        if name != "exec":
+            output.add_format(added)
+        return added
+
+    add("up", _up, "create an instance's NICs")
+    execute = add("exec", _exec, "run QEMU with an instance's NICs, and remove them when it ends")
+    execute.usage = "%(prog)s [-h] [--timeout S] [--vhost] INSTANCE -- COMMAND..."
+    execute.add_argument(
+        "--vhost",
+        action="store_true",
+        help="use vhost-net, if the host has it, for NICs whose file does not say",
+    )
+    execute.add_argument(
+        "command", metavar="COMMAND", nargs=argparse.REMAINDER, help="QEMU and its arguments"
+    )
+    execute.set_defaults(parser=execute)
+    add("down", _down, "remove an instance's NICs").add_argument(
+        "--force", action="store_true", help="even from a running guest"
+    )
+    add("list", _list, "list the NICs, and who holds each open")
+    add("prune", _prune, "remove the NICs that no guest holds open").add_argument(
+        "--dry-run", action="store_true", help="only say which"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    config = config_files.load(args.config_flags)
+    status: int = args.action(args, config, InstanceDirectory(config.instance_dir).load())
+    return status
+
+
+def _up(args: argparse.Namespace, config: Config, directory: InstanceDirectory) -> int:
+    """Create an instance's macvtap NICs, all or none, in place of any stale ones. If an agent is
+    running, return once it serves them."""
+    links = Launch(config, directory.find(args.instance), args.timeout, _warn).up()
+    _show(args, _describe(links, directory))
+    return 0
+
+
+def _exec(args: argparse.Namespace, config: Config, directory: InstanceDirectory) -> int:
+    """Create an instance's macvtap NICs, and run COMMAND with the -netdev, -device and -smbios
+    arguments that they need. Signals and the exit status are passed on. The NICs are removed when
+    the guest ends."""
+    command = _command(args)
+    launch = Launch(config, directory.find(args.instance), args.timeout, _warn)
+    return launch.run(command, vhost=args.vhost)
+
+
+def _down(args: argparse.Namespace, _config: Config, directory: InstanceDirectory) -> int:
+    """Remove an instance's macvtap NICs, unless a guest holds one open. If the instance's file is
+    gone, give its id."""
+    with nics.lock():
+        ours, instance = nics.ours(), canonical_id(args.instance)
+        if not any(link.instance == instance for link in ours):
+            instance = directory.find(args.instance).id
+        links = [link for link in ours if link.instance == instance]
+        if not args.force:
+            nics.require_unheld(links, "end that guest, or use --force")
+        removed = _describe(links, directory)
+        nics.remove(links)
+    _show_removed(args, removed, "removed", f"{args.instance} has no macvtap NIC up")
+    return 0
+
+
+def _list(args: argparse.Namespace, _config: Config, directory: InstanceDirectory) -> int:
+    """List the macvtap NICs that these commands made. One that is idle has not been opened yet,
+    or is stale."""
+    _show(args, _describe(nics.ours(), directory))
+    return 0
+
+
+def _prune(args: argparse.Namespace, _config: Config, directory: InstanceDirectory) -> int:
+    """Remove the macvtap NICs that these commands made and no process holds open: those left by
+    a crash, a shutdown or a migration, and those whose guest has not been started yet."""
+    with nics.lock():
+        stale = nics.unheld(nics.ours())
+        removed = _describe(stale, directory)
+        if not args.dry_run:
+            nics.remove(stale)
+    _show_removed(args, removed, "would remove" if args.dry_run else "removed", "no NIC is stale")
+    return 0
+
+
+def _command(args: argparse.Namespace) -> list[str]:
+    """Return the command. Our options may stand between the instance and the `--`."""
+    words: list[str] = args.command
+    if words and words[0].startswith("-") and "--" in words:
+        end = words.index("--")
+        args.parser.parse_args([*words[:end], "--", args.instance], args)
+        words = words[end + 1 :]
+    if not words or words[0].startswith("-"):
+        raise InputError(
+            f"no command to run; try: macvtap exec {args.instance} -- qemu-system-x86_64 ARGUMENTS"
+        )
+    return words
+
+
+def _seconds(text: str) -> float:
+    try:
+        if float(text) >= 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+
+
+def _describe(links: Sequence[Link], directory: InstanceDirectory) -> list[dict[str, Any]]:
+    holders, unheld = device.holders(links), "idle" if device.sees_all_processes() else "unknown"
+    described = []
+    with rtnetlink.session("look at the lower links") as netlink:
+        for link in links:
+            instance = directory.get(link.instance)
+            lower = None if link.lower_is_elsewhere else rtnetlink.find(netlink, link.lower)
+            described.append(
+                {
+                    "name": link.name,
+                    "instance": link.instance or None,
+                    "instance_name": instance.name if instance else None,
+                    "mac": link.mac,
+                    "link": lower.name if lower else None,
+                    "mode": link.mode,
+                    "ifindex": link.index,
+                    "device": f"/dev/tap{link.index}",
+                    "state": "in-use" if holders[link.index] else unheld,
+                    "pids": holders[link.index],
+                }
+            )
+    return described
+
+
+def _show(args: argparse.Namespace, described: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            nic["name"],
+            nic["instance_name"] or nic["instance"] or "-",
+            nic["mac"],
+            nic["link"] or "-",
+            nic["mode"],
+            nic["device"],
+            nic["state"],
+            ",".join(map(str, nic["pids"])) or "-",
+        )
+        for nic in described
+    ]
+    columns = ["name", "instance", "mac", "link", "mode", "device", "state", "pids"]
+    output.report(
+        args, {"nics": described}, output.table(columns, rows) if rows else "no macvtap NIC is up"
+    )
+
+
+def _show_removed(
+    args: argparse.Namespace, described: list[dict[str, Any]], verb: str, otherwise: str
+) -> None:
+    lines = [f"{verb} {nic['name']} ({nic['mac']})" for nic in described]
+    output.report(args, {"nics": described}, "\n".join(lines) or otherwise)
+
+
+def _warn(text: str) -> None:
+    print(f"ovn-metadata: warning: {text}", file=sys.stderr, flush=True)
