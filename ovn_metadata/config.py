@@ -98,6 +98,10 @@ class State:
         return self.private / "bindings.jsonl"
 
     @property
+    def first_macs(self) -> Path:
+        return self.private / "macvtap-macs.json"
+
+    @property
     def shared(self) -> Path:
         return self.private / "shared"
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import Datapath, LookAgain
+from ovn_metadata.datapath.macvtap import MacvtapDatapath
 from ovn_metadata.datapath.namespace import NamespaceDatapath
 from ovn_metadata.host import drift
 from ovn_metadata.host.vswitch import Vswitch
@@ -16,6 +17,7 @@ from ovn_metadata.ovn.database import Database
 from ovn_metadata.sources.base import Nobody, Publisher, Source
 from ovn_metadata.sources.bindings import Replica
 from ovn_metadata.sources.last_bindings import LastBindings
+from ovn_metadata.sources.macvtap import FirstMacs, Macvtaps
 from ovn_metadata.sources.southbound import Southbound
 from ovn_metadata.store.directory import InstanceDirectory
 from ovn_metadata.sync.lane import Lane
@@ -80,22 +82,33 @@ class Parts:
         self.at_start(registration.start)
         return source, registration
 
+    def macvtaps(self) -> tuple[Source, None]:
+        source = Macvtaps(self.instances, FirstMacs(self.config.state.first_macs), self.wake)
+        self.on_instance_change.append(source.instance_files_changed)
+        self.at_start(source.start)
+        return source, None
+
 
 DATAPATHS: dict[str, Callable[[Parts, LookAgain], Datapath[Any]]] = {
     "namespace": lambda parts, look_again: NamespaceDatapath(
         parts.config, parts.vswitch, parts.drift, look_again
     ),
+    "macvtap": lambda parts, look_again: MacvtapDatapath(parts.config, parts.drift, look_again),
 }
 
 SOURCES: dict[str, Callable[[Parts], tuple[Source, Publisher | None]]] = {
     "namespace": Parts.southbound,
+    "macvtap": Parts.macvtaps,
 }
 
 
 def retired(config: Config) -> list[str]:
     """Return the datapaths that are not in use, and whose leftovers are to be removed."""
     # Without flow, the ovnmeta-* namespaces may be those of another agent that is still at work.
-    return ["namespace"] if "flow" in config.datapaths else []
+    names = ["namespace"] if "flow" in config.datapaths else []
+    if "macvtap" not in config.datapaths and MacvtapDatapath.has_run(config):
+        names.append("macvtap")
+    return names
 
 
 def add_lanes(loop: Loop, parts: Parts) -> None:

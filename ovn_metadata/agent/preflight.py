@@ -11,7 +11,8 @@ from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts, programs
 from ovn_metadata.proxy.settings import Settings
 
-PROGRAMS = {"namespace": ["ss"], "flow": ["ovs-ofctl"], "bridge": ["ovs-ofctl"], "macvtap": []}
+PROGRAMS = {"namespace": ["ss"], "flow": ["ovs-ofctl"], "bridge": ["ovs-ofctl"],
+            "macvtap": ["nft", "ss", "tc"]}
 
 
 def uses_southbound(config: Config) -> bool:

@@ -1,0 +1,81 @@
+import functools
+
+from ovn_metadata import control
+from ovn_metadata.host import tc
+from ovn_metadata.options import MACVTAP_MODES
+from ovn_metadata.sandbox.macvtap import Lan, MacvtapGuest
+from ovn_metadata.sandbox.ports import Port
+from tests.functional.rigs import Rig
+
+
+def start_agent(agent, settings=None):
+    """Return once `macvtap up` would find the agent, and wait for it."""
+
+    def answers():
+        try:
+            return control.ask(agent.state.agent_control, "status")
+        except control.NotRunning:
+            return False
+
+    agent.start({"metadata.datapaths": "macvtap", **(settings or {})})
+    agent.wait_for(answers, "the agent's control socket")
+
+
+class MacvtapRig(Rig):
+    """Guests on physical networks, whose links are made as libvirt does.
+
+    No test may put a frame with a metadata address on any of those networks.
+    """
+
+    datapath = "macvtap"
+
+    def __init__(self, request, mode="bridge"):
+        request.getfixturevalue("need")("nft", "tc", "ethtool")
+        super().__init__(request)
+        self.mode = mode
+        self.lans, self.lowers, self._shared_lowers = {}, {}, {}
+
+    def new_guest(self, number=10, network="a"):
+        """Return a guest that has an instance file, and no link yet."""
+        if network not in self.lans:
+            self.lans[network] = Lan(self.host)
+        if network not in self._shared_lowers or self.mode == "passthru":
+            self._shared_lowers[network] = self.lans[network].add_lower(hairpin=self.mode == "vepa")
+        guest = MacvtapGuest(Port([f"10.0.0.{number}/24", f"fd00::{number}/64"]))
+        self.lowers[guest] = self._shared_lowers[network]
+        self.agent.write_instance(guest.instance_file(self.lowers[guest], self.mode))
+        return guest
+
+    def add_guest(self, number=10, network="a"):
+        guest = self.new_guest(number, network)
+        self.plug(guest)
+        return guest
+
+    def plug(self, guest):
+        name = f"macvtap-{guest.name}"
+        self.host.run(f"""
+            ip link add link {self.lowers[guest]} name {name} type macvtap mode {self.mode}
+            ip link set {name} up; ip link set {name} address {guest.mac}""")
+        # A real guest takes seconds to boot, and this one asks at once.
+        if self.agent.is_running():
+            self.agent.wait_for(lambda: tc.survey(name).ours >= set(tc.FENCE), f"a fence on {name}")
+        else:
+            tc.ensure(name, tc.FENCE)  # as `macvtap up` does
+        guest.attach(name)
+
+    def unplug(self, guest):
+        guest.detach()
+        self.host.run(["ip", "link", "del", guest.tap])
+
+    def remove(self, guest):
+        self.unplug(guest)
+        (self.agent.instance_dir / f"{guest.instance}.json").unlink()
+
+    def close(self):
+        leaks = [frame.hex() for lan in self.lans.values() for frame in lan.metadata_frames()]
+        for each in (*self.lowers, *self.lans.values()):
+            each.close()
+        assert not leaks, f"metadata frames on the wire: {leaks[:5]}"
+
+
+RIGS = {f"macvtap-{mode}": functools.partial(MacvtapRig, mode=mode) for mode in MACVTAP_MODES}
