@@ -10,7 +10,7 @@ from typing import Any
 
 import webob
 
-from ovn_metadata import guest_table, model, wire
+from ovn_metadata import guest_table, model, wire, witness
 from ovn_metadata.config import RateLimit
 from ovn_metadata.guest_table import Certainty, Guest, Key
 from ovn_metadata.model import Caller
@@ -120,9 +120,12 @@ class Application:
             raise _Refusal(429, f"instance {guest.instance} is over its rate limit")
         # The haproxy of Neutron's agent would let a guest's own copy of this header through.
         swapped = "" if model.is_uuid(key.scope) else _last_value(request, wire.GUEST_ADDRESS)
+        if request.method not in ("GET", "HEAD"):  # it may change something
+            _make_sure(key, guest)
         response = self._ask_backend(
             request, Caller(guest.instance, guest.project, swapped or key.address)
         )
+        _make_sure(key, guest)
         if self._identify(key, time.monotonic()) != guest:
             raise _Refusal(
                 503, f"address {key.address} on {key.scope} changed hands during a request"
@@ -162,6 +165,11 @@ class Application:
             self._warned = {
                 cause: at for cause, at in self._warned.items() if now < at + WARN_AGAIN_AFTER_S
             }
+
+
+def _make_sure(key: Key, guest: Guest) -> None:
+    if doubt := witness.doubt(key, guest):
+        raise _Refusal(503, doubt, unidentified=True)
 
 
 def _last_value(request: webob.Request, header: str) -> str:
