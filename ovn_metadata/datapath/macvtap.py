@@ -39,6 +39,11 @@ def _nic(site: Site) -> tuple[int, str]:
     return rtnetlink.site_index(site.id), site.ports[0].macs[0]
 
 
+def _link(site: Site) -> rtnetlink.Link | None:
+    with rtnetlink.session(f"look at {site.ports[0].name}") as netlink:
+        return rtnetlink.find(netlink, rtnetlink.site_index(site.id))
+
+
 def entries(site: Site) -> dict[Key, Entry]:
     return {
         Key(SCOPE, address): Entry(site.ports[0])
@@ -81,7 +86,9 @@ class MacvtapDatapath:
         for site, outcome in zip(sites, outcomes, strict=True):
             if "error" in outcome:
                 self._wired.pop(site.id, None)
-                results[site.id] = HostError(f"{site.ports[0].name}: {outcome['error']}")
+                error = HostError(f"{site.ports[0].name}: {outcome['error']}")
+                # A link's filters go just before it does, which looks like drift, and is no fault.
+                results[site.id] = error if _link(site) else Provisioned({})
             else:
                 self._wired[site.id] = _Wired(_nic(site), outcome["outer"])
                 results[site.id] = Provisioned(entries(site), [*outcome["changes"], *started])
@@ -112,9 +119,7 @@ class MacvtapDatapath:
                 macvtap_wiring.remove_macvtap_namespace()
 
     def inspect(self, site: Site) -> list[Finding]:
-        nic, name = _nic(site), site.ports[0].name
-        with rtnetlink.session(f"look at {name}") as netlink:
-            link = rtnetlink.find(netlink, nic[0])
+        nic, name, link = _nic(site), site.ports[0].name, _link(site)
         if not link or not link.is_up:
             fault = f"{name} is down or gone"
         else:

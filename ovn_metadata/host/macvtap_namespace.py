@@ -61,7 +61,7 @@ def ensure_common(route: Any) -> bool:
     for family in _lacking_rules(route):
         route.rule("add", family=family, fwmark=nft.SWAPPED_MARK, table=_TABLE, priority=_TABLE)
         changed = True
-    if nft.labels("inet").get(nft.REPLIES.name) != nft.REPLIES.labels:
+    if nft.labels(nft.REPLIES.name).get(nft.REPLIES.name) != nft.REPLIES.labels:
         nft.load(nft.REPLIES)
         changed = True
     return changed

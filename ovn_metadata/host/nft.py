@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import hashlib
 import ipaddress
-import re
+import os
 import socket
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from ovn_metadata.errors import HostError
 from ovn_metadata.host import programs
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 
@@ -24,7 +26,9 @@ _IPV4_IDENTITIES = ipaddress.ip_network("240.0.0.0/4")
 _IPV6_IDENTITIES = ipaddress.ip_network("fe80:ffff:a9fe:a9fe::/64")
 MAX_INDEX = _IPV4_IDENTITIES.num_addresses - 2
 
-_NETLINK_NETFILTER, _GET_GENERATION, _NLM_F_REQUEST = 12, 10 << 8 | 16, 1
+_NETLINK_NETFILTER, _NLM_F_REQUEST, _NLM_F_DUMP, _ERROR, _DONE = 12, 0x1, 0x300, 2, 3
+_GET_RULES, _GET_GENERATION, _RULE_TABLE, _RULE_USER_DATA = 0xA07, 0xA10, 1, 7
+_MESSAGE, _ATTRIBUTE = struct.Struct("=IH10x"), struct.Struct("=HH")
 
 
 def identities(index: int) -> tuple[str, str]:
@@ -33,6 +37,7 @@ def identities(index: int) -> tuple[str, str]:
 
 
 class Table(NamedTuple):
+    family: str
     name: str
     chain: str
     rules: tuple[str, ...]
@@ -46,7 +51,8 @@ class Table(NamedTuple):
 
 
 REPLIES = Table(
-    "inet replies",
+    "inet",
+    "replies",
     "type filter hook postrouting priority 0",
     tuple(
         f"{ip} daddr {block} tcp sport 80 {ip} daddr set {ip} saddr {ip} saddr set {address}"
@@ -67,7 +73,8 @@ def requests(link: str, index: int, mac: str) -> Table:
     to_ipv4 = f"ip daddr {METADATA_IPV4} ip frag-off & 0x3fff == 0"
     swap_ipv4, swap_ipv6 = (f"{ip} daddr set {ip} saddr {ip} saddr set" for ip in ("ip", "ip6"))
     return Table(
-        f"netdev {link}",
+        "netdev",
+        link,
         f'type filter hook ingress device "{link}" priority 0',
         (
             f"{to_ipv4} tcp dport 80 {swap_ipv4} {ipv4} {deliver}",
@@ -92,8 +99,8 @@ def load(table: Table) -> None:
         f'{rule} comment "{label}"' for rule, label in zip(table.rules, table.labels, strict=True)
     )
     _run(
-        _deletion(table.name),
-        f"table {table.name} {{",
+        _deletion(f"{table.family} {table.name}"),
+        f"table {table.family} {table.name} {{",
         "chain metadata {",
         table.chain,
         *rules,
@@ -106,25 +113,50 @@ def delete(link: str) -> None:
     _run(_deletion(f"netdev {link}"))
 
 
-def labels(family: str = "") -> dict[str, list[str]]:
-    """Return, by table, the label of each rule that is there; "" for a rule without one."""
-    listing = programs.run("nft", "list", "ruleset", *family.split())
-    return {
-        name: [
-            "".join(re.findall(r'comment "(\w+)"$', rule))
-            for rule in re.findall(r"^\t\t(?!type ).+", body, re.MULTILINE)
-        ]
-        for name, body in re.findall(
-            r"^table (\w+ \S+) {(.*?)^}", listing, re.MULTILINE | re.DOTALL
+def labels(table: str = "") -> dict[str, list[str]]:
+    """Return the label of each rule, by its table's name; "" for a rule without one.
+
+    `nft list` would take seconds for this with a hundred tables.
+    """
+    name = table.encode() + b"\0"
+    wanted = _ATTRIBUTE.pack(4 + len(name), _RULE_TABLE) + name if table else b""
+    found: dict[str, list[str]] = {}
+    for body in _ask(_GET_RULES, _NLM_F_DUMP, wanted):
+        fields = dict(_records(body[4:], _ATTRIBUTE))
+        # The user data is a type, a length, and the comment.
+        label = fields.get(_RULE_USER_DATA, b"")[2:].partition(b"\0")[0]
+        found.setdefault(fields[_RULE_TABLE][:-1].decode(errors="replace"), []).append(
+            label.decode(errors="replace")
         )
-    }
+    return found
 
 
 def generation() -> int:
     """Return a number that changes whenever the rules do."""
+    return int.from_bytes(next(_ask(_GET_GENERATION))[2:4], "big")
+
+
+def _ask(kind: int, flags: int = 0, attributes: bytes = b"") -> Iterator[bytes]:
+    body = bytes(4) + attributes  # for every family
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as netlink:
-        netlink.send(struct.pack("=IHH12x", 20, _GET_GENERATION, _NLM_F_REQUEST))
-        return int.from_bytes(netlink.recv(256)[18:20], "big")
+        netlink.send(struct.pack("=IHH8x", 16 + len(body), kind, _NLM_F_REQUEST | flags) + body)
+        while True:
+            for reply_kind, reply in _records(netlink.recv(1 << 16), _MESSAGE):
+                if reply_kind == _DONE:
+                    return
+                if reply_kind == _ERROR:
+                    cause = os.strerror(-struct.unpack_from("=i", reply)[0])
+                    raise HostError(f"cannot read the nftables rules: {cause}")
+                yield reply
+
+
+def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
+    """Messages and their attributes alike start with a length and a type."""
+    offset = 0
+    while offset < len(data):
+        length, kind = header.unpack_from(data, offset)
+        yield kind, data[offset + header.size : offset + length]
+        offset += (length + 3) & ~3
 
 
 def _deletion(table: str) -> str:
