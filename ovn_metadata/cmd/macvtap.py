@@ -20,7 +20,7 @@ from ovn_metadata.host import rtnetlink
 from ovn_metadata.host.rtnetlink import Link
 from ovn_metadata.macvtap import device, nics
 from ovn_metadata.macvtap.launch import Launch
-from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.store import search
 from ovn_metadata.store.instance import canonical_id
 
 DEFAULT_TIMEOUT_S = 30
@@ -69,61 +69,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = config_files.load(args.config_flags)
-    status: int = args.action(args, config, InstanceDirectory(config.instance_dir).load())
+    status: int = args.action(args, config_files.load(args.config_flags))
     return status
 
 
-def _up(args: argparse.Namespace, config: Config, directory: InstanceDirectory) -> int:
+def _up(args: argparse.Namespace, config: Config) -> int:
     """Create an instance's macvtap NICs, all or none, in place of any stale ones. If an agent is
     running, return once it serves them."""
-    links = Launch(config, directory.find(args.instance), args.timeout, _warn).up()
-    _show(args, _describe(links, directory))
+    links = _launch(args, config).up()
+    _show(args, _describe(links, config))
     return 0
 
 
-def _exec(args: argparse.Namespace, config: Config, directory: InstanceDirectory) -> int:
+def _exec(args: argparse.Namespace, config: Config) -> int:
     """Create an instance's macvtap NICs, and run COMMAND with the -netdev, -device and -smbios
     arguments that they need. Signals and the exit status are passed on. The NICs are removed when
     the guest ends."""
     command = _command(args)
-    launch = Launch(config, directory.find(args.instance), args.timeout, _warn)
-    return launch.run(command, vhost=args.vhost)
+    return _launch(args, config).run(command, vhost=args.vhost)
 
 
-def _down(args: argparse.Namespace, _config: Config, directory: InstanceDirectory) -> int:
+def _down(args: argparse.Namespace, config: Config) -> int:
     """Remove an instance's macvtap NICs, unless a guest holds one open. If the instance's file is
     gone, give its id."""
     with nics.lock():
         ours, instance = nics.ours(), canonical_id(args.instance)
         if not any(link.instance == instance for link in ours):
-            instance = directory.find(args.instance).id
+            instance = search.find(config.instance_dir, args.instance).id
         links = [link for link in ours if link.instance == instance]
         if not args.force:
             nics.require_unheld(links, "end that guest, or use --force")
-        removed = _describe(links, directory)
+        removed = _describe(links, config)
         nics.remove(links)
     _show_removed(args, removed, "removed", f"{args.instance} has no macvtap NIC up")
     return 0
 
 
-def _list(args: argparse.Namespace, _config: Config, directory: InstanceDirectory) -> int:
+def _list(args: argparse.Namespace, config: Config) -> int:
     """List the macvtap NICs that these commands made. One that is idle has not been opened yet,
     or is stale."""
-    _show(args, _describe(nics.ours(), directory))
+    _show(args, _describe(nics.ours(), config))
     return 0
 
 
-def _prune(args: argparse.Namespace, _config: Config, directory: InstanceDirectory) -> int:
+def _prune(args: argparse.Namespace, config: Config) -> int:
     """Remove the macvtap NICs that these commands made and no process holds open: those left by
     a crash, a shutdown or a migration, and those whose guest has not been started yet."""
     with nics.lock():
         stale = nics.unheld(nics.ours())
-        removed = _describe(stale, directory)
+        removed = _describe(stale, config)
         if not args.dry_run:
             nics.remove(stale)
     _show_removed(args, removed, "would remove" if args.dry_run else "removed", "no NIC is stale")
     return 0
+
+
+def _launch(args: argparse.Namespace, config: Config) -> Launch:
+    instance = search.find_served(config.instance_dir, args.instance)
+    return Launch(config, instance, args.timeout, _warn)
 
 
 def _command(args: argparse.Namespace) -> list[str]:
@@ -149,8 +152,10 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
-def _describe(links: Sequence[Link], directory: InstanceDirectory) -> list[dict[str, Any]]:
+def _describe(links: Sequence[Link], config: Config) -> list[dict[str, Any]]:
     holders, unheld = device.holders(links), "idle" if device.sees_all_processes() else "unknown"
+    instances = {link.instance for link in links if link.instance}
+    directory = search.mentioning(config.instance_dir, *instances)
     described = []
     with rtnetlink.session("look at the lower links") as netlink:
         for link in links:

@@ -71,7 +71,9 @@ def survey_macvtaps() -> list[int]:
     found: set[int] = set()
     if netns.identity(NAME):
         with _inside() as route:
-            found |= _numbers(LINK_PREFIX, [link.name for link in links.every(route)])
+            found |= _numbers(
+                LINK_PREFIX, [*(link.name for link in links.every(route)), *nft.labels()]
+            )
     named = _numbers(_OUTER_PREFIX, [name for _, name in socket.if_nameindex()])
     with IPRoute(groups=0) as route:
         found |= {index for index in named - found if _marked_outer(route, index)}

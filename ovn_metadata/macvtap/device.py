@@ -20,22 +20,37 @@ from ovn_metadata.host.rtnetlink import Link
 _TUNSETIFF, _TUNGETIFF = 0x400454CA, 0x800454D2
 _IFF_TAP, _IFF_MULTI_QUEUE, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x100, 0x1000, 0x4000
 _IFREQ = struct.Struct("16sH22x")
-_SYS_PIDFD_GETFD = 438
+_SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT, _SYS_PIDFD_GETFD = 430, 431, 432, 438
+_FSCONFIG_CMD_CREATE = 6
+
+_syscall = ctypes.CDLL(None).syscall
 
 
 def number(link: Link) -> int:
     """Return the device's number, which unlike the N of /dev/tapN is unique on the machine."""
-    directory = Path("/sys/class/net", link.name)
-    try:
-        major, minor = (directory / f"macvtap/tap{link.index}/dev").read_text().split(":")
-        if (directory / "address").read_text().strip() == link.mac:
-            return os.makedev(int(major), int(minor))
-    except FileNotFoundError:
-        pass
-    raise HostError(
-        f"{link.name} is not in /sys/class/net: it has just been removed, or /sys "
-        "belongs to another network namespace (enter one with 'ip netns exec')"
-    )
+    with _sysfs() as root:
+        try:
+            text = (root / "class/net" / link.name / f"macvtap/tap{link.index}/dev").read_text()
+        except OSError as error:
+            raise HostError(f"cannot find the device of {link.name} in sysfs") from error
+    major, minor = map(int, text.split(":"))
+    return os.makedev(major, minor)
+
+
+@contextlib.contextmanager
+def _sysfs() -> Iterator[Path]:
+    """Yield a sysfs that shows our network namespace. After `nsenter --net`, /sys shows another.
+
+    It is mounted nowhere. Who may not mount one gets /sys.
+    """
+    with contextlib.ExitStack() as cleanup:
+        mount = -1
+        if (context := _syscall(_SYS_FSOPEN, b"sysfs", 0)) >= 0:
+            cleanup.callback(os.close, context)
+            _syscall(_SYS_FSCONFIG, context, _FSCONFIG_CMD_CREATE, None, None, 0)
+            if (mount := _syscall(_SYS_FSMOUNT, context, 0, 0)) >= 0:
+                cleanup.callback(os.close, mount)
+        yield Path("/sys" if mount < 0 else f"/proc/self/fd/{mount}")
 
 
 def open_queues(link: Link, count: int, *, vnet_header: bool = True) -> list[int]:
@@ -119,7 +134,7 @@ def _outlived_its_link(pid: int, descriptor: int) -> bool:
         try:
             process = os.pidfd_open(pid)
             cleanup.callback(os.close, process)
-            copy = ctypes.CDLL(None).syscall(_SYS_PIDFD_GETFD, process, descriptor, 0)
+            copy = _syscall(_SYS_PIDFD_GETFD, process, descriptor, 0)
             if copy >= 0:
                 cleanup.callback(os.close, copy)
                 fcntl.ioctl(copy, _TUNGETIFF, bytes(_IFREQ.size))

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from ovn_metadata.errors import Error
+from ovn_metadata.macvtap import nics
 from ovn_metadata.macvtap.plan import UNFINISHED_GROUP
 from ovn_metadata.options import MACVTAP_MODES
 from ovn_metadata.sandbox.machine import wait
@@ -328,3 +330,18 @@ def test_exec_refuses_a_command_that_cannot_run(bench):
     broken.write_text("#!/no/such/interpreter\n")
     broken.chmod(0o755)
     assert "cannot run" in bench.refusal("exec", "web1", "--", broken, status=2)
+
+
+def test_exec_finds_the_device_where_sys_shows_another_namespace(bench):
+    bench.define("web1")
+    argv = bench.agent.tool_argv("macvtap", "exec", "web1", "--", sys.executable, "-c", REPORT)
+    script = 'ip link add eth0 type veth peer name far0; exec "$@"'
+    done = bench.host.attempt(["unshare", "--net", "sh", "-ec", script, "sh", *argv])
+    assert json.loads(done.stdout)["targets"] == ["vtap0"]
+    assert "eth0 is down" in done.stderr
+
+
+def test_an_ordinary_user_is_told_what_it_takes(bench, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    with pytest.raises(Error, match="needs root"), nics.lock():
+        pass
