@@ -8,6 +8,7 @@ For each such request the agent therefore catches up with that database, and loo
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from ovn_metadata.errors import Error
 from ovn_metadata.guest_table import Guest, Key
 
 SOCKET = "witness.sock"  # in the shared state directory
+PATIENCE_S = 8  # for an agent that is restarting; cloud-init gives up after 10 s
+RETRY_S = 0.1
 
 _SITE = re.compile(r"(.+):(\d{1,5})", re.ASCII)
 
@@ -39,7 +42,11 @@ def doubt(key: Key, guest: Guest, shared: Path = Path()) -> str:
     """In the proxy: return why `guest` may not be who is asking, or nothing if it is sure to be."""
     if not place_of(guest.site):
         return ""
-    try:
-        return str(control.ask(shared / SOCKET, "doubt", site=guest.site, address=key.address))
-    except Error as error:
-        return f"the agent cannot vouch for port {guest.site}: {error}"
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            return str(control.ask(shared / SOCKET, "doubt", site=guest.site, address=key.address))
+        except Error as error:
+            if time.monotonic() > deadline:
+                return f"the agent cannot vouch for port {guest.site}: {error}"
+        time.sleep(RETRY_S)

@@ -6,9 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ovn_metadata import witness
 from ovn_metadata.config import Config
+from ovn_metadata.datapath import bridge, meta_bridge
 from ovn_metadata.datapath.base import Datapath, LookAgain
+from ovn_metadata.datapath.flow import FlowDatapath
 from ovn_metadata.datapath.macvtap import MacvtapDatapath
+from ovn_metadata.datapath.meta_switch import MetaSwitch
 from ovn_metadata.datapath.namespace import NamespaceDatapath
 from ovn_metadata.host import drift
 from ovn_metadata.host.vswitch import Vswitch
@@ -16,6 +20,7 @@ from ovn_metadata.ovn.chassis import Registration
 from ovn_metadata.ovn.database import Database
 from ovn_metadata.sources.base import Nobody, Publisher, Source
 from ovn_metadata.sources.bindings import Replica
+from ovn_metadata.sources.interfaces import Interfaces
 from ovn_metadata.sources.last_bindings import LastBindings
 from ovn_metadata.sources.macvtap import FirstMacs, Macvtaps
 from ovn_metadata.sources.southbound import Southbound
@@ -56,6 +61,19 @@ class Parts:
         self.databases["vswitch"] = vswitch.database
         return vswitch
 
+    @functools.cached_property
+    def meta_switch(self) -> MetaSwitch:
+        return MetaSwitch(self.config, self.vswitch, self.drift)
+
+    def plain_bridges(self) -> tuple[Source, None]:
+        def doubt_about(site: str, address: str) -> str:
+            return bridge.doubt_about(self.meta_switch, source.as_of_now(site), address)
+
+        source = Interfaces(self.config, self.vswitch, self.instances, self.wake)
+        self.on_instance_change.append(source.instance_files_changed)
+        self.at_start(lambda: witness.serve(self.config.state.shared, doubt_about))
+        return source, None
+
     def southbound(self) -> tuple[Source, Publisher]:
         def on_change() -> None:
             registration.wake()
@@ -93,11 +111,19 @@ DATAPATHS: dict[str, Callable[[Parts, LookAgain], Datapath[Any]]] = {
     "namespace": lambda parts, look_again: NamespaceDatapath(
         parts.config, parts.vswitch, parts.drift, look_again
     ),
+    "flow": lambda parts, look_again: FlowDatapath(
+        parts.config, parts.vswitch, parts.meta_switch, look_again
+    ),
+    "bridge": lambda parts, look_again: bridge.BridgeDatapath(
+        parts.config, parts.vswitch, parts.meta_switch, look_again
+    ),
     "macvtap": lambda parts, look_again: MacvtapDatapath(parts.config, parts.drift, look_again),
 }
 
 SOURCES: dict[str, Callable[[Parts], tuple[Source, Publisher | None]]] = {
     "namespace": Parts.southbound,
+    "flow": Parts.southbound,
+    "bridge": Parts.plain_bridges,
     "macvtap": Parts.macvtaps,
 }
 
@@ -108,6 +134,9 @@ def retired(config: Config) -> list[str]:
     names = ["namespace"] if "flow" in config.datapaths else []
     if "macvtap" not in config.datapaths and MacvtapDatapath.has_run(config):
         names.append("macvtap")
+    # A host with macvtap alone may have no Open vSwitch to ask.
+    if set(config.datapaths) != {"macvtap"} or meta_bridge.has_run(config):
+        names += [name for name in ("flow", "bridge") if name not in config.datapaths]
     return names
 
 

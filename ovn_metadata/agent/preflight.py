@@ -7,12 +7,17 @@ import ssl
 from collections.abc import Callable
 
 from ovn_metadata.config import Config, Remote
+from ovn_metadata.datapath import meta_bridge
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts, programs
 from ovn_metadata.proxy.settings import Settings
 
-PROGRAMS = {"namespace": ["ss"], "flow": ["ovs-ofctl"], "bridge": ["ovs-ofctl"],
-            "macvtap": ["nft", "ss", "tc"]}
+PROGRAMS = {
+    "namespace": ["ss"],
+    "flow": ["ovs-ofctl", "ss"],
+    "bridge": ["ovs-ofctl", "ss"],
+    "macvtap": ["nft", "ss", "tc"],
+}
 
 
 def uses_southbound(config: Config) -> bool:
@@ -67,6 +72,7 @@ def _check_tls_files(remote: Remote, prefix: str) -> None:
 
 CHECKS: dict[str, Callable[[Config], None]] = {
     "programs": check_programs,
+    "flow options": meta_bridge.check_options,
     "proxy's user": check_account,
     "backend's files": check_backend_files,
     "databases' files": check_database_files,

@@ -10,7 +10,7 @@ from ovn_metadata.host import openflow
 from ovn_metadata.host.vswitch import Interface, Vswitch
 from ovn_metadata.model import Finding, is_uuid
 
-_IFINDEX = "ovn-metadata:ifindex"
+IFINDEX = "ovn-metadata:ifindex"
 
 
 class Plug(NamedTuple):
@@ -30,8 +30,7 @@ class Localports:
         vswitch.subscribe(self._follow)
 
     def survey(self) -> set[str]:
-        if not self._vswitch.loaded:
-            self._vswitch.database.wait_until_settled(timeout_s=10)
+        self._vswitch.wait_until_loaded()
         self._with_flows.clear()
         return {
             network
@@ -50,16 +49,10 @@ class Localports:
         dead: set[str] = set()
         wanted = {}
         for network, plug in plugs.items():
-            ids = {"iface-id": plug.localport, self._mark: network, _IFINDEX: str(plug.ifindex)}
+            ids = {"iface-id": plug.localport, self._mark: network, IFINDEX: str(plug.ifindex)}
             dead |= self._links.get(network, frozenset()) - {plug.link}
             found = self._vswitch.interface(plug.link)
-            # A link that was made again under the same name stays dead in OVS.
-            if found and (
-                plug.is_new
-                or found.bridge != bridge
-                or found.ofport == -1
-                or found.external_ids.get(_IFINDEX, ids[_IFINDEX]) != ids[_IFINDEX]
-            ):
+            if found and (plug.is_new or is_dead(found, bridge, plug.ifindex)):
                 dead.add(plug.link)
             elif found and ids.items() <= found.external_ids.items():
                 continue
@@ -130,13 +123,24 @@ class Localports:
             if (
                 before
                 and (network := before.external_ids.get(self._mark))
-                and not (after and _is_intact(before, after, self._mark))
+                and not (after and is_intact(before, after, self._mark))
             ):
                 self._on_drift(network)
 
 
-def _is_intact(before: Interface, after: Interface, mark: str) -> bool:
+def is_dead(port: Interface, bridge: str, ifindex: int) -> bool:
+    """Whether a port must be plugged in anew. A link made again under its name stays dead."""
+    return (
+        port.bridge != bridge
+        or port.ofport == -1
+        or port.external_ids.get(IFINDEX, str(ifindex)) != str(ifindex)
+    )
+
+
+def is_intact(before: Interface, after: Interface, mark: str) -> bool:
     """A port that was dead from the start is left to the readiness check and the timer."""
+    if after.is_down and not before.is_down:
+        return False
     return (before.bridge, before.iface_id, before.external_ids[mark]) == (
         after.bridge,
         after.iface_id,

@@ -1,0 +1,165 @@
+"""OVN's networks on br-meta: a veth pair for each network, and one haproxy for all.
+
+A guest is known by its network and MAC. That is proof because replies go only to that MAC, which
+OVN delivers only to the port that owns it.
+"""
+
+from __future__ import annotations
+
+import functools
+import ipaddress
+from collections.abc import Collection, Mapping, Sequence
+
+from ovn_metadata import model
+from ovn_metadata.config import Config
+from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.meta_bridge import MARK, is_open
+from ovn_metadata.datapath.meta_switch import COMMON, Groups, MetaSwitch, Nic, Plan
+from ovn_metadata.errors import HostError
+from ovn_metadata.host import localports, meta_veths
+from ovn_metadata.host.flow_tables import BRIDGE, OvnPort
+from ovn_metadata.host.localports import IFINDEX, Localports, Plug
+from ovn_metadata.host.meta_veths import pair_of
+from ovn_metadata.host.vswitch import Interface, Vswitch
+from ovn_metadata.model import Finding, Localport, Network, Port
+
+
+def plan(network: Network, link: int, next_hops: Sequence[str]) -> Plan:
+    """`link` is the ofport of the network's veth on br-meta."""
+    # A configured next hop means nothing on a network where it is a guest's own address.
+    taken = {address.ip for port in network.ports for address in port.addresses}
+    hops = tuple(ip for ip in next_hops if ip not in taken)
+    return Plan(
+        network,
+        pair_of(network.id).meta_end,
+        [
+            Nic(port, mac, functools.partial(_groups, port, mac, network.localport, link, hops))
+            for port in network.ports
+            for mac in port.macs
+        ],
+    )
+
+
+@functools.lru_cache(8192)
+def _groups(
+    port: Port, mac: str, localport: Localport, link: int, next_hops: tuple[str, ...], key: int
+) -> Groups:
+    ips = tuple(ip for ip, owner in port.addresses if owner == mac and ":" not in ip)
+    # OVN answers ARP for the localport's addresses itself, but newer releases only if broadcast.
+    subnets = [ipaddress.ip_interface(cidr) for cidr in localport.cidrs if ":" not in cidr]
+    own = [
+        str(subnet.ip)
+        for subnet in subnets
+        if any(ipaddress.ip_address(ip) in subnet.network for ip in ips)
+    ]
+    return {BRIDGE: OvnPort(key, link, mac, localport.mac, ips, (*own, *next_hops))}
+
+
+class FlowDatapath:
+    batch_size = 128  # ovs-vswitchd looks at all its ports for each transaction
+
+    def __init__(
+        self, config: Config, vswitch: Vswitch, switch: MetaSwitch, look_again: LookAgain
+    ) -> None:
+        self._next_hops, self._vswitch = config.flow.next_hops, vswitch
+        self._switch, self._look_again = switch, look_again
+        self._localports = Localports(vswitch, "flow", look_again)
+        vswitch.subscribe(self._follow)
+
+    def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
+        for before, after in changed:
+            if (
+                before
+                and model.is_uuid(network := before.external_ids.get(MARK, ""))
+                and not (after and localports.is_intact(before, after, MARK))
+            ):
+                self._look_again(network)
+
+    def survey(self) -> set[str]:
+        found = self._localports.survey()
+        links = list(self._switch.bridge.links.values())
+        found.update(filter(model.is_uuid, (link.external_ids[MARK] for link in links)))
+        if unplugged := [n for n in meta_veths.ovn_ends() if not self._vswitch.interface(n)]:
+            found.update(meta_veths.networks_of_veths(unplugged))
+        return self._switch.survey(model.is_uuid, found)
+
+    def provision(self, sites: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
+        common = self._switch.enter([network.id for network in sites], self._look_again)
+        changes: dict[str, list[str]] = {network.id: [] for network in sites}
+        changes[sites[0].id] += common
+        failed = self._build_veths([each.id for each in sites if not self._works(each.id)], changes)
+        self._plug([network for network in sites if network.id not in failed], changes)
+        plans = []
+        for network in sites:
+            link = self._vswitch.interface(name := pair_of(network.id).meta_end)
+            if link and (link.ofport or 0) > 0 and network.id not in failed:
+                plans.append(plan(network, link.ofport or 0, self._next_hops))
+            else:
+                failed.setdefault(network.id, HostError(f"ovs-vswitchd cannot open {name}"))
+        return {**failed, **self._switch.serve(plans, changes, {})}
+
+    def _works(self, network: str) -> bool:
+        """Whether both ends of its veth pair are open, which spares us asking the kernel."""
+        ends = map(self._vswitch.interface, pair_of(network)[:2])
+        return all(
+            end
+            and is_open(end)
+            and end.external_ids.get(IFINDEX) == str(meta_veths.ifindex(end.name))
+            for end in ends
+        )
+
+    def _build_veths(
+        self, networks: Sequence[str], changes: Mapping[str, list[str]]
+    ) -> dict[str, Exception]:
+        failed: dict[str, Exception] = {}
+        outcomes = meta_veths.build_veths(networks) if networks else ()
+        for network, outcome in zip(networks, outcomes, strict=True):
+            if "error" in outcome:
+                failed[network] = HostError(outcome["error"])
+            else:
+                changes[network] += outcome["changes"]
+        return failed
+
+    def _plug(self, networks: Sequence[Network], changes: Mapping[str, list[str]]) -> None:
+        plugs, dead, missing = {}, [], {}
+        for network in networks:
+            pair, is_new = pair_of(network.id), "veth" in changes[network.id]
+            plugs[network.id] = Plug(
+                pair.ovn_end, meta_veths.ifindex(pair.ovn_end), network.localport.name, is_new
+            )
+            ifindex, found = (
+                meta_veths.ifindex(pair.meta_end),
+                self._vswitch.interface(pair.meta_end),
+            )
+            if found:
+                is_marked = found.external_ids.get(MARK) == network.id
+                if is_marked and not is_new and not localports.is_dead(found, BRIDGE, ifindex):
+                    continue
+                dead.append(pair.meta_end)
+            missing[pair.meta_end] = {MARK: network.id, IFINDEX: str(ifindex)}
+            changes[network.id].append(f"port on {BRIDGE}")
+        # br-int goes first: ovn-controller then works on its flows while we work on ours.
+        for network_id in self._localports.plug(plugs):
+            changes[network_id].append("OVS port")
+        self._vswitch.unplug(dead, wait=True)
+        self._switch.bridge.plug(missing)
+        self._vswitch.wait_until_opened([pair_of(network.id).meta_end for network in networks])
+
+    def ready(self, sites: Collection[str]) -> set[str]:
+        return self._localports.with_flows(sites) if self._switch.bridge.is_listening else set()
+
+    def remove(self, site: str) -> None:
+        if site != COMMON:
+            link = pair_of(site).meta_end
+            self._switch.release(site, link)
+            self._localports.unplug(site, [link] if link in self._switch.bridge.links else [])
+            meta_veths.remove_veth(site)
+        self._switch.leave(site)
+
+    def inspect(self, site: Network) -> list[Finding]:
+        link = self._vswitch.interface(name := pair_of(site.id).meta_end)
+        findings = self._localports.inspect(site.id, site.localport.name)
+        findings.append(self._switch.bridge.inspect_ports(f"link to {BRIDGE}", [name]))
+        if link and is_open(link):
+            findings += self._switch.inspect(plan(site, link.ofport or 0, self._next_hops), {})
+        return findings + self._switch.bridge.inspect_listener()
