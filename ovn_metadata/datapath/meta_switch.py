@@ -265,7 +265,7 @@ class MetaSwitch:
     def _notice_drift(self) -> None:
         """ovs-vswitchd starts without flows, and tells nobody. Counting them notices that too."""
         if self._users and not self.bridge.is_trusted:
-            # Any site's set-up mends what all of them share. They take turns, as one may be leaving.
+            # Any site's set-up mends what all of them share. They take turns: one may be leaving.
             site = next(iter(self._users))
             self._users[site] = look_again = self._users.pop(site)
             look_again(site)

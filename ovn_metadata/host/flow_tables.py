@@ -10,6 +10,9 @@ its destination the source that the guest used. The reply carries both back.
     40  send it there.
 
 A guest's frame thus leaves only to the listener, or as an ARP reply to the guest itself.
+
+Actions are spelt as a switch reports them (`set_field`, never `load`), or `diff-flows` would see
+a difference where there is none.
 """
 
 from __future__ import annotations
@@ -120,7 +123,7 @@ def _common(meta: MetaRange) -> list[str]:
         f"actions=move:{_ETH_DST}[0..15]->{_KEY},goto_table:30",
         # Open vSwitch sends nothing back to its in_port, unless that is forgotten.
         f"table=40,priority=100,arp actions=move:{_ETH_SRC}[]->NXM_NX_ARP_SHA[],"
-        f"load:0xffff->NXM_OF_IN_PORT[],output:{_LINK}",
+        f"set_field:ANY->in_port,output:{_LINK}",
         f"table=40,priority=100,{_ADVERTISEMENT} "
         f"actions=move:{_ETH_SRC}[]->NXM_NX_ND_TLL[],output:{_LINK}",
         f"table=40,priority=0 actions=output:{_LINK}",
@@ -140,7 +143,7 @@ def _common(meta: MetaRange) -> list[str]:
 
 
 def _identified(key: int) -> str:
-    return f"load:{key}->{_KEY},goto_table:10"
+    return f"set_field:{key}->reg0,goto_table:10"
 
 
 def _port(port: OvnPort | PlainPort, sender_mac: str, also: str = "") -> list[str]:
@@ -151,7 +154,7 @@ def _port(port: OvnPort | PlainPort, sender_mac: str, also: str = "") -> list[st
             for ip in port.next_hops
         ),
         f"table=30,priority=100,reg0={port.key} actions=set_field:{sender_mac}->eth_src,"
-        f"set_field:{port.mac}->eth_dst,{also}load:{port.link}->{_LINK},goto_table:40",
+        f"set_field:{port.mac}->eth_dst,{also}set_field:{port.link}->reg1,goto_table:40",
     ]
 
 
@@ -168,7 +171,7 @@ def _ovn_port(port: OvnPort) -> list[str]:
 
 
 def _set_mark(mark: int) -> str:
-    return f"load:{mark:#x}->NXM_NX_PKT_MARK[]"
+    return f"set_field:{mark:#x}->pkt_mark"
 
 
 def _plain_port(port: PlainPort, meta: MetaRange) -> list[str]:
