@@ -158,8 +158,6 @@ def _finish(netlink: Any, link: Link, each: Wanted, instance: Instance) -> Link:
         flags=rtnetlink.IFF_NOARP,
         change=rtnetlink.IFF_NOARP,
         mtu=each.nic.mtu or link.mtu,
-        ifalias=rtnetlink.NIC_MARK + instance.id,
-        group=0,
     )
     try:
         # Passthru mode ignores the MAC at creation, and passes it down only while it is up.
@@ -171,6 +169,8 @@ def _finish(netlink: Any, link: Link, each: Wanted, instance: Instance) -> Link:
             _REFUSALS[error.code] if error.code == errno.EADDRINUSE else os.strerror(error.code)
         )
         raise HostError(f"cannot bring NIC {each.nic.mac} up on {each.lower}: {reason}") from error
+    # The mark comes last, for it tells the agent that the link is as it should be.
+    netlink.link("set", index=link.index, ifalias=rtnetlink.NIC_MARK + instance.id, group=0)
     return _require(netlink, link.index)
 
 
