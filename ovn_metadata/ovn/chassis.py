@@ -27,6 +27,8 @@ _MASKING_KEYS = (
 )
 _CHASSIS_NAMES = uuid.UUID("d34bf9f6-da32-4871-9af8-15a4626b41ab")
 
+_RBAC_HINT = "RBAC forbids it; the common name of ovn_sb_certificate must be the chassis's name"
+
 PAUSE_AFTER_WRITE_S = 0.2  # every hypervisor is sent each write, so changes are gathered
 PAUSE_AFTER_FAILURE_S = 5
 
@@ -119,14 +121,15 @@ class Registration:
                 for table in ("Chassis", "Chassis_Private")
                 if (row := own_row(tables, table, chassis))
             }
+            heartbeat_table = "Chassis_Private" if "Chassis_Private" in tables else "Chassis"
             ping = max((row.nb_cfg for row in tables["SB_Global"].rows.values()), default=0)
         published = published_networks(found.get("Chassis", {}))
         networks = self._networks(published)
         self._note_published(published | networks if "Chassis" in found else frozenset())
-        wanted = {
-            "Chassis": {NETWORKS_KEY: ",".join(sorted(networks)) or None},
-            "Chassis_Private": self._heartbeat(found.get("Chassis_Private"), chassis, bridge, ping),
-        }
+        wanted = {"Chassis": {NETWORKS_KEY: ",".join(sorted(networks)) or None}}
+        wanted.setdefault(heartbeat_table, {}).update(
+            self._heartbeat(found.get(heartbeat_table), chassis, bridge, ping)
+        )
         wrote = False
         for table, ids in found.items():
             if edits := {
@@ -173,6 +176,7 @@ class Registration:
             self._errors.pop(table, None)
         except DatabaseError as error:
             if self._database.live and self._errors.get(table) != str(error):
-                LOG.warning("cannot write our %s row: %s", table, error)
+                denied = "permission error" in str(error)
+                LOG.warning("cannot write our %s row: %s", table, _RBAC_HINT if denied else error)
                 self._errors[table] = str(error)
                 self._on_change()

@@ -26,6 +26,8 @@ LOG = logging.getLogger(__name__)
 # whose low log index it takes for stale data. After this long it is replaced by a new one.
 START_AFRESH_AFTER_S = 15
 
+_NOT_YET = "not connected yet"
+
 T = TypeVar("T")
 Clauses = Sequence[Sequence[Any]]  # ORed, such as [["name", "==", "x"]]; [] matches nothing
 Tables = Mapping[str, Any]  # tables[name].rows maps a UUID to its row
@@ -63,13 +65,13 @@ class Database:
         conditions: Mapping[str, Clauses] | None = None,
     ) -> None:
         self.remote, self.schema = remote, schema
-        self.problem = "not connected yet"  # empty while `live`
+        self.problem = _NOT_YET  # empty while `live`
         self._columns, self._on_change = columns, on_change
         self._conditions = dict(conditions or {})
         self._link: Any = None
         self._state = threading.Condition()
-        self._closed = False
-        self._reported: object = None
+        self._closed = self._interrupted = False
+        self._reported: set[str] = set()  # each cause of one outage is logged once
 
     def __str__(self) -> str:
         return f"{self.schema} at {self.remote}"
@@ -88,13 +90,18 @@ class Database:
         return not self.problem
 
     @property
+    def has_failed(self) -> bool:
+        """Whether it is not live for a known cause, rather than just not yet."""
+        return self.problem not in ("", _NOT_YET)
+
+    @property
     def settled(self) -> bool:
         """Whether it is live, and has the rows of the latest conditions."""
         return self.live and self._link.idl.conditions_acked()
 
     @property
     def heard_at(self) -> float:
-        """When the server last sent anything, by `time.monotonic`."""
+        """Nothing that the server knew before this moment, by `time.monotonic`, is missing."""
         return float(self._link.idl.heard_at) if self._link else 0.0
 
     def wait_until_settled(self, timeout_s: float) -> None:
@@ -132,7 +139,7 @@ class Database:
                 link.idl.watch(table, clauses)
 
     def ping(self) -> None:
-        """Have the server say something, which advances `heard_at` and calls `on_change`."""
+        """Ask for a reply, which advances `heard_at` to now or later, and calls `on_change`."""
         if self._link:
             self._link.idl.ping()
 
@@ -169,12 +176,18 @@ class Database:
                     self._state.wait_for(lambda: self._closed, pause_s)
                 pause_s = min(2 * pause_s, session.longest_pause_s(self.remote))
 
+    def _columns_in(self, schema: Any) -> dict[str, list[str]]:
+        return {
+            table: [name for name in columns if name in schema["tables"][table]["columns"]]
+            for table, columns in self._columns.items()
+            if table in schema["tables"]
+        }
+
     def _follow(self, schema: Any) -> None:
         helper = idlutils.create_schema_helper(schema)
-        for table, columns in self._columns.items():
-            if table in schema["tables"]:
-                known = schema["tables"][table]["columns"]
-                helper.register_columns(table, [name for name in columns if name in known])
+        replicated = self._columns_in(schema)
+        for table, columns in replicated.items():
+            helper.register_columns(table, columns)
         idl = session.Idl(self.remote, helper, self._after_run)
         link = connection.Connection(idl, self.remote.timeout_s)
         try:
@@ -183,27 +196,32 @@ class Database:
                 for table, clauses in list(self._conditions.items()):
                     idl.watch(table, clauses)
                 link.start()
-            self._wait_until_stuck()
+            self._wait_until_unfit(replicated)
         finally:
-            self._set_problem(self.problem or "closed")
             idl.retire()
+            self._set_problem(self.problem or "its schema has changed")
             if link.thread:
                 link.is_running = False  # its thread closes the IDL
                 idl.ping()
             else:
                 idl.close()
 
-    def _wait_until_stuck(self) -> None:
-        with self._state:
-            while not self._closed:
-                self._state.wait_for(lambda: self._closed or not self.live)
-                if not self._state.wait_for(
-                    lambda: self._closed or self.live, START_AFRESH_AFTER_S
-                ):
+    def _wait_until_unfit(self, columns: Mapping[str, list[str]]) -> None:
+        """Return when the IDL seems stuck, or the schema has gained some of our columns."""
+        while True:
+            with self._state:
+                self._state.wait_for(lambda: self._closed or self._interrupted)
+                self._state.wait_for(lambda: self._closed or self.live, START_AFRESH_AFTER_S)
+                self._interrupted = False
+                if self._closed or not self.live:
+                    return
+            with contextlib.suppress(DatabaseError):  # then another interruption follows
+                if self._columns_in(session.fetch_schema(self.remote, self.schema)) != columns:
                     return
 
-    def _after_run(self, live: bool) -> None:
-        self._set_problem("" if live else self.problem or "the connection was lost")
+    def _after_run(self, problem: str) -> None:
+        self._interrupted |= bool(problem) and self.live
+        self._set_problem(problem)
         try:
             self._on_change()
         finally:
@@ -212,10 +230,10 @@ class Database:
 
     def _set_problem(self, problem: str) -> None:
         self.problem = problem
-        if self._closed or self._reported == bool(problem) or problem == "not connected yet":
+        if self._closed or problem == _NOT_YET:
             return
-        self._reported = bool(problem)
-        if problem:
+        if problem and problem not in self._reported:
             LOG.warning("waiting for %s: %s", self, problem)
-        else:
+        elif not problem and self._reported != {""}:
             LOG.info("connected to %s", self)
+        self._reported = self._reported | {problem} if problem else {""}

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from uuid import UUID
 
-from ovs import jsonrpc, poller, stream
+from ovs import dns_resolve, jsonrpc, poller, stream, timeval
 from ovsdbapp.backend.ovs_idl import connection
 
 from ovn_metadata.config import Remote
@@ -23,6 +23,8 @@ from ovn_metadata.errors import DatabaseError
 
 SCHEMA_TIMEOUT_S = 10
 LONGEST_PAUSE_S = 8  # a guest may be booting; the library's own cap is the same
+
+_PING = "ping"  # the id of our requests for a sign of life
 
 _tls_lock = threading.Lock()
 
@@ -43,7 +45,18 @@ class _Poll:
         return waiting.poll(timeout_ms)
 
 
+def _resolve(name: str) -> str | None:
+    """Stands in for the library's resolver, which needs bindings that PyPI does not have.
+
+    Each attempt to connect asks again and takes any address: a name may be a whole cluster's.
+    """
+    with contextlib.suppress(OSError, UnicodeError):
+        return str(random.choice(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))[4][0])
+    return None
+
+
 poller.SelectPoll = _Poll
+dns_resolve.resolve = _resolve
 
 
 def longest_pause_s(remote: Remote) -> int:
@@ -80,6 +93,9 @@ def fetch_schema(remote: Remote, name: str) -> Any:
 
 def _ask_for_schema(remote: Remote, address: str, name: str) -> Any:
     deadline = time.monotonic() + SCHEMA_TIMEOUT_S
+    kind, _, target = address.partition(":")
+    if kind != "unix" and not _resolve(host := target.rpartition(":")[0].strip("[]")):
+        raise DatabaseError(f"cannot resolve the name {host}")
     with _tls_files(remote):
         opening = stream.Stream.open(address)
     code, opened = stream.Stream.open_block(opening, SCHEMA_TIMEOUT_S * 1000)
@@ -112,23 +128,61 @@ def _cause(address: str, code: int) -> str:
 
 
 class Idl(connection.OvsdbIdl):  # type: ignore[misc]
-    """Calls `after_run(live)` whenever the server was heard, or came or went."""
+    """Calls `after_run(problem)` whenever the server was heard, or came or went."""
 
-    def __init__(self, remote: Remote, helper: Any, after_run: Callable[[bool], None]) -> None:
+    def __init__(self, remote: Remote, helper: Any, after_run: Callable[[str], None]) -> None:
         super().__init__(
             str(remote), helper, leader_only=False, probe_interval=remote.probe_interval_ms
         )
         self._session.reconnect.set_backoff(1000, 1000 * longest_pause_s(remote))
-        self._session.run = _tls_files(remote)(self._session.run)
+        self._remote = remote
+        self._library_run, self._session.run = self._session.run, self._run_session
+        self._library_recv, self._session.recv = self._session.recv, self._receive
         self.heard_at = 0.0
         self.writers: set[object] = set()  # transactions that a caller waits for
         self._after_run, self._retired = after_run, False
         self._was_live, self._received = False, 0
         self._changes: dict[str, set[UUID]] | None = None
         self._ping_wanted = False
+        self._pinged_at: float | None = None  # while one is without a reply
         self._alarm, self._alarm_sender = socket.socketpair()
         self._alarm.setblocking(False)
         self._alarm_sender.setblocking(False)
+
+    def _run_session(self) -> None:
+        try:
+            with _tls_files(self._remote):
+                self._library_run()
+        except OSError as error:  # a key or certificate is being replaced; the library would spin
+            self._session.reconnect.connect_failed(timeval.msec(), error.errno or errno.EIO)
+            if not self._retired:
+                self._after_run(f"cannot use the TLS files: {error.strerror}")
+
+    def _send_ping(self) -> None:
+        """A relay answers an echo even when cut off from its source, but passes on a commit."""
+        rows = self.server_tables["Database"].rows.values() if self.server_tables else ()
+        if any((row.name, row.model) == (self._db.name, "relay") for row in rows):
+            request = jsonrpc.Message.create_request(
+                "transact", [self._db.name, {"op": "commit", "durable": False}]
+            )
+        else:
+            request = jsonrpc.Message.create_request("echo", [])
+        request.id, self._ping_wanted, self._pinged_at = _PING, False, time.monotonic()
+        self._session.send(request)
+
+    def _receive(self) -> Any:
+        """Take out the replies to `ping`, which the IDL would mistake for acks.
+
+        The server sends its updates before it reads a request, so a reply shows that none is
+        missing from before the request was sent. Mere traffic does not: it may be a backlog.
+        """
+        while (message := self._library_recv()) and message.id == _PING:
+            if message.type == message.T_REPLY:
+                self.heard_at = self._pinged_at or self.heard_at
+            elif "canceled" in str(message.error):  # a relay has reconnected to its source
+                self._ping_wanted = True
+            self._pinged_at = None
+        return message
 
     def retire(self) -> None:
         self._retired = True
@@ -174,12 +228,7 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
             return False
         with contextlib.suppress(BlockingIOError):
             self._alarm.recv(4096)
-        if self._ping_wanted:
-            self._ping_wanted = False
-            # The session swallows the reply to this id; the IDL would take it for an ack.
-            self._session.send(
-                jsonrpc.Message(jsonrpc.Message.T_REQUEST, "echo", [], None, None, "echo")
-            )
+        seqno = self._session.get_seqno()
         changed = bool(super().run())
         # `state` stays MONITORING during an outage.
         live = (
@@ -189,14 +238,17 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
         )
         received = self._session.rpc.get_received_bytes() if live else 0
         heard = live and received != self._received
-        if heard:
-            self.heard_at = time.monotonic()
+        if seqno != self._session.get_seqno():
+            self._pinged_at = None
+        self._ping_wanted |= not live  # a reply may be lost with the connection
+        if live and self._ping_wanted and self._pinged_at is None:
+            self._send_ping()
         if not live:
             self._changes = None  # the next dump reports no deletes
         was_live, self._was_live, self._received = self._was_live, live, received
         if changed or heard or live != was_live:
             try:
-                self._after_run(live)
+                self._after_run("" if live else "the connection was lost")
             except Exception:
                 self._changes = None  # or those that it took would be lost
                 raise

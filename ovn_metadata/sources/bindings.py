@@ -8,7 +8,6 @@ every remote port of a large network, so there is none.
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ COLUMNS = {
     "SB_Global": ["nb_cfg"],
     "Chassis": ["name", "external_ids"],
     "Chassis_Private": ["name", "external_ids"],
-    "Datapath_Binding": ["external_ids"],
+    "Datapath_Binding": ["external_ids", "nb_uuid"],
     "Port_Binding": [
         "logical_port",
         "type",
@@ -71,7 +70,8 @@ def binding_of(row: Any) -> Binding:
 def network_id_of(row: Any) -> str:
     """Return the id of a Datapath_Binding row's network; empty if it is no logical switch."""
     ids = row.external_ids
-    network = model.network_id(ids.get("name", ""), ids.get("logical-switch", ""))
+    switch = ids.get("logical-switch") or "".join(map(str, getattr(row, "nb_uuid", ())))
+    network = model.network_id(ids.get("name", ""), switch)
     return network if model.is_uuid(network) else ""
 
 
@@ -84,7 +84,6 @@ class News:
     chassis: str = ""  # our row's UUID, if it exists
     settled: bool = False  # every stage has arrived
     heard_at: float = 0.0  # nothing that the server knew before this moment is missing
-    dumped_at: float = 0.0  # when the last full dump arrived
 
 
 class Replica:
@@ -112,7 +111,7 @@ class Replica:
     def take_news(self) -> News:
         with self._lock:
             news = self._news
-            self._news = News({}, {}, news.chassis, news.settled, news.heard_at, news.dumped_at)
+            self._news = News({}, {}, news.chassis, news.settled, news.heard_at)
         return news
 
     def _copy(self) -> None:
@@ -124,8 +123,7 @@ class Replica:
         self._on_change()
 
     def _copy_rows(self, tables: Tables, changes: Changes | None) -> None:
-        if dumped := changes is None:
-            self._news.dumped_at = time.monotonic()
+        dumped = changes is None
         if changes is None:
             changes = {
                 "Port_Binding": {*tables["Port_Binding"].rows, *map(UUID, self._bindings)},

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
+import os
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +17,10 @@ from ovn_metadata.sources.bindings import Binding
 LOG = logging.getLogger(__name__)
 
 FORMAT = 1
+# An external port has no OVS port here to show that it has not changed hands. It is believed for
+# less time than a server takes to be given to another tenant.
+EXTERNAL_BELIEVED_S = 600
+VOUCH_EVERY_S = 60
 
 
 class Remembered(NamedTuple):
@@ -28,13 +35,15 @@ class LastBindings:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lines: dict[str, bytes] = {}
+        self._vouch_at = 0.0
 
     def load(self) -> list[Remembered]:
         try:
+            is_recent = time.time() < self._path.stat().st_mtime + EXTERNAL_BELIEVED_S
             header, *networks = map(json.loads, self._path.read_bytes().splitlines())
             if header["format"] != FORMAT:
                 raise ValueError(f"format {header['format']} is not {FORMAT}")
-            return [
+            remembered = [
                 Remembered(
                     Binding(
                         *(
@@ -48,11 +57,19 @@ class LastBindings:
                 for rows in networks
                 for fields, network, attachment in rows
             ]
+            return [row for row in remembered if is_recent or row.binding.type != "external"]
         except FileNotFoundError:
             return []
         except (OSError, ValueError, TypeError, KeyError) as error:
             LOG.warning("ignoring %s: %s", self._path, error)
             return []
+
+    def vouch(self) -> None:
+        """Note in the file's time that the southbound still agrees with it."""
+        if (now := time.monotonic()) >= self._vouch_at:
+            self._vouch_at = now + VOUCH_EVERY_S
+            with contextlib.suppress(OSError):
+                os.utime(self._path)
 
     def save(self, changed: Mapping[str, Iterable[Remembered]]) -> None:
         """Replace these networks' bindings. If that fails, leave no file, not a stale one."""
@@ -66,4 +83,5 @@ class LastBindings:
             files.replace(self._path, b"\n".join([header, *self._lines.values()]), 0o600)
         except OSError as error:
             LOG.debug("cannot write %s: %s", self._path, error)
-            self._path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                self._path.unlink()

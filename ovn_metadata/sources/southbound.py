@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 import queue
+import re
 import time
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
@@ -24,6 +25,9 @@ LOG = logging.getLogger(__name__)
 
 PATIENCE_S = 2  # at start, before the last known bindings stand in for the southbound's
 BINDING_TIME_S = 15  # for ovn-controller to claim a new port, or all ports for a new Chassis row
+LONGEST_DOUBT_S = 300  # for the southbound to come back, or be filled again; 404 is final
+
+_NEUTRONS_VETH = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]0")
 
 V = TypeVar("V")
 
@@ -77,8 +81,10 @@ class Southbound:
         self._unconfirmed: dict[str, Interface] = {}  # by row
         self._recent: dict[str, Interface] = {}  # by row, those that may yet be bound
         self._dirty: set[str] = set()
-        self._epoch: tuple[str, float] | None = None
-        self._hold_until = 0.0
+        self._once_bound: set[str] = set()  # interface rows
+        self._awaited: dict[str, Interface] = {}  # by row, those whose binding should come back
+        self._chassis: str | None = None  # our row at the last full view; empty if it was missing
+        self._await_until = self._hold_until = 0.0
         self._bridge = ""
         vswitch.subscribe(self._on_interfaces)
 
@@ -96,20 +102,18 @@ class Southbound:
         if not self._vswitch.loaded:
             return View({}, loaded=False, complete=False)
         now, news = self._clock(), self._replica.take_news()
-        self._take_interfaces(news.heard_at)
+        self._take_interfaces()
         if not self._synced and not self._catch_up(news, now):
-            loaded = self._stand_ins is not None and bool(self._stand_ins)
+            loaded = bool(self._stand_ins)
             return View(
                 self._changed_sites(), loaded, complete=False, expecting=self._expecting(now)
             )
         self._take(news)
+        self._confirm(news.heard_at)  # only now: a stand-in may be a previous owner's
+        if news.settled:
+            self._last.vouch()
         expecting = self._expecting(now)
-        if news.settled and self._epoch != (epoch := (news.chassis, news.dumped_at)):
-            # Ports are missing for a while after our row or the database was made again.
-            if expecting or (self._epoch and self._epoch[0] != news.chassis):
-                self._hold_until = now + BINDING_TIME_S
-            self._epoch = epoch
-        holding = now < self._hold_until
+        holding = self._is_holding(news, now)
         complete = (
             news.settled and bool(news.chassis) and not holding and self._vswitch.database.live
         )
@@ -118,6 +122,35 @@ class Southbound:
             True,
             complete,
             expecting or holding or (self._replica.database.live and not news.settled),
+        )
+
+    def _is_holding(self, news: News, now: float) -> bool:
+        """Whether bindings may be missing only because OVN has yet to restore them."""
+        if news.settled and self._chassis != news.chassis:
+            if self._chassis is None:  # we have just started, perhaps with all of OVN
+                self._awaited, self._await_until = dict(self._recent), now + BINDING_TIME_S
+            else:  # our row, or the whole database, is being made again; ovn-northd may be slow
+                self._awaited = {
+                    interface.uuid: interface
+                    for interface in self._vswitch.interfaces()
+                    if interface.uuid in self._once_bound
+                }
+                self._await_until = now + LONGEST_DOUBT_S
+                self._hold_until = now + BINDING_TIME_S  # for external ports, which leave no sign
+            self._chassis = news.chassis
+        self._awaited = {
+            uuid: interface
+            for uuid, interface in self._awaited.items()
+            if now < self._await_until
+            and uuid in self._interfaces.groups.get(interface.iface_id, ())
+            and not self._has_network(interface)
+        }
+        return bool(self._awaited) or now < self._hold_until
+
+    def _has_network(self, interface: Interface) -> bool:
+        return interface.uuid not in self._unconfirmed and any(
+            binding.datapath in self._network_ids
+            for binding in self._behind_iface_id.get(interface.iface_id)
         )
 
     def _catch_up(self, news: News, now: float) -> bool:
@@ -131,7 +164,9 @@ class Southbound:
             news.networks = {row.binding.datapath: None for row in gone} | self._early.networks
             self._early, self._stand_ins = News(), None
             self._last.save({})
-        elif self._stand_ins is None and now > self._started_at + PATIENCE_S:
+        elif self._stand_ins is None and (
+            now > self._started_at + PATIENCE_S or self._replica.database.has_failed
+        ):
             self._stand_ins = self._last.load()
             if self._stand_ins:
                 LOG.warning("serving the guests last known, until the southbound answers")
@@ -148,7 +183,7 @@ class Southbound:
             )
         return self._synced
 
-    def _take_interfaces(self, heard_at: float) -> None:
+    def _take_interfaces(self) -> None:
         while not self._interface_changes.empty():
             before, after = self._interface_changes.get()
             if (
@@ -161,11 +196,17 @@ class Southbound:
                 self._interfaces.drop(before.iface_id, before.uuid)
                 self._unconfirmed.pop(before.uuid, None)
                 self._recent.pop(before.uuid, None)
+                self._once_bound.discard(before.uuid)
                 self._touch_iface_id(before.iface_id)
             if after and after.iface_id:
                 self._interfaces.put(after.iface_id, after.uuid, after)
-                self._unconfirmed[after.uuid] = self._recent[after.uuid] = after
+                self._unconfirmed[after.uuid] = after
+                self._touch_iface_id(after.iface_id)
+                if not _seems_a_localport(after):
+                    self._recent[after.uuid] = after
                 self._replica.database.ping()
+
+    def _confirm(self, heard_at: float) -> None:
         for interface in [each for each in self._unconfirmed.values() if each.seen_at < heard_at]:
             del self._unconfirmed[interface.uuid]
             self._touch_iface_id(interface.iface_id)
@@ -202,11 +243,17 @@ class Southbound:
         self._recent = {
             uuid: interface
             for uuid, interface in self._recent.items()
-            if now < interface.seen_at + BINDING_TIME_S
-            and interface.bridge == self._vswitch.integration_bridge
-            and (uuid in self._unconfirmed or not self._behind_iface_id.get(interface.iface_id))
+            if self._may_yet_arrive(interface, now)
         }
         return bool(self._recent)
+
+    def _may_yet_arrive(self, interface: Interface, now: float) -> bool:
+        if interface.bridge != self._vswitch.integration_bridge:
+            return False
+        if interface.uuid in self._unconfirmed:
+            return now < interface.seen_at + LONGEST_DOUBT_S
+        bound = self._behind_iface_id.get(interface.iface_id)
+        return not bound and now < interface.seen_at + BINDING_TIME_S
 
     def _changed_sites(self) -> dict[str, Site | None]:
         if self._files_changed or self._bridge != self._vswitch.integration_bridge:
@@ -214,6 +261,7 @@ class Southbound:
             self._dirty.update(self._datapaths.groups)
         present = {network: self._present(network) for network in self._dirty}
         self._dirty = set()
+        self._once_bound.update(row.attachment for rows in present.values() for row in rows)
         if present and self._synced:
             self._last.save(present)
         return {network: self._site(network, rows) for network, rows in present.items()}
@@ -233,9 +281,10 @@ class Southbound:
         rows = [
             interface.uuid
             for interface in self._interfaces.get(_iface_id(binding))
-            if interface.bridge == self._bridge and interface.uuid not in self._unconfirmed
+            if interface.bridge == self._bridge
         ]
-        return min(rows, default=None)
+        # A previous owner's row may linger beside the new one, and must not vouch for it.
+        return min(rows, default=None) if self._unconfirmed.keys().isdisjoint(rows) else None
 
     def _site(self, network: str, rows: list[Remembered]) -> Site | None:
         guests = [row for row in rows if row.binding.type in GUEST_TYPES]
@@ -261,6 +310,14 @@ class Southbound:
                 if row.binding.type == "localport" and row.binding.datapath in datapaths
             ],
         )
+
+
+def _seems_a_localport(interface: Interface) -> bool:
+    """Nova names a tap after its port; Neutron's agent, after the network."""
+    return any(key.startswith("ovn-metadata:") for key in interface.external_ids) or bool(
+        _NEUTRONS_VETH.fullmatch(interface.name)
+        and not interface.iface_id.startswith(interface.name.removeprefix("tap"))
+    )
 
 
 def _iface_id(binding: Binding) -> str:
