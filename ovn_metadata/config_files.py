@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import ipaddress
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from oslo_config import cfg
 
 import ovn_metadata
-from ovn_metadata import options
+from ovn_metadata import config_text, options
 from ovn_metadata.config import Config, Flow, Macvtap, Nova, RateLimit, Remote, Timeouts
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import is_mac
@@ -30,20 +30,28 @@ def load(argv: Sequence[str] = ()) -> Config:
 def parse(conf: Any, argv: Sequence[str]) -> Any:
     """Register our options with the ConfigOpts `conf`, read its files, and return it."""
     options.register(conf)
-    try:
+    with reading():
         conf(
             list(argv),
             project="ovn-metadata",
             prog="ovn-metadata-agent",
             version=ovn_metadata.__version__,
         )
+    return conf
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Have oslo.config read files as `config_text` does, and fail with one line."""
+    cfg.ConfigParser = config_text.Parser  # it has no hook for the encoding
+    try:
+        yield
     except cfg.ConfigFileParseError as error:
         raise InputError(_syntax_error(error.config_file, error.msg)) from None
-    except UnicodeError:
-        raise InputError("a config file is not UTF-8 text; save it as UTF-8") from None
+    except IsADirectoryError as error:
+        raise InputError(f"{error.filename} is a directory; give it as --config-dir") from None
     except (cfg.Error, OSError) as error:
         raise InputError(str(error)) from None
-    return conf
 
 
 def flags(conf: Any) -> list[str]:
@@ -60,8 +68,6 @@ def flags(conf: Any) -> list[str]:
 
 
 def _syntax_error(path: str, detail: str) -> str:
-    if Path(path).read_bytes().startswith(codecs.BOM_UTF8):
-        return f"{path}:1: starts with a byte-order mark; save it as UTF-8 without one"
     # oslo.config ends its message with the line itself, which may hold the secret.
     found = re.search(r":(\d+), (.*?)(: ['\"].*|: None)?$", detail, re.DOTALL)
     return f"{path}:{found[1]}: {found[2]}" if found else f"{path}: not an INI file"
@@ -132,26 +138,29 @@ def host_and_port(text: str, what: str) -> tuple[str, int]:
 
 
 def _section(conf: Any, name: str) -> SimpleNamespace:
-    group = conf if name == "DEFAULT" else conf[name]
     return SimpleNamespace(
-        **{option.dest: _value(conf, group, name, option) for option in options.SECTIONS[name]}
+        **{option.dest: value_of(conf, name, option) for option in options.SECTIONS[name]}
     )
 
 
-def _value(conf: Any, group: Any, section: str, option: Any) -> Any:
+def value_of(conf: Any, section: str, option: Any) -> Any:
     """Return an option's value; an empty one counts as unset."""
     try:
-        value = group[option.dest]
+        value = (conf if section == "DEFAULT" else conf[section])[option.dest]
     except (cfg.Error, ValueError) as error:
         if _is_left_empty(conf, section, option.dest):
             return option.default
         if option.secret:  # the error would quote part of it
             cause = "holds a '$', which starts the name of another option; write it as '$$'"
+        elif "\\n" in repr(str(error)):  # and so may the next line
+            cause = config_text.INDENTED
         elif isinstance(error, cfg.NoSuchOptError):
             cause = f"${error.opt_name} names no option; write a dollar sign as '$$'"
         else:
             cause = str(error).rpartition("is not valid: ")[2]
         raise InputError(f"{_place(conf, section, option.dest)}: {cause}") from None
+    if any("\n" in str(item) for item in (value if isinstance(value, list) else [value])):
+        raise InputError(f"{_place(conf, section, option.dest)}: {config_text.INDENTED}")
     if value not in (None, "", []):
         return value
     if isinstance(option.default, str):
@@ -161,32 +170,19 @@ def _value(conf: Any, group: Any, section: str, option: Any) -> Any:
     return option.default
 
 
-def _assignments(conf: Any, section: str, name: str) -> list[tuple[str, int, str]]:
-    """Return the file, line and text of each assignment to an option, the winning one last."""
-    files = [
-        *conf.config_file,
-        *(path for folder in conf.config_dirs for path in sorted(Path(folder).glob("*.conf"))),
-    ]
-    found = []
-    for path in files:
-        current = ""
-        for number, line in enumerate(Path(path).read_text(errors="replace").splitlines(), 1):
-            if header := re.fullmatch(r"\[(.*)\]\s*", line):
-                current = header[1].lower()
-            elif current == section.lower() and (text := re.match(rf"{name}\s*[=:](.*)", line)):
-                found.append((str(path), number, text[1].strip()))
-    return found
+def _assignment(conf: Any, section: str, name: str) -> config_text.Assignment | None:
+    """Return the one that counts."""
+    found = reversed(config_text.assignments(conf))
+    return next((each for each in found if (each.section, each.name) == (section, name)), None)
 
 
 def _is_left_empty(conf: Any, section: str, name: str) -> bool:
-    return any(text in ("", '""', "''") for _, _, text in _assignments(conf, section, name)[-1:])
+    assignment = _assignment(conf, section, name)
+    return bool(assignment and assignment.text in ("", '""', "''"))
 
 
 def _place(conf: Any, section: str, name: str) -> str:
-    line = "".join(
-        f"{path}:{number}: " for path, number, _ in _assignments(conf, section, name)[-1:]
-    )
-    return f"{line}[{section}] {name}"
+    return str(_assignment(conf, section, name) or f"[{section}] {name}")
 
 
 def _addresses(addresses: Sequence[str], what: str) -> tuple[str, ...]:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import configparser
+from pathlib import Path
 from typing import Any
 
-from oslo_log import log
+from oslo_config import cfg
+from oslo_log import _options, handlers, log
 from ovsdbapp.backend.ovs_idl import vlog
 
 import ovn_metadata
+from ovn_metadata import config_files
+from ovn_metadata.agent import journal
 from ovn_metadata.errors import InputError
 
 # They announce each start at length; oslo.service even with a warning.
@@ -19,6 +23,8 @@ _QUIET = [
     "pyroute2=WARN",
     "asyncio=WARN",
 ]
+# TypeError is for an unknown syslog facility, ImportError for publish_errors.
+_REFUSALS = (OSError, ValueError, TypeError, ImportError, configparser.Error, log.LogConfigError)
 
 
 def register_options(conf: Any) -> None:
@@ -26,11 +32,29 @@ def register_options(conf: Any) -> None:
     log.set_defaults(default_log_levels=[*log.get_default_log_levels(), *_QUIET])
 
 
+def check_options(conf: Any) -> None:
+    """Treat oslo.log's options as ours: an empty one is unset, and a bad one names its line."""
+    for _, members in _options.list_opts():
+        for option in (each for each in members if each.dest in conf):
+            try:
+                conf[option.dest]
+            except (cfg.Error, ValueError):
+                conf.set_override(option.dest, config_files.value_of(conf, "DEFAULT", option))
+
+
+def log_file(conf: Any) -> Path | None:
+    if conf.log_file or conf.log_dir:
+        return Path(conf.log_dir or "", conf.log_file or "ovn-metadata-agent.log").absolute()
+    return None
+
+
 def set_up(conf: Any) -> None:
     """Start logging as the ConfigOpts `conf` says, or change to that."""
+    check_options(conf)
+    handlers.journal = handlers.journal or journal
     try:
         log.setup(conf, "ovn-metadata-agent", ovn_metadata.__version__, fix_eventlet=False)
-    except (OSError, ValueError, configparser.Error, log.LogConfigError) as error:
+    except _REFUSALS as error:
         raise InputError(f"cannot set up logging: {error}") from None
     verbose = conf.ovn.ovsdb_log_level == "DEBUG"
     vlog.use_python_logger(max_level=vlog.DEBUG if verbose else vlog.ERROR)

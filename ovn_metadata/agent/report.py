@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from ovn_metadata.guest_table import Key
-from ovn_metadata.model import Port, Site, Unservable
+from ovn_metadata.guest_table import Entry, Key
+from ovn_metadata.model import Port, Unservable
 from ovn_metadata.sync.lane import Lane, Progress
+
+SITE_STATES = ("served", "starting", "failing", "leaving")
+PORT_STATES = ("served", "starting", "failing", "refused")
 
 
 def sites(lane: Lane) -> list[dict[str, Any]]:
-    return [_site(lane, site_id, progress) for site_id, progress in sorted(lane.sites.items())]
+    return [
+        site(lane.name, site_id, progress, lane.entries(site_id))
+        for site_id, progress in sorted(lane.sites.items())
+    ]
 
 
 def _state(progress: Progress) -> tuple[str, str]:
@@ -23,19 +30,22 @@ def _state(progress: Progress) -> tuple[str, str]:
     return "served" if progress.ready else "starting", ""
 
 
-def _site(lane: Lane, site_id: str, progress: Progress) -> dict[str, Any]:
+def site(
+    datapath: str, site_id: str, progress: Progress, entries: Mapping[Key, Entry]
+) -> dict[str, Any]:
     state, error = _state(progress)
     keys: dict[str, list[Key]] = {}
-    for key, entry in lane.entries(site_id).items():
+    for key, entry in entries.items():
         if not entry.refusal:
             keys.setdefault(entry.port.name, []).append(key)
-    site = progress.site or Site(site_id, ())
+    ports = progress.site.ports if progress.site else ()
     return {
         "id": site_id,
-        "datapath": lane.name,
+        "datapath": datapath,
         "state": state,
         "error": error,
-        "ports": [_port(port, keys.get(port.name, []), state, error) for port in site.ports],
+        "unservable": isinstance(progress.site, Unservable),
+        "ports": [_port(port, keys.get(port.name, []), state, error) for port in ports],
     }
 
 
@@ -43,11 +53,7 @@ def _port(port: Port, keys: list[Key], state: str, error: str) -> dict[str, Any]
     fixed = [ip for ip, _ in port.addresses if not ip.startswith("fe80:")]
     if port.refusal:
         state, error = "refused", port.refusal
-    elif (
-        port.disputed
-        and not fixed
-        and any(not each.startswith("fe80:") and "." in each for each in port.disputed)
-    ):
+    elif port.disputed:
         state, error = "refused", f"another port claims {', '.join(port.disputed)} too"
     elif state == "served" and not keys:
         state = "starting"

@@ -19,6 +19,7 @@ from ovn_metadata.agent.proxy_process import ProxyProcess
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error
 from ovn_metadata.proxy.settings import Settings
+from ovn_metadata.sync.lane import Lane
 from ovn_metadata.sync.loop import Loop
 
 backend.init_backend(backend.BackendType.THREADING)  # or the next import would ask for eventlet
@@ -33,6 +34,11 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
 
     def __init__(self, config: Config, reload: Callable[[], Config]) -> None:
         self.config, self._reload = config, reload
+        self.metrics = None
+        if config.metrics_listen:
+            from ovn_metadata.agent.metrics import Metrics  # prometheus_client is slow to import
+
+            self.metrics = Metrics(config.metrics_listen, config.state, self.status)
         # The guests in an earlier agent's table may have left since.
         config.state.guest_table.unlink(missing_ok=True)
         self.proxy = ProxyProcess(config, Settings.of(config))
@@ -64,6 +70,10 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         self.parts.start()
         if self.northbound:
             self.northbound.start()
+        if self.metrics:
+            for lane in self._lanes_in_use():
+                lane.on_served = self.metrics.served_timer(lane.name)
+            self.metrics.start()
         control.serve(self._control, {"status": self.status, "inspect": self.inspect})
         threading.Thread(target=self.loop.run, name="sync", daemon=True).start()
 
@@ -86,6 +96,9 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         for lane in self.loop.lanes:
             lane.look_again()
 
+    def _lanes_in_use(self) -> list[Lane]:
+        return [lane for lane in self.loop.lanes if lane.name in self.config.datapaths]
+
     def status(self) -> dict[str, Any]:
         connections = {
             name: {
@@ -95,16 +108,23 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
             }
             for name, database in self.parts.databases.items()
         }
+        northbound = self.northbound.status() if self.northbound else None
+        if northbound:
+            connections["northbound"] = {
+                "remote": str(self.config.northbound),
+                "connected": northbound["connected"],
+                "problem": "" if northbound["connected"] else "not connected",
+            }
         with self.loop.lock:
             sites = [site for lane in self.loop.lanes for site in report.sites(lane)]
-            in_use = [lane for lane in self.loop.lanes if lane.name in self.config.datapaths]
+            in_use = self._lanes_in_use()
             return {
                 "version": ovn_metadata.__version__,
                 "pid": os.getpid(),
                 "datapaths": self.config.datapaths,
                 "connections": connections,
                 "loaded": all(lane.view.loaded for lane in in_use),
-                "northbound": self.northbound and self.northbound.status(),
+                "northbound": northbound,
                 "proxy": {"pid": self.proxy.pid, "restarts": self.proxy.restarts},
                 "repairs": {lane.name: lane.repairs for lane in in_use},
                 "sites": sites,

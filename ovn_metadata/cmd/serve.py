@@ -18,7 +18,7 @@ from typing import Any
 
 import webob
 
-from ovn_metadata import config_files
+from ovn_metadata import config_files, tcp_socket
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import signing
@@ -126,17 +126,9 @@ def _reload(context: ssl.SSLContext | None, args: argparse.Namespace) -> None:
 def _listen(text: str, backlog: int, *, is_alone: bool) -> socket.socket:
     host, port = config_files.host_and_port(text, "--listen")
     try:
-        # Of a name with both kinds of address, such as localhost, take the IPv4 one.
-        family, *_, address = min(
-            socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
-        )
-        return socket.create_server(
-            address, family=family, backlog=backlog, dualstack_ipv6=is_alone and host == "::"
-        )
-    except (socket.gaierror, UnicodeError):
-        raise InputError(f"--listen: cannot resolve {host!r}") from None
-    except OSError as error:
-        raise Error(f"cannot listen on {text}: {str(error.strerror).partition(' (')[0]}") from None
+        return tcp_socket.listen(host, port, backlog, dual_stack=is_alone)
+    except InputError as error:
+        raise InputError(f"--listen: {error}") from None
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,0 +1,138 @@
+"""Removes what the agent made: its keys in the chassis rows, its host resources and its state.
+
+The datapaths do the removing, so what is provably ours means the same here as in the agent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ovn_metadata import unix_socket
+from ovn_metadata.agent import lanes, lock, preflight
+from ovn_metadata.config import Config
+from ovn_metadata.errors import Error
+from ovn_metadata.ovn import chassis
+from ovn_metadata.ovn.database import Database
+
+CONNECT_TIMEOUT_S = 10
+LAST_BREATH_S = 2  # a proxy listens for a moment after its agent has gone
+
+_KEYS = {
+    "Chassis": [chassis.NETWORKS_KEY],
+    "Chassis_Private": [chassis.AGENT_ID_KEY, chassis.HEARTBEAT_KEY, chassis.BRIDGE_KEY],
+}
+
+
+class Item(NamedTuple):
+    kind: str  # a table, a datapath, or "file"
+    name: str
+
+
+def claim(config: Config, *, dry_run: bool) -> None:
+    """Refuse while an agent runs, and keep one from starting."""
+    if not dry_run and config.state.private.is_dir():
+        try:
+            lock.hold(config.state)
+        except lock.Locked as error:
+            raise Error(f"{error}; stop it first") from None
+    # Neutron's agent takes no lock of ours, and would lose its namespaces.
+    deadline = time.monotonic() + LAST_BREATH_S
+    while _is_listening(config.proxy_socket):
+        if time.monotonic() > deadline:
+            raise Error(f"an agent is running, and listens on {config.proxy_socket}; stop it first")
+        time.sleep(0.05)
+
+
+def _is_listening(path: Path) -> bool:
+    try:
+        unix_socket.connect(path, 1).close()
+    except (FileNotFoundError, ConnectionRefusedError):
+        return False
+    return True
+
+
+class Cleanup:
+    """Needs the privileged helper. A step that fails is noted, and the others are still taken."""
+
+    def __init__(self, config: Config, *, dry_run: bool) -> None:
+        self.removed: list[Item] = []
+        self.kept: list[str] = []
+        self.problems: list[str] = []
+        self._config, self._dry_run = config, dry_run
+        self._parts = lanes.Parts(config, lambda: None)
+
+    def run(self) -> None:
+        datapaths = {
+            name: lanes.DATAPATHS[name](self._parts, lambda _: None)
+            for name in dict.fromkeys([*self._config.datapaths, *lanes.retired(self._config)])
+        }
+        for database in self._parts.databases.values():
+            database.start()
+        for database in self._parts.databases.values():
+            database.wait_until_settled(CONNECT_TIMEOUT_S)
+        if preflight.uses_southbound(self._config):
+            with self._noting_failure("the chassis rows"):
+                self._unregister()
+        problems_elsewhere = len(self.problems)
+        for name, datapath in datapaths.items():
+            with self._noting_failure(name):
+                for site in sorted(datapath.survey()):
+                    self._remove(Item(name, site), functools.partial(datapath.remove, site))
+        if len(self.problems) == problems_elsewhere:  # else the next attempt needs the state
+            self._remove_state()
+
+    @contextlib.contextmanager
+    def _noting_failure(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (Error, OSError) as error:
+            self.problems.append(f"{what}: {error}")
+
+    def _remove(self, item: Item, action: Callable[[], object]) -> None:
+        with self._noting_failure(" ".join(item)):
+            if not self._dry_run:
+                action()
+            self.removed.append(item)
+
+    def _unregister(self) -> None:
+        name = self._parts.vswitch.system_id
+        southbound = Database(
+            self._config.southbound,
+            "OVN_Southbound",
+            {table: ["name", "external_ids"] for table in _KEYS},
+            conditions={table: [["name", "==", name]] for table in _KEYS},
+        )
+        with contextlib.closing(southbound):
+            southbound.start()
+            southbound.wait_until_settled(CONNECT_TIMEOUT_S)
+            for table, ours in _KEYS.items():
+                with southbound.read() as tables:
+                    row = chassis.own_row(tables, table, name)
+                    keys = [key for key in ours if row and key in row.external_ids]
+                if keys:
+                    self._remove(
+                        Item(table, f"external_ids:{','.join(keys)}"),
+                        functools.partial(
+                            chassis.edit_external_ids, southbound, table, name, dict.fromkeys(keys)
+                        ),
+                    )
+
+    def _remove_state(self) -> None:
+        state = self._config.state
+        paths = [state.private]
+        # A guest posts its password once, so that is data, like the instance files.
+        if any(state.passwords.glob("*")):
+            self.kept.append(f"{state.passwords}, which holds passwords that guests posted")
+            inside = {*state.private.iterdir(), *state.shared.iterdir()}
+            paths = sorted(inside - {state.shared, state.passwords})
+        if self._config.proxy_socket.is_socket():
+            paths.append(self._config.proxy_socket)
+        for path in filter(Path.exists, paths):
+            action = functools.partial(shutil.rmtree, path) if path.is_dir() else path.unlink
+            self._remove(Item("file", str(path)), action)

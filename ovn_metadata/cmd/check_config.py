@@ -1,0 +1,35 @@
+"""Validate the options, files, programs and connections, and point out misspelt options.
+
+It changes nothing, and may run beside the agent. Run as root, it also tries the files as the
+agent's and the proxy's users. Exit status: 0 fine, 1 a fault, 2 the options cannot be read.
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+
+from oslo_config import cfg
+
+from ovn_metadata.cmd import output, verdicts
+from ovn_metadata.diagnosis import checkup
+from ovn_metadata.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--offline", action="store_true", help="connect to no database, and not to Nova"
+    )
+    output.add_format(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    logging.getLogger().addHandler(logging.NullHandler())  # the result says what went wrong
+    found = list(checkup.check(cfg.ConfigOpts(), args.config_flags, connect=not args.offline))
+    faults = [verdict for verdict in found if verdict.state == "fault"]
+    summary = f"{len(faults)} to mend" if faults else "The configuration is fine."
+    data = {"ok": not faults, "checks": [verdict._asdict() for verdict in found]}
+    output.report(args, data, "\n".join([*verdicts.lines(found), summary]))
+    if faults and faults[-1].name == checkup.OPTIONS:
+        return InputError.exit_status
+    return int(bool(faults))

@@ -1,0 +1,75 @@
+"""Follow a guest's request hop by hop, and name the first hop that is broken.
+
+It probes haproxy and the backend for real, changes nothing, and prints no secret and no user
+data. While the agent is down it reads the databases and the host itself. If several ports match,
+each is explained. Exit status 1 if a hop is broken, or if there is no such port.
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from oslo_config import cfg
+
+from ovn_metadata import config_files
+from ovn_metadata.cmd import output, verdicts
+from ovn_metadata.diagnosis.explanation import Explanation, explain
+from ovn_metadata.diagnosis.query import Query
+from ovn_metadata.diagnosis.verdicts import first_fault
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "port",
+        metavar="PORT",
+        help="a port or tap device, an instance's id or name, an IP or a MAC",
+    )
+    output.add_format(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    def start_helper() -> None:
+        from ovn_metadata.host import helper
+
+        helper.start(config, config_files.flags(cfg.CONF))
+
+    logging.getLogger().addHandler(logging.NullHandler())  # the result says what went wrong
+    query = Query(args.port)
+    config = config_files.build(config_files.parse(cfg.CONF, args.config_flags))
+    found = explain(config, query, start_helper)
+    is_fine = not any(first_fault(each.hops) for each in found)
+    data = {"query": query.text, "ok": is_fine, "ports": [_as_data(each) for each in found]}
+    output.report(args, data, "\n\n".join("\n".join(_lines(each)) for each in found))
+    return int(not is_fine)
+
+
+def _as_data(explanation: Explanation) -> dict[str, Any]:
+    broken = first_fault(explanation.hops)
+    return explanation._asdict() | {
+        "ok": not broken,
+        "first_broken": broken._asdict() if broken else None,
+        "hops": [hop._asdict() for hop in explanation.hops],
+    }
+
+
+def _lines(explanation: Explanation) -> Iterator[str]:
+    facts = [
+        f"{name} {value}"
+        for name, value in explanation._asdict().items()
+        if name != "hops" and value
+    ]
+    yield output.paint(verdicts.printable(", ".join(facts)), "bold")
+    broken = first_fault(explanation.hops)
+    # One next step is enough: a later fault often follows from the first.
+    yield from verdicts.lines(
+        [hop._replace(next_step="") if broken else hop for hop in explanation.hops]
+    )
+    if broken:
+        yield f"{output.paint('First broken hop', 'red')}: {broken.name}"
+        yield f"Cause: {verdicts.printable(broken.detail)}"
+        yield f"Next step: {verdicts.printable(broken.next_step)}"
+    else:
+        yield output.paint("Every hop holds: this guest is served.", "green")

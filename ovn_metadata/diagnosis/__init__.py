@@ -1,0 +1,1 @@
+"""What `status`, `explain` and `check-config` find out. Nothing here changes anything."""

@@ -1,0 +1,58 @@
+"""Tries things with the rights of another user, in a child process."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pwd
+from collections.abc import Callable
+
+from ovn_metadata.config import Config
+from ovn_metadata.host.accounts import Account
+
+
+def agent_account(config: Config) -> Account:
+    """Return whom the agent runs as. If we are root, the owner of its state tells."""
+    for path in filter(os.path.exists, [config.state.private, config.state_path]):
+        if not os.geteuid():
+            with contextlib.suppress(KeyError):
+                owner = pwd.getpwuid(path.stat().st_uid)
+                return Account(owner.pw_uid, owner.pw_gid)
+    return Account(os.geteuid(), os.getegid())
+
+
+def name_of(account: Account) -> str:
+    try:
+        return pwd.getpwuid(account.uid).pw_name
+    except KeyError:
+        return str(account.uid)
+
+
+def can_become(account: Account) -> bool:
+    return os.geteuid() in (0, account.uid)
+
+
+def problems_as(account: Account, look: Callable[[], list[str]], *, groups: bool) -> list[str]:
+    """Return what `look` finds as that user, with or without its further groups.
+
+    Call this before any thread. `look` must import nothing: that user may not read our code.
+    """
+    if os.geteuid() == account.uid:
+        return look()
+    further = os.getgrouplist(name_of(account), account.gid) if groups else []
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.setgroups(further)
+            os.setgid(account.gid)
+            os.setuid(account.uid)
+            with open(writer, "w") as pipe:
+                json.dump(look(), pipe)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader) as pipe:
+        found = pipe.read()
+    os.waitpid(child, 0)
+    return list(json.loads(found)) if found else [f"cannot try this as {name_of(account)}"]

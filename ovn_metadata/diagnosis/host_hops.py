@@ -1,0 +1,115 @@
+"""The hops on this host, which every datapath has: from the guest's identity to the backend."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ovn_metadata import guest_table
+from ovn_metadata.config import Config
+from ovn_metadata.diagnosis import backend, overview
+from ovn_metadata.diagnosis.overview import Json
+from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
+from ovn_metadata.errors import Error
+
+Inspect = Callable[..., list[dict[str, Any]]]  # takes `datapath` and `site`
+
+_REPAIR = "the agent repairs this within seconds; if it lasts, the agent's log says why"
+_STEPS = {
+    "flows": "check that ovs-vswitchd and, with OVN, ovn-controller run; then read the agent's log",
+    "OVS port": f"check that ovs-vswitchd runs; {_REPAIR}",
+    "macvtap link": "bring the link and its lower link up",
+}
+
+
+def identity(site: Json, port: Json) -> Verdict:
+    if port["disputed"]:
+        rivals = [
+            other["name"]
+            for other in site["ports"]
+            if other is not port and set(other["disputed"]) & set(port["disputed"])
+        ]
+        return fault(
+            "identity",
+            f"duplicate address: port {', '.join(rivals) or 'unknown'} claims "
+            f"{', '.join(port['disputed'])} too, so neither is answered there",
+            "give one of them another address, or unplug it",
+        )
+    if port["state"] == "refused":
+        return fault(
+            "identity",
+            f"it is refused: {port['error']}",
+            "give the port a MAC and an instance of its own; see 'ovn-metadata instance validate'",
+        )
+    addresses = " ".join([*port["macs"], *port["addresses"]])
+    return ok("identity", f"instance {port['instance']}, at {addresses}")
+
+
+def resources(site: Json, inspect: Inspect, *, agent_runs: bool) -> Iterator[Verdict]:
+    if site["unservable"]:
+        yield fault("set-up", site["error"], "mend that; the agent then follows by itself")
+        return
+    if site["error"]:
+        yield fault("set-up", site["error"], "mend that; the agent keeps trying")
+    try:
+        findings = inspect(datapath=site["datapath"], site=site["id"])
+    except Error as error:
+        yield fault("host", f"cannot inspect it: {error}", "read the agent's log")
+        return
+    for finding in findings:
+        hop, detail = finding["hop"], finding["detail"]
+        if finding["ok"]:
+            yield ok(hop, detail)
+        elif agent_runs:
+            yield fault(hop, detail, _STEPS.get(hop, _REPAIR))
+        else:
+            yield fault(hop, detail, "the agent, which builds this, is not running; start it")
+
+
+def service(config: Config, agent: Json | None, port: Json | None) -> Iterator[Verdict]:
+    """From the agent on. Without `port`, the agent does not know the guest."""
+    proxy = agent and overview.ask_proxy(config, agent)
+    if not agent:
+        yield fault("agent", "it is not running, and so nor is the proxy", overview.START_IT)
+    elif not proxy:
+        yield fault("proxy", "it does not answer", "read the agent's log")
+    else:
+        yield ok("proxy", f"pid {proxy['pid']} answers")
+    if not port or not port["instance"]:
+        return
+    if agent:
+        yield _guest_table(config, port)
+    caller = overview.caller_of(port)
+    ask = backend.through_proxy if proxy else backend.directly
+    yield from backend.judge(config, caller, ask(config, caller))
+    if proxy:
+        yield _last_request(proxy, port["name"])
+
+
+def _guest_table(config: Config, port: Json) -> Verdict:
+    """Read the file itself, as the proxy does."""
+    keys = {guest_table.Key(*key) for key in port["keys"]}
+    table = guest_table.Reader(config.state.guest_table).guests()
+    if found := sorted(key.address for key in keys & table.keys()):
+        return ok("guest table", f"the proxy knows it by {', '.join(found)}")
+    return fault(
+        "guest table",
+        "the guest is not in it",
+        "it is added once the hops above hold; if they do, read the agent's log",
+    )
+
+
+def _last_request(proxy: Json, port: str) -> Verdict:
+    request, error = proxy["last_requests"].get(port), proxy["last_errors"].get(port)
+    if not request:
+        return remark(
+            "last request",
+            "none has arrived since the proxy started",
+            "if the guest has asked, look at its address and routes, and at its egress rules",
+        )
+    age_s = max(0, time.time() - request["time"])
+    detail = f"{request['path']!a} was answered {request['status']}, {age_s:.0f} s ago"
+    if error and error["time"] == request["time"]:
+        return remark("last request", f"{detail}: {error['error']}")
+    return ok("last request", detail)

@@ -1,0 +1,119 @@
+"""The state of the running agent, in the shape that `status --format json` promises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ovn_metadata import control
+from ovn_metadata.config import Config
+from ovn_metadata.diagnosis import backend, verdicts
+from ovn_metadata.errors import Error
+from ovn_metadata.model import Caller
+
+START_IT = "start it, and if it does not stay up run 'ovn-metadata check-config'"
+
+Json = dict[str, Any]
+
+
+def ask_agent(config: Config) -> Json | None:
+    """Return the agent's own account, or None if it is not running."""
+    try:
+        status: Json = control.ask(config.state.agent_control, "status")
+    except control.NotRunning:
+        return None
+    return status
+
+
+def caller_of(port: Mapping[str, Any]) -> Caller:
+    return Caller(
+        port["instance"], port["project"], [*port["addresses"], backend.NOBODY.address][0]
+    )
+
+
+def gather(config: Config) -> Json:
+    found: Json = {"agent": None, "connections": {}, "backend": None, "networks": [], "guests": []}
+    try:
+        problems = list(_fill(found, config))
+    except Error as error:
+        problems = [str(error)]
+    return {"ok": not problems, "problems": problems, **found}
+
+
+def _fill(found: Json, config: Config) -> Iterator[str]:
+    """Fill in what can be learnt, and yield each reason why something is not served."""
+    if not (agent := ask_agent(config)):
+        yield f"the agent is not running on {config.state_path}; {START_IT}"
+        return
+    found["agent"] = {
+        key: agent[key] for key in ("version", "pid", "datapaths", "proxy", "repairs")
+    }
+    found["connections"] = agent["connections"]
+    if not agent["loaded"]:
+        yield "the agent has not had its first look at the ports yet"
+    for name, connection in agent["connections"].items():
+        if not connection["connected"]:
+            yield f"{name} at {connection['remote']}: {connection['problem']}"
+    yield from agent["northbound"]["problems"] if agent["northbound"] else ()
+    proxy = ask_proxy(config, agent)
+    sites = agent["sites"]
+    found["networks"] = [_network(site) for site in sites]
+    found["guests"] = [_guest(site, port, proxy) for site in sites for port in site["ports"]]
+    if proxy:
+        found["backend"] = {**proxy["backend"], "requests": proxy["requests"]}
+        yield from _try_backend(config, found["backend"], found["guests"])
+    else:
+        yield "the proxy does not answer; the agent's log says why"
+    for site in sites:
+        if site["error"]:
+            yield f"{site['datapath']} {site['id']}: {site['error']}"
+    if unserved := [guest["port"] for guest in found["guests"] if guest["state"] != "served"]:
+        yield (
+            f"{len(unserved)} of {len(found['guests'])} guests not served; "
+            f"see 'ovn-metadata explain {unserved[0]}'"
+        )
+
+
+def ask_proxy(config: Config, agent: Json) -> Json | None:
+    try:
+        # The agent holds the socket open, so without a proxy a request would only wait.
+        return control.ask(config.state.proxy_control, "status") if agent["proxy"]["pid"] else None
+    except Error:
+        return None
+
+
+def _network(site: Json) -> Json:
+    return {key: site[key] for key in ("id", "datapath", "state", "error")} | {
+        "guests": len(site["ports"])
+    }
+
+
+def _guest(site: Json, port: Json, proxy: Json | None) -> Json:
+    return {
+        "port": port["name"],
+        "network": site["id"],
+        "datapath": site["datapath"],
+        **{
+            key: port[key] for key in ("instance", "project", "macs", "addresses", "state", "error")
+        },
+        "last_request": proxy and proxy["last_requests"].get(port["name"]),
+        "last_error": proxy and proxy["last_errors"].get(port["name"]),
+    }
+
+
+def _try_backend(config: Config, described: Json, guests: list[Json]) -> Iterator[str]:
+    """Ask Nova once, since a question costs it a database query; ask the store for each guest."""
+
+    def fault_for(caller: Caller) -> verdicts.Verdict | None:
+        return verdicts.first_fault(
+            backend.judge(config, caller, backend.through_proxy(config, caller))
+        )
+
+    if described["name"] == "nova":
+        broken = fault_for(backend.NOBODY)
+        described["problems"] = [f"{broken.name}: {broken.detail}"] if broken else []
+        yield from described["problems"]
+        return
+    for guest in guests:
+        if guest["state"] == "served" and (broken := fault_for(caller_of(guest))):
+            guest["state"], guest["error"] = "failing", broken.detail

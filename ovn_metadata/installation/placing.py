@@ -1,0 +1,69 @@
+"""Writes the files that are missing, and has systemd's tools make the users and directories."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import sys
+from pathlib import Path
+
+from ovn_metadata import files
+from ovn_metadata.errors import Error
+from ovn_metadata.host import programs
+from ovn_metadata.installation import layout
+
+
+def place(file: layout.File, root: Path, *, dry_run: bool) -> str:
+    """Return "created", "unchanged", or "kept" for something else that is there already."""
+    target = root / file.path.relative_to("/")
+    if os.path.lexists(target):
+        with contextlib.suppress(OSError):
+            if target.is_file() and target.read_bytes() == file.content:
+                return "unchanged"
+        return "kept"
+    if not dry_run:
+        try:
+            _make_directory(target.parent)
+            files.replace(target, file.content, file.mode, durable=True)
+        except OSError as error:
+            raise Error(f"cannot write {target}: {error.strerror}") from None
+    return "created"
+
+
+def _make_directory(path: Path) -> None:
+    if not path.exists():
+        _make_directory(path.parent)
+        path.mkdir()
+        path.chmod(0o755)  # whatever the umask: the agent's user must get to its config
+
+
+def activate() -> None:
+    """Do what a package's post-install script would. Nothing is enabled or started."""
+    programs.run("systemd-sysusers", str(layout.SYSUSERS))
+    programs.run("systemd-tmpfiles", "--create", str(layout.TMPFILES))
+    if Path("/run/systemd/system").is_dir():
+        programs.run("systemctl", "daemon-reload")
+
+
+def hazards(bin_dir: str) -> list[str]:
+    """Return what is wrong with the place of our code, which sudo is to run as root."""
+    code = [Path(bin_dir), Path(sys.executable).resolve(), Path(__file__).resolve().parent]
+    modes = {path: path.stat() for each in code for path in (each, *each.parents) if path.exists()}
+    writable = [
+        path
+        for path, found in modes.items()
+        if found.st_uid or (found.st_mode & stat.S_IWOTH and not found.st_mode & stat.S_ISVTX)
+    ]
+    closed = [path for path, found in modes.items() if not found.st_mode & stat.S_IXOTH]
+    advice = (
+        f"install the package as root, in a place such as {Path(layout.DEFAULT_BIN_DIR).parent}"
+    )
+    return [
+        f"{min(paths)} {fault}; {advice}"
+        for paths, fault in [
+            (writable, "is not root's alone, so whoever can write there can become root"),
+            (closed, "is closed to other users, so the agent cannot start"),
+        ]
+        if paths
+    ]
