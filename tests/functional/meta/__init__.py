@@ -1,0 +1,1 @@
+"""The two datapaths that go through br-meta."""

@@ -1,0 +1,54 @@
+"""What an operator can see of br-meta, and of the host around it."""
+
+import re
+
+from ovn_metadata import control
+
+NAMESPACE = "ovn-metadata-flow"
+
+
+def meta_ips(host):
+    """Return the Meta IP of each port, as the Open vSwitch database has it."""
+    return {
+        text.split(" ", 4)[4]: key.rpartition(":")[2]
+        for row in host.ovsdb.rows("Interface")
+        for key, text in row["external_ids"].items()
+        if key.startswith("ovn-metadata:lease:")
+    }
+
+
+def ofport(host, name):
+    return host.ovsdb.row("Interface", name=name)["ofport"]
+
+
+def youngest_flow_s(host, bridge):
+    listing = host.run(["ovs-ofctl", "-OOpenFlow13", "dump-flows", bridge])
+    return min(map(float, re.findall(r"duration=([\d.]+)s", listing)))
+
+
+def footprint(rig):
+    """Return all that the agent may make on a host, and all that it must leave alone."""
+    host = rig.host
+    bridges = [row["name"] for row in host.ovsdb.rows("Bridge")]
+    return {
+        "ports": {row["name"] for row in host.ovsdb.rows("Port")},
+        "flows": {name: host.flows(name) for name in bridges if name not in ("br-int", "br-meta")},
+        "links": set(host.links()),
+        "namespaces": host.namespaces(),
+        "haproxies": len(rig.agent.haproxies()),
+    }
+
+
+def faults(rig, guest):
+    """Return the hops that are wrong on a guest's path, with what is wrong with each."""
+    site = site_of(rig.agent, guest)
+    findings = control.ask(
+        rig.agent.state.agent_control, "inspect", datapath=site["datapath"], site=site["id"]
+    )
+    assert findings
+    return {finding["hop"]: finding["detail"] for finding in findings if not finding["ok"]}
+
+
+def site_of(agent, guest):
+    sites = agent.status()["sites"]
+    return next((s for s in sites if guest.port.name in [p["name"] for p in s["ports"]]), {})
