@@ -133,6 +133,8 @@ class MetaSwitch:
                         kept[site][key] = leases[lease]
                     else:
                         lost[lease] = key
+            if lost:  # while there are flows to carry the reset, so that no client waits in vain
+                meta_listener.hang_up_meta_ips(list(lost.values()))
             self._store({plan.site.id: plan.link for plan in plans}, lost)
             groups = [nic.groups(key) for nics in kept.values() for key, nic in nics.items()]
             put: set[int] = set()

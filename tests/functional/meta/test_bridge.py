@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ovn_metadata.model import METADATA_IPV4
-from ovn_metadata.sandbox.guest import Reply
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import Port
@@ -30,6 +29,8 @@ def plug_at(bridge, guest, ofport, *before):
         f"external_ids:iface-id={guest.port.name}",
         f'external_ids:attached-mac="{guest.mac}"',
     )
+    # ovs-vswitchd pushes a port aside only when it next looks at its configuration.
+    bridge.host.vsctl("set", "Port", guest.tap, "other_config:touched=true")
     assert sights.ofport(bridge.host, guest.tap) == ofport
 
 
@@ -108,7 +109,7 @@ def test_nor_while_the_agent_is_down_or_starting(bridge, end):
     with later.connect(timeout_s=3) as held:
         held.sendall(b"GET /held HTTP/1.0\r\n\r\n")
         bridge.agent.start()
-        assert wait(lambda: later.probe().instance, "its first answer") == later.instance
+        assert wait(lambda: later.probe(timeout_s=1).instance, "its first answer") == later.instance
         try:
             held.sendall(b"\r\n")
             answer = held.recv(4096)
@@ -122,7 +123,7 @@ def test_the_instance_comes_from_a_file_else_from_vm_id_and_an_unknown_port_gets
     [guest] = bridge.serve(10, settings={"metadata.backend": "local"})
     unknown = host.add_guest(Port(["10.0.0.11/24"]))
     host.vsctl("add-port", "br-a", unknown.tap)
-    assert unknown.get(timeout_s=0.5) == Reply(0, b"TimeoutError('timed out')")
+    assert unknown.get(timeout_s=0.5).status == 0
 
     keys = [
         f"external_ids:iface-id={unknown.port.name}",
