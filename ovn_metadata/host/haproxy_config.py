@@ -36,6 +36,12 @@ global
     maxconn {CONNECTIONS_SHARED if shared else CONNECTIONS_PER_NETWORK}
     no strict-limits
     hard-stop-after {timeouts.server}s
+.if version_atleast(2.6)
+.if feature(OPENSSL)
+    # Or it loads the system's CAs, for a client that we never use: most of its start-up time.
+    httpclient.ssl.verify none
+.endif
+.endif
 
 defaults
     timeout connect {timeouts.connect}s
