@@ -76,7 +76,7 @@ class _Built(NamedTuple):
 
 
 class NamespaceDatapath:
-    batch_size = 16
+    batch_size = 128  # ovs-vswitchd looks at every port again after each transaction
 
     def __init__(
         self, config: Config, vswitch: Vswitch, drift_watch: drift.Watch, look_again: LookAgain

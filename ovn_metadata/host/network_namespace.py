@@ -73,9 +73,11 @@ def build_namespace(
             if pairs
             else _add_veth(route, network, mac, name_is_taken)
         )
-        changed["outer link"] = links.ensure_settings(route, outer, mtu=mtu, alias=namespace)
+        changed["outer link"] = links.ensure_settings(
+            route, outer, mtu=mtu, alias=namespace, up=True
+        )
+        # Afterwards, since a change of MTU can reset it. A new pair has no carrier yet.
         links.ensure_sysctls({f"ipv6/conf/{outer.name}/disable_ipv6": 1})
-        changed["outer link"] |= links.ensure_settings(route, outer, up=True)
     with netns.inside(namespace), IPRoute() as route:
         changed |= _configure(
             route, inner_name, mac, mtu, cidrs, neighbours, [checks.ip(ip) for ip in changed_hands]

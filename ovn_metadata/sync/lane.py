@@ -29,6 +29,7 @@ from ovn_metadata.sources.base import Publisher, Source, View
 LOG = logging.getLogger(__name__)
 
 SURVEY_INTERVAL_S = 300  # a safety net: drift that we know how to notice is repaired at once
+ROUTINE_BATCH_SIZE = 8  # a guest that arrives during a survey waits for one such batch
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.25, 15
 FIRST_READY_CHECK_S, LONGEST_READY_CHECK_S = 0.05, 2
 LONGEST_START_S = 120  # cloud-init retries a 503 without end, so doubt must end
@@ -218,7 +219,8 @@ class Lane:
             return
         ids: Iterable[str] = urgent or (self._routine - self._busy - self._dirty.keys())
         wanted = (self.sites[site_id].wanted for site_id in ids)
-        batch = list(itertools.islice(filter(None, wanted), self.datapath.batch_size))
+        size = self.datapath.batch_size if urgent else ROUTINE_BATCH_SIZE
+        batch = list(itertools.islice(filter(None, wanted), size))
         if not batch or not self._surveyed:
             return
         for site in batch:
