@@ -51,10 +51,10 @@ def _answer(client: socket.socket, handlers: Handlers) -> None:
         client.sendall(reply.encode() + b"\n")
 
 
-def ask(path: Path, command: str, **arguments: Any) -> Any:
+def ask(path: Path, command: str, timeout_s: float = TIMEOUT_S, /, **arguments: Any) -> Any:
     """Return the result of `command` from the process behind the socket at `path`."""
     try:
-        with unix_socket.connect(path, TIMEOUT_S) as server, server.makefile("rb") as stream:
+        with unix_socket.connect(path, timeout_s) as server, server.makefile("rb") as stream:
             server.sendall(json.dumps({"command": command, **arguments}).encode() + b"\n")
             reply = json.loads(stream.readline())
     except (FileNotFoundError, ConnectionRefusedError):

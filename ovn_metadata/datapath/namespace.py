@@ -128,9 +128,11 @@ class NamespaceDatapath:
             with failing(network_id):
                 if self._haproxies.start(model.namespace_of(network_id), scope=network_id):
                     changes[network_id].append("haproxy")
-        for network_id in plugs.keys() - failed.keys():
+        for network_id in changes.keys() - failed.keys():
             with failing(network_id):
-                self._haproxies.confirm(model.namespace_of(network_id))
+                namespace = model.namespace_of(network_id)
+                self._haproxies.confirm(namespace)
+                self._haproxies.set_guests(namespace, self._built[network_id].layout.owners)
         return {
             network.id: failed.get(network.id) or Provisioned(entries(network), changes[network.id])
             for network in sites

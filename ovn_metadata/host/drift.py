@@ -24,7 +24,7 @@ INTERVAL_S = 1
 _SOL_NETLINK, _LISTEN_ALL_NSID, _SO_RCVBUFFORCE = 270, 8, 33
 # Links, neighbours, tc, IPv4 addresses, routes and rules, IPv6 addresses, routes and rules.
 _GROUPS = 0x1 | 0x4 | 0x8 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x40000
-_NEWLINK = 16
+_NEWLINK, _NEWNEIGH, _NUD_PERMANENT = 16, 28, 0x80
 _DELETIONS = {17, 21, 25, 29, 33, 37, 45}  # link, address, route, neighbour, rule, qdisc, filter
 
 
@@ -47,14 +47,15 @@ class _Events:
             self._socket = events
         while True:
             try:
-                header, origins, _, _ = self._socket.recvmsg(16, 64)
+                header, origins, _, _ = self._socket.recvmsg(26, 64)
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     return
                 self.lost = True
                 continue
-            kind = struct.unpack_from("=H", header, 4)[0]
-            if origins and (kind == _NEWLINK or kind in _DELETIONS):
+            kind, neighbour_state = struct.unpack("=4xH18xH", header.ljust(26))
+            pinned = kind == _NEWNEIGH and neighbour_state & _NUD_PERMANENT
+            if origins and (kind == _NEWLINK or pinned or kind in _DELETIONS):
                 self.heard.setdefault(struct.unpack("=i", origins[0][2])[0], set()).add(kind)
 
 
@@ -64,10 +65,17 @@ _events = _Events()
 def follow(namespace: str, nsid: int | None) -> None:
     """In the helper, after a namespace was made to match: report what happens to it from now on."""
     with _events.lock:
-        _events.read()
-        if nsid in _events.heard:
-            _events.heard[nsid].discard(_NEWLINK)  # the echo of our own work
         _events.followed[namespace] = (nsid, netns.identity(namespace))
+    ignore_echo(namespace)
+
+
+def ignore_echo(namespace: str) -> None:
+    """In the helper: what was just added to a namespace is our own work."""
+    with _events.lock:
+        _events.read()
+        nsid, _ = _events.followed.get(namespace, (None, None))
+        if nsid in _events.heard:
+            _events.heard[nsid] &= _DELETIONS
 
 
 def unfollow(namespace: str) -> None:

@@ -7,7 +7,7 @@ import hashlib
 import os
 import select
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from ovn_metadata import files, model
@@ -35,6 +35,7 @@ class Haproxies:
         self._by_pidfd: dict[int, _Process] = {}
         self._by_namespace: dict[str, set[_Process]] = {}
         self._starting: dict[str, _Process] = {}
+        self._current: dict[str, tuple[_Process, frozenset[str] | None]] = {}  # and its guests
         self._deaths = select.epoll()
         threading.Thread(target=self._watch, name="haproxies", daemon=True).start()
 
@@ -48,18 +49,10 @@ class Haproxies:
                     genuine = os.stat(f"/proc/{pid}").st_uid == self._account.uid
                     if self._is_mine(namespace):
                         self._follow(_Process(pid, namespace, digest if genuine else ""))
-        labels = [path.stem for path in (self._config.state.shared / "haproxy").glob("*.conf")]
+        config_files = (self._config.state.shared / "haproxy").glob("*.conf")
+        with_files = filter(self._is_mine, map(processes.namespace_of_config_file, config_files))
         with self._lock:
-            return {
-                *self._by_namespace,
-                *filter(
-                    self._is_mine,
-                    (
-                        model.namespace_of(label) if model.is_uuid(label) else label
-                        for label in labels
-                    ),
-                ),
-            }
+            return {*self._by_namespace, *with_files}
 
     def start(self, namespace: str, scope: str) -> bool:
         """Start a haproxy, unless the right one runs, and say which. Call `confirm` next.
@@ -71,7 +64,7 @@ class Haproxies:
         inputs = f"{netns.identity(namespace)} {self._account} {self._shared_inode()} {text}"
         digest = hashlib.sha256(inputs.encode()).hexdigest()[:16]
         if current := [each for each in self._running(namespace) if each.digest == digest]:
-            self._retire_all_but(current[0])
+            self._make_current(current[0])
             return False
         config_file = self._config.state.shared / processes.haproxy_config_file(namespace)
         config_file.parent.mkdir(exist_ok=True)
@@ -91,14 +84,20 @@ class Haproxies:
         except (HostError, OSError):
             processes.stop_haproxy(process.pid, False)
             raise
-        # Neutron's agent, should it return, finds the process by this file, and replaces it.
-        pid_file = processes.haproxy_pid_file(self._config, namespace)
-        pid_file.parent.mkdir(parents=True, exist_ok=True)
-        files.replace(pid_file, b"%d\n" % process.pid)
-        processes.neutron_config_file(self._config, namespace).unlink(missing_ok=True)
-        self._retire_all_but(process)
+        self._make_current(process)
+
+    def set_guests(self, namespace: str, ips: Collection[str]) -> None:
+        """Tell a network's confirmed haproxy which source addresses are its guests'."""
+        process, told = self._current[namespace]
+        self._current[namespace] = (process, None)  # until it is sure to have been told
+        if told is None or told != set(ips):
+            drop = None if told is None else list(told.difference(ips))
+            add = list(set(ips).difference(told or ()))
+            processes.tell_haproxy_of_guests(namespace, process.digest, add, drop)
+        self._current[namespace] = (process, frozenset(ips))
 
     def stop(self, namespace: str) -> None:
+        self._current.pop(namespace, None)
         for process in self._running(namespace):
             processes.stop_haproxy(process.pid, False)
             self._drop(process)
@@ -129,8 +128,17 @@ class Haproxies:
         with self._lock:
             return sorted(self._by_namespace.get(namespace, ()))
 
-    def _retire_all_but(self, keeper: _Process) -> None:
-        for process in self._running(keeper.namespace):
+    def _make_current(self, keeper: _Process) -> None:
+        namespace = keeper.namespace
+        if self._current.get(namespace, [None])[0] != keeper:
+            # Neutron's agent, should it return, finds the process by this file, and replaces it.
+            pid_file = processes.haproxy_pid_file(self._config, namespace)
+            pid_file.parent.mkdir(parents=True, exist_ok=True)
+            if not pid_file.exists() or pid_file.read_bytes() != b"%d\n" % keeper.pid:
+                files.replace(pid_file, b"%d\n" % keeper.pid)
+            processes.neutron_config_file(self._config, namespace).unlink(missing_ok=True)
+            self._current[namespace] = (keeper, None)
+        for process in self._running(namespace):
             if process != keeper:
                 processes.stop_haproxy(process.pid, True)
 

@@ -7,9 +7,24 @@ from ovn_metadata.config import Config
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 
 CONNECTIONS_PER_GUEST = 64
+CONNECTIONS_OF_STRANGERS = 256
 CONNECTIONS_PER_NETWORK = 1024
 CONNECTIONS_SHARED = 8192
 PROBE_ADDRESS = "127.0.0.1"  # only a process inside the namespace can reach it
+ADMIN_SOCKET = "admin-"  # and the config's digest; abstract, so the same holds for it
+KNOWN_GUESTS = (
+    "/dev/null"  # the name of an ACL that starts empty, and is filled through that socket
+)
+
+# A guest without port security can invent addresses, so all unknown ones have one share.
+_NETWORK_ADMISSION = f"""\
+    acl ours dst {METADATA_IPV4} {METADATA_IPV6} {PROBE_ADDRESS}
+    acl known src -f {KNOWN_GUESTS}
+    acl known dst {PROBE_ADDRESS}
+    tcp-request connection reject unless ours
+    tcp-request connection track-sc1 ipv6(::) unless known
+    tcp-request connection reject if {{ sc1_conn_cur gt {CONNECTIONS_OF_STRANGERS} }}
+"""
 
 
 def render(config: Config, scope: str, *, shared: bool) -> str:
@@ -20,21 +35,17 @@ def render(config: Config, scope: str, *, shared: bool) -> str:
     """
     timeouts = config.timeouts
     proxy = f'"unix@${{SHARED_DIRECTORY}}/{config.state.proxy_socket.name}"'
-    if shared:
-        admission, guest_address = "", f"set-header {wire.GUEST_ADDRESS} %[dst]"
-        is_probe = f"{{ src {PROBE_ADDRESS} }}"
-    else:
-        admission = (
-            "tcp-request connection reject unless "
-            f"{{ dst {METADATA_IPV4} {METADATA_IPV6} {PROBE_ADDRESS} }}"
-        )
-        guest_address, is_probe = f"del-header {wire.GUEST_ADDRESS}", f"{{ dst {PROBE_ADDRESS} }}"
+    is_probe = f"{{ {'src' if shared else 'dst'} {PROBE_ADDRESS} }}"
+    guest_address = (
+        f"set-header {wire.GUEST_ADDRESS} %[dst]" if shared else f"del-header {wire.GUEST_ADDRESS}"
+    )
     return f"""\
 # Written by ovn-metadata-agent.
 global
     nbthread 1
     maxconn {CONNECTIONS_SHARED if shared else CONNECTIONS_PER_NETWORK}
     no strict-limits
+    stats socket "abns@{ADMIN_SOCKET}${{HAPROXY_LOCALPEER}}" level admin
     hard-stop-after {timeouts.server}s
 .if version_atleast(2.6)
 .if feature(OPENSSL)
@@ -57,7 +68,7 @@ listen metadata
     timeout http-request {timeouts.http_request}s
     timeout http-keep-alive {timeouts.http_keep_alive}s
     stick-table type ipv6 size 128k expire 10s store conn_cur
-    {admission}
+{"" if shared else _NETWORK_ADMISSION}\
     tcp-request connection track-sc0 src
     tcp-request connection reject if {{ sc0_conn_cur gt {CONNECTIONS_PER_GUEST} }}
     option http-buffer-request

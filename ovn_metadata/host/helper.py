@@ -109,7 +109,7 @@ def _command(config: Config) -> list[str]:
             "-u",
             "SUDO_UID",
             f"OS_DEFAULT__STATE_PATH={config.state_path}",
-            str(scripts / "privsep-helper"),
+            str(scripts / "ovn-metadata-helper"),
         ]
     return ["sudo", "-n", str(scripts / "ovn-metadata-rootwrap"), ROOTWRAP_CONFIG, "privsep-helper"]
 

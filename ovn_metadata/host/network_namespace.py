@@ -157,12 +157,14 @@ def _existing(route: Any, name: str) -> Link:
 def change_pins(network: str, inner: str, add: Mapping[str, str], drop: Sequence[str]) -> None:
     """Follow a change of ports alone, at a cost that does not depend on the other ports."""
     add, drop = _checked(add), [checks.ip(ip) for ip in drop]
-    with netns.inside(model.namespace_of(checks.uuid(network))), IPRoute() as route:
+    namespace = model.namespace_of(checks.uuid(network))
+    with netns.inside(namespace), IPRoute() as route:
         link = _existing(route, inner)
         add, gone = _usable(add, link.name), set(drop) - add.keys()
         pins.hang_up(drop)
         pins.change_neighbours(route, link.ifindex, add, gone)
         pins.change_routes(route, link.ifindex, pins.routed(add), pins.routed(gone))
+    drift.ignore_echo(namespace)
 
 
 @privileged

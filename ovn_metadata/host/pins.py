@@ -17,6 +17,7 @@ from ovn_metadata.host import programs
 
 _NUD_PERMANENT = 0x80
 _MAIN_TABLE, _PROTO_STATIC, _SCOPE_LINK = 254, 4, 253
+_ADDRESSES_PER_FILTER = 200  # the kernel takes 64 KiB of filter
 
 
 def _family(ip: str) -> int:
@@ -50,16 +51,22 @@ def hang_up(ips: Collection[str]) -> None:
 
     Otherwise TCP would send what it still has for the previous owner to the next one.
     """
-    if ips:
-        programs.run(
-            "ss",
-            "--kill",
-            "--tcp",
-            "--numeric",
-            "--filter",
-            "-",
-            stdin=" or ".join(f"dst [{ip}]" if ":" in ip else f"dst {ip}" for ip in ips),
-        )
+    clauses = [f"dst [{ip}]" if ":" in ip else f"dst {ip}" for ip in ips]
+    for start in range(0, len(clauses), _ADDRESSES_PER_FILTER):
+        chosen = " or ".join(clauses[start : start + _ADDRESSES_PER_FILTER])
+        programs.run("ss", "--kill", "--tcp", "--numeric", "state", "connected", chosen)
+
+
+def _last_user(route: Any, ifindex: int, ip: str) -> str | None:
+    """Return the MAC that last answered for an address."""
+    try:
+        [entry] = route.neigh("get", ifindex=ifindex, family=_family(ip), dst=ip, state=0)
+    except NetlinkError as error:
+        if error.code != errno.ENOENT:
+            raise
+        return None
+    mac: str | None = entry.get_attr("NDA_LLADDR")
+    return mac
 
 
 def change_neighbours(
@@ -67,10 +74,13 @@ def change_neighbours(
 ) -> None:
     for ip in drop:
         _delete(route.neigh, ifindex=ifindex, family=_family(ip), dst=ip)
+    # A guest may have connected from an address while it was free, to speak for its next owner.
+    squatted = [ip for ip, mac in add.items() if _last_user(route, ifindex, ip) not in (None, mac)]
     for ip, mac in add.items():
         route.neigh(
             "replace", ifindex=ifindex, family=_family(ip), dst=ip, lladdr=mac, state=_NUD_PERMANENT
         )
+    hang_up(squatted)
 
 
 def change_routes(route: Any, ifindex: int, add: Iterable[str], drop: Iterable[str]) -> None:

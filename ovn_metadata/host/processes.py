@@ -9,19 +9,19 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ovn_metadata import model, unix_socket
 from ovn_metadata.config import Config
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import accounts, checks, helper, netns, programs
-from ovn_metadata.host.haproxy_config import PROBE_ADDRESS
+from ovn_metadata.host import accounts, checks, haproxy_config, helper, netns, programs
 from ovn_metadata.host.helper import privileged
 
 START_TIMEOUT_S = 20
 PROBE_TIMEOUT_S = 3
 STOP_TIMEOUT_S = 5
+_COMMANDS_PER_LINE = 200  # a line must fit in a buffer of 16 KiB
 _IP_TRANSPARENT, _IPV6_TRANSPARENT = 19, 75
 
 _children: dict[int, subprocess.Popen[bytes]] = {}
@@ -35,6 +35,10 @@ def _label(namespace: str) -> str:
 def haproxy_config_file(namespace: str) -> Path:
     """Relative to the shared state directory."""
     return Path("haproxy", f"{_label(namespace)}.conf")
+
+
+def namespace_of_config_file(path: Path) -> str:
+    return model.namespace_of(path.stem) if model.is_uuid(path.stem) else path.stem
 
 
 def haproxy_pid_file(config: Config, namespace: str) -> Path:
@@ -71,8 +75,7 @@ def recognise_haproxy(config: Config, pid: int) -> tuple[str, str] | None:
     if os.path.basename(program) != "haproxy" or "-f" not in arguments[:-1]:
         return None
     config_file = Path(arguments[arguments.index("-f") + 1])
-    label = config_file.stem
-    namespace = model.namespace_of(label) if model.is_uuid(label) else label
+    namespace = namespace_of_config_file(config_file)
     if not checks.is_our_namespace(namespace):
         return None
     if config_file == neutron_config_file(config, namespace):
@@ -175,7 +178,7 @@ def probe_haproxy(namespace: str) -> None:
             probe = socket.socket()
         with probe:
             probe.settimeout(START_TIMEOUT_S if complaints else PROBE_TIMEOUT_S)
-            probe.connect((PROBE_ADDRESS, 80))
+            probe.connect((haproxy_config.PROBE_ADDRESS, 80))
             probe.sendall(b"GET / HTTP/1.0\r\n\r\n")
             if not probe.recv(64).startswith(b"HTTP/"):
                 raise ConnectionError("it closed the connection")
@@ -190,6 +193,26 @@ def probe_haproxy(namespace: str) -> None:
     finally:
         if complaints:
             os.close(complaints)
+
+
+@privileged
+def tell_haproxy_of_guests(
+    namespace: str, digest: str, add: Sequence[str], drop: Sequence[str] | None
+) -> None:
+    """Change which addresses have connections of their own. A `drop` of None drops all."""
+    acl = haproxy_config.KNOWN_GUESTS
+    commands = [f"clear acl {acl}"] if drop is None else []
+    commands += [f"del acl {acl} {checks.ip(ip)}" for ip in drop or ()]
+    commands += [f"add acl {acl} {checks.ip(ip)}" for ip in add]
+    # haproxy pads an abstract address with zeros.
+    address = f"\0{haproxy_config.ADMIN_SOCKET}{checks.digest(digest)}".ljust(108, "\0")
+    for start in range(0, len(commands), _COMMANDS_PER_LINE):
+        with netns.inside(namespace), socket.socket(socket.AF_UNIX) as admin:
+            admin.settimeout(PROBE_TIMEOUT_S)
+            admin.connect(address)
+            admin.sendall(";".join(commands[start : start + _COMMANDS_PER_LINE]).encode() + b"\n")
+            while admin.recv(4096):  # it closes when it has done them
+                pass
 
 
 @privileged

@@ -30,7 +30,7 @@ def wait(
     started = time.monotonic()
     while timeout_s:
         try:
-            status = control.ask(config.state.agent_control, "status")
+            status = control.ask(config.state.agent_control, "status", timeout_s)
         except control.NotRunning:
             if not _is_starting(config):
                 if "macvtap" in config.datapaths:

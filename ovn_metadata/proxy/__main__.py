@@ -20,15 +20,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import webob
-
 from ovn_metadata import control, guest_table
 from ovn_metadata.config import State
 from ovn_metadata.model import Caller
-from ovn_metadata.proxy import log_relay
+from ovn_metadata.proxy import log_relay, probe
 from ovn_metadata.proxy.activity import Activity
 from ovn_metadata.proxy.app import Application
-from ovn_metadata.proxy.backend import Backend, BackendError
+from ovn_metadata.proxy.backend import Backend
 from ovn_metadata.proxy.server import Server
 from ovn_metadata.proxy.settings import Settings
 
@@ -79,18 +77,7 @@ def _control_handlers(kind: str, app: Application, activity: Activity) -> contro
             **activity.status(),
         }
 
-    def probe(instance: str, project: str, address: str) -> dict[str, Any]:
-        """Ask the backend as a guest would. Only the status is returned."""
-        path = "/openstack/latest/meta_data.json"
-        request = webob.Request.blank(path)
-        request.environ.update(REQUEST_URI=path, CONTENT_LENGTH="0")
-        try:
-            response = app.backend.answer(request, Caller(instance, project, address))
-        except BackendError as error:
-            return {"status": error.status, "error": str(error)}
-        return {"status": response.status_code, "error": ""}
-
-    return {"status": status, "probe": probe}
+    return {"status": status, "probe": lambda **caller: probe.ask(app.backend, Caller(**caller))}
 
 
 def _follow_settings(

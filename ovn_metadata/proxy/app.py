@@ -27,6 +27,7 @@ POLL_S = 0.005
 WARN_AGAIN_AFTER_S = 300
 MOST_WARNINGS = 100  # in that time: a guest can invent addresses
 TIDY_EVERY_S = 10
+_HARMLESS = ("GET", "HEAD")  # any other method may change something
 
 
 class _Refusal(Exception):
@@ -60,7 +61,8 @@ class Application:
         key, began = Key(scope, source), time.monotonic()
         guest, error = None, ""
         try:
-            guest = self._identify(key, began)
+            # What was sent from a free address must not change anything for its next owner.
+            guest = self._identify(key, began, waits=request.method in _HARMLESS)
             response = self._answer(request, key, guest, began)
             if response.status_code == 403:
                 error = "the backend refused our signature; compare metadata_proxy_shared_secret"
@@ -85,7 +87,7 @@ class Application:
             self._tidy(now)
         return response
 
-    def _identify(self, key: Key, began: float) -> Guest:
+    def _identify(self, key: Key, began: float, *, waits: bool = True) -> Guest:
         patience_s = 0.0
         while True:
             guest, certainty = self._table.look_up(key)
@@ -93,7 +95,7 @@ class Application:
                 return guest
             patience_s = max(patience_s, PATIENCE_S[certainty])
             waited_s = time.monotonic() - began
-            if waited_s < patience_s:
+            if waits and waited_s < patience_s:
                 time.sleep(POLL_S + waited_s / 10)
             elif certainty is Certainty.SETTLED:
                 raise _Refusal(
@@ -120,7 +122,7 @@ class Application:
             raise _Refusal(429, f"instance {guest.instance} is over its rate limit")
         # The haproxy of Neutron's agent would let a guest's own copy of this header through.
         swapped = "" if model.is_uuid(key.scope) else _last_value(request, wire.GUEST_ADDRESS)
-        if request.method not in ("GET", "HEAD"):  # it may change something
+        if request.method not in _HARMLESS:
             _make_sure(key, guest)
         response = self._ask_backend(
             request, Caller(guest.instance, guest.project, swapped or key.address)

@@ -215,6 +215,7 @@ class Lane:
     def _start_set_up(self, urgent: list[str], now: float) -> None:
         if now >= self._survey_at and not (urgent and self._surveyed):
             self._survey_at = now + SURVEY_INTERVAL_S
+            LOG.debug("%s: surveying the host", self.name)
             self._start("set up", self.datapath.survey, self._finish_survey)
             return
         ids: Iterable[str] = urgent or (self._routine - self._busy - self._dirty.keys())
@@ -224,6 +225,7 @@ class Lane:
         if not batch or not self._surveyed:
             return
         for site in batch:
+            LOG.debug("%s %s: making the host match", self.name, site.id)
             self._claim(site.id)
             self.sites[site.id].on_host = True
 

@@ -91,7 +91,7 @@ class Hypervisor(RuleBasedStateMachine):
             world.run_for(20)
             self.no_identity_is_wrong()
             assert world.served() == {key: each.instance for key, each in self.owners().items()}
-            assert world.host.parts == dict.fromkeys(world.cloud.sites(), set(STEPS))
+            assert world.host.parts == {each: set(STEPS) for each in world.cloud.sites()}
             assert world.host.published == world.lane.sites.keys() == world.cloud.sites().keys()
 
 
