@@ -35,7 +35,10 @@ def place_of(site: str) -> tuple[str, int] | None:
 
 def serve(shared: Path, doubt_about: Callable[[str, str], str]) -> None:
     """In the agent: answer with `doubt_about(site, address)`. Nothing else can be asked here."""
-    control.serve(unix_socket.listen(shared / SOCKET, 0o666, 1024), {"doubt": doubt_about})
+    control.serve(
+        unix_socket.listen(shared / SOCKET, 0o666, 1024),
+        {"doubt": lambda site, address: doubt_about(str(site), str(address))},
+    )
 
 
 def doubt(key: Key, guest: Guest, shared: Path = Path()) -> str:

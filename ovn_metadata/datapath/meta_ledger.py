@@ -2,7 +2,7 @@
 
 A lease is kept on the link by which its port's requests arrive:
 
-    ovn-metadata:lease:100.100.0.2 = "1 fa:16:ee:00:00:02 <fingerprint> <site> <port>"
+    ovn-metadata:lease:100.100.0.2 = "1 fa:16:ee:00:00:02 <site> <fingerprint> <port>"
 
 and tap-meta says how much of which range has been used:
 

@@ -6,7 +6,6 @@ On br-meta every flow is ours to judge. On any other bridge, only those with our
 from __future__ import annotations
 
 import collections
-import ipaddress
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -37,7 +36,7 @@ def _ofport(value: int) -> int:
 
 
 def _ipv4s(values: Sequence[str]) -> tuple[str, ...]:
-    if any(ipaddress.ip_address(checks.ip(value)).version != 4 for value in values):
+    if not isinstance(values, tuple | list) or any(":" in checks.ip(value) for value in values):
         raise HostError(f"{values!r} are not all IPv4 addresses")
     return tuple(values)
 
