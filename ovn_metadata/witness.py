@@ -7,7 +7,9 @@ For each such request the agent therefore catches up with that database, and loo
 
 from __future__ import annotations
 
+import contextlib
 import re
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -35,10 +37,21 @@ def place_of(site: str) -> tuple[str, int] | None:
 
 def serve(shared: Path, doubt_about: Callable[[str, str], str]) -> None:
     """In the agent: answer with `doubt_about(site, address)`. Nothing else can be asked here."""
-    control.serve(
-        unix_socket.listen(shared / SOCKET, 0o666, 1024),
-        {"doubt": lambda site, address: doubt_about(str(site), str(address))},
-    )
+    path = shared / SOCKET
+    handlers = {"doubt": lambda site, address: doubt_about(str(site), str(address))}
+
+    def listen() -> None:
+        control.serve(unix_socket.listen(path, 0o666, 1024), handlers)
+
+    def replace_if_deleted() -> None:
+        while True:
+            time.sleep(1)
+            with contextlib.suppress(OSError):  # its directory is not back yet
+                if not path.exists():
+                    listen()
+
+    listen()
+    threading.Thread(target=replace_if_deleted, name="witness", daemon=True).start()
 
 
 def doubt(key: Key, guest: Guest, shared: Path = Path()) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from ovn_metadata import witness
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import LookAgain, Provisioned
-from ovn_metadata.datapath.meta_bridge import MARK, is_open
+from ovn_metadata.datapath.meta_bridge import MARK, NOT_SWITCHED, is_open
 from ovn_metadata.datapath.meta_switch import COMMON, Groups, MetaSwitch, Nic, Plan
 from ovn_metadata.errors import Error, HostError
 from ovn_metadata.host import localports
@@ -23,12 +23,8 @@ from ovn_metadata.model import Finding, Site
 
 _THEIR_MARK = "ovn-metadata:bridge"  # on the end of a patch pair that is on the operator's bridge
 _NO_OFPORT = 0  # its site stands for a patch pair, when no guest of that bridge is left
-# A NORMAL flow neither floods to a trunk of a VLAN that nobody has, nor takes frames from it.
-_THEIR_PORT = {
-    "vlan_mode": "trunk",
-    "trunks": [4095],
-    "other_config": {"stp-enable": "false", "rstp-enable": "false"},
-}
+# Spanning tree would block a new port for half a minute.
+_THEIR_PORT = {**NOT_SWITCHED, "other_config": {"stp-enable": "false", "rstp-enable": "false"}}
 
 
 def our_end(bridge: str) -> str:

@@ -19,6 +19,8 @@ MARK = "ovn-metadata:meta"  # on br-meta and its ports. On a link, its value say
 
 # Open vSwitch forwards nothing between two protected ports, even if it is given a NORMAL flow.
 _PROTECTED = {"protected": True}
+# A NORMAL flow neither floods to a trunk of a VLAN that nobody has, nor takes frames from it.
+NOT_SWITCHED = {"vlan_mode": "trunk", "trunks": [4095]}
 
 
 def has_run(config: Config) -> bool:
@@ -127,7 +129,9 @@ class MetaBridge:
             found = None
         if not found:
             ids = {**labels, MARK: "listener", localports.IFINDEX: str(ifindex)}
-            self._vswitch.plug(BRIDGE, {OUTER: ids}, {"ofport_request": LISTENER_OFPORT})
+            self._vswitch.plug(
+                BRIDGE, {OUTER: ids}, {"ofport_request": LISTENER_OFPORT}, NOT_SWITCHED
+            )
         self._vswitch.wait_until_opened([OUTER])
         if not (port := self._vswitch.interface(OUTER)) or port.ofport != LISTENER_OFPORT:
             raise HostError(f"ovs-vswitchd has not made {OUTER} port {LISTENER_OFPORT} of {BRIDGE}")

@@ -72,13 +72,18 @@ def _render(bridge: str, packed: Iterable[Packed]) -> dict[int, list[str]]:
     return {group.key: flow_tables.render(group, meta) for group in groups}
 
 
-def _commit(bridge: str, cookies_to_delete: Iterable[int], flows: Iterable[str] = ()) -> None:
+def _commit(bridge: str, cookies_to_delete: Iterable[int], flows: Sequence[str] = ()) -> None:
     lines = [f"delete cookie={cookie:#x}/-1" for cookie in cookies_to_delete]
-    lines += [f"add {flow}" for flow in flows]
-    if lines:
-        openflow.ofctl(
-            "--bundle", "add-flows", openflow.target(bridge), "-", stdin="\n".join(lines)
-        )
+    if not (script := "\n".join([*lines, *(f"add {flow}" for flow in flows)])):
+        return
+    command = ("add-flows", openflow.target(bridge), "-")
+    try:
+        openflow.ofctl("--bundle", *command, stdin=script)
+    except openflow.OldProtocol:
+        if flows:
+            raise
+        # Such a bridge is not served, but we must be able to leave it.
+        openflow.ofctl(*command, stdin=script, any_version=True)
 
 
 @privileged
@@ -96,7 +101,9 @@ def change_flows(bridge: str, put: Sequence[Packed], drop: Sequence[int]) -> Non
 def prune_flows(bridge: str, keep: Sequence[int]) -> Sequence[tuple[int, int]]:
     """Delete all groups but those with these keys. Return each one's key and number of flows."""
     ours = [] if bridge == BRIDGE else [f"cookie={COOKIE:#x}/{COOKIE_MASK:#x}"]
-    listing = openflow.ofctl("--no-stats", "dump-flows", openflow.target(bridge), *ours)
+    listing = openflow.ofctl(
+        "--no-stats", "dump-flows", openflow.target(bridge), *ours, any_version=True
+    )
     counts = collections.Counter(
         int(found[1], 16) if (found := _COOKIE.search(line)) else 0
         for line in listing.splitlines()

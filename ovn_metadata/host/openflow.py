@@ -18,7 +18,7 @@ from ovn_metadata.host.helper import privileged
 HIGHEST_OFPORT = 0xFEFF
 COUNT_TIMEOUT_S = 2
 
-_OPTIONS = ("--protocols=OpenFlow13,OpenFlow14,OpenFlow15", "--no-names")
+_PROTOCOLS = "--protocols=OpenFlow13,OpenFlow14,OpenFlow15"
 _DIFFERENT = 2  # the exit status of diff-flows
 
 _OPENFLOW_13 = 4
@@ -30,6 +30,10 @@ _AGGREGATE_REPLY = struct.Struct("!24xI4x")  # of which we want the number of fl
 _EMPTY_MATCH = (1, 4)
 
 
+class OldProtocol(HostError):
+    """The bridge speaks no version of OpenFlow that has bundles."""
+
+
 def target(bridge: str) -> str:
     """Return a bridge's management socket: beside the database's, or where ovs-ofctl looks."""
     kind, _, database = helper.settings().config.vswitch.addresses[0].partition(":")
@@ -37,12 +41,13 @@ def target(bridge: str) -> str:
     return f"unix:{beside}" if kind == "unix" and beside.exists() else bridge
 
 
-def ofctl(*arguments: str, stdin: str = "") -> str:
+def ofctl(*arguments: str, stdin: str = "", any_version: bool = False) -> str:
+    protocols = _PROTOCOLS + (",OpenFlow10,OpenFlow11,OpenFlow12" if any_version else "")
     try:
-        return programs.run("ovs-ofctl", *_OPTIONS, *arguments, stdin=stdin)
+        return programs.run("ovs-ofctl", protocols, "--no-names", *arguments, stdin=stdin)
     except HostError as error:
         if "version negotiation failed" in str(error):
-            raise HostError(
+            raise OldProtocol(
                 "the bridge does not speak OpenFlow 1.3 or later; add OpenFlow13 to its protocols"
             ) from None
         raise
@@ -52,7 +57,7 @@ def differences(bridge: str, flows: Sequence[str]) -> str:
     """Return the flows that are on the bridge or in `flows`, but not the same in both."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         done = subprocess.run(
-            [programs.find("ovs-ofctl"), *_OPTIONS, "diff-flows", target(bridge), "/dev/stdin"],
+            [programs.find("ovs-ofctl"), _PROTOCOLS, "diff-flows", target(bridge), "/dev/stdin"],
             input="\n".join(flows),
             capture_output=True,
             text=True,
@@ -78,7 +83,9 @@ def count(bridge: str, cookie: int, mask: int) -> int | None:
         return None
     except (OSError, struct.error):
         with contextlib.suppress(HostError, IndexError):
-            reply = ofctl("dump-aggregate", where, f"cookie={cookie:#x}/{mask:#x}")
+            reply = ofctl(
+                "dump-aggregate", where, f"cookie={cookie:#x}/{mask:#x}", any_version=True
+            )
             return int(re.findall(r"flow_count=(\d+)", reply)[0])
         return None
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ovn_metadata import witness
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
@@ -73,7 +74,10 @@ def test_a_bridge_that_cannot_be_served_says_why_and_spoils_no_other(bridge):
     bridge.serve(10, settings={"flow.bridges": "br-later,br-a,br-b"})
     bridge.agent.wait_for_log("add OpenFlow13 to its protocols")
     bridge.agent.wait_for_log("no bridge br-later")
+    bridge.unplug(stuck)
+    wait(lambda: not bridge.host.vsctl("list-ports", "br-b"), "the patch pair to go")
     bridge.host.vsctl("clear", "Bridge", "br-b", "protocols")
+    bridge.plug(stuck)
     stuck.wait_served()
     bridge.host.add_bridge("br-later")
     bridge.add_guest(10, "later").wait_served()
@@ -162,9 +166,26 @@ def test_the_operators_flows_the_guests_traffic_and_the_hosts_own_network_are_un
     assert hosts_own()[1] == before[1]
 
 
-def test_guests_are_served_again_after_the_database_restarts(bridge):
+def test_guests_are_served_again_after_the_database_or_the_witness_was_lost(bridge):
     [guest] = bridge.serve(10)
+    (bridge.agent.state.shared / witness.SOCKET).unlink()
+    guest.wait_served()
     bridge.host.ovsdb.kill()
     bridge.host.ovsdb.start()
     guest.wait_served()
     bridge.add_guest(11).wait_served()
+
+
+def test_as_a_learning_switch_br_meta_lets_nobody_choose_a_meta_ip(bridge):
+    [guest] = bridge.serve(10)
+    host, link = bridge.host, sights.ofport(bridge.host, "meta-to-br-a")
+    with bridge.agent.freeze():
+        host.run("ovs-ofctl del-flows br-meta; ovs-ofctl add-flow br-meta actions=NORMAL")
+        host.run("ovs-ofctl del-flows br-a; ovs-ofctl add-flow br-a actions=NORMAL")
+        listener = host.run("ovs-appctl dpif/show").partition("tap-meta 1/")[2].partition(":")[0]
+        for name, port in [("br-meta", link), ("br-a", sights.ofport(host, guest.tap))]:
+            frame = f"in_port={port},dl_src={guest.mac},dl_dst=ff:ff:ff:ff:ff:ff"
+            trace = host.run(["ovs-appctl", "ofproto/trace", name, frame])
+            outputs = trace.rpartition("Datapath actions: ")[2].split(",")
+            assert listener and listener not in outputs
+    guest.wait_served()
