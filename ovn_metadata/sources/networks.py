@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import ipaddress
 from collections.abc import Iterable, Sequence
 
@@ -12,10 +11,7 @@ from ovn_metadata import model
 from ovn_metadata.model import Address, Localport, Network, Port, Site, Unservable
 from ovn_metadata.sources.bindings import Binding
 
-_CACHED_PORTS = 8192  # above any host's, so that one more port costs the same on a full one
 
-
-@functools.lru_cache(_CACHED_PORTS)
 def port_of(binding: Binding, attachment: str, from_file: tuple[str, str] | None) -> Port:
     """Return a port with all that it claims. `from_file` is an instance file's id and project."""
     macs: list[str] = []

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from ovn_metadata.host.vswitch import Interface, Vswitch
-from ovn_metadata.model import Site, Unservable
+from ovn_metadata.model import Port, Site, Unservable
 from ovn_metadata.sources import networks
 from ovn_metadata.sources.base import View
 from ovn_metadata.sources.bindings import GUEST_TYPES, Binding, News, Replica
@@ -30,6 +30,7 @@ LONGEST_DOUBT_S = 300  # for the southbound to come back, or be filled again; 40
 _NEUTRONS_VETH = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]0")
 
 V = TypeVar("V")
+_PortInputs = tuple[Binding, str, tuple[str, str] | None]
 
 
 class _Index(Generic[V]):
@@ -80,6 +81,7 @@ class Southbound:
         self._interfaces: _Index[Interface] = _Index()  # by iface-id
         self._unconfirmed: dict[str, Interface] = {}  # by row
         self._recent: dict[str, Interface] = {}  # by row, those that may yet be bound
+        self._parsed: dict[str, dict[_PortInputs, Port]] = {}  # by network
         self._dirty: set[str] = set()
         self._once_bound: set[str] = set()  # interface rows
         self._awaited: dict[str, Interface] = {}  # by row, those whose binding should come back
@@ -286,16 +288,22 @@ class Southbound:
         # A previous owner's row may linger beside the new one, and must not vouch for it.
         return min(rows, default=None) if self._unconfirmed.keys().isdisjoint(rows) else None
 
-    def _site(self, network: str, rows: list[Remembered]) -> Site | None:
-        guests = [row for row in rows if row.binding.type in GUEST_TYPES]
-        if not guests:
-            return None
-        ports = [
-            networks.port_of(
-                binding, attachment, None if binding.device_id else self._from_file(binding.name)
-            )
+    def _ports_of(self, network: str, guests: list[Remembered]) -> list[Port]:
+        """Only changed rows are parsed, so that one more port costs little on a full network."""
+        known = self._parsed.pop(network, {})
+        inputs = [
+            (binding, attachment, None if binding.device_id else self._from_file(binding.name))
             for binding, _, attachment in guests
         ]
+        if parsed := {each: known.get(each) or networks.port_of(*each) for each in inputs}:
+            self._parsed[network] = parsed
+        return list(parsed.values())
+
+    def _site(self, network: str, rows: list[Remembered]) -> Site | None:
+        guests = [row for row in rows if row.binding.type in GUEST_TYPES]
+        ports = self._ports_of(network, guests)
+        if not ports:
+            return None
         datapaths = {row.binding.datapath for row in guests}
         if len(datapaths) > 1:
             return Unservable(
