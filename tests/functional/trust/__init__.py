@@ -1,0 +1,1 @@
+"""What an operator relies on when rows are odd, parts fail, and guests misbehave."""

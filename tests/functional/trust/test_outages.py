@@ -1,0 +1,73 @@
+"""A boot does not fail because something else is away for a while."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.sandbox.nova import Answer
+from tests.functional.traffic import SteadyRequests
+from tests.functional.trust.checks import kill, listed, serve, warnings
+
+
+def test_no_request_fails_while_the_southbound_is_away_even_over_restarts(
+    cloud, host, agent, guest
+):
+    leaving = cloud.add_guest(guest.port.network, 11)
+    serve(agent, guest, leaving, settings={"ovn.ovsdb_retry_max_interval": 1})
+    haproxies = agent.haproxies()
+    with SteadyRequests(guest) as requests:
+        cloud.sb.kill()
+        agent.wait_for_log("waiting for OVN_Southbound")
+        host.unplug(leaving)
+        wait(lambda: listed(agent) == {guest.instance}, "the revocation")
+        for _ in range(2):
+            agent.kill()
+            agent.start()
+            requests.wait_for_more(3)
+        assert listed(agent) == {guest.instance}
+        cloud.sb.start()
+        cloud.add_guest(cloud.add_network()).wait_served()
+    assert set(haproxies) < set(agent.haproxies())
+
+
+def test_a_host_that_lost_its_namespaces_is_rebuilt_without_the_southbound(
+    cloud, host, agent, guest
+):
+    serve(agent, guest)
+    with cloud.sb.freeze():  # it accepts connections, and says nothing
+        agent.kill()
+        agent.kill_all()
+        host.run(["ip", "netns", "delete", guest.port.network.namespace])
+        agent.start()
+        guest.wait_served()
+
+
+def test_a_get_is_sent_again_when_the_proxy_dies_but_a_post_is_not(agent, nova, guest):
+    def arrivals(method):
+        return [(r["method"], r["path"]) for r in nova.requests].count((method, "/slow"))
+
+    serve(agent, guest)
+    nova.answers["/slow"] = Answer(delay_s=600)
+    with ThreadPoolExecutor() as pool:
+        get = pool.submit(guest.get, "/slow")
+        post = pool.submit(guest.get, "/slow", method="POST", body=b"password")
+        wait(lambda: arrivals("GET") and arrivals("POST"), "both to reach Nova")
+        nova.answers.clear()
+        kill(agent.proxies())
+    assert get.result().instance == guest.instance
+    assert post.result().status == 502
+    assert (arrivals("GET"), arrivals("POST")) == (2, 1)
+
+
+def test_nova_being_slow_or_down_costs_a_504_or_503_and_nothing_afterwards(agent, nova, guest):
+    serve(agent, guest, settings={"metadata_haproxy.timeout_server": 3})
+    nova.answers["/slow"] = Answer(delay_s=600)
+    assert guest.get("/slow").status == 504
+    assert [request["path"] for request in nova.requests].count("/slow") == 1
+    assert guest.get("/next").seen["path"] == "/next"
+
+    nova.stop()
+    replies = [guest.get(v6=v6) for v6 in (False, True) * 20]
+    assert {(reply.status, reply.headers.get("retry-after")) for reply in replies} == {(503, "1")}
+    assert len(warnings(agent, "refused")) <= 1
+    nova.start()
+    assert [guest.get().instance for _ in range(5)] == [guest.instance] * 5
