@@ -20,6 +20,7 @@ cloud       OVN: the central daemons, chassis, networks and ports
 ports       networks and ports as values, and their northbound rows
 guest       a namespace with a NIC and an HTTP client
 nova        a stand-in for Nova's metadata API
+recorder    what passes between the agent and a database
 tls         a throwaway certificate authority
 agent       ovn-metadata-agent as a process, and `ovn-metadata` beside it
 demo        the story of `ovn-metadata demo`, and a scenery for each datapath
