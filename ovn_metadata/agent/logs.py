@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import configparser
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +12,23 @@ from oslo_log import _options, handlers, log
 from ovsdbapp.backend.ovs_idl import vlog
 
 import ovn_metadata
-from ovn_metadata import config_files
+from ovn_metadata import config_files, config_spelling, config_text
 from ovn_metadata.agent import journal
 from ovn_metadata.errors import InputError
 
+LOG = logging.getLogger(__name__)
+
 # They announce each start at length; oslo.service even with a warning.
-_QUIET = [
-    "oslo_service=ERROR",
-    "oslo.privsep=WARN",
-    "oslo_privsep=WARN",
-    "pyroute2=WARN",
-    "asyncio=WARN",
-]
+_QUIET = {
+    "oslo_service": logging.ERROR,
+    **dict.fromkeys(["oslo.privsep", "oslo_privsep", "pyroute2", "asyncio"], logging.WARNING),
+}
 # TypeError is for an unknown syslog facility, ImportError for publish_errors.
 _REFUSALS = (OSError, ValueError, TypeError, ImportError, configparser.Error, log.LogConfigError)
 
 
 def register_options(conf: Any) -> None:
     log.register_options(conf)
-    log.set_defaults(default_log_levels=[*log.get_default_log_levels(), *_QUIET])
 
 
 def check_options(conf: Any) -> None:
@@ -49,9 +48,11 @@ def log_file(conf: Any) -> Path | None:
 
 
 def set_up(conf: Any) -> None:
-    """Start logging as the ConfigOpts `conf` says, or change to that."""
+    """Start logging as the ConfigOpts `conf` says, or change to that. Then log its misspellings."""
     check_options(conf)
     handlers.journal = handlers.journal or journal
+    for name, level in _QUIET.items():  # first, so that default_log_levels can say otherwise
+        logging.getLogger(name).setLevel(level)
     try:
         log.setup(conf, "ovn-metadata-agent", ovn_metadata.__version__, fix_eventlet=False)
     except _REFUSALS as error:
@@ -59,3 +60,6 @@ def set_up(conf: Any) -> None:
     verbose = conf.ovn.ovsdb_log_level == "DEBUG"
     vlog.use_python_logger(max_level=vlog.DEBUG if verbose else vlog.ERROR)
     log.getLogger("ovsdbapp").logger.setLevel("DEBUG" if verbose else "ERROR")
+    for mistake in config_spelling.review(config_text.assignments(conf)):
+        if not mistake.is_harmless:
+            LOG.warning("%s; %s", mistake.detail, mistake.advice)

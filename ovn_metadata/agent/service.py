@@ -24,7 +24,7 @@ from ovn_metadata.sync.loop import Loop
 
 backend.init_backend(backend.BackendType.THREADING)  # or the next import would ask for eventlet
 
-from oslo_service import service  # noqa: E402
+from oslo_service import service, systemd  # noqa: E402
 
 LOG = logging.getLogger(__name__)
 
@@ -76,6 +76,7 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
             self.metrics.start()
         control.serve(self._control, {"status": self.status, "inspect": self.inspect})
         threading.Thread(target=self.loop.run, name="sync", daemon=True).start()
+        systemd.notify_once()  # older versions of oslo.service leave that out without a fork
 
     def wait(self) -> None:
         while True:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata import config_files, config_text, tcp_socket
+from ovn_metadata import config_files, config_spelling, config_text, tcp_socket
 from ovn_metadata.agent import logs, preflight
 from ovn_metadata.config import Config, Remote
-from ovn_metadata.diagnosis import access, backend, overview, spelling
+from ovn_metadata.diagnosis import access, backend, overview
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
 from ovn_metadata.host import accounts
@@ -26,7 +26,9 @@ def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
     logs.register_options(conf)
     try:
         paths = config_text.paths(config_files.parse(conf, flags))
-        yield from spelling.review(config_text.assignments(conf))
+        for mistake in config_spelling.review(config_text.assignments(conf)):
+            verdict = remark if mistake.is_harmless else fault
+            yield verdict("spelling", mistake.detail, mistake.advice)
         config = config_files.build(conf)
         logs.check_options(conf)
     except Error as error:

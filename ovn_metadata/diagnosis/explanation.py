@@ -40,7 +40,11 @@ class _Search:
     def __init__(self, config: Config, query: Query, start_helper: Callable[[], None]) -> None:
         self._config, self._query = config, query
         self._obstacles: list[Verdict] = []  # what could not be looked at
-        self._agent = overview.ask_agent(config)
+        self._absence = fault("agent", "it is not running, nor is the proxy", overview.START_IT)
+        try:
+            self._agent = overview.ask_agent(config)
+        except overview.Unresponsive as error:
+            self._agent, self._absence = None, fault("agent", str(error), "restart it")
         self._sites: list[Json] = self._agent["sites"] if self._agent else []
         self._inspect: host_hops.Inspect = functools.partial(
             control.ask, config.state.agent_control, "inspect"
@@ -135,11 +139,16 @@ class _Search:
         yield from self._obstacles
         if self._agent:
             yield fault("agent", "it has not seen this port", "see 'ovn-metadata status'")
-        yield from host_hops.service(self._config, self._agent, None)
+        yield from self._service(None)
 
     def _host_hops(self, site: Json, port: Json) -> Iterator[Verdict]:
         yield host_hops.identity(site, port)
         yield from host_hops.resources(site, self._inspect, agent_runs=bool(self._agent))
+        yield from self._service(port)
+
+    def _service(self, port: Json | None) -> Iterator[Verdict]:
+        if not self._agent:
+            yield self._absence
         yield from host_hops.service(self._config, self._agent, port)
 
     def _known(self, site: Json, port: Json) -> Explanation:

@@ -64,18 +64,18 @@ def resources(site: Json, inspect: Inspect, *, agent_runs: bool) -> Iterator[Ver
         elif agent_runs:
             yield fault(hop, detail, _STEPS.get(hop, _REPAIR))
         else:
-            yield fault(hop, detail, "the agent, which builds this, is not running; start it")
+            yield fault(
+                hop, detail, "the agent, which builds this, is not running or is stuck; start it"
+            )
 
 
 def service(config: Config, agent: Json | None, port: Json | None) -> Iterator[Verdict]:
-    """From the agent on. Without `port`, the agent does not know the guest."""
+    """From the proxy on. Without `port`, the agent does not know the guest."""
     proxy = agent and overview.ask_proxy(config, agent)
-    if not agent:
-        yield fault("agent", "it is not running, and so nor is the proxy", overview.START_IT)
-    elif not proxy:
-        yield fault("proxy", "it does not answer", "read the agent's log")
-    else:
+    if proxy:
         yield ok("proxy", f"pid {proxy['pid']} answers")
+    elif agent:
+        yield fault("proxy", "it does not answer", "read the agent's log")
     if not port or not port["instance"]:
         return
     if agent:

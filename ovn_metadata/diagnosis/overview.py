@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,12 +17,20 @@ START_IT = "start it, and if it does not stay up run 'ovn-metadata check-config'
 Json = dict[str, Any]
 
 
+class Unresponsive(Error):
+    """The agent runs, but is stuck."""
+
+
 def ask_agent(config: Config) -> Json | None:
     """Return the agent's own account, or None if it is not running."""
     try:
         status: Json = control.ask(config.state.agent_control, "status")
     except control.NotRunning:
         return None
+    except Error as error:
+        if os.access(config.state.agent_control, os.W_OK):
+            raise Unresponsive(f"the agent does not answer: {error}") from None
+        raise
     return status
 
 

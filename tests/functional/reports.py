@@ -27,22 +27,16 @@ def hop(port, name):
 
 
 def assert_broken(agent, query, name, *words):
-    """Wait until `explain` blames that hop, and check its cause."""
-    seen = []
+    """Wait until `explain` blames that hop, in those words. Return the explanation."""
 
     def blames():
-        seen[:] = [explain(agent, query)]
-        return (seen[0]["first_broken"] or {}).get("name") == name
+        port = explain(agent, query)
+        print(broken := port["first_broken"])
+        if broken and broken["name"] == name and broken["next_step"]:
+            return all(word in broken["detail"] + broken["next_step"] for word in words) and port
+        return None
 
-    try:
-        wait(blames, f"explain to blame the {name}")
-    finally:
-        print(json.dumps(seen, indent=1))
-    broken = seen[0]["first_broken"]
-    assert broken["next_step"]
-    for word in words:
-        assert word in f"{broken['detail']} {broken['next_step']}"
-    return seen[0]
+    return wait(blames, f"explain to blame the {name}, with {words}")
 
 
 def wait_fine(agent):

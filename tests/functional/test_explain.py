@@ -1,4 +1,4 @@
-"""Faults on OVN, and what `explain`, `status` and `check-config` make of them."""
+"""Faults, and what `explain`, `status` and `check-config` make of them."""
 
 import os
 import signal
@@ -7,6 +7,7 @@ import pytest
 
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
+from ovn_metadata.sandbox.ports import Port
 from tests.functional.reports import assert_broken, explain, hop, report, wait_fine
 
 META_DATA = "/openstack/latest/meta_data.json"
@@ -121,6 +122,7 @@ def test_faults_of_nova(agent, nova, guest):
 
 
 def test_faults_on_the_host_while_the_agent_is_down(cloud, network, agent, guest):
+    wait(cloud.published, "the network to be published")
     agent.stop()
     status, found = report(agent, "status")
     assert (status, found["agent"]) == (1, None)
@@ -166,3 +168,24 @@ def test_the_store_must_have_the_instance_and_the_proxy_must_read_it(cloud, netw
     checked = agent.tool("check-config")
     assert checked.returncode == 1
     assert f"as the proxy's user, nobody: {path}" in checked.stdout
+
+
+def test_faults_without_ovn(host, agent):
+    host.start_ovs()
+    for bridge in ("br-served", "br-other"):
+        host.add_bridge(bridge)
+    guest = host.add_guest(Port(["10.0.0.10/24"]))
+    agent.write_instance(guest.port.instance_file())
+    agent.write_instance({"id": "vm2", "nics": [{"mac": "52:54:00:00:00:02", "macvtap": "eth0"}]})
+    agent.start({"metadata.datapaths": "bridge,macvtap", "flow.bridges": "br-served"})
+
+    assert_broken(agent, "vm2", "binding", "macvtap up vm2")
+    assert_broken(agent, guest.ip, "binding", "not plugged in here")
+    host.plug(guest, bridge="br-other")
+    assert_broken(agent, guest.ip, "binding", "br-other, which the agent does not serve")
+    host.unplug(guest)
+    host.plug(guest, bridge="br-served")
+    guest.wait_served()
+    assert explain(agent, guest.ip)["ok"]
+    host.vsctl("set", "Interface", guest.tap, "external_ids:attached-mac=nonsense")
+    assert_broken(agent, guest.tap, "identity", "attached-mac")

@@ -31,6 +31,17 @@ def test_a_json_log_has_one_access_line_for_a_request(cloud, agent):
     assert SECRET not in log.read_text()
 
 
+def test_access_lines_can_be_turned_off_and_a_misspelt_option_is_logged(cloud, agent):
+    agent.start({"default_log_levels": "ovn_metadata.access=WARN", "metadata.bakend": "local"})
+    guest = cloud.add_guest(cloud.add_network())
+    guest.wait_served()
+    guest.get("/once")
+    agent.stop()
+    (warning,) = [line for line in agent.log().splitlines() if " INFO " not in line]
+    assert warning.endswith("[metadata] bakend is ignored; write it as [metadata] backend")
+    assert "/once" not in agent.log()
+
+
 def test_the_journal_gets_structured_entries(cloud, agent, need):
     journald = "/lib/systemd/systemd-journald"
     need(journald, "journalctl")

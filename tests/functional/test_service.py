@@ -116,9 +116,13 @@ def test_it_serves_as_its_user_and_restarts_and_reloads_as_the_unit_says(unit, c
     assert proxy.uids == haproxy.uids == {pwd.getpwnam("ovn-metadata-proxy").pw_uid}
     assert not processes.read(service.pid).capabilities | proxy.capabilities | haproxy.capabilities
 
+    reload = shlex.split(unit["ExecReload"].replace("$MAINPID", str(service.pid)))
+    CONFIG.write_text("[DEFAULT\n")
+    host.run(reload)
+    service.wait_for_log("keeping the configuration as it was")
     nova.secret = "a-new-one"
     agent.configure({"metadata_proxy_shared_secret": nova.secret})
-    host.run(shlex.split(unit["ExecReload"].replace("$MAINPID", str(service.pid))))
+    host.run(reload)
     guest.wait_served()
 
     assert service.stop() == 0  # KillMode=process: SIGTERM to the main process alone

@@ -9,24 +9,23 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from oslo_log import _options as log_options
 
 from ovn_metadata import options
 from ovn_metadata.config_text import Assignment
-from ovn_metadata.diagnosis.verdicts import Verdict, fault, remark
 
 LIKENESS = 0.85  # one slip in a name of seven letters
 
 _OURS_ALONE = ("metadata", "northbound", "flow", "metadata_rate_limiting", "metadata_haproxy")
 _RENAMED = {"nova_metadata_ip": "nova_metadata_host"}
-# Neutron and its libraries have these, which only look like ours.
-_LOOKALIKES = frozenset(
-    {
-        "metadata_workers",
-        "ovsdb_timeout",
-    }
-)
+
+
+class Mistake(NamedTuple):
+    detail: str
+    advice: str
+    is_harmless: bool = False
 
 
 def _known() -> dict[str, set[str]]:
@@ -45,18 +44,18 @@ def _nearest(word: str, candidates: Iterable[str], likeness: float = LIKENESS) -
     return by_lower[found[0]] if found else ""
 
 
-def review(assignments: list[Assignment]) -> Iterator[Verdict]:
+def review(assignments: list[Assignment]) -> Iterator[Mistake]:
     known = _known()
     present = {(each.section, each.name) for each in assignments}
     for each in assignments:
         if each.name in known.get(each.section, ()):
             yield from _review_value(each)
-        elif each.name not in _LOOKALIKES and (meant := _meant(each, known)):
+        elif meant := _meant(each, known):
             # Where the right one is set as well, the other is a leftover, or another program's.
-            verdict = remark if meant in present else fault
-            yield verdict("spelling", f"{each} is ignored", "write it as [{}] {}".format(*meant))
+            advice = "write it as [{}] {}".format(*meant)
+            yield Mistake(f"{each} is ignored", advice, is_harmless=meant in present)
         elif each.section in _OURS_ALONE:
-            yield fault("spelling", f"{each} is no option", "see ovn-metadata-agent.conf.sample")
+            yield Mistake(f"{each} is no option", "see ovn-metadata-agent.conf.sample")
 
 
 def _meant(assignment: Assignment, known: dict[str, set[str]]) -> tuple[str, str] | None:
@@ -70,12 +69,12 @@ def _meant(assignment: Assignment, known: dict[str, set[str]]) -> tuple[str, str
     return None
 
 
-def _review_value(assignment: Assignment) -> Iterator[Verdict]:
+def _review_value(assignment: Assignment) -> Iterator[Mistake]:
     text = assignment.text
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
     if not is_quoted and re.search(r"(^|\s)[#;]\s|\s#", text):
         detail = f"{assignment}: what looks like a comment is part of the value"
-        yield fault("spelling", detail, "give the comment a line of its own, or quote the value")
+        yield Mistake(detail, "give the comment a line of its own, or quote the value")
     elif re.fullmatch("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]", text):
         detail = f"{assignment}: its typographic quotes are part of the value"
-        yield fault("spelling", detail, "use plain quotes, or none")
+        yield Mistake(detail, "use plain quotes, or none")
