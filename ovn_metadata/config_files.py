@@ -48,6 +48,9 @@ def reading() -> Iterator[None]:
         yield
     except cfg.ConfigFileParseError as error:
         raise InputError(_syntax_error(error.config_file, error.msg)) from None
+    except cfg.ConfigFilesPermissionDeniedError as error:
+        names = ", ".join(error.config_files)
+        raise InputError(f"cannot read {names}: Permission denied") from None
     except IsADirectoryError as error:
         raise InputError(f"{error.filename} is a directory; give it as --config-dir") from None
     except (cfg.Error, OSError) as error:
