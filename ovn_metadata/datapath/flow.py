@@ -56,7 +56,7 @@ def _groups(
 
 
 class FlowDatapath:
-    batch_size = 128  # ovs-vswitchd looks at all its ports for each transaction
+    batch_size = 256  # ovs-vswitchd looks at all its ports for each transaction
 
     def __init__(
         self, config: Config, vswitch: Vswitch, switch: MetaSwitch, look_again: LookAgain

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import socket
 import struct
 import subprocess
 from collections.abc import Sequence
@@ -28,6 +29,9 @@ _HEADER = struct.Struct("!BBHI")  # version, type, length, transaction
 _AGGREGATE_REQUEST = struct.Struct("!HH4xB3xII4xQQHH4x")
 _AGGREGATE_REPLY = struct.Struct("!24xI4x")  # of which we want the number of flows
 _EMPTY_MATCH = (1, 4)
+
+# Kept open, because a handshake costs ovs-vswitchd several rounds over all its ports.
+_connections: dict[Path, socket.socket] = {}
 
 
 class OldProtocol(HostError):
@@ -72,7 +76,7 @@ def differences(bridge: str, flows: Sequence[str]) -> str:
 def count(bridge: str, cookie: int, mask: int) -> int | None:
     """Return the number of flows with a cookie, or None if the bridge does not answer.
 
-    This is asked every second, so it starts no program unless the bridge shuns OpenFlow 1.3.
+    This is asked all the time, so it starts no program unless the bridge shuns OpenFlow 1.3.
     """
     where = target(bridge)
     usual = Path(os.environ.get("OVS_RUNDIR", "/run/openvswitch"), f"{bridge}.mgmt")
@@ -94,17 +98,35 @@ def _ask_for_count(path: Path, cookie: int, mask: int) -> int:
     body = _AGGREGATE_REQUEST.pack(
         _AGGREGATE, 0, _ALL_TABLES, _ANY, _ANY, cookie, mask, *_EMPTY_MATCH
     )
-    with unix_socket.connect(path, COUNT_TIMEOUT_S) as switch, switch.makefile("rb") as stream:
-        switch.sendall(
-            _HEADER.pack(_OPENFLOW_13, _HELLO, _HEADER.size, 0)
-            + _HEADER.pack(_OPENFLOW_13, _MULTIPART_REQUEST, _HEADER.size + len(body), 1)
-            + body
-        )
+    request = _message(_MULTIPART_REQUEST, body)
+    if kept := _connections.pop(path, None):
+        with contextlib.suppress(ConnectionError, struct.error):  # ovs-vswitchd has restarted
+            return _exchange(path, kept, request)
+    return _exchange(path, unix_socket.connect(path, COUNT_TIMEOUT_S), _message(_HELLO) + request)
+
+
+def _message(kind: int, body: bytes = b"") -> bytes:
+    return _HEADER.pack(_OPENFLOW_13, kind, _HEADER.size + len(body), 0) + body
+
+
+def _exchange(path: Path, switch: socket.socket, request: bytes) -> int:
+    def receive(size: int) -> bytes:
+        data = b""
+        while len(data) < size and (more := switch.recv(size - len(data))):
+            data += more
+        return data
+
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(switch)
+        switch.sendall(request)
         while True:
-            _, kind, length, _ = _HEADER.unpack(stream.read(_HEADER.size))
-            reply = stream.read(length - _HEADER.size)
+            _, kind, length, _ = _HEADER.unpack(receive(_HEADER.size))
+            reply = receive(length - _HEADER.size)
             if kind == _MULTIPART_REPLY:
-                return int(_AGGREGATE_REPLY.unpack(reply)[0])
+                flows: int = _AGGREGATE_REPLY.unpack(reply)[0]
+                on_failure.pop_all()
+                _connections[path] = switch
+                return flows
 
 
 @privileged

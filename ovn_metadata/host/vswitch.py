@@ -276,7 +276,7 @@ class Vswitch:
         if row is None:
             self._port_of.pop(uuid, None)
             return before, None
-        ids = row.external_ids
+        ids = _external_ids(row)
         same_port = before and before.iface_id == ids.get("iface-id", "")
         after = Interface(
             str(uuid),
@@ -290,6 +290,11 @@ class Vswitch:
         )
         self._by_uuid[uuid] = self._by_name[after.name] = after
         return before, after
+
+
+def _external_ids(row: Any) -> dict[str, str]:
+    """As an attribute it costs ten times as much; a link to br-meta has a key per guest."""
+    return {key.value: value.value for key, value in row._data["external_ids"].values.items()}
 
 
 def _root(tables: Tables) -> Any:
