@@ -28,6 +28,7 @@ _MAIN_TABLE, _SCOPE_HOST, _ONLINK = 254, 254, 4
 # A namespace inherits the host's IPv4 settings.
 _SYSCTLS = {
     "ipv4/ip_forward": 0,
+    "ipv4/tcp_retries2": 5,  # about 13 s: a reply to a guest that has left is soon given up
     "ipv4/conf/all/rp_filter": 0,
     f"ipv4/conf/{INNER}/rp_filter": 0,
     f"ipv6/conf/{INNER}/accept_ra": 0,

@@ -126,9 +126,8 @@ def test_no_key_has_two_holders_within_one_quarantine(steps):
 def test_the_stored_form_is_stable_and_holds_any_port_name():
     meta, stored = meta_range(), Lease("br0:5", "0123456789abcdef", "a name\nwith = anything")
     label = meta_ledger.lease_label(meta, 2, stored)
-    assert label == {
-        "ovn-metadata:lease:100.100.0.2": f"1 fa:16:ee:00:00:02 br0:5 0123456789abcdef {stored.port}"
-    }
+    text = f"1 fa:16:ee:00:00:02 br0:5 0123456789abcdef {stored.port}"
+    assert label == {"ovn-metadata:lease:100.100.0.2": text}
     assert meta_ledger.read_leases(meta, [label, {"iface-id": "x"}]) == {2: stored}
     assert meta_ledger.read_issued(meta, meta_ledger.issued_label(meta, 7)) == 7
 

@@ -6,6 +6,7 @@ import abc
 import ipaddress
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import ClassVar
 
 from ovn_metadata.sandbox.cloud import PUBLISHED_KEY, Cloud
 from ovn_metadata.sandbox.demo.sceneries import Scenery
@@ -21,7 +22,7 @@ class OvnScenery(Scenery):
             "ovn-controller": "ovn-host",
         }
     )
-    suggestions = ("ovn-nbctl show", "ovn-sbctl show", "ovs-vsctl show")
+    suggestions: ClassVar[tuple[str, ...]] = ("ovn-nbctl show", "ovn-sbctl show", "ovs-vsctl show")
 
     def build(self, ports: Mapping[str, Port]) -> None:
         super().build(ports)
