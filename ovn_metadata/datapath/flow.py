@@ -21,7 +21,7 @@ from ovn_metadata.host.flow_tables import BRIDGE, OvnPort
 from ovn_metadata.host.localports import IFINDEX, Localports, Plug
 from ovn_metadata.host.meta_veths import pair_of
 from ovn_metadata.host.vswitch import Interface, Vswitch
-from ovn_metadata.model import Finding, Localport, Network, Port
+from ovn_metadata.model import Finding, Network, Port
 
 
 def plan(network: Network, link: int, next_hops: Sequence[str]) -> Plan:
@@ -29,30 +29,22 @@ def plan(network: Network, link: int, next_hops: Sequence[str]) -> Plan:
     # A configured next hop means nothing on a network where it is a guest's own address.
     taken = {address.ip for port in network.ports for address in port.addresses}
     hops = tuple(ip for ip in next_hops if ip not in taken)
-    return Plan(
-        network,
-        pair_of(network.id).meta_end,
-        [
-            Nic(port, mac, functools.partial(_groups, port, mac, network.localport, link, hops))
-            for port in network.ports
-            for mac in port.macs
-        ],
-    )
-
-
-@functools.lru_cache(8192)
-def _groups(
-    port: Port, mac: str, localport: Localport, link: int, next_hops: tuple[str, ...], key: int
-) -> Groups:
-    ips = tuple(ip for ip, owner in port.addresses if owner == mac and ":" not in ip)
     # OVN answers ARP for the localport's addresses itself, but newer releases only if broadcast.
-    subnets = [ipaddress.ip_interface(cidr) for cidr in localport.cidrs if ":" not in cidr]
-    own = [
-        str(subnet.ip)
-        for subnet in subnets
-        if any(ipaddress.ip_address(ip) in subnet.network for ip in ips)
+    own = [ipaddress.ip_interface(cidr) for cidr in network.localport.cidrs if ":" not in cidr]
+    subnets = {str(address.ip): address.network for address in own}
+
+    def groups(port: Port, mac: str, key: int) -> Groups:
+        ips = tuple(ip for ip, owner in port.addresses if owner == mac and ":" not in ip)
+        parsed = list(map(ipaddress.IPv4Address, ips))
+        near = [hop for hop, subnet in subnets.items() if any(ip in subnet for ip in parsed)]
+        return {BRIDGE: OvnPort(key, link, mac, network.localport.mac, ips, (*near, *hops))}
+
+    nics = [
+        Nic(port, mac, functools.partial(groups, port, mac))
+        for port in network.ports
+        for mac in port.macs
     ]
-    return {BRIDGE: OvnPort(key, link, mac, localport.mac, ips, (*own, *next_hops))}
+    return Plan(network, pair_of(network.id).meta_end, nics)
 
 
 class FlowDatapath:

@@ -6,7 +6,6 @@ only if no connection from its earlier holder is left.
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -23,7 +22,6 @@ class Lease(NamedTuple):
     port: str
 
 
-@functools.lru_cache(8192)
 def lease_for(site: str, port: Port, mac: str) -> Lease:
     """A lease ends when the NIC is replugged or changes hands, not when its addresses change."""
     identity = ascii((site, port.name, port.attachment, port.instance, port.project, mac))

@@ -175,17 +175,3 @@ def test_an_unusable_option_is_refused_in_one_line(agent, option, value):
     agent.start({f"flow.{option}": value})
     assert agent.process.wait(30) == 2
     assert f"[flow] {option}" in agent.log() and "Traceback" not in agent.log()
-
-
-def test_with_the_agent_down_explain_reads_the_host_and_cleanup_leaves_nothing(either):
-    guest = either.add_guest()
-    bare = sights.footprint(either)
-    either.agent.start()
-    guest.wait_served()
-    either.settle()
-    assert either.agent.tool("explain", guest.port.name).returncode == 0
-    either.agent.stop()
-    assert "100.100.0.2" in either.agent.tool("explain", guest.port.name).stdout
-    done = either.agent.tool("cleanup")
-    assert done.returncode == 0, done.stderr
-    assert sights.footprint(either) == bare

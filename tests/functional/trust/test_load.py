@@ -88,6 +88,7 @@ def usage(agent):
     }
 
 
+@pytest.mark.usefixtures("ovn_datapath")
 def test_memory_descriptors_and_threads_are_flat_over_1000_plugs(cloud, host, agent, guest):
     def cycle():
         """New ports come and go, on a network that stays and on three that are new."""
