@@ -113,3 +113,12 @@ class Finding(NamedTuple):
     hop: str
     ok: bool
     detail: str
+
+
+def macvtap_site_id(ifindex: int) -> str:
+    """Return the id of a macvtap link's site. A name could be another link's by now."""
+    return f"if{ifindex}"
+
+
+def macvtap_ifindex(site_id: str) -> int:
+    return int(site_id.removeprefix("if"))

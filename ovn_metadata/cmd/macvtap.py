@@ -16,8 +16,8 @@ from ovn_metadata import config_files
 from ovn_metadata.cmd import output
 from ovn_metadata.config import Config
 from ovn_metadata.errors import InputError
-from ovn_metadata.host import rtnetlink
-from ovn_metadata.host.rtnetlink import Link
+from ovn_metadata.host import links, rtnetlink
+from ovn_metadata.host.links import Link
 from ovn_metadata.macvtap import device, nics
 from ovn_metadata.macvtap.launch import Launch
 from ovn_metadata.store import search
@@ -76,8 +76,8 @@ def run(args: argparse.Namespace) -> int:
 def _up(args: argparse.Namespace, config: Config) -> int:
     """Create an instance's macvtap NICs, all or none, in place of any stale ones. If an agent is
     running, return once it serves them."""
-    links = _launch(args, config).up()
-    _show(args, _describe(links, config))
+    macvtaps = _launch(args, config).up()
+    _show(args, _describe(macvtaps, config))
     return 0
 
 
@@ -96,11 +96,11 @@ def _down(args: argparse.Namespace, config: Config) -> int:
         ours, instance = nics.ours(), canonical_id(args.instance)
         if not any(link.instance == instance for link in ours):
             instance = search.find(config.instance_dir, args.instance).id
-        links = [link for link in ours if link.instance == instance]
+        macvtaps = [link for link in ours if link.instance == instance]
         if not args.force:
-            nics.require_unheld(links, "end that guest, or use --force")
-        removed = _describe(links, config)
-        nics.remove(links)
+            nics.require_unheld(macvtaps, "end that guest, or use --force")
+        removed = _describe(macvtaps, config)
+        nics.remove(macvtaps)
     _show_removed(args, removed, "removed", f"{args.instance} has no macvtap NIC up")
     return 0
 
@@ -152,15 +152,15 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
-def _describe(links: Sequence[Link], config: Config) -> list[dict[str, Any]]:
-    holders, unheld = device.holders(links), "idle" if device.sees_all_processes() else "unknown"
-    instances = {link.instance for link in links if link.instance}
+def _describe(macvtaps: Sequence[Link], config: Config) -> list[dict[str, Any]]:
+    holders, unheld = device.holders(macvtaps), "idle" if device.sees_all_processes() else "unknown"
+    instances = {link.instance for link in macvtaps if link.instance}
     directory = search.mentioning(config.instance_dir, *instances)
     described = []
-    with rtnetlink.session("look at the lower links") as netlink:
-        for link in links:
+    with rtnetlink.session("look at the lower links") as route:
+        for link in macvtaps:
             instance = directory.get(link.instance)
-            lower = None if link.lower_is_elsewhere else rtnetlink.find(netlink, link.lower)
+            lower = None if link.lower_is_elsewhere else links.get(route, link.lower)
             described.append(
                 {
                     "name": link.name,
@@ -169,10 +169,10 @@ def _describe(links: Sequence[Link], config: Config) -> list[dict[str, Any]]:
                     "mac": link.mac,
                     "link": lower.name if lower else None,
                     "mode": link.mode,
-                    "ifindex": link.index,
-                    "device": f"/dev/tap{link.index}",
-                    "state": "in-use" if holders[link.index] else unheld,
-                    "pids": holders[link.index],
+                    "ifindex": link.ifindex,
+                    "device": f"/dev/tap{link.ifindex}",
+                    "state": "in-use" if holders[link.ifindex] else unheld,
+                    "pids": holders[link.ifindex],
                 }
             )
     return described

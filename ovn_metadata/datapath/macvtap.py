@@ -15,10 +15,19 @@ from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import LookAgain, Provisioned
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
-from ovn_metadata.host import drift, link_events, macvtap_wiring, netns, nft, processes, rtnetlink
+from ovn_metadata.host import (
+    drift,
+    link_events,
+    links,
+    macvtap_wiring,
+    netns,
+    nft,
+    processes,
+    rtnetlink,
+)
 from ovn_metadata.host.haproxy import Haproxies
 from ovn_metadata.host.macvtap_namespace import NAME as NAMESPACE
-from ovn_metadata.model import Finding, Site
+from ovn_metadata.model import Finding, Site, macvtap_ifindex, macvtap_site_id
 
 LOG = logging.getLogger(__name__)
 
@@ -36,18 +45,18 @@ class _Wired(NamedTuple):
 
 
 def _nic(site: Site) -> tuple[int, str]:
-    return rtnetlink.site_index(site.id), site.ports[0].macs[0]
+    return macvtap_ifindex(site.id), site.ports[0].macs[0]
 
 
-def _link(site: Site) -> rtnetlink.Link | None:
-    with rtnetlink.session(f"look at {site.ports[0].name}") as netlink:
-        return rtnetlink.find(netlink, rtnetlink.site_index(site.id))
+def _link(site: Site) -> links.Link | None:
+    with rtnetlink.session(f"look at {site.ports[0].name}") as route:
+        return links.get(route, macvtap_ifindex(site.id))
 
 
 def entries(site: Site) -> dict[Key, Entry]:
     return {
         Key(SCOPE, address): Entry(site.ports[0])
-        for address in nft.identities(rtnetlink.site_index(site.id))
+        for address in nft.identities(macvtap_ifindex(site.id))
     }
 
 
@@ -70,7 +79,7 @@ class MacvtapDatapath:
 
     def survey(self) -> set[str]:
         with self._lock:
-            found = set(map(rtnetlink.site_id, macvtap_wiring.survey_macvtaps()))
+            found = set(map(macvtap_site_id, macvtap_wiring.survey_macvtaps()))
             self._on_host |= found
             has_common = self._haproxies.survey() or NAMESPACE in netns.names()
             return {_COMMON} if has_common and not self._on_host else set(self._on_host)
@@ -97,13 +106,13 @@ class MacvtapDatapath:
     def ready(self, sites: Collection[str]) -> set[str]:
         if not self._haproxies.is_running(NAMESPACE):
             return set()
-        with rtnetlink.session("look at the macvtap links") as netlink:
+        with rtnetlink.session("look at the macvtap links") as route:
             return {
                 site
                 for site in sites
                 if (wired := self._wired.get(site))
                 and all(
-                    (link := rtnetlink.find(netlink, index)) and link.has_carrier
+                    (link := links.get(route, index)) and link.has_carrier
                     for index in (wired.nic[0], wired.outer)
                 )
             }
@@ -111,7 +120,7 @@ class MacvtapDatapath:
     def remove(self, site: str) -> None:
         self._wired.pop(site, None)
         if site != _COMMON:
-            macvtap_wiring.unwire_macvtap(rtnetlink.site_index(site))
+            macvtap_wiring.unwire_macvtap(macvtap_ifindex(site))
         with self._lock:
             self._on_host.discard(site)
             if not self._on_host:
@@ -120,7 +129,7 @@ class MacvtapDatapath:
 
     def inspect(self, site: Site) -> list[Finding]:
         nic, name, link = _nic(site), site.ports[0].name, _link(site)
-        if not link or not link.is_up:
+        if not link or not link.up:
             fault = f"{name} is down or gone"
         else:
             fault = (

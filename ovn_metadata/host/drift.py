@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 
 from ovn_metadata.host import netns
 from ovn_metadata.host.helper import privileged
+from ovn_metadata.host.rtnetlink import NUD_PERMANENT
 
 LOG = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ INTERVAL_S = 1
 _SOL_NETLINK, _LISTEN_ALL_NSID, _SO_RCVBUFFORCE = 270, 8, 33
 # Links, neighbours, tc, IPv4 addresses, routes and rules, IPv6 addresses, routes and rules.
 _GROUPS = 0x1 | 0x4 | 0x8 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x40000
-_NEWLINK, _NEWNEIGH, _NUD_PERMANENT = 16, 28, 0x80
+_NEWLINK, _NEWNEIGH = 16, 28
 _DELETIONS = {17, 21, 25, 29, 33, 37, 45}  # link, address, route, neighbour, rule, qdisc, filter
 
 
@@ -54,7 +55,7 @@ class _Events:
                 self.lost = True
                 continue
             kind, neighbour_state = struct.unpack("=4xH18xH", header.ljust(26))
-            pinned = kind == _NEWNEIGH and neighbour_state & _NUD_PERMANENT
+            pinned = kind == _NEWNEIGH and neighbour_state & NUD_PERMANENT
             if origins and (kind == _NEWLINK or pinned or kind in _DELETIONS):
                 self.heard.setdefault(struct.unpack("=i", origins[0][2])[0], set()).add(kind)
 

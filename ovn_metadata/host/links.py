@@ -1,4 +1,4 @@
-"""Links and their settings, in the namespace of the calling thread. Runs in the helper.
+"""Links and their settings, in the namespace of the calling thread. Anyone may read them.
 
 Each `ensure_` function changes only what differs, and returns whether anything did.
 """
@@ -15,62 +15,100 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from pyroute2 import IPRoute
-from pyroute2.netlink.exceptions import NetlinkError
+from pyroute2.netlink import NLM_F_DUMP, NLM_F_REQUEST
+from pyroute2.netlink.rtnl import RTM_GETLINK
+from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 
-from ovn_metadata.host import netns
+from ovn_metadata.host import netns, rtnetlink
 
-_IFF_UP = 1
-_IFA_F_NODAD = 2
+# The alias of a macvtap link that we made, followed by its instance's id. 1 is the version.
+NIC_MARK = "ovn-metadata:1:instance:"
+
+_SEQUENCE = 1  # below those that pyroute2 gives its own requests
 _SIOCETHTOOL, _ETHTOOL_GTXCSUM, _ETHTOOL_STXCSUM = 0x8946, 0x16, 0x17
 
 
 class Link(NamedTuple):
     ifindex: int
     name: str
+    kind: str
     mac: str
     mtu: int
     up: bool
+    has_carrier: bool
     alias: str
-    veth_peer: int | None  # the other end's ifindex, if this is a veth
-    peer_nsid: int | None  # that end's namespace, if it is another
+    group: int
+    master: int
+    lower: int  # or a veth's peer; 0 if there is none
+    peer_nsid: int | None  # the namespace in which `lower` is an index, if it is another
+    mode: str  # of a macvtap or a macvlan
+
+    @property
+    def veth_peer(self) -> int:
+        return self.lower if self.kind == "veth" else 0
+
+    @property
+    def lower_is_elsewhere(self) -> bool:
+        return self.peer_nsid is not None
+
+    @property
+    def instance(self) -> str:
+        """The instance that `ovn-metadata macvtap` made this link for, if it did."""
+        is_marked = self.kind == "macvtap" and self.alias.startswith(NIC_MARK)
+        return self.alias.removeprefix(NIC_MARK) if is_marked else ""
+
+    def is_on(self, other: Link) -> bool:
+        return self.lower == other.ifindex != self.ifindex and not self.lower_is_elsewhere
 
 
 def _link(message: Any) -> Link:
-    is_veth = message.get_nested("IFLA_LINKINFO", "IFLA_INFO_KIND") == "veth"
     attribute = message.get_attr
+    kind = message.get_nested("IFLA_LINKINFO", "IFLA_INFO_KIND") or ""
+    mode = ""
+    if kind in ("macvtap", "macvlan"):
+        details = message.get_nested("IFLA_LINKINFO", "IFLA_INFO_DATA")
+        mode = details.get_attr("IFLA_MACVTAP_MODE") or details.get_attr("IFLA_MACVLAN_MODE")
     return Link(
-        message["index"],
-        attribute("IFLA_IFNAME"),
-        attribute("IFLA_ADDRESS") or "",
-        attribute("IFLA_MTU"),
-        bool(message["flags"] & _IFF_UP),
-        attribute("IFLA_IFALIAS") or "",
-        attribute("IFLA_LINK") if is_veth else None,
-        attribute("IFLA_LINK_NETNSID"),
+        ifindex=message["index"],
+        name=str(attribute("IFLA_IFNAME")),
+        kind=kind,
+        mac=attribute("IFLA_ADDRESS") or "",
+        mtu=attribute("IFLA_MTU"),
+        up=bool(message["flags"] & rtnetlink.IFF_UP),
+        has_carrier=bool(message["flags"] & rtnetlink.IFF_LOWER_UP),
+        alias=str(attribute("IFLA_IFALIAS") or ""),
+        group=attribute("IFLA_GROUP") or 0,
+        master=attribute("IFLA_MASTER") or 0,
+        lower=attribute("IFLA_LINK") or 0,
+        peer_nsid=attribute("IFLA_LINK_NETNSID"),
+        mode=str(mode),
     )
 
 
 def get(route: Any, which: str | int) -> Link | None:
     """Return a link by name or index."""
-    try:
+    with rtnetlink.tolerating(errno.ENODEV):
         [message] = route.link("get", **{"ifname" if isinstance(which, str) else "index": which})
-    except NetlinkError as error:
-        if error.code == errno.ENODEV:
-            return None
-        raise
-    return _link(message)
+        return _link(message)
+    return None
 
 
 def every(route: Any) -> list[Link]:
     return [_link(message) for message in route.get_links()]
 
 
+def of_kind(route: Any, kind: str) -> list[Link]:
+    """Have the kernel pick the links of one kind, since decoding the others is what costs."""
+    request = ifinfmsg()
+    request["attrs"] = [["IFLA_LINKINFO", {"attrs": [["IFLA_INFO_KIND", kind]]}]]
+    route.put(request, RTM_GETLINK, NLM_F_REQUEST | NLM_F_DUMP, msg_seq=_SEQUENCE)
+    # It does not filter by a kind whose module is not loaded.
+    return [link for link in map(_link, route.get(msg_seq=_SEQUENCE)) if link.kind == kind]
+
+
 def delete(route: Any, link: Link) -> None:
-    try:
+    with rtnetlink.tolerating(errno.ENODEV):
         route.link("del", index=link.ifindex)
-    except NetlinkError as error:
-        if error.code != errno.ENODEV:
-            raise
 
 
 def add_veth(route: Any, name: str, peer: str, namespace: str, **peer_settings: Any) -> None:
@@ -96,7 +134,7 @@ def veths_into(route: Any, namespace: str) -> list[tuple[Link, Link]]:
     with netns.inside(namespace), IPRoute() as inner_route:
         inner_ends = [link for link in every(inner_route) if link.veth_peer]
     number = nsid(route, namespace) if inner_ends else None
-    pairs = [(get(route, inner.veth_peer or 0), inner) for inner in inner_ends]
+    pairs = [(get(route, inner.veth_peer), inner) for inner in inner_ends]
     return [
         (outer, inner)
         for outer, inner in pairs
@@ -185,7 +223,7 @@ def ensure_addresses(route: Any, link: Link, cidrs: Collection[str]) -> bool:
             index=link.ifindex,
             address=str(address.ip),
             prefixlen=address.network.prefixlen,
-            **({"flags": _IFA_F_NODAD} if address.version == 6 else {}),
+            **({"flags": rtnetlink.IFA_F_NODAD} if address.version == 6 else {}),
         )
     return bool(unwanted or wanted - found)
 

@@ -6,14 +6,19 @@ import socket
 from typing import Any, NamedTuple
 
 from ovn_metadata.host import links, nft, pins
+from ovn_metadata.host.rtnetlink import (
+    IFA_F_NODAD,
+    IFA_F_NOPREFIXROUTE,
+    RT_SCOPE_HOST,
+    RT_TABLE_MAIN,
+    RTNH_F_ONLINK,
+)
 from ovn_metadata.model import METADATA_IPV6
 
 NAME = "ovn-metadata-macvtap"
 LINK_PREFIX = "nic"
 
 _TABLE = 100  # in which every address is local; swapped packets alone are looked up there
-_MAIN_TABLE, _SCOPE_HOST, _ONLINK = 254, 254, 4
-_NODAD, _NO_PREFIX_ROUTE = 0x2, 0x200
 # A namespace inherits the host's IPv4 settings. With a valid mark, every source would look local.
 _SYSCTLS = {
     "ipv4/ip_forward": 0,
@@ -57,7 +62,7 @@ def _lacking_rules(route: Any) -> list[int]:
 def ensure_common(route: Any) -> bool:
     """Set up what all NICs use, and return whether any of it was missing."""
     changed = links.ensure_sysctls(_SYSCTLS) | links.ensure_loopback_up(route)
-    route.route("replace", dst="0.0.0.0/0", oif=1, table=_TABLE, type="local", scope=_SCOPE_HOST)
+    route.route("replace", dst="0.0.0.0/0", oif=1, table=_TABLE, type="local", scope=RT_SCOPE_HOST)
     for family in _lacking_rules(route):
         route.rule("add", family=family, fwmark=nft.SWAPPED_MARK, table=_TABLE, priority=_TABLE)
         changed = True
@@ -76,7 +81,7 @@ def build(route: Any, nic: Nic, link: links.Link) -> None:
     links.ensure_settings(route, link, up=True)
     ipv4, ipv6 = nft.identities(nic.ifindex)
     # With no gateway, the kernel would resolve the destination that the reply has after its swap.
-    route.route("replace", dst=f"{ipv4}/32", gateway=ipv4, oif=link.ifindex, flags=_ONLINK)
+    route.route("replace", dst=f"{ipv4}/32", gateway=ipv4, oif=link.ifindex, flags=RTNH_F_ONLINK)
     pins.change_neighbours(route, link.ifindex, {ipv4: nic.mac}, [])
     if socket.AF_INET6 in _families():
         route.addr(
@@ -84,7 +89,7 @@ def build(route: Any, nic: Nic, link: links.Link) -> None:
             index=link.ifindex,
             address=METADATA_IPV6,
             prefixlen=128,
-            flags=_NODAD | _NO_PREFIX_ROUTE,
+            flags=IFA_F_NODAD | IFA_F_NOPREFIXROUTE,
         )
         route.route("replace", dst=f"{ipv6}/128", gateway=ipv6, oif=link.ifindex)
         # A link-local destination matches only a route on the link where it arrived.
@@ -132,7 +137,7 @@ class Contents:
         if self._tables.get(nic.table.name) != nic.table.labels:
             return f"the nftables table {nic.table.name} is missing or changed"
         for identity in nft.identities(nic.ifindex)[: 1 + self._has_ipv6]:
-            if (link.ifindex, _MAIN_TABLE, identity) not in self._routes or (
+            if (link.ifindex, RT_TABLE_MAIN, identity) not in self._routes or (
                 link.ifindex,
                 identity,
                 nic.mac,

@@ -47,8 +47,8 @@ def _inside() -> Iterator[Any]:
         yield route
 
 
-def _macvtap(route: Any, index: int) -> rtnetlink.Link | None:
-    link = rtnetlink.find(route, index)
+def _macvtap(route: Any, index: int) -> links.Link | None:
+    link = links.get(route, index)
     return link if link and link.kind == "macvtap" else None
 
 
@@ -77,10 +77,10 @@ def survey_macvtaps() -> list[int]:
     named = _numbers(_OUTER_PREFIX, [name for _, name in socket.if_nameindex()])
     with IPRoute(groups=0) as route:
         found |= {index for index in named - found if _marked_outer(route, index)}
-        unwired = [link for link in rtnetlink.links(route, "macvtap") if link.index not in found]
+        unwired = [link for link in links.of_kind(route, "macvtap") if link.ifindex not in found]
     for link in unwired:
         with contextlib.suppress(HostError):  # it has just been removed
-            found |= {link.index} if tc.survey(link.name).ours else set()
+            found |= {link.ifindex} if tc.survey(link.name).ours else set()
     return sorted(found)
 
 

@@ -17,6 +17,7 @@ from ovn_metadata.host import drift, helper, links, netns, pins, programs
 from ovn_metadata.host.checks import number
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.meta_range import IPV6_PREFIX, MetaRange
+from ovn_metadata.host.rtnetlink import RT_SCOPE_HOST, RT_TABLE_MAIN, RTNH_F_ONLINK
 from ovn_metadata.model import METADATA_IPV6
 
 NAMESPACE = "ovn-metadata-flow"
@@ -24,7 +25,6 @@ OUTER, INNER = "tap-meta", "meta0"
 
 _MTU = 1280  # the least that IPv6 allows: replies fit any network, whatever its guests believe
 _TABLE = 100  # in which every address is local
-_MAIN_TABLE, _SCOPE_HOST, _ONLINK = 254, 254, 4
 # A namespace inherits the host's IPv4 settings.
 _SYSCTLS = {
     "ipv4/ip_forward": 0,
@@ -100,8 +100,10 @@ def _configure(route: Any, meta: MetaRange) -> bool:
         pins.change_neighbours(route, link.ifindex, {next_hop: meta.next_hop_mac}, [])
         local = {"family": family, "table": _TABLE, "type": "local"}
         if family == socket.AF_INET:
-            route.route("replace", dst="0.0.0.0/0", oif=1, scope=_SCOPE_HOST, **local)
-            route.route("replace", dst=cidr, gateway=next_hop, oif=link.ifindex, flags=_ONLINK)
+            route.route("replace", dst="0.0.0.0/0", oif=1, scope=RT_SCOPE_HOST, **local)
+            route.route(
+                "replace", dst=cidr, gateway=next_hop, oif=link.ifindex, flags=RTNH_F_ONLINK
+            )
         else:  # a link-local destination matches only a route on the link where it arrived
             route.route("replace", dst="::/0", oif=link.ifindex, **local)
             route.route("replace", dst=cidr, gateway=next_hop, oif=link.ifindex)
@@ -125,7 +127,7 @@ def _fault(route: Any, meta: MetaRange) -> str:
     }
     neighbours = pins.neighbours(route, link.ifindex)
     for cidr, next_hop in _next_hops(meta).items():
-        if (_MAIN_TABLE, next_hop) not in routes or neighbours.get(next_hop) != meta.next_hop_mac:
+        if (RT_TABLE_MAIN, next_hop) not in routes or neighbours.get(next_hop) != meta.next_hop_mac:
             return f"the route to {cidr}, or its next hop, is missing"
         if (_TABLE, _family(cidr)) not in routes or not _has_rule(route, _family(cidr)):
             return f"routing table {_TABLE}, or a rule that leads to it, is missing"

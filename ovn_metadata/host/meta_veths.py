@@ -17,10 +17,10 @@ from ovn_metadata import model
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import checks, links
 from ovn_metadata.host.helper import privileged
+from ovn_metadata.host.rtnetlink import IFF_NOARP, IFF_UP
 
 _ALIAS = "ovn-metadata:flow:"  # followed by the network's id
 _OVN_END = re.compile(r"ovf[0-9a-f]{11}0")
-_IFF_NOARP = 0x80
 
 
 class Pair(NamedTuple):
@@ -80,8 +80,8 @@ def _build(route: Any, network: str) -> dict[str, Any]:
             "set",
             index=index,
             ifalias=_ALIAS + network,
-            flags=_IFF_NOARP | 1,
-            change=_IFF_NOARP | 1,
+            flags=IFF_NOARP | IFF_UP,
+            change=IFF_NOARP | IFF_UP,
         )
     return {"changes": ["veth"] if is_new else ["veth's settings"] if ends else []}
 

@@ -14,9 +14,14 @@ from typing import Any
 from pyroute2.netlink.exceptions import NetlinkError
 
 from ovn_metadata.host import programs
+from ovn_metadata.host.rtnetlink import (
+    NUD_PERMANENT,
+    RT_SCOPE_LINK,
+    RT_TABLE_MAIN,
+    RTPROT_STATIC,
+    tolerating,
+)
 
-_NUD_PERMANENT = 0x80
-_MAIN_TABLE, _PROTO_STATIC, _SCOPE_LINK = 254, 4, 253
 _ADDRESSES_PER_FILTER = 200  # the kernel takes 64 KiB of filter
 
 
@@ -28,7 +33,7 @@ def neighbours(route: Any, ifindex: int) -> dict[str, str]:
     return {
         message.get_attr("NDA_DST"): message.get_attr("NDA_LLADDR")
         for message in route.get_neighbours()
-        if message["ifindex"] == ifindex and message["state"] & _NUD_PERMANENT
+        if message["ifindex"] == ifindex and message["state"] & NUD_PERMANENT
     }
 
 
@@ -36,7 +41,7 @@ def host_routes(route: Any, ifindex: int) -> set[str]:
     return {
         message.get_attr("RTA_DST")
         for message in route.route("dump")
-        if (message["table"], message["proto"]) == (_MAIN_TABLE, _PROTO_STATIC)
+        if (message["table"], message["proto"]) == (RT_TABLE_MAIN, RTPROT_STATIC)
         and message.get_attr("RTA_OIF") == ifindex
         and message["dst_len"] in (32, 128)
     }
@@ -78,7 +83,7 @@ def change_neighbours(
     squatted = [ip for ip, mac in add.items() if _last_user(route, ifindex, ip) not in (None, mac)]
     for ip, mac in add.items():
         route.neigh(
-            "replace", ifindex=ifindex, family=_family(ip), dst=ip, lladdr=mac, state=_NUD_PERMANENT
+            "replace", ifindex=ifindex, family=_family(ip), dst=ip, lladdr=mac, state=NUD_PERMANENT
         )
     hang_up(squatted)
 
@@ -89,8 +94,8 @@ def change_routes(route: Any, ifindex: int, add: Iterable[str], drop: Iterable[s
             "family": _family(ip),
             "dst": f"{ip}/{128 if ':' in ip else 32}",
             "oif": ifindex,
-            "proto": _PROTO_STATIC,
-            "scope": _SCOPE_LINK,
+            "proto": RTPROT_STATIC,
+            "scope": RT_SCOPE_LINK,
         }
 
     for ip in drop:
@@ -100,8 +105,5 @@ def change_routes(route: Any, ifindex: int, add: Iterable[str], drop: Iterable[s
 
 
 def _delete(request: Any, **fields: Any) -> None:
-    try:
+    with tolerating(errno.ENOENT, errno.ESRCH):
         request("del", **fields)
-    except NetlinkError as error:
-        if error.code not in (errno.ENOENT, errno.ESRCH):
-            raise

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ovn_metadata.errors import HostError
-from ovn_metadata.host.rtnetlink import Link
+from ovn_metadata.host.links import Link
 
 _TUNSETIFF, _TUNGETIFF = 0x400454CA, 0x800454D2
 _IFF_TAP, _IFF_MULTI_QUEUE, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x100, 0x1000, 0x4000
@@ -30,7 +30,7 @@ def number(link: Link) -> int:
     """Return the device's number, which unlike the N of /dev/tapN is unique on the machine."""
     with _sysfs() as root:
         try:
-            text = (root / "class/net" / link.name / f"macvtap/tap{link.index}/dev").read_text()
+            text = (root / "class/net" / link.name / f"macvtap/tap{link.ifindex}/dev").read_text()
         except OSError as error:
             raise HostError(f"cannot find the device of {link.name} in sysfs") from error
     major, minor = map(int, text.split(":"))
@@ -78,7 +78,7 @@ def open_queues(link: Link, count: int, *, vnet_header: bool = True) -> list[int
 @contextlib.contextmanager
 def _node(link: Link) -> Iterator[str]:
     """Yield /dev/tapN, or a node of our own if that is missing or another namespace's."""
-    device, usual = number(link), f"/dev/tap{link.index}"
+    device, usual = number(link), f"/dev/tap{link.ifindex}"
     if _device_at(usual) == device:
         yield usual
         return
@@ -91,16 +91,16 @@ def holders(links: Iterable[Link]) -> dict[int, list[int]]:
     """Return, by link index, the processes that have the link's device open."""
     by_device, found = {}, dict[int, set[int]]()
     for link in links:
-        found[link.index] = set()
+        found[link.ifindex] = set()
         try:
             by_device[number(link)] = link
         except HostError:
-            if (link.index, link.name) in socket.if_nameindex():  # else it has just been removed
+            if (link.ifindex, link.name) in socket.if_nameindex():  # else it has just been removed
                 raise
     if by_device:
         for pid, descriptor, device in _open_devices():
             if device in by_device and not _outlived_its_link(pid, descriptor):
-                found[by_device[device].index].add(pid)
+                found[by_device[device].ifindex].add(pid)
     return {index: sorted(pids) for index, pids in found.items()}
 
 

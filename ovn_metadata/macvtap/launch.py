@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 from ovn_metadata.config import Config
 from ovn_metadata.errors import InputError
-from ovn_metadata.host import rtnetlink
-from ovn_metadata.host.rtnetlink import Link
+from ovn_metadata.host import links, rtnetlink
+from ovn_metadata.host.links import Link
 from ovn_metadata.macvtap import device, nics, plan, process, qemu, service
 from ovn_metadata.macvtap.plan import Wanted
 from ovn_metadata.store.instance import Instance
@@ -65,9 +65,9 @@ class Launch:
 
     def _wait(self) -> None:
         awaited = []
-        with rtnetlink.session("look at the lower links") as netlink:
+        with rtnetlink.session("look at the lower links") as route:
             for link in self._links:
-                if (lower := rtnetlink.find(netlink, link.lower)) and not lower.has_carrier:
+                if (lower := links.get(route, link.lower)) and not lower.has_carrier:
                     self._warn(
                         f"{lower.name} is down or has no carrier; until it has, NIC "
                         f"{link.mac} has neither a network nor metadata"

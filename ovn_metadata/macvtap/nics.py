@@ -13,8 +13,8 @@ from typing import Any
 from pyroute2 import NetlinkError
 
 from ovn_metadata.errors import Error, HostError
-from ovn_metadata.host import rtnetlink
-from ovn_metadata.host.rtnetlink import Link
+from ovn_metadata.host import links, rtnetlink
+from ovn_metadata.host.links import Link
 from ovn_metadata.macvtap import device, plan
 from ovn_metadata.macvtap.plan import Wanted
 from ovn_metadata.store.instance import Instance
@@ -46,49 +46,49 @@ def lock() -> Iterator[None]:
 
 
 def ours() -> list[Link]:
-    with rtnetlink.session("list the macvtap links") as netlink:
-        return list(filter(plan.is_ours, rtnetlink.links(netlink, "macvtap")))
+    with rtnetlink.session("list the macvtap links") as route:
+        return list(filter(plan.is_ours, links.of_kind(route, "macvtap")))
 
 
 def create(instance: Instance, nics: Sequence[Wanted]) -> list[Link]:
     """Make all of `nics` or none, in place of what an earlier run of the instance left."""
-    with rtnetlink.session(f"make the NICs of {instance.name}") as netlink:
-        links = rtnetlink.links(netlink)
-        lowers = [_lower_of(netlink, each) for each in nics]
-        stale = plan.in_the_way(instance, nics, links)
+    with rtnetlink.session(f"make the NICs of {instance.name}") as route:
+        present = links.every(route)
+        lowers = [_lower_of(route, each) for each in nics]
+        stale = plan.in_the_way(instance, nics, present)
         require_unheld(stale, "end that guest first")
-        plan.check(nics, lowers, _without(stale, links))
+        plan.check(nics, lowers, _without(stale, present))
         remove(stale)
-        names = plan.free_names(_without(stale, links))
+        names = plan.free_names(_without(stale, present))
         with contextlib.ExitStack() as undo:
             undo.callback(_remove_unfinished)
             made = []
             for each, lower in zip(nics, lowers, strict=True):
-                link = _add(netlink, each, lower, names)
+                link = _add(route, each, lower, names)
                 undo.callback(remove, [link])
-                made.append(_finish(netlink, link, each, instance))
+                made.append(_finish(route, link, each, instance))
             undo.pop_all()
         return made
 
 
-def remove(links: Sequence[Link]) -> None:
-    """Remove those of `links` that still exist. The kernel gives a passthru link its MAC back."""
-    with rtnetlink.session("remove a macvtap link") as netlink:
-        for link in links:
-            now = rtnetlink.find(netlink, link.index)
+def remove(macvtaps: Sequence[Link]) -> None:
+    """Remove those that still exist. The kernel gives a passthru link its MAC back."""
+    with rtnetlink.session("remove a macvtap link") as route:
+        for link in macvtaps:
+            now = links.get(route, link.ifindex)
             if now and plan.is_ours(now):
-                rtnetlink.delete(netlink, now)
+                links.delete(route, now)
 
 
-def unheld(links: Sequence[Link]) -> list[Link]:
-    holders = device.holders(links)
-    return [link for link in links if not holders[link.index]]
+def unheld(macvtaps: Sequence[Link]) -> list[Link]:
+    holders = device.holders(macvtaps)
+    return [link for link in macvtaps if not holders[link.ifindex]]
 
 
-def require_unheld(links: Sequence[Link], advice: str) -> None:
-    holders = device.holders(links)
-    for link in links:
-        if pids := holders[link.index]:
+def require_unheld(macvtaps: Sequence[Link], advice: str) -> None:
+    holders = device.holders(macvtaps)
+    for link in macvtaps:
+        if pids := holders[link.ifindex]:
             raise Error(
                 f"{link.name} with MAC {link.mac} is in use by a running guest, process "
                 f"{pids[0]}; {advice}"
@@ -99,22 +99,22 @@ def _remove_unfinished() -> None:
     remove([link for link in ours() if not link.instance])
 
 
-def _without(stale: Sequence[Link], links: Sequence[Link]) -> list[Link]:
+def _without(stale: Sequence[Link], present: Sequence[Link]) -> list[Link]:
     """Return the links as they will be, less those whose MAC is on loan from a stale one."""
     lenders = [link for link in stale if link.mode == "passthru"]
     return [
         link
-        for link in links
+        for link in present
         if link not in stale
         and not any(
-            link.mac == lender.mac and lender.lower in (link.index, link.lower)
+            link.mac == lender.mac and lender.lower in (link.ifindex, link.lower)
             for lender in lenders
         )
     ]
 
 
-def _lower_of(netlink: Any, each: Wanted) -> Link:
-    if lower := rtnetlink.find(netlink, each.lower):
+def _lower_of(route: Any, each: Wanted) -> Link:
+    if lower := links.get(route, each.lower):
         return lower
     raise Error(
         f"cannot make NIC {each.nic.mac}: its lower link {each.lower} does not exist; "
@@ -122,15 +122,15 @@ def _lower_of(netlink: Any, each: Wanted) -> Link:
     )
 
 
-def _add(netlink: Any, each: Wanted, lower: Link, names: Iterator[str]) -> Link:
+def _add(route: Any, each: Wanted, lower: Link, names: Iterator[str]) -> Link:
     while True:
         name = next(names)
         try:
-            netlink.link(
+            route.link(
                 "add",
                 ifname=name,
                 kind="macvtap",
-                link=lower.index,
+                link=lower.ifindex,
                 macvtap_mode=each.mode,
                 address=each.nic.mac,
                 group=plan.UNFINISHED_GROUP,
@@ -144,37 +144,37 @@ def _add(netlink: Any, each: Wanted, lower: Link, names: Iterator[str]) -> Link:
                     f"{_REFUSALS.get(error.code, os.strerror(error.code))}"
                 ) from error
         else:
-            return _require(netlink, name)
+            return _require(route, name)
 
 
-def _finish(netlink: Any, link: Link, each: Wanted, instance: Instance) -> Link:
+def _finish(route: Any, link: Link, each: Wanted, instance: Instance) -> Link:
     # While no guest holds the link, the host would speak on it, with the guest's MAC and so with
     # the guest's link-local address.
     with contextlib.suppress(OSError):  # a host without IPv6
         Path("/proc/sys/net/ipv6/conf", link.name, "disable_ipv6").write_text("1")
-    netlink.link(
+    route.link(
         "set",
-        index=link.index,
+        index=link.ifindex,
         flags=rtnetlink.IFF_NOARP,
         change=rtnetlink.IFF_NOARP,
         mtu=each.nic.mtu or link.mtu,
     )
     try:
         # Passthru mode ignores the MAC at creation, and passes it down only while it is up.
-        netlink.link("set", index=link.index, state="up")
+        route.link("set", index=link.ifindex, state="up")
         if link.mac != each.nic.mac:
-            netlink.link("set", index=link.index, address=each.nic.mac)
+            route.link("set", index=link.ifindex, address=each.nic.mac)
     except NetlinkError as error:
         reason = (
             _REFUSALS[error.code] if error.code == errno.EADDRINUSE else os.strerror(error.code)
         )
         raise HostError(f"cannot bring NIC {each.nic.mac} up on {each.lower}: {reason}") from error
     # The mark comes last, for it tells the agent that the link is as it should be.
-    netlink.link("set", index=link.index, ifalias=rtnetlink.NIC_MARK + instance.id, group=0)
-    return _require(netlink, link.index)
+    route.link("set", index=link.ifindex, ifalias=links.NIC_MARK + instance.id, group=0)
+    return _require(route, link.ifindex)
 
 
-def _require(netlink: Any, which: int | str) -> Link:
-    if link := rtnetlink.find(netlink, which):
+def _require(route: Any, which: int | str) -> Link:
+    if link := links.get(route, which):
         return link
     raise HostError(f"someone removed the new macvtap link {which}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ovn_metadata import config
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.host.rtnetlink import Link
+from ovn_metadata.host.links import Link
 from ovn_metadata.store.instance import Instance, Nic
 
 NAME_PREFIX = "vtap"
@@ -91,7 +91,7 @@ def _obstacles(each: Wanted, lower: Link, staying: Sequence[Link]) -> Iterator[s
         is_shared = each.mode == "passthru" and (link == lower or link.is_on(lower))
         if link.mac == each.nic.mac and not is_shared and not _has_borrowed(link, staying):
             yield f"the MAC is in use by {_describe(link)}"
-    for master in (link for link in staying if link.index == lower.master and link.kind != "vrf"):
+    for master in (link for link in staying if link.ifindex == lower.master and link.kind != "vrf"):
         yield f"it is a port of {master.name}; use that as the lower link"
     if each.nic.mtu and each.nic.mtu > lower.mtu:
         yield f"its MTU is {lower.mtu}, and the NIC's is {each.nic.mtu}"

@@ -11,7 +11,7 @@ from ovn_metadata import control
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error
 from ovn_metadata.host import tc
-from ovn_metadata.host.rtnetlink import Link
+from ovn_metadata.host.links import Link
 
 POLL_S = 0.02
 
@@ -64,7 +64,7 @@ def _obstacle(status: dict[str, Any], link: Link) -> str:
         for site in status["sites"]
         if site["datapath"] == "macvtap"
         for port in site["ports"]
-        if port["attachment"] == str(link.index)
+        if port["attachment"] == str(link.ifindex)
     )
     port = next(ports, {"state": "not known to it", "error": ""})
     if port["state"] == "served":

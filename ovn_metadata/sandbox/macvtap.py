@@ -12,7 +12,7 @@ import struct
 import threading
 from typing import Any
 
-from ovn_metadata.host import rtnetlink
+from ovn_metadata.host import links, rtnetlink
 from ovn_metadata.macvtap import device
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.guest import Guest
@@ -106,8 +106,8 @@ class MacvtapGuest(Guest):
     def attach(self, name: str) -> None:
         """Hold the macvtap link `name` open, in place of any other."""
         self.detach()
-        with rtnetlink.session(f"find {name}") as netlink:
-            link = rtnetlink.find(netlink, name)
+        with rtnetlink.session(f"find {name}") as route:
+            link = links.get(route, name)
         if not link:
             raise SandboxError(f"there is no link {name}")
         self.tap = name

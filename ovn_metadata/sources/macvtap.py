@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from ovn_metadata import files
 from ovn_metadata.errors import Error
-from ovn_metadata.host import link_events, rtnetlink
-from ovn_metadata.host.rtnetlink import Link
-from ovn_metadata.model import Port, Site, Unservable
+from ovn_metadata.host import link_events, links, rtnetlink
+from ovn_metadata.host.links import Link
+from ovn_metadata.model import Port, Site, Unservable, macvtap_site_id
 from ovn_metadata.sources.base import View
 from ovn_metadata.store.directory import InstanceDirectory
 from ovn_metadata.store.instance import Instance
@@ -55,27 +55,27 @@ def claims(directory: InstanceDirectory, macs: Iterable[str]) -> dict[str, Claim
 
 
 def plan(
-    links: Iterable[Link],
+    macvtaps: Iterable[Link],
     claims: Mapping[str, Claim],
     first_macs: Mapping[int, str],
     *,
     files_are_sound: bool,
 ) -> dict[str, Site]:
     """Return the sites. `first_macs` has the MAC by which each link was first identified."""
-    links = list(links)
+    macvtaps = list(macvtaps)
     # A link's rank says how well it is proven to be its MAC's owner.
     ranks = {
-        link: (bool(link.instance), first_macs.get(link.index) == link.mac, link.is_up)
-        for link in links
+        link: (bool(link.instance), first_macs.get(link.ifindex) == link.mac, link.up)
+        for link in macvtaps
     }
     by_mac = collections.defaultdict(list)
-    for link in links:
+    for link in macvtaps:
         by_mac[link.mac].append(link)
     sites: dict[str, Site] = {}
-    for link in links:
-        claim, first_mac = claims[link.mac], first_macs.get(link.index, link.mac)
+    for link in macvtaps:
+        claim, first_mac = claims[link.mac], first_macs.get(link.ifindex, link.mac)
         # A file that cannot be read must not leave a guest at the mercy of its network.
-        is_kept = link.index in first_macs and (not files_are_sound or first_mac != link.mac)
+        is_kept = link.ifindex in first_macs and (not files_are_sound or first_mac != link.mac)
         if claim == Claim() and not link.instance and not is_kept:
             continue
         rivals = [
@@ -102,11 +102,11 @@ def _site(link: Link, claim: Claim, refusal: str) -> Site:
         link.name,
         owner.id if owner else link.instance,
         owner.project if owner else "",
-        attachment=str(link.index),
+        attachment=str(link.ifindex),
         macs=(link.mac,),
         refusal=refusal,
     )
-    site_id = rtnetlink.site_id(link.index)
+    site_id = macvtap_site_id(link.ifindex)
     if link.mode == "source":  # there, a frame from the wire can look like one of our replies
         return Unservable(site_id, (port,), f"{link.name} is in source mode, which is not served")
     return Site(site_id, (port,))
@@ -161,12 +161,12 @@ class Macvtaps:
 
     def poll(self) -> View:
         with self._news:
-            links, is_stale, self._is_stale = self._links, self._is_stale, False
-        if links is None:
+            macvtaps, is_stale, self._is_stale = self._links, self._is_stale, False
+        if macvtaps is None:
             return View({}, loaded=False, complete=False)
         if not is_stale:
             return View({})
-        before, self._sites = self._sites, self._identify(links)
+        before, self._sites = self._sites, self._identify(macvtaps)
         return View(
             {
                 site_id: self._sites.get(site_id)
@@ -175,17 +175,19 @@ class Macvtaps:
             }
         )
 
-    def _identify(self, links: Mapping[int, Link]) -> dict[str, Site]:
-        first = {index: mac for index, mac in self._first_macs.by_index.items() if index in links}
-        found = claims(self._directory, {link.mac for link in links.values()})
-        sites = plan(links.values(), found, first, files_are_sound=not self._directory.problems())
+    def _identify(self, macvtaps: Mapping[int, Link]) -> dict[str, Site]:
+        recorded = self._first_macs.by_index
+        first = {index: mac for index, mac in recorded.items() if index in macvtaps}
+        found = claims(self._directory, {link.mac for link in macvtaps.values()})
+        are_sound = not self._directory.problems()
+        sites = plan(macvtaps.values(), found, first, files_are_sound=are_sound)
         # A link that is not up yet may not have been given its MAC yet.
         self._first_macs.update(
             {
                 index: link.mac
-                for index, link in links.items()
-                if link.is_up
-                and (site := sites.get(rtnetlink.site_id(index)))
+                for index, link in macvtaps.items()
+                if link.up
+                and (site := sites.get(macvtap_site_id(index)))
                 and not site.ports[0].refusal
             }
             | first
@@ -204,22 +206,22 @@ class Macvtaps:
                 self._news.wait_for(lambda: self._touched)
                 touched, self._touched = self._touched, set()
             try:
-                links = self._read(touched)
+                macvtaps = self._read(touched)
             except (Error, OSError) as error:
                 LOG.warning("%s; trying again", error)
                 self._on_event(None)
                 time.sleep(RETRY_S)
                 continue
             with self._news:
-                self._links, self._is_stale = links, True
+                self._links, self._is_stale = macvtaps, True
             self._wake()
 
     def _read(self, touched: set[int | None]) -> dict[int, Link]:
-        with rtnetlink.session("list the macvtap links") as netlink:
+        with rtnetlink.session("list the macvtap links") as route:
             if None in touched or self._links is None:
-                return {link.index: link for link in rtnetlink.links(netlink, "macvtap")}
-            now = (rtnetlink.find(netlink, index) for index in filter(None, touched))
+                return {link.ifindex: link for link in links.of_kind(route, "macvtap")}
+            now = (links.get(route, index) for index in filter(None, touched))
             return {
                 **{index: link for index, link in self._links.items() if index not in touched},
-                **{link.index: link for link in now if link and link.kind == "macvtap"},
+                **{link.ifindex: link for link in now if link and link.kind == "macvtap"},
             }

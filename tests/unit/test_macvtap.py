@@ -1,13 +1,12 @@
 """The decisions about macvtap NICs that need no kernel."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import helper, macvtap_wiring, nft
-from ovn_metadata.host.rtnetlink import IFF_UP, NIC_MARK, Link
+from ovn_metadata.host.links import NIC_MARK, Link
 from ovn_metadata.macvtap import qemu
 from ovn_metadata.model import Unservable
 from ovn_metadata.sources import macvtap as source
@@ -71,8 +70,10 @@ def test_a_machine_without_pci_gets_its_own_kind_of_nic(given, model):
 
 
 def link(index, **fields):
-    plain = Link(index, f"tap{index}", "macvtap", MAC, 1500, IFF_UP, "", 0, 0, 2, False, "bridge")
-    return replace(plain, **fields)
+    plain = Link(
+        index, f"tap{index}", "macvtap", MAC, 1500, True, True, "", 0, 0, 2, None, "bridge"
+    )
+    return plain._replace(**fields)
 
 
 def answered(*links, first_macs=None, files_are_sound=True):
@@ -88,7 +89,7 @@ def answered(*links, first_macs=None, files_are_sound=True):
 
 def test_of_two_links_with_one_mac_only_the_better_proven_is_answered():
     assert answered(link(5), link(6)) == {"if5": None, "if6": None}
-    assert answered(link(5), link(6, flags=0)) == {"if5": ONE, "if6": None}
+    assert answered(link(5), link(6, up=False)) == {"if5": ONE, "if6": None}
     assert answered(link(5), link(6), first_macs={6: MAC}) == {"if5": None, "if6": ONE}
     ours = link(5, alias=NIC_MARK + ONE)
     assert answered(ours, link(6), first_macs={6: MAC}) == {"if5": ONE, "if6": None}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from ovn_metadata.host import rtnetlink
+from ovn_metadata.host import links, rtnetlink
 from ovn_metadata.sandbox.demo.sceneries import Scenery
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.macvtap import Lan, MacvtapGuest
@@ -42,8 +42,8 @@ class MacvtapScenery(Scenery):
         self.agent.wait_for(self.agent.state.agent_control.exists, "the agent to start")
         for name in self.ports:
             self.narrator.tool("macvtap", "up", name)
-        with rtnetlink.session("list the macvtap links") as netlink:
-            names = {link.instance: link.name for link in rtnetlink.links(netlink, "macvtap")}
+        with rtnetlink.session("list the macvtap links") as route:
+            names = {link.instance: link.name for link in links.of_kind(route, "macvtap")}
         guests = {name: MacvtapGuest(port, name) for name, port in self.ports.items()}
         for guest in guests.values():
             guest.attach(names[guest.instance])
