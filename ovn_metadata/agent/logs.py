@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from oslo_config import cfg
-from oslo_log import _options, handlers, log
+from oslo_log import _options, formatters, handlers, log
 from ovsdbapp.backend.ovs_idl import vlog
 
 import ovn_metadata
@@ -50,6 +50,8 @@ def log_file(conf: Any) -> Path | None:
 def set_up(conf: Any) -> None:
     """Start logging as the ConfigOpts `conf` says, or change to that. Then log its misspellings."""
     check_options(conf)
+    # oslo.log would append the exception being handled to a message that already gives its cause.
+    formatters._get_error_summary = lambda record: ""
     handlers.journal = handlers.journal or journal
     for name, level in _QUIET.items():  # first, so that default_log_levels can say otherwise
         logging.getLogger(name).setLevel(level)

@@ -1,17 +1,7 @@
 """No request fails, and nothing is rebuilt, while our processes come and go."""
 
-import os
-import signal
-
-from ovn_metadata.sandbox.machine import wait
 from tests.functional.traffic import SteadyRequests
-
-
-def kill(processes):
-    assert processes
-    for process in processes:
-        os.kill(process.pid, signal.SIGKILL)
-    wait(lambda: not any(process.is_alive() for process in processes), "them to die")
+from tests.functional.trust.checks import kill
 
 
 def test_no_request_fails_while_the_agent_restarts_or_is_killed(rig):

@@ -78,11 +78,13 @@ def test_sizes(agent, nova, guest):
     serve(agent, guest)
     assert len(guest.get(method="POST", body=b"x" * BODY_BYTES).seen["body"]) == BODY_BYTES
     assert guest.get(headers={"Cookie": "x" * HEADER_BYTES}).status == 200
+    assert guest.get(headers={f"X-{n}": "" for n in range(95)}).status == 200
     with guest.connect() as client:
         assert status(client, chunked(BODY_BYTES)) == 200
     asked = len(nova.requests)
     assert guest.get(method="POST", body=b"x" * (BODY_BYTES + 1)).status == 413
     assert guest.get(headers={"Cookie": "x" * 16384}).status in (400, 431)
+    assert guest.get(headers={f"X-{n}": "" for n in range(102)}).status in (400, 431)
     with guest.connect() as client:
         assert status(client, chunked(BODY_BYTES + 1)) == 413
     with guest.connect() as client:  # it is refused without waiting for the body

@@ -73,19 +73,21 @@ def change_bridge(verb, rows):
 
 
 def usage(agent):
-    """Return the totals of the agent, its helper and the proxy, without the helper's threads.
-
-    Those are a bounded pool, which fills at its own pace.
-    """
-    main, proxy = agent.pid, agent.proxies()[0].pid
+    """The helper is apart: its pool of threads fills, and its garbage waits, at their own pace."""
     everyone = agent.processes()
-    ours = [each for each in everyone if each.pid in (main, proxy) or each.parent == main]
+    ours = [*agent.proxies(), *(each for each in everyone if each.pid == agent.pid)]
+    helper = [each for each in everyone if each.parent == agent.pid]
     return {
-        "memory in MiB": sum(int(each.status["RssAnon"].split()[0]) for each in ours) / 1024,
-        "descriptors": sum(len(each.descriptors()) for each in ours),
-        "threads": sum(int(each.status["Threads"]) for each in ours if each.pid in (main, proxy)),
+        "memory in MiB": sum(map(own_memory_mib, ours)),
+        "helper's memory in MiB": sum(map(own_memory_mib, helper)),
+        "descriptors": sum(len(each.descriptors()) for each in ours + helper),
+        "threads": sum(int(each.status["Threads"]) for each in ours),
         "processes": len(everyone),
     }
+
+
+def own_memory_mib(process):
+    return int(process.status["RssAnon"].split()[0]) / 1024
 
 
 @pytest.mark.usefixtures("ovn_datapath")
@@ -114,7 +116,13 @@ def test_memory_descriptors_and_threads_are_flat_over_1000_plugs(cloud, host, ag
     before = usage(agent)
     for _ in range(1000 // PLUGS_AT_ONCE):
         cycle()
-    slack = {"memory in MiB": 2.5, "descriptors": 4, "threads": 1, "processes": 0}
+    slack = {
+        "memory in MiB": 1.25,
+        "helper's memory in MiB": 4,
+        "descriptors": 4,
+        "threads": 1,
+        "processes": 0,
+    }
 
     def growth():
         return {

@@ -93,6 +93,7 @@ def test_a_server_of_another_authority_is_not_believed(cloud, host, agent, guest
     listen_with_tls_and_rbac(cloud, authority)
     agent.start(tls_settings(Authority(host, "other"), authority.issue(host.chassis)))
     agent.wait_for_log("check the certificates")
+    assert agent.log().count("check the certificates") == 1
     assert not host.namespaces()
 
 
