@@ -162,7 +162,8 @@ def _returning(kind: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _returning_to_mounts() -> Iterator[None]:
     """Going back resets the root and working directories, and so would leave a chroot."""
-    root, directory = os.open("/", os.O_PATH), os.getcwd()
+    # Not by name: the working directory may lie in the /run that ours hides.
+    root, directory = os.open("/", os.O_PATH), os.open(".", os.O_PATH)
     try:
         with _returning("mnt"):
             try:
@@ -173,7 +174,8 @@ def _returning_to_mounts() -> Iterator[None]:
         os.fchdir(root)
         os.close(root)
         os.chroot(".")
-        os.chdir(directory)
+        os.fchdir(directory)
+        os.close(directory)
 
 
 def _attend(child: int) -> NoReturn:
