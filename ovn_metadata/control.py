@@ -18,6 +18,7 @@ LOG = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 64 * 1024
 TIMEOUT_S = 20
+STATUS_TIMEOUT_S = 5  # it waits for no I/O, and a scrape of the metrics is given up after 10 s
 
 Handlers = Mapping[str, Callable[..., Any]]
 
@@ -66,3 +67,9 @@ def ask(path: Path, command: str, timeout_s: float = TIMEOUT_S, /, **arguments: 
     if "error" in reply:
         raise Error(f"{command} failed: {reply['error']}")
     return reply["result"]
+
+
+def status(path: Path) -> dict[str, Any]:
+    """Return a process's own account, and give up early on one that is frozen."""
+    account: dict[str, Any] = ask(path, "status", STATUS_TIMEOUT_S)
+    return account

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ovn_metadata import unix_socket
-from ovn_metadata.agent import lanes, lock, preflight
+from ovn_metadata import agent_lock, unix_socket
+from ovn_metadata.agent import lanes, preflight
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error
 from ovn_metadata.ovn import chassis
@@ -38,8 +38,8 @@ def claim(config: Config, *, dry_run: bool) -> None:
     """Refuse while an agent runs, and keep one from starting."""
     if not dry_run and config.state.private.is_dir():
         try:
-            lock.hold(config.state)
-        except lock.Locked as error:
+            agent_lock.hold(config.state)
+        except agent_lock.Locked as error:
             raise Error(f"{error}; stop it first") from None
     # Neutron's agent takes no lock of ours, and would lose its namespaces.
     deadline = time.monotonic() + LAST_BREATH_S

@@ -25,6 +25,12 @@ _QUIET = {
 }
 # TypeError is for an unknown syslog facility, ImportError for publish_errors.
 _REFUSALS = (OSError, ValueError, TypeError, ImportError, configparser.Error, log.LogConfigError)
+_summarise_error = formatters._get_error_summary
+
+
+def _summarise_given_error(record: logging.LogRecord) -> str:
+    """oslo.log appends the exception being handled to any warning, and ours name their cause."""
+    return str(_summarise_error(record)) if record.exc_info else ""
 
 
 def register_options(conf: Any) -> None:
@@ -50,8 +56,7 @@ def log_file(conf: Any) -> Path | None:
 def set_up(conf: Any) -> None:
     """Start logging as the ConfigOpts `conf` says, or change to that. Then log its misspellings."""
     check_options(conf)
-    # oslo.log would append the exception being handled to a message that already gives its cause.
-    formatters._get_error_summary = lambda record: ""
+    formatters._get_error_summary = _summarise_given_error
     handlers.journal = handlers.journal or journal
     for name, level in _QUIET.items():  # first, so that default_log_levels can say otherwise
         logging.getLogger(name).setLevel(level)

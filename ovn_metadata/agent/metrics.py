@@ -67,7 +67,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield from _of_agent(self._status())
         try:
-            proxy = control.ask(self._state.proxy_control, "status")
+            proxy = control.status(self._state.proxy_control)
         except Error:
             proxy = None
         yield GaugeMetricFamily("ovn_metadata_proxy_up", "Whether the proxy answers.", bool(proxy))

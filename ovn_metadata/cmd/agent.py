@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import gc
-import resource
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from oslo_config import cfg
 
-from ovn_metadata import config_files
-from ovn_metadata.agent import lock, logs, preflight, service
+from ovn_metadata import agent_lock, config_files, descriptors
+from ovn_metadata.agent import logs, preflight, service
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.host import helper
@@ -34,9 +33,8 @@ def _prepare(argv: Sequence[str]) -> service.Agent:
         raise InputError(
             f"[DEFAULT] state_path: cannot use {error.filename}: {error.strerror}"
         ) from None
-    lock.hold(config.state)
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each haproxy
+    agent_lock.hold(config.state)
+    descriptors.raise_limit()  # one for each haproxy
     gc.freeze()  # or the collector would write to the pages that a forked helper shares with us
     helper.start(config, config_files.flags(cfg.CONF))
     return service.Agent(config, reload=lambda: _configure(cfg.ConfigOpts(), argv))

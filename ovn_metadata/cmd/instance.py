@@ -75,10 +75,6 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _warn(message: str) -> None:
-    print(f"ovn-metadata: warning: {message}", file=sys.stderr)
-
-
 def _plain(value: object) -> str:
     """Return text from a file so that it cannot act on a terminal."""
     return str(value) if str(value).isprintable() else repr(value)
@@ -119,7 +115,7 @@ def _list(args: argparse.Namespace, config: Config) -> int:
         else f"no instances in {config.instance_dir}",
     )
     for problem in directory.problems():
-        _warn(problem)
+        output.warn(problem)
     return 0
 
 
@@ -257,7 +253,7 @@ def _import(args: argparse.Namespace, config: Config) -> int:
         else f"{instance.name}: {result} {change.path}",
     )
     for warning in warnings if args.format == "text" else []:
-        _warn(f"{instance.name}: {warning}")
+        output.warn(f"{instance.name}: {warning}")
     return 0
 
 

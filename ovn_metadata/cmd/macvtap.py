@@ -8,12 +8,11 @@ Only links that these commands made are ever removed.
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ovn_metadata import config_files
-from ovn_metadata.cmd import output
+from ovn_metadata.cmd import arguments, output
 from ovn_metadata.config import Config
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import links, rtnetlink
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         if name in ("up", "exec"):
             added.add_argument(
                 "--timeout",
-                type=_seconds,
+                type=arguments.seconds,
                 default=DEFAULT_TIMEOUT_S,
                 metavar="S",
                 help="how long to wait for a running agent to serve the NICs; 0 "
@@ -126,7 +125,7 @@ def _prune(args: argparse.Namespace, config: Config) -> int:
 
 def _launch(args: argparse.Namespace, config: Config) -> Launch:
     instance = search.find_served(config.instance_dir, args.instance)
-    return Launch(config, instance, args.timeout, _warn)
+    return Launch(config, instance, args.timeout, output.warn)
 
 
 def _command(args: argparse.Namespace) -> list[str]:
@@ -141,15 +140,6 @@ def _command(args: argparse.Namespace) -> list[str]:
             f"no command to run; try: macvtap exec {args.instance} -- qemu-system-x86_64 ARGUMENTS"
         )
     return words
-
-
-def _seconds(text: str) -> float:
-    try:
-        if float(text) >= 0:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
 def _describe(macvtaps: Sequence[Link], config: Config) -> list[dict[str, Any]]:
@@ -203,7 +193,3 @@ def _show_removed(
 ) -> None:
     lines = [f"{verb} {nic['name']} ({nic['mac']})" for nic in described]
     output.report(args, {"nics": described}, "\n".join(lines) or otherwise)
-
-
-def _warn(text: str) -> None:
-    print(f"ovn-metadata: warning: {text}", file=sys.stderr, flush=True)

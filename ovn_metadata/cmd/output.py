@@ -31,6 +31,10 @@ def report(args: argparse.Namespace, data: Any, text: str) -> None:
         print(text)
 
 
+def warn(message: str) -> None:
+    print(f"ovn-metadata: warning: {message}", file=sys.stderr, flush=True)
+
+
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     drawn = prettytable.PrettyTable(
         [column.upper() for column in columns],

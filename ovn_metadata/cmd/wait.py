@@ -10,33 +10,21 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import logging
-import math
 import sys
 
 from ovn_metadata import config_files
-from ovn_metadata.cmd import output
+from ovn_metadata.cmd import arguments, output
 from ovn_metadata.errors import InputError
 from ovn_metadata.ovn import boot_gate
 
 DEFAULT_TIMEOUT_S = 30
-MAX_TIMEOUT_S = 86400
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ports", nargs="+", metavar="PORT", help="a logical switch port's name")
-    parser.add_argument("--timeout", type=_seconds, default=DEFAULT_TIMEOUT_S, metavar="S",
+    parser.add_argument("--timeout", type=arguments.seconds, default=DEFAULT_TIMEOUT_S, metavar="S",
                         help=f"seconds to wait; 0 looks once (default: {DEFAULT_TIMEOUT_S})")
     output.add_format(parser)
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds <= MAX_TIMEOUT_S:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {MAX_TIMEOUT_S}")
-    return seconds
 
 
 def run(args: argparse.Namespace) -> int:

@@ -24,14 +24,13 @@ class Unresponsive(Error):
 def ask_agent(config: Config) -> Json | None:
     """Return the agent's own account, or None if it is not running."""
     try:
-        status: Json = control.ask(config.state.agent_control, "status")
+        return control.status(config.state.agent_control)
     except control.NotRunning:
         return None
     except Error as error:
         if os.access(config.state.agent_control, os.W_OK):
             raise Unresponsive(f"the agent does not answer: {error}") from None
         raise
-    return status
 
 
 def caller_of(port: Mapping[str, Any]) -> Caller:
@@ -86,7 +85,7 @@ def _fill(found: Json, config: Config) -> Iterator[str]:
 def ask_proxy(config: Config, agent: Json) -> Json | None:
     try:
         # The agent holds the socket open, so without a proxy a request would only wait.
-        return control.ask(config.state.proxy_control, "status") if agent["proxy"]["pid"] else None
+        return control.status(config.state.proxy_control) if agent["proxy"]["pid"] else None
     except Error:
         return None
 

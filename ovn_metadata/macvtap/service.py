@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ovn_metadata import control
+from ovn_metadata import agent_lock, control
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error
 from ovn_metadata.host import tc
@@ -32,7 +31,7 @@ def wait(
         try:
             status = control.ask(config.state.agent_control, "status", timeout_s)
         except control.NotRunning:
-            if not _is_starting(config):
+            if not agent_lock.is_held(config.state):  # an agent holds it before it answers
                 if "macvtap" in config.datapaths:
                     warn("no agent is running, so the guest gets no metadata until one is")
                 return
@@ -70,15 +69,3 @@ def _obstacle(status: dict[str, Any], link: Link) -> str:
     if port["state"] == "served":
         return ""
     return ": ".join(filter(None, [f"{link.name} is {port['state']}", port["error"]]))
-
-
-def _is_starting(config: Config) -> bool:
-    """An agent holds its lock for a while before it answers."""
-    try:
-        with config.state.lock.open("r+b") as lock:
-            os.lockf(lock.fileno(), os.F_TEST, 0)
-    except FileNotFoundError:
-        return False
-    except (BlockingIOError, PermissionError):
-        return True
-    return False

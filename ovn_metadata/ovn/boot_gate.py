@@ -16,7 +16,7 @@ from uuid import UUID
 
 from ovn_metadata import model
 from ovn_metadata.config import Remote
-from ovn_metadata.ovn.chassis import NETWORKS_KEY
+from ovn_metadata.ovn.chassis import published_networks
 from ovn_metadata.ovn.database import Database, Tables, references
 from ovn_metadata.ovn.northbound.rows import DYNAMIC_ADDRESSES
 
@@ -126,7 +126,7 @@ def _missing(tables: Tables, binding: Any, network: str, chassis: list[Any]) -> 
         return ("no chassis holds it; plug it into the integration bridge with its name as "
                 "external_ids:iface-id, and check that ovn-controller runs")
     silent = [row.name for row in chassis
-              if network not in row.external_ids.get(NETWORKS_KEY, "").split(",")]
+              if network not in published_networks(row.external_ids)]
     if silent:
         advice = ("check there that the agent runs, with [metadata] publish_networks on"
                   if _has_localport(tables, network) else

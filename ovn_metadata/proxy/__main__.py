@@ -11,7 +11,6 @@ import codecs
 import ctypes
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -20,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ovn_metadata import control, guest_table
+from ovn_metadata import control, descriptors, guest_table
 from ovn_metadata.config import State
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import log_relay, probe
@@ -60,8 +59,7 @@ def _backend_maker(kind: str) -> Callable[[Settings], Backend]:
 def _give_up_root(uid: int, gid: int) -> None:
     for codec in ("ascii", "idna", "latin-1", "unicode-escape"):  # each is an import at first use
         codecs.lookup(codec)
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    descriptors.raise_limit()
     os.setgroups([])
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)  # this drops every capability
@@ -99,12 +97,12 @@ def main(kind: str, uid: str, gid: str) -> None:
     channel = socket.socket(fileno=0)
     relay = log_relay.Relay(channel)
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[relay])
-    _, descriptors, _, _ = socket.recv_fds(channel, 1, 8)
+    _, received, _, _ = socket.recv_fds(channel, 1, 8)
     lines = channel.makefile("rb")
     if not (first := lines.readline()):
         return
-    os.fchdir(descriptors[0])
-    control_socket, *listeners = (socket.socket(fileno=each) for each in descriptors[1:])
+    os.fchdir(received[0])
+    control_socket, *listeners = (socket.socket(fileno=each) for each in received[1:])
     settings, activity = Settings.decode(first), Activity(relay.access)
     app = Application(
         guest_table.Reader(Path(_NAMES.guest_table.name)), make_backend(settings), activity

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ovn_metadata.ovn.chassis import NETWORKS_KEY
 from ovn_metadata.sandbox.database import Database, encode
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.host import Host
 from ovn_metadata.sandbox.machine import TIMEOUT_S
 from ovn_metadata.sandbox.ports import GATEWAY_HOST, LOCALPORT_HOST, Network, Port, new_mac
-
-PUBLISHED_KEY = "neutron-metadata-proxy-networks"
 
 
 class Cloud:
@@ -149,7 +148,7 @@ class Cloud:
     def published(self, host: Host | None = None) -> list[str]:
         """Return the ids of the networks that a host's agent says it serves."""
         chassis = self.sb.row("Chassis", name=(host or self.host).chassis)
-        listed: str = chassis.get("external_ids", {}).get(PUBLISHED_KEY, "")
+        listed: str = chassis.get("external_ids", {}).get(NETWORKS_KEY, "")
         return listed.split(",") if listed else []
 
     def add_network(self, *cidrs: str, localport: bool = True, **fields: Any) -> Network:

@@ -16,6 +16,7 @@ from uuid import UUID
 from ovn_metadata import model
 from ovn_metadata.config import Remote
 from ovn_metadata.ovn.database import Changes, Database, Tables, references
+from ovn_metadata.ovn.northbound.rows import DYNAMIC_ADDRESSES
 
 COLUMNS = {
     "SB_Global": ["nb_cfg"],
@@ -63,7 +64,7 @@ def binding_of(row: Any) -> Binding:
         ids.get("neutron:project_id", ""),
         ids.get("neutron:cidrs", ""),
         ids.get("neutron:mtu", ""),
-        ids.get("ovn-metadata:addresses", ""),
+        ids.get(DYNAMIC_ADDRESSES, ""),
     )
 
 

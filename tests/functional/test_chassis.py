@@ -2,7 +2,7 @@
 
 import uuid
 
-from ovn_metadata.sandbox.cloud import PUBLISHED_KEY
+from ovn_metadata.ovn.chassis import NETWORKS_KEY
 from ovn_metadata.sandbox.machine import wait
 
 
@@ -44,7 +44,7 @@ def test_publishing_can_be_turned_off(cloud, agent):
     agent.start({"metadata.publish_networks": False})
     guest.wait_served()
     cloud.add_guest(cloud.add_network()).wait_served()
-    assert PUBLISHED_KEY not in cloud.sb.row("Chassis")["external_ids"]
+    assert NETWORKS_KEY not in cloud.sb.row("Chassis")["external_ids"]
 
 
 def test_neutron_sees_the_agent_alive(cloud, agent):

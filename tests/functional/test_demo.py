@@ -1,6 +1,5 @@
 """`ovn-metadata demo`. To it, this test's sandbox is the machine that it must leave as it was."""
 
-import importlib.util
 import os
 import signal
 import sys
@@ -10,11 +9,9 @@ import pytest
 
 from ovn_metadata.options import DATAPATHS
 from ovn_metadata.sandbox import processes
-from ovn_metadata.sandbox.demo import sceneries
 from ovn_metadata.sandbox.machine import wait
 
 DEMO = ["ovn-metadata", "demo"]
-STAGED = [name for name in DATAPATHS if importlib.util.find_spec(f"{sceneries.__name__}.{name}")]
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +37,7 @@ def patched(statement):
     ]
 
 
-@pytest.mark.parametrize("datapath", STAGED)
+@pytest.mark.parametrize("datapath", DATAPATHS)
 def test_it_shows_each_guest_getting_its_own_data(host, datapath):
     done = host.attempt([*DEMO, "--datapath", datapath])
     assert (done.returncode, done.stderr) == (0, ""), done.stdout

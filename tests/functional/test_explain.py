@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from ovn_metadata import control
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import Port
@@ -133,6 +134,12 @@ def test_faults_on_the_host_while_the_agent_is_down(cloud, network, agent, guest
     cloud.host.run(["ip", "netns", "del", network.namespace])
     assert_broken(agent, guest.ip, "namespace", "is missing")
     assert cloud.published() == [network.id]
+
+
+def test_status_gives_up_early_on_a_frozen_agent(agent, guest):
+    with agent.freeze():
+        done = agent.host.attempt(agent.tool_argv("status"), timeout_s=control.TIMEOUT_S)
+    assert (done.returncode, "does not answer" in done.stdout) == (1, True)
 
 
 def test_a_frozen_haproxy_and_missing_flows(cloud, agent, guest):

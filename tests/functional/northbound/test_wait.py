@@ -6,14 +6,14 @@ import pytest
 
 from ovn_metadata.config import Remote
 from ovn_metadata.ovn import boot_gate
-from ovn_metadata.sandbox.cloud import PUBLISHED_KEY
+from ovn_metadata.ovn.chassis import NETWORKS_KEY
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Port
 
 
 def publish(cloud, chassis, *networks):
     listed = json.dumps(",".join(network.id for network in networks))
-    cloud.sbctl("set", "Chassis", chassis, f"external_ids:{PUBLISHED_KEY}={listed}")
+    cloud.sbctl("set", "Chassis", chassis, f"external_ids:{NETWORKS_KEY}={listed}")
 
 
 def missing(cloud, port):

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import ClassVar
 
-from ovn_metadata.sandbox.cloud import PUBLISHED_KEY, Cloud
+from ovn_metadata.ovn.chassis import NETWORKS_KEY
+from ovn_metadata.sandbox.cloud import Cloud
 from ovn_metadata.sandbox.demo.sceneries import Scenery
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.ports import Network, Port
@@ -57,7 +58,7 @@ class OvnScenery(Scenery):
         self.narrator.run("ovn-sbctl show | grep -e Chassis -e Port_Binding")
         self.show_host()
         self.narrator.say("It publishes a network in the Chassis row once its guests are served.")
-        self.narrator.run(f"ovn-sbctl get Chassis . external_ids:{PUBLISHED_KEY}")
+        self.narrator.run(f"ovn-sbctl get Chassis . external_ids:{NETWORKS_KEY}")
         self.narrator.check(
             "published",
             len(set(self.cloud.published()) & {network.id for network in self.networks}),

@@ -24,3 +24,15 @@ def hold(state: State) -> None:
         raise Locked(f"an agent, pid {holder}, is running on {state.private}") from None
     os.ftruncate(descriptor, 0)
     os.write(descriptor, b"%d\n" % os.getpid())
+
+
+def is_held(state: State) -> bool:
+    """Not for the holder to ask: closing the file would release its lock."""
+    try:
+        with state.lock.open("r+b") as lock:
+            os.lockf(lock.fileno(), os.F_TEST, 0)
+    except FileNotFoundError:
+        return False
+    except (BlockingIOError, PermissionError):
+        return True
+    return False
