@@ -5,8 +5,6 @@ import os
 import re
 import shlex
 import sys
-import textwrap
-from pathlib import Path
 
 import pytest
 
@@ -15,10 +13,11 @@ from ovn_metadata.ovn import boot_gate
 from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Network, Port, new_id
+from tests import manual
 from tests.functional.northbound.operator import MD, Operator
 
 SETTINGS = {"metadata.backend": "local", "northbound.manage": "true"}
-PAGE = Path(__file__).parents[3] / "docs" / "ovn-without-neutron.md"
+PAGE = manual.ROOT / "docs" / "ovn-without-neutron.md"
 
 # As RFC 3442 asks, routes come from option 121 alone.
 UDHCPC_SCRIPT = """#!/bin/sh -e
@@ -201,11 +200,6 @@ def test_in_50_rounds_the_first_request_after_the_gate_is_answered(cloud, nb, ag
         nb.ctl(f"ls-del sw{number}")
 
 
-def blocks(language):
-    found = re.findall(rf"^ *```{language}\n(.*?)^ *```", PAGE.read_text(), re.M | re.S)
-    return [textwrap.dedent(block) for block in found]
-
-
 @pytest.fixture
 def path(agent):
     """A PATH on which `ovn-metadata` reads the agent's config."""
@@ -218,11 +212,12 @@ def path(agent):
 def test_the_manual_leads_from_nothing_to_a_served_guest(cloud, nb, agent, path, need):
     need("busybox")
     config = configparser.ConfigParser()
-    config.read_string(*blocks("ini"))
+    config.read_string(*manual.blocks(PAGE, "ini"))
     agent.start({f"{section}.{option}": value for section in config.sections()
                  for option, value in config[section].items() if option != "instance_dir"})
-    (agent.instance_dir / "web1.yaml").write_text(*blocks("yaml"))
-    said = "".join(agent.host.run(["env", path, "sh", "-ec", block]) for block in blocks("sh"))
+    (agent.instance_dir / "web1.yaml").write_text(*manual.blocks(PAGE, "yaml"))
+    scripts = manual.blocks(PAGE, "sh")
+    said = "".join(agent.host.run(["env", path, "sh", "-ec", script]) for script in scripts)
     assert "11111111-1111-4111-8111-111111111111" in said
     assert "nothing to change" in said
     wait(lambda: not nb.localports(), "the switch's opting out")
@@ -230,9 +225,9 @@ def test_the_manual_leads_from_nothing_to_a_served_guest(cloud, nb, agent, path,
 
 def test_the_manuals_libvirt_hook_waits_for_the_ovn_ports_at_start(cloud, nb, agent, path):
     def hook(phase, port):
-        nic = re.sub("interfaceid='.*'", f"interfaceid='{port}'", *blocks("xml"))
-        elsewhere = blocks("xml")[0].replace("br-int", "br-lan")
-        script = blocks("python")[0].replace('"30"', '"1"')
+        nic = re.sub("interfaceid='.*'", f"interfaceid='{port}'", *manual.blocks(PAGE, "xml"))
+        elsewhere = manual.blocks(PAGE, "xml")[0].replace("br-int", "br-lan")
+        script = manual.blocks(PAGE, "python")[0].replace('"30"', '"1"')
         return agent.host.attempt(
             ["env", path, sys.executable, "-c", script, "web1", phase, "begin", "-"],
             stdin=f"<domain><devices>{nic}{elsewhere}</devices></domain>")
