@@ -54,6 +54,11 @@ global
 .endif
 .endif
 
+# We resolve no name. But haproxy would make this section itself, and wake for it every second.
+resolvers default
+    nameserver unused {PROBE_ADDRESS}:53
+    timeout resolve 1d
+
 defaults
     timeout connect {timeouts.connect}s
     timeout client {timeouts.client}s
