@@ -6,6 +6,7 @@ read: it says "look again", no more. The agent collects the news once a second.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import logging
 import socket
@@ -14,7 +15,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from ovn_metadata.host import netns
+from ovn_metadata.errors import Error
+from ovn_metadata.host import helper, netns
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.rtnetlink import NUD_PERMANENT
 
@@ -115,6 +117,8 @@ class Watch:
         threading.Thread(target=self._run, name="drift", daemon=True).start()
 
     def _run(self) -> None:
+        with contextlib.suppress(Error, OSError):
+            helper.warm_up()  # while the databases' first rows arrive
         while True:
             time.sleep(INTERVAL_S)
             try:

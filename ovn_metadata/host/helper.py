@@ -17,11 +17,11 @@ from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 from oslo_config import cfg
 from oslo_privsep import capabilities, daemon, priv_context
-from pyroute2.netlink.exceptions import NetlinkError
 
 from ovn_metadata import config_files
 from ovn_metadata.config import Config
 from ovn_metadata.errors import HostError, InputError
+from ovn_metadata.host import rtnetlink
 
 ROOTWRAP_CONFIG = "/etc/ovn-metadata/rootwrap.conf"
 SECTION = "ovn_metadata_privsep"  # [privsep] is Neutron's, and names its helper
@@ -60,8 +60,10 @@ def privileged(function: Callable[P, R]) -> Callable[P, R]:
     def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             return function(*args, **kwargs)
-        except (OSError, NetlinkError) as error:
-            cause = os.strerror(error.code) if isinstance(error, NetlinkError) else error
+        except HostError:
+            raise
+        except Exception as error:
+            cause = rtnetlink.cause(error)
             raise HostError(f"{function.__name__.replace('_', ' ')}: {cause}") from None
 
     return cast(Callable[P, R], CONTEXT.entrypoint(guarded))
@@ -112,6 +114,12 @@ def _command(config: Config) -> list[str]:
             str(scripts / "ovn-metadata-helper"),
         ]
     return ["sudo", "-n", str(scripts / "ovn-metadata-rootwrap"), ROOTWRAP_CONFIG, "privsep-helper"]
+
+
+@privileged
+def warm_up() -> None:
+    """Load what the first guest would otherwise wait for."""
+    rtnetlink.connect().close()
 
 
 @privileged

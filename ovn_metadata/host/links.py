@@ -14,11 +14,6 @@ import struct
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from pyroute2 import IPRoute
-from pyroute2.netlink import NLM_F_DUMP, NLM_F_REQUEST
-from pyroute2.netlink.rtnl import RTM_GETLINK
-from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
-
 from ovn_metadata.host import netns, rtnetlink
 
 # The alias of a macvtap link that we made, followed by its instance's id. 1 is the version.
@@ -99,6 +94,10 @@ def every(route: Any) -> list[Link]:
 
 def of_kind(route: Any, kind: str) -> list[Link]:
     """Have the kernel pick the links of one kind, since decoding the others is what costs."""
+    from pyroute2.netlink import NLM_F_DUMP, NLM_F_REQUEST
+    from pyroute2.netlink.rtnl import RTM_GETLINK
+    from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
+
     request = ifinfmsg()
     request["attrs"] = [["IFLA_LINKINFO", {"attrs": [["IFLA_INFO_KIND", kind]]}]]
     route.put(request, RTM_GETLINK, NLM_F_REQUEST | NLM_F_DUMP, msg_seq=_SEQUENCE)
@@ -131,7 +130,7 @@ def nsid(route: Any, namespace: str) -> int | None:
 
 def veths_into(route: Any, namespace: str) -> list[tuple[Link, Link]]:
     """Return the outer and inner end of each veth pair that leads from here into `namespace`."""
-    with netns.inside(namespace), IPRoute() as inner_route:
+    with netns.inside(namespace), rtnetlink.connect() as inner_route:
         inner_ends = [link for link in every(inner_route) if link.veth_peer]
     number = nsid(route, namespace) if inner_ends else None
     pairs = [(get(route, inner.veth_peer), inner) for inner in inner_ends]

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
 from collections.abc import Iterator, Sequence
 from typing import Any
-
-from pyroute2 import IPRoute, NetlinkError
 
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import (
@@ -43,7 +40,7 @@ def _nic(index: int, mac: str) -> Nic:
 
 @contextlib.contextmanager
 def _inside() -> Iterator[Any]:
-    with netns.inside(NAME), IPRoute(groups=0) as route:
+    with netns.inside(NAME), rtnetlink.connect() as route:
         yield route
 
 
@@ -75,7 +72,7 @@ def survey_macvtaps() -> list[int]:
                 LINK_PREFIX, [*(link.name for link in links.every(route)), *nft.labels()]
             )
     named = _numbers(_OUTER_PREFIX, [name for _, name in socket.if_nameindex()])
-    with IPRoute(groups=0) as route:
+    with rtnetlink.connect() as route:
         found |= {index for index in named - found if _marked_outer(route, index)}
         unwired = [link for link in links.of_kind(route, "macvtap") if link.ifindex not in found]
     for link in unwired:
@@ -89,7 +86,7 @@ def wire_macvtaps(nics: Sequence[tuple[int, str]]) -> list[dict[str, Any]]:
     """Return for each link's index and MAC an `error`, or the `outer` end's index and `changes`."""
     checked = [_nic(*nic) for nic in nics]
     is_new = netns.ensure(NAME)
-    with IPRoute(groups=0) as route:
+    with rtnetlink.connect() as route:
         outers = [None if is_new else _marked_outer(route, nic.ifindex) for nic in checked]
     with _inside() as route:
         was_whole = not macvtap_namespace.ensure_common(route)
@@ -105,10 +102,9 @@ def wire_macvtaps(nics: Sequence[tuple[int, str]]) -> list[dict[str, Any]]:
             )
             index, changes = _wire(nic, outer if is_sound else None)
             results.append({"outer": index, "changes": changes + ["namespace"] * (not was_whole)})
-        except (HostError, NetlinkError, OSError) as error:
-            cause = os.strerror(error.code) if isinstance(error, NetlinkError) else str(error)
-            results.append({"error": cause})
-    with IPRoute(groups=0) as route:
+        except Exception as error:
+            results.append({"error": rtnetlink.cause(error)})
+    with rtnetlink.connect() as route:
         drift.follow(NAME, links.nsid(route, NAME))
     return results
 
@@ -126,7 +122,7 @@ def _veth_fault(nic: Nic, outer: links.Link | None, contents: Contents) -> str:
 
 def _wire(nic: Nic, outer: links.Link | None) -> tuple[int, list[str]]:
     """Without a sound pair, make a new one: that mends every fault inside in the same way."""
-    with IPRoute(groups=0) as route:
+    with rtnetlink.connect() as route:
         link = _macvtap(route, nic.ifindex)
     if not link or link.mac != nic.mac:
         raise HostError("the macvtap link has just been changed or removed")
@@ -144,7 +140,7 @@ def _wire(nic: Nic, outer: links.Link | None) -> tuple[int, list[str]]:
 def _replace_veth(nic: Nic) -> links.Link:
     _delete_veth(nic.ifindex)
     name = _outer_name(nic.ifindex)
-    with IPRoute(groups=0) as route:
+    with rtnetlink.connect() as route:
         if links.get(route, name):
             raise HostError(f"the link name {name} is taken by another's link")
         links.add_veth(route, name, nic.inner, NAME, address=nft.SERVER_MAC)
@@ -177,7 +173,7 @@ def _delete_veth(index: int) -> None:
                 # An index can be used again, and TCP must not go on sending to the next link.
                 pins.hang_up(nft.identities(index))
                 links.delete(route, inner)
-    with IPRoute(groups=0) as route:
+    with rtnetlink.connect() as route:
         if outer := _marked_outer(route, index):  # it leads to a namespace that has lost its name
             links.delete(route, outer)
 
@@ -188,7 +184,7 @@ def unwire_macvtap(index: int) -> None:
         with netns.inside(NAME):
             nft.delete(f"{LINK_PREFIX}{_index(index)}")
     _delete_veth(_index(index))
-    with IPRoute(groups=0) as route:
+    with rtnetlink.connect() as route:
         link = _macvtap(route, index)
     if link:
         tc.clear(link.name)
@@ -222,7 +218,7 @@ def faults_in_macvtap_namespace(nics: Sequence[tuple[int, str]]) -> list[str]:
 @privileged
 def fault_of_macvtap_filters(index: int) -> str:
     """Return what is wrong between a link and the namespace, or ""."""
-    with IPRoute(groups=0) as route:
+    with rtnetlink.connect() as route:
         link, outer = _macvtap(route, _index(index)), _marked_outer(route, index)
     if not link or not outer or not outer.up:
         return f"the macvtap link or its veth {_outer_name(index)} is missing or down"

@@ -10,10 +10,8 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from pyroute2 import IPRoute
-
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import drift, helper, links, netns, pins, programs
+from ovn_metadata.host import drift, helper, links, netns, pins, programs, rtnetlink
 from ovn_metadata.host.checks import number
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.meta_range import IPV6_PREFIX, MetaRange
@@ -52,7 +50,7 @@ def build_listener() -> dict[str, Any]:
     """Make the namespace match. Return the `ifindex` of its link's outer end, and the `changes`."""
     meta = _meta()
     changed = {"namespace": netns.ensure(NAMESPACE)}
-    with IPRoute() as route:
+    with rtnetlink.connect() as route:
         changed[OUTER] = not (outer := _outer(route))
         if not outer:
             _delete_link(route)
@@ -65,7 +63,7 @@ def build_listener() -> dict[str, Any]:
             {f"ipv6/conf/{OUTER}/disable_ipv6": 1}
         ) | links.ensure_settings(route, outer, alias=NAMESPACE, up=True)
         route.link("set", index=outer.ifindex, arp=False)
-    with netns.inside(NAMESPACE), IPRoute() as route:
+    with netns.inside(NAMESPACE), rtnetlink.connect() as route:
         changed["listener's addresses and routes"] = _configure(route, meta)
     drift.follow(NAMESPACE, outer.peer_nsid)
     return {"ifindex": outer.ifindex, "changes": [what for what in changed if changed[what]]}
@@ -137,11 +135,11 @@ def _fault(route: Any, meta: MetaRange) -> str:
 @privileged
 def fault_of_listener() -> str:
     """Return the first thing that is wrong with the namespace, if any is."""
-    with IPRoute() as route:
+    with rtnetlink.connect() as route:
         outer = _outer(route)
     if not outer or not outer.up:
         return f"{NAMESPACE} is missing, or its veth {OUTER} is missing or down"
-    with netns.inside(NAMESPACE), IPRoute() as route:
+    with netns.inside(NAMESPACE), rtnetlink.connect() as route:
         return _fault(route, _meta())
 
 
@@ -155,7 +153,7 @@ def _delete_link(route: Any) -> None:
 @privileged
 def remove_listener() -> None:
     drift.unfollow(NAMESPACE)
-    with IPRoute() as route:
+    with rtnetlink.connect() as route:
         _delete_link(route)
     netns.delete(NAMESPACE)
 

@@ -11,11 +11,9 @@ import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pyroute2 import IPRoute
-
 from ovn_metadata import model
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import checks, links
+from ovn_metadata.host import checks, links, rtnetlink
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.rtnetlink import IFF_NOARP, IFF_UP
 
@@ -54,7 +52,7 @@ def _is_ours(link: links.Link, pair: Pair) -> bool:
 @privileged
 def build_veths(networks: Sequence[str]) -> Sequence[dict[str, Any]]:
     """Make each network's pair match. Return for each its `changes`, or an `error`."""
-    with IPRoute(groups=0) as route:
+    with rtnetlink.connect() as route:
         return [_build(route, checks.uuid(network)) for network in networks]
 
 
@@ -91,7 +89,7 @@ def networks_of_veths(names: Sequence[str]) -> Sequence[str]:
     """Return the networks of those of `names` that are ours."""
     if not all(map(_OVN_END.fullmatch, names)):
         raise HostError(f"{names!r} are not all names of our veths")
-    with IPRoute(groups=0) as route:
+    with rtnetlink.connect() as route:
         found = filter(None, [links.get(route, name) for name in names])
     return [
         network
@@ -104,6 +102,6 @@ def networks_of_veths(names: Sequence[str]) -> Sequence[str]:
 @privileged
 def remove_veth(network: str) -> None:
     pair = pair_of(checks.uuid(network))
-    with IPRoute(groups=0) as route:
+    with rtnetlink.connect() as route:
         if (link := links.get(route, pair.ovn_end)) and _is_ours(link, pair):
             links.delete(route, link)

@@ -6,11 +6,9 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pyroute2 import IPRoute
-
 from ovn_metadata import model
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import checks, drift, links, netns, pins
+from ovn_metadata.host import checks, drift, links, netns, pins, rtnetlink
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.links import Link
 
@@ -65,7 +63,7 @@ def build_namespace(
     checks.mac(mac), checks.number(mtu, 68, 65535)
     cidrs, neighbours = [checks.cidr(cidr) for cidr in cidrs], _checked(neighbours)
     changed = {"namespace": netns.ensure(namespace)}
-    with IPRoute() as route:
+    with rtnetlink.connect() as route:
         pairs = [] if changed["namespace"] else links.veths_into(route, namespace)
         changed["veth"] = not pairs
         outer, inner_name = (
@@ -78,7 +76,7 @@ def build_namespace(
         )
         # Afterwards, since a change of MTU can reset it. A new pair has no carrier yet.
         links.ensure_sysctls({f"ipv6/conf/{outer.name}/disable_ipv6": 1})
-    with netns.inside(namespace), IPRoute() as route:
+    with netns.inside(namespace), rtnetlink.connect() as route:
         changed |= _configure(
             route, inner_name, mac, mtu, cidrs, neighbours, [checks.ip(ip) for ip in changed_hands]
         )
@@ -158,7 +156,7 @@ def change_pins(network: str, inner: str, add: Mapping[str, str], drop: Sequence
     """Follow a change of ports alone, at a cost that does not depend on the other ports."""
     add, drop = _checked(add), [checks.ip(ip) for ip in drop]
     namespace = model.namespace_of(checks.uuid(network))
-    with netns.inside(namespace), IPRoute() as route:
+    with netns.inside(namespace), rtnetlink.connect() as route:
         link = _existing(route, inner)
         add, gone = _usable(add, link.name), set(drop) - add.keys()
         pins.hang_up(drop)
@@ -173,10 +171,10 @@ def describe_namespace(network: str) -> dict[str, Any] | None:
     namespace = model.namespace_of(checks.uuid(network))
     if not netns.identity(namespace):
         return None
-    with IPRoute() as route:
+    with rtnetlink.connect() as route:
         pairs = links.veths_into(route, namespace)
     for outer, inner in pairs:
-        with netns.inside(namespace), IPRoute() as route:
+        with netns.inside(namespace), rtnetlink.connect() as route:
             return {
                 "outer": outer.name,
                 "up": outer.up and inner.up,
@@ -191,7 +189,7 @@ def describe_namespace(network: str) -> dict[str, Any] | None:
 def remove_namespace(network: str) -> None:
     namespace = model.namespace_of(checks.uuid(network))
     drift.unfollow(namespace)
-    with IPRoute() as route:
+    with rtnetlink.connect() as route:
         pairs = links.veths_into(route, namespace) if netns.identity(namespace) else []
         named = [links.get(route, name(network)) for name in (usual_link_name, _other_link_name)]
         for link in {outer for outer, _ in pairs} | {

@@ -11,9 +11,7 @@ import socket
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from pyroute2.netlink.exceptions import NetlinkError
-
-from ovn_metadata.host import programs
+from ovn_metadata.host import programs, rtnetlink
 from ovn_metadata.host.rtnetlink import (
     NUD_PERMANENT,
     RT_SCOPE_LINK,
@@ -64,14 +62,11 @@ def hang_up(ips: Collection[str]) -> None:
 
 def _last_user(route: Any, ifindex: int, ip: str) -> str | None:
     """Return the MAC that last answered for an address."""
-    try:
+    with rtnetlink.tolerating(errno.ENOENT):
         [entry] = route.neigh("get", ifindex=ifindex, family=_family(ip), dst=ip, state=0)
-    except NetlinkError as error:
-        if error.code != errno.ENOENT:
-            raise
-        return None
-    mac: str | None = entry.get_attr("NDA_LLADDR")
-    return mac
+        mac: str | None = entry.get_attr("NDA_LLADDR")
+        return mac
+    return None
 
 
 def change_neighbours(

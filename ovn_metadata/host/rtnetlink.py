@@ -1,4 +1,8 @@
-"""The kernel's routing socket: its numbers, and its refusals."""
+"""The kernel's routing socket: its numbers, and its refusals.
+
+pyroute2 is imported at first use. That takes a fifth of the agent's start-up, and unless the agent
+follows macvtap links only its helper needs it.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,6 @@ import errno
 import os
 from collections.abc import Iterator
 from typing import Any
-
-from pyroute2 import IPRoute, NetlinkError
 
 from ovn_metadata.errors import HostError
 
@@ -21,12 +23,35 @@ RTNH_F_ONLINK = 0x4
 RTPROT_STATIC = 4
 
 
+def connect() -> Any:
+    """Return a socket in this thread's namespace, for a `with` block."""
+    import pyroute2
+
+    return pyroute2.IPRoute(groups=0)
+
+
+def refusal(error: Exception) -> int | None:
+    """Return the errno, if `error` is the kernel's refusal of a request on such a socket."""
+    import pyroute2
+
+    return error.code if isinstance(error, pyroute2.NetlinkError) else None
+
+
+def cause(error: Exception) -> str:
+    """Describe a failure of the host. Any other exception is a bug, and is raised again."""
+    if isinstance(error, HostError | OSError):
+        return str(error)
+    if (code := refusal(error)) is None:
+        raise error
+    return os.strerror(code)
+
+
 @contextlib.contextmanager
 def tolerating(*codes: int) -> Iterator[None]:
     try:
         yield
-    except NetlinkError as error:
-        if error.code not in codes:
+    except Exception as error:
+        if refusal(error) not in codes:
             raise
 
 
@@ -34,8 +59,10 @@ def tolerating(*codes: int) -> Iterator[None]:
 def session(action: str) -> Iterator[Any]:
     """Yield a socket in this thread's namespace; a refusal becomes "cannot `action`: why"."""
     try:
-        with IPRoute(groups=0) as route:
+        with connect() as route:
             yield route
-    except NetlinkError as error:
-        hint = "; run this as root" if error.code == errno.EPERM else ""
-        raise HostError(f"cannot {action}: {os.strerror(error.code)}{hint}") from error
+    except Exception as error:
+        if (code := refusal(error)) is None:
+            raise
+        hint = "; run this as root" if code == errno.EPERM else ""
+        raise HostError(f"cannot {action}: {os.strerror(code)}{hint}") from error
