@@ -20,6 +20,7 @@ from ovsdbapp.backend.ovs_idl import connection
 
 from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
+from ovn_metadata.ovn import json_messages
 
 SCHEMA_TIMEOUT_S = 10
 LONGEST_PAUSE_S = 8  # a guest may be booting; the library's own cap is the same
@@ -56,6 +57,7 @@ def _resolve(name: str) -> str | None:
 
 
 poller.SelectPoll = _Poll
+json_messages.install()
 dns_resolve.resolve = _resolve
 
 

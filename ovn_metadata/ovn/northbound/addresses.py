@@ -34,8 +34,9 @@ def ips_in(text: str) -> tuple[Ip, ...]:
 
 
 def macs_in(text: str) -> list[str]:
-    return [":".join(octet.zfill(2) for octet in mac.split(":"))
-            for mac in _MAC.findall(text.lower())]
+    return [
+        ":".join(octet.zfill(2) for octet in mac.split(":")) for mac in _MAC.findall(text.lower())
+    ]
 
 
 def _ip(text: str) -> Ip | None:
@@ -56,10 +57,16 @@ def subnet_of(text: str) -> Subnet | None:
 def usable(subnets: Iterable[Subnet | None]) -> list[Subnet]:
     """Return those in which a port can have an address, the narrowest of each family first."""
     return sorted(
-        {subnet for subnet in subnets
-         if subnet and 0 < subnet.prefixlen < subnet.max_prefixlen and not subnet.is_multicast
-         and not (subnet.version == 6 and subnet.is_link_local)},
-        key=lambda subnet: (subnet.version, -subnet.prefixlen, int(subnet[0])))
+        {
+            subnet
+            for subnet in subnets
+            if subnet
+            and 0 < subnet.prefixlen < subnet.max_prefixlen
+            and not subnet.is_multicast
+            and not (subnet.version == 6 and subnet.is_link_local)
+        },
+        key=lambda subnet: (subnet.version, -subnet.prefixlen, int(subnet[0])),
+    )
 
 
 def excluded_ranges(text: str) -> tuple[list[tuple[Ip, Ip]], list[str]]:
@@ -91,14 +98,20 @@ class Taken:
 
 def choose_mac(seed: str, current: Sequence[str], taken: set[str]) -> str:
     """Return the current MAC if it will do, or one that every copy derives alike from `seed`."""
-    derived = ("02:" + hashlib.sha256(f"{seed}/{attempt}".encode()).digest()[:5].hex(":")
-               for attempt in itertools.count())
-    return next(mac for mac in itertools.chain(current, derived)
-                if mac not in taken and not int(mac[:2], 16) & 1)
+    derived = (
+        "02:" + hashlib.sha256(f"{seed}/{attempt}".encode()).digest()[:5].hex(":")
+        for attempt in itertools.count()
+    )
+    return next(
+        mac
+        for mac in itertools.chain(current, derived)
+        if mac not in taken and not int(mac[:2], 16) & 1
+    )
 
 
-def choose_ips(subnets: Sequence[Subnet], current: Sequence[Ip], taken: Taken,
-               mac: str) -> dict[Subnet, Ip]:
+def choose_ips(
+    subnets: Sequence[Subnet], current: Sequence[Ip], taken: Taken, mac: str
+) -> dict[Subnet, Ip]:
     """Return an address for each subnet that has room. Nested subnets share one."""
     edges = {ip for subnet in subnets for ip in _edges(subnet)}
     taken = Taken(taken.ips | edges | {IPv4Address(METADATA_IPV4)}, taken.ranges)
@@ -106,8 +119,9 @@ def choose_ips(subnets: Sequence[Subnet], current: Sequence[Ip], taken: Taken,
     for subnet in subnets:
         # Leases name the current address, so it stays for as long as it can.
         wishes = [*chosen.values(), *current, *_autoconfigured(subnet, mac)]
-        ip = next((ip for ip in wishes if ip in subnet and taken.start_of(ip) is None),
-                  None) or _highest_free(subnet, taken)
+        ip = next(
+            (ip for ip in wishes if ip in subnet and taken.start_of(ip) is None), None
+        ) or _highest_free(subnet, taken)
         if ip:
             chosen[subnet] = ip
     return chosen

@@ -35,8 +35,9 @@ class Northbound:
         try:
             session.fetch_schema(remote, SCHEMA)
         except DatabaseError as error:
-            raise DatabaseError(f"cannot reach {self.database}: {error}; "
-                                "check [ovn] ovn_nb_connection") from None
+            raise DatabaseError(
+                f"cannot reach {self.database}: {error}; check [ovn] ovn_nb_connection"
+            ) from None
         self.database.start()
         self.database.wait_until_settled(remote.timeout_s)
 

@@ -80,18 +80,33 @@ class Plan:
 
     def require(self, table: str, row: Row, **columns: Any) -> None:
         """Fail the transaction unless the row still has these values."""
-        self.guards.append({**_on(table, row), "op": "wait", "timeout": 0, "until": "==",
-                            "columns": list(columns), "rows": [_encode_all(columns)]})
+        self.guards.append(
+            {
+                **_on(table, row),
+                "op": "wait",
+                "timeout": 0,
+                "until": "==",
+                "columns": list(columns),
+                "rows": [_encode_all(columns)],
+            }
+        )
 
     def require_children(self, table: str, row: Row, **columns: tuple[Row, ...]) -> None:
         """Fail the transaction unless the row still refers to these rows and no others."""
-        self.require(table, row, **{name: tuple(["uuid", child.uuid] for child in children)
-                                    for name, children in columns.items()})
+        self.require(
+            table,
+            row,
+            **{
+                name: tuple(["uuid", child.uuid] for child in children)
+                for name, children in columns.items()
+            },
+        )
 
     def insert(self, table: str, parent: Row, column: str, child_table: str, **row: Any) -> None:
         name = f"row{len(self.writes)}"
         self.writes.append(
-            {"op": "insert", "table": child_table, "uuid-name": name, "row": _encode_all(row)})
+            {"op": "insert", "table": child_table, "uuid-name": name, "row": _encode_all(row)}
+        )
         self._mutate(table, parent, [column, "insert", ["named-uuid", name]])
 
     def detach(self, table: str, parent: Row, column: str, child: Row) -> None:
@@ -104,8 +119,12 @@ class Plan:
     def set_keys(self, table: str, row: Row, column: str, keys: Mapping[str, str | None]) -> None:
         """Set some keys of a map and leave the others; None deletes one."""
         values = {key: value for key, value in keys.items() if value is not None}
-        self._mutate(table, row, [column, "delete", _encode(tuple(keys))],
-                     [column, "insert", _encode(values)])
+        self._mutate(
+            table,
+            row,
+            [column, "delete", _encode(tuple(keys))],
+            [column, "insert", _encode(values)],
+        )
 
     def _mutate(self, table: str, row: Row, *mutations: list[Any]) -> None:
         self.writes.append({**_on(table, row), "op": "mutate", "mutations": list(mutations)})

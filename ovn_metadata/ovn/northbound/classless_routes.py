@@ -34,8 +34,10 @@ def parse(text: str) -> list[Route]:
     words = re.findall(r"[^,\s]+", text[1:-1])
     if len(words) % 2:
         raise ValueError("it is not pairs of a destination and a next hop")
-    return [Route(IPv4Network(destination), IPv4Address(via))
-            for destination, via in zip(words[::2], words[1::2], strict=True)]
+    return [
+        Route(IPv4Network(destination), IPv4Address(via))
+        for destination, via in zip(words[::2], words[1::2], strict=True)
+    ]
 
 
 def render(routes: Iterable[Route]) -> str:

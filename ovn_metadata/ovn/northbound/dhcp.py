@@ -58,18 +58,31 @@ def converge(row: DhcpOptions, via: IPv4Address | None, plan: Plan) -> None:
         theirs = _operators_value(row.options.get(OPTION), record)
         ours = _merge(row.options, theirs, via, subject, plan) if via else None
     except ValueError as error:
-        plan.error(subject, f"left alone: {OPTION} is malformed ({error}), and OVN may give no "
-                            "leases; write it as {DESTINATION/LENGTH,NEXT_HOP, ...}")
+        plan.error(
+            subject,
+            f"left alone: {OPTION} is malformed ({error}), and OVN may give no "
+            "leases; write it as {DESTINATION/LENGTH,NEXT_HOP, ...}",
+        )
         return
     value, wanted = (ours, _Record(theirs, ours)) if ours else (theirs, None)
     if (value, wanted) == (row.options.get(OPTION), record):
         return
-    plan.changes.append(Change(subject, Change.action_for(record, wanted), "route",
-                               f"to {METADATA}" + (f" in {OPTION}={ours}" if ours else "")))
+    plan.changes.append(
+        Change(
+            subject,
+            Change.action_for(record, wanted),
+            "route",
+            f"to {METADATA}" + (f" in {OPTION}={ours}" if ours else ""),
+        )
+    )
     plan.require(_TABLE, row, options=row.options, external_ids=row.external_ids)
     plan.set_keys(_TABLE, row, "options", {OPTION: value})
-    plan.set_keys(_TABLE, row, "external_ids", {
-        RECORD: json.dumps({"version": _RECORD_VERSION, **wanted._asdict()}) if wanted else None})
+    plan.set_keys(
+        _TABLE,
+        row,
+        "external_ids",
+        {RECORD: json.dumps({"version": _RECORD_VERSION, **wanted._asdict()}) if wanted else None},
+    )
 
 
 def _read_record(row: DhcpOptions) -> _Record | None:
@@ -81,7 +94,8 @@ def _read_record(row: DhcpOptions) -> _Record | None:
         stored = None
     match stored:
         case {"version": version, "before": str() | None as before, "written": str(written)} if (
-                version == _RECORD_VERSION):
+            version == _RECORD_VERSION
+        ):
             return _Record(before, written)
     raise ValueError(RECORD)
 
@@ -101,23 +115,31 @@ def _operators_value(current: str | None, record: _Record | None) -> str | None:
     return classless_routes.render(rest) if rest else None
 
 
-def _merge(options: Mapping[str, str], theirs: str | None, via: IPv4Address, subject: Subject,
-           plan: Plan) -> str | None:
+def _merge(
+    options: Mapping[str, str], theirs: str | None, via: IPv4Address, subject: Subject, plan: Plan
+) -> str | None:
     """Return the option with our route in it, or None if it is to stay the operator's."""
     routes = classless_routes.parse(theirs or "") or _windows_routes(options)
     if hop := classless_routes.metadata_next_hop(routes):
         if hop not in (via, ON_LINK):
-            plan.warn(subject, f"left alone: it has its own route to {METADATA}, via {hop}; "
-                               "remove that route for guests to reach the metadata localport")
+            plan.warn(
+                subject,
+                f"left alone: it has its own route to {METADATA}, via {hop}; "
+                "remove that route for guests to reach the metadata localport",
+            )
         return None
-    gateways = [ip for ip in addresses.ips_in(options.get("router", ""))
-                if isinstance(ip, IPv4Address)]
+    gateways = [
+        ip for ip in addresses.ips_in(options.get("router", "")) if isinstance(ip, IPv4Address)
+    ]
     if gateways and all(route.destination != EVERYWHERE for route in routes):
         routes.append(Route(EVERYWHERE, gateways[0]))  # RFC 3442: clients now ignore `router`
     routes.insert(0, Route(METADATA, via))
     if classless_routes.size(routes) > classless_routes.MAX_OPTION_BYTES:
-        plan.error(subject, f"left alone: with the metadata route, {OPTION} would exceed "
-                            f"{classless_routes.MAX_OPTION_BYTES} bytes; remove a route")
+        plan.error(
+            subject,
+            f"left alone: with the metadata route, {OPTION} would exceed "
+            f"{classless_routes.MAX_OPTION_BYTES} bytes; remove a route",
+        )
         return None
     return classless_routes.render(routes)
 

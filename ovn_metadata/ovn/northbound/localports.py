@@ -59,9 +59,11 @@ def design(where: Surroundings, plan: Plan) -> Localport:
     ips = addresses.choose_ips(subnets, addresses.ips_in(entry), where.taken(plan), mac)
     for subnet in subnets:
         if subnet not in ips:
-            plan.error(Subject.of("switch", where.switch),
-                       f"subnet {subnet} is full: no free address for the metadata localport; "
-                       "free one, or shorten other_config:exclude_ips")
+            plan.error(
+                Subject.of("switch", where.switch),
+                f"subnet {subnet} is full: no free address for the metadata localport; "
+                "free one, or shorten other_config:exclude_ips",
+            )
     return Localport(where, mac, ips)
 
 
@@ -83,10 +85,19 @@ def converge(switch: Switch, wanted: Localport | None, plan: Plan) -> None:
     name, entry, ids = switches.localport_name(switch), wanted.address_entry, wanted.external_ids
     if not kept:
         plan.changes.append(Change(subject, "add", "localport", f"{name} ({entry})"))
-        plan.insert(_SWITCH, switch, "ports", _PORT, name=name, type="localport", addresses=entry,
-                    external_ids={key: value for key, value in ids.items() if value is not None})
-    elif ((kept.type, kept.addresses, kept.port_security) != ("localport", (entry,), ())
-          or any(kept.external_ids.get(key) != value for key, value in ids.items())):
+        plan.insert(
+            _SWITCH,
+            switch,
+            "ports",
+            _PORT,
+            name=name,
+            type="localport",
+            addresses=entry,
+            external_ids={key: value for key, value in ids.items() if value is not None},
+        )
+    elif (kept.type, kept.addresses, kept.port_security) != ("localport", (entry,), ()) or any(
+        kept.external_ids.get(key) != value for key, value in ids.items()
+    ):
         plan.changes.append(Change(subject, "update", "localport", f"{name} ({entry})"))
         plan.require(_PORT, kept, addresses=kept.addresses, external_ids=kept.external_ids)
         # Port security would drop the replies, which come from the metadata address.
@@ -97,15 +108,27 @@ def converge(switch: Switch, wanted: Localport | None, plan: Plan) -> None:
 def copy_dynamic_addresses(switch: Switch, in_scope: bool, plan: Plan) -> None:
     """Put what ovn-northd assigned into external_ids, which it copies to the southbound."""
     for port in switch.ports:
-        dynamic = in_scope and port.is_guest and any(
-            "dynamic" in entry.split() for entry in port.addresses)
+        dynamic = (
+            in_scope
+            and port.is_guest
+            and any("dynamic" in entry.split() for entry in port.addresses)
+        )
         wanted = port.dynamic_addresses if dynamic and port.dynamic_addresses else None
         found = port.external_ids.get(DYNAMIC_ADDRESSES)
         if wanted != found:
-            plan.changes.append(Change(
-                Subject.of("port", port), Change.action_for(found, wanted), "addresses",
-                wanted or repr(found)))
+            plan.changes.append(
+                Change(
+                    Subject.of("port", port),
+                    Change.action_for(found, wanted),
+                    "addresses",
+                    wanted or repr(found),
+                )
+            )
             # A copy that lags must not give this port an address that is another's by now.
-            plan.require(_PORT, port, addresses=port.addresses, dynamic_addresses=(
-                (port.dynamic_addresses,) if port.dynamic_addresses else ()))
+            plan.require(
+                _PORT,
+                port,
+                addresses=port.addresses,
+                dynamic_addresses=((port.dynamic_addresses,) if port.dynamic_addresses else ()),
+            )
             plan.set_keys(_PORT, port, "external_ids", {DYNAMIC_ADDRESSES: wanted})

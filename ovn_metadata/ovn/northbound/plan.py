@@ -27,15 +27,20 @@ def remove(snapshot: Snapshot) -> Plan:
 
 def _converge(snapshot: Snapshot, in_scope: list[Switch], plan: Plan) -> None:
     needy = switches.needing_localport(snapshot, in_scope, plan)
-    wanted = {where.switch.uuid: localports.design(where, plan)
-              for where in switches.surroundings(snapshot, needy)}
+    wanted = {
+        where.switch.uuid: localports.design(where, plan)
+        for where in switches.surroundings(snapshot, needy)
+    }
     scope = {switch.uuid for switch in in_scope}
     for switch in snapshot.switches:
         localports.converge(switch, wanted.get(switch.uuid), plan)
         localports.copy_dynamic_addresses(switch, switch.uuid in scope, plan)
     _converge_dhcp(snapshot, wanted, plan)
-    by_router_port = {port.name: localport for localport in wanted.values()
-                      for _, port in localport.where.attachments}
+    by_router_port = {
+        port.name: localport
+        for localport in wanted.values()
+        for _, port in localport.where.attachments
+    }
     for router in snapshot.routers:
         routers.converge(router, by_router_port, snapshot, plan)
 

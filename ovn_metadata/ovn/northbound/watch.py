@@ -26,15 +26,19 @@ def log_news(news: Plan) -> None:
     for change in news.changes:
         LOG.info("northbound: %s", change)
     for problem in news.problems:
-        LOG.log(logging.ERROR if problem.level == "error" else logging.WARNING,
-                "northbound: %s", problem)
+        LOG.log(
+            logging.ERROR if problem.level == "error" else logging.WARNING,
+            "northbound: %s",
+            problem,
+        )
 
 
 class Watcher:
     """Hands `report` each change and each problem once. A dry run only reports."""
 
-    def __init__(self, remote: Remote, *, dry_run: bool = False,
-                 report: Callable[[Plan], None] = log_news) -> None:
+    def __init__(
+        self, remote: Remote, *, dry_run: bool = False, report: Callable[[Plan], None] = log_news
+    ) -> None:
         self._dirty, self._stopped = threading.Event(), threading.Event()
         self._northbound = Northbound(remote, self._dirty.set)
         self._dry_run, self._report = dry_run, report
@@ -52,8 +56,10 @@ class Watcher:
 
     def status(self) -> dict[str, Any]:
         database = self._northbound.database
-        troubles = [f"{database}: {database.problem}" if database.problem else self._failure,
-                    *(str(problem) for problem in self._problems if problem.level == "error")]
+        troubles = [
+            f"{database}: {database.problem}" if database.problem else self._failure,
+            *(str(problem) for problem in self._problems if problem.level == "error"),
+        ]
         return {
             "connected": database.live,
             "problems": [trouble for trouble in troubles if trouble],
@@ -72,8 +78,11 @@ class Watcher:
             if self._stopped.is_set() or not database.live:
                 continue
             started = time.monotonic()
-            retry_s = None if self._try_pass() else min(
-                2 * retry_s if retry_s else _FIRST_RETRY_S, _LAST_RETRY_S)
+            retry_s = (
+                None
+                if self._try_pass()
+                else min(2 * retry_s if retry_s else _FIRST_RETRY_S, _LAST_RETRY_S)
+            )
             # Rest as long as the pass took: a busy database gets half a core at most.
             took_s = time.monotonic() - started
             self._stopped.wait(min(max(took_s, _SHORTEST_REST_S), _LONGEST_REST_S))
@@ -84,8 +93,11 @@ class Watcher:
             self._pass()
         except Exception as error:  # this thread ending would go unnoticed
             if str(error) != self._failure:
-                LOG.error("northbound: sync failed, and will be retried: %s", error,
-                          exc_info=not isinstance(error, DatabaseError))
+                LOG.error(
+                    "northbound: sync failed, and will be retried: %s",
+                    error,
+                    exc_info=not isinstance(error, DatabaseError),
+                )
             self._failure = str(error) or repr(error)
             return False
         self._failure = ""
@@ -94,8 +106,10 @@ class Watcher:
     def _pass(self) -> None:
         done = (self._northbound.preview if self._dry_run else self._northbound.commit)(plan.sync)
         known = set(self._problems)
-        news = Plan([change for change in done.changes if change not in self._previewed],
-                    [problem for problem in done.problems if problem not in known])
+        news = Plan(
+            [change for change in done.changes if change not in self._previewed],
+            [problem for problem in done.problems if problem not in known],
+        )
         self._problems = done.problems
         if self._dry_run:
             self._previewed = set(done.changes)
