@@ -11,7 +11,7 @@ import fcntl
 import ipaddress
 import socket
 import struct
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ovn_metadata.host import netns, rtnetlink
@@ -19,6 +19,7 @@ from ovn_metadata.host import netns, rtnetlink
 # The alias of a macvtap link that we made, followed by its instance's id. 1 is the version.
 NIC_MARK = "ovn-metadata:1:instance:"
 
+LOOPBACK = 1  # its index in every namespace
 _SEQUENCE = 1  # below those that pyroute2 gives its own requests
 _SIOCETHTOOL, _ETHTOOL_GTXCSUM, _ETHTOOL_STXCSUM = 0x8946, 0x16, 0x17
 
@@ -216,17 +217,21 @@ def ensure_addresses(route: Any, link: Link, cidrs: Collection[str]) -> bool:
         route.addr(
             "del", index=link.ifindex, address=str(address.ip), prefixlen=address.network.prefixlen
         )
-    for address in sorted(wanted - found, key=str):
+    add_addresses(route, link.ifindex, map(str, wanted - found))
+    return bool(unwanted or wanted - found)
+
+
+def add_addresses(route: Any, ifindex: int, cidrs: Iterable[str]) -> None:
+    for address in map(ipaddress.ip_interface, sorted(cidrs)):
         route.addr(
             "replace",
-            index=link.ifindex,
+            index=ifindex,
             address=str(address.ip),
             prefixlen=address.network.prefixlen,
             **({"flags": rtnetlink.IFA_F_NODAD} if address.version == 6 else {}),
         )
-    return bool(unwanted or wanted - found)
 
 
 def ensure_loopback_up(route: Any) -> bool:
-    loopback = get(route, 1)
+    loopback = get(route, LOOPBACK)
     return bool(loopback and ensure_settings(route, loopback, up=True))

@@ -69,7 +69,7 @@ def build_namespace(
         outer, inner_name = (
             (pairs[0][0], pairs[0][1].name)
             if pairs
-            else _add_veth(route, network, mac, name_is_taken)
+            else _add_veth(route, network, mac, mtu, name_is_taken)
         )
         changed["outer link"] = links.ensure_settings(
             route, outer, mtu=mtu, alias=namespace, up=True
@@ -77,9 +77,12 @@ def build_namespace(
         # Afterwards, since a change of MTU can reset it. A new pair has no carrier yet.
         links.ensure_sysctls({f"ipv6/conf/{outer.name}/disable_ipv6": 1})
     with netns.inside(namespace), rtnetlink.connect() as route:
-        changed |= _configure(
-            route, inner_name, mac, mtu, cidrs, neighbours, [checks.ip(ip) for ip in changed_hands]
-        )
+        if changed["namespace"]:
+            own, usable = _own_cidrs(inner_name, mac, cidrs), _usable(neighbours, inner_name)
+            _configure_new(route, inner_name, outer.veth_peer, own, usable)
+        else:
+            pins.hang_up([checks.ip(ip) for ip in changed_hands])
+            changed |= _configure(route, _existing(route, inner_name), mac, mtu, cidrs, neighbours)
     drift.follow(namespace, outer.peer_nsid)
     return {
         "outer": outer.name,
@@ -89,7 +92,9 @@ def build_namespace(
     }
 
 
-def _add_veth(route: Any, network: str, mac: str, name_is_taken: bool) -> tuple[Link, str]:
+def _add_veth(
+    route: Any, network: str, mac: str, mtu: int, name_is_taken: bool
+) -> tuple[Link, str]:
     namespace = model.namespace_of(network)
     names = [usual_link_name(network), _other_link_name(network)]
     for name in names[1:] if name_is_taken else names:
@@ -97,51 +102,55 @@ def _add_veth(route: Any, network: str, mac: str, name_is_taken: bool) -> tuple[
             if holder.alias != namespace:
                 continue
             links.delete(route, holder)  # it leads to a namespace that has lost its name
-        links.add_veth(route, name, f"{name[:-1]}1", namespace, address=mac)
+        links.add_veth(route, name, f"{name[:-1]}1", namespace, address=mac, mtu=mtu)
         if outer := links.get(route, name):
             return outer, f"{name[:-1]}1"
     raise HostError(f"the link names {' and '.join(names)} are both taken by others")
 
 
 def _configure(
-    route: Any,
-    name: str,
-    mac: str,
-    mtu: int,
-    cidrs: Sequence[str],
-    neighbours: Mapping[str, str],
-    changed_hands: Sequence[str],
+    route: Any, link: Link, mac: str, mtu: int, cidrs: Sequence[str], neighbours: Mapping[str, str]
 ) -> dict[str, bool]:
-    link = _existing(route, name)
+    """Make an inner end that has been in use match."""
     # A new MAC flushes the pins, and they must be back before the link carries anything.
-    changed = {
-        "inner link": links.ensure_settings(
-            route, link, mac=mac, mtu=mtu, up=link.up and link.mac == mac
-        )
-    }
-    changed["settings"] = (
-        links.ensure_sysctls(_sysctls(name))
-        | links.ensure_own_checksums(name)
-        | links.ensure_loopback_up(route)
-    )
-    neighbours, found = _usable(neighbours, name), pins.neighbours(route, link.ifindex)
-    pins.hang_up({*changed_hands, *(ip for ip in found if found[ip] != neighbours.get(ip))})
+    stays_up = link.up and link.mac == mac
+    changed = {"inner link": links.ensure_settings(route, link, mac=mac, mtu=mtu, up=stays_up)}
+    changed["settings"] = _ensure_link_settings(link.name) | links.ensure_loopback_up(route)
+    neighbours, found = _usable(neighbours, link.name), pins.neighbours(route, link.ifindex)
+    pins.hang_up([ip for ip in found if found[ip] != neighbours.get(ip)])
     pins.change_neighbours(
         route,
         link.ifindex,
         dict(neighbours.items() - found.items()),
         found.keys() - neighbours.keys(),
     )
-    if not link.up or link.mac != mac:
-        changed["inner link"] = links.ensure_settings(route, link._replace(up=False), up=True)
-    own = [f"{model.METADATA_IPV4}/32", *cidrs]
-    if links.has_ipv6(name):
-        own += [f"{model.METADATA_IPV6}/128", f"{model.link_local(mac)}/64"]
-    changed["addresses"] = links.ensure_addresses(route, link, own)
+    changed["inner link"] |= links.ensure_settings(route, link._replace(up=stays_up), up=True)
+    changed["addresses"] = links.ensure_addresses(route, link, _own_cidrs(link.name, mac, cidrs))
     routed, routes = pins.routed(neighbours), pins.host_routes(route, link.ifindex)
     pins.change_routes(route, link.ifindex, routed - routes, routes - routed)
     changed["pins"] = found != neighbours or routed != routes
     return changed
+
+
+def _configure_new(
+    route: Any, name: str, ifindex: int, cidrs: Sequence[str], neighbours: Mapping[str, str]
+) -> None:
+    """The same for one just made in a new namespace. Not looking first halves the time."""
+    _ensure_link_settings(name)
+    pins.add_neighbours(route, ifindex, neighbours)
+    for index in (links.LOOPBACK, ifindex):
+        route.link("set", index=index, state="up")
+    links.add_addresses(route, ifindex, cidrs)
+    pins.change_routes(route, ifindex, pins.routed(neighbours), ())
+
+
+def _ensure_link_settings(name: str) -> bool:
+    return links.ensure_sysctls(_sysctls(name)) | links.ensure_own_checksums(name)
+
+
+def _own_cidrs(name: str, mac: str, subnets: Sequence[str]) -> list[str]:
+    ipv6 = [f"{model.METADATA_IPV6}/128", f"{model.link_local(mac)}/64"]
+    return [f"{model.METADATA_IPV4}/32", *subnets, *(ipv6 if links.has_ipv6(name) else [])]
 
 
 def _existing(route: Any, name: str) -> Link:

@@ -76,11 +76,15 @@ def change_neighbours(
         _delete(route.neigh, ifindex=ifindex, family=_family(ip), dst=ip)
     # A guest may have connected from an address while it was free, to speak for its next owner.
     squatted = [ip for ip, mac in add.items() if _last_user(route, ifindex, ip) not in (None, mac)]
+    add_neighbours(route, ifindex, add)
+    hang_up(squatted)
+
+
+def add_neighbours(route: Any, ifindex: int, add: Mapping[str, str]) -> None:
     for ip, mac in add.items():
         route.neigh(
             "replace", ifindex=ifindex, family=_family(ip), dst=ip, lladdr=mac, state=NUD_PERMANENT
         )
-    hang_up(squatted)
 
 
 def change_routes(route: Any, ifindex: int, add: Iterable[str], drop: Iterable[str]) -> None:
