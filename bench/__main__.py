@@ -6,13 +6,13 @@ import argparse
 import json
 import os
 import platform
-import resource
 import sys
 from pathlib import Path
 
 from bench.meters import Figures
 from bench.stages import STAGES, Subject
 from bench.works import WORKS
+from ovn_metadata import descriptors
 from ovn_metadata.cmd import output
 from ovn_metadata.errors import Error
 from ovn_metadata.sandbox import seal
@@ -62,8 +62,7 @@ def _table(by_subject: dict[str, Figures]) -> str:
 def main() -> None:
     args = _parse()
     seal.enter()
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    descriptors.raise_limit()
     works = json.loads(args.json.read_text())["works"] if args.json.exists() else {}
     machine = {
         "cores": os.cpu_count(),

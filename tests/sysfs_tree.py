@@ -31,14 +31,18 @@ class Sysfs:
         return directory
 
     def nic(self, parent, name, mac, **attributes):
-        self._add("net", f"{parent}/net/{name}", {
-            "address": mac, "ifindex": next(self._numbers), "addr_assign_type": 0, **attributes})
+        self._add(
+            "net",
+            f"{parent}/net/{name}",
+            {"address": mac, "ifindex": next(self._numbers), "addr_assign_type": 0, **attributes},
+        )
 
     def _block(self, path, kind, attributes):
         minor = next(self._numbers)
         uevent = f"MAJOR=240\nMINOR={minor}\nDEVNAME={os.path.basename(path)}\nDEVTYPE={kind}"
-        directory = self._add("block", path, {"dev": f"240:{minor}", "uevent": uevent,
-                                              **attributes})
+        directory = self._add(
+            "block", path, {"dev": f"240:{minor}", "uevent": uevent, **attributes}
+        )
         self._link(self.root / f"dev/block/240:{minor}", directory)
         return directory
 
@@ -56,18 +60,29 @@ class Sysfs:
         self.nic(f"{PCI}/0000:00:{slot:02x}.0/virtio{slot}", name, mac, **attributes)
 
     def virtio_disk(self, slot, name, serial="", **attributes):
-        self.disk(f"{PCI}/0000:00:{slot:02x}.0/virtio{slot}", name, serial=serial[:20].encode(),
-                  **attributes)
+        self.disk(
+            f"{PCI}/0000:00:{slot:02x}.0/virtio{slot}",
+            name,
+            serial=serial[:20].encode(),
+            **attributes,
+        )
 
     def scsi_disk(self, host, target, name, serial="", unit=0):
-        self.disk(f"{PCI}/0000:00:1{host}.0/virtio9/host{host}/target{host}:0:{target}"
-                  f"/{host}:0:{target}:{unit}", name, serial[:36])
+        self.disk(
+            f"{PCI}/0000:00:1{host}.0/virtio9/host{host}/target{host}:0:{target}"
+            f"/{host}:0:{target}:{unit}",
+            name,
+            serial[:36],
+        )
 
     def ide_disk(self, channel, unit, name, serial="", first_ata=1):
         ata, host = f"ata{first_ata + channel}", first_ata + channel
         self.write(f"{PCI}/0000:00:01.1/{ata}/ata_port/{ata}", {"port_no": channel + 1})
-        self.disk(f"{PCI}/0000:00:01.1/{ata}/host{host}/target{host}:0:{unit}/{host}:0:{unit}:0",
-                  name, serial[:20].ljust(20))
+        self.disk(
+            f"{PCI}/0000:00:01.1/{ata}/host{host}/target{host}:0:{unit}/{host}:0:{unit}:0",
+            name,
+            serial[:20].ljust(20),
+        )
 
     def usb_disk(self, port, name, serial):
         device = f"{PCI}/0000:00:01.2/usb2/2-{port}"

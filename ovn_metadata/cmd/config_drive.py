@@ -20,8 +20,12 @@ from ovn_metadata.store import config_drive, search
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("instance", metavar="INSTANCE", help="an id or a name")
     parser.add_argument("out", metavar="OUT", help="the image file to write or replace")
-    parser.add_argument("--filesystem", choices=list(config_drive.BUILDERS), default="iso9660",
-                        help="vfat needs dosfstools and mtools (default: iso9660)")
+    parser.add_argument(
+        "--filesystem",
+        choices=list(config_drive.BUILDERS),
+        default="iso9660",
+        help="vfat needs dosfstools and mtools (default: iso9660)",
+    )
     output.add_format(parser)
 
 
@@ -40,9 +44,17 @@ def run(args: argparse.Namespace) -> int:
         _replace(path, image)
     except OSError as error:
         raise Error(f"cannot write {args.out}: {error.strerror}") from None
-    output.report(args, {"instance": instance.id, "path": str(path), "label": config_drive.LABEL,
-                         "filesystem": args.filesystem, "bytes": len(image)},
-                  f"wrote the {args.filesystem} config drive of {instance.name} to {args.out}")
+    output.report(
+        args,
+        {
+            "instance": instance.id,
+            "path": str(path),
+            "label": config_drive.LABEL,
+            "filesystem": args.filesystem,
+            "bytes": len(image),
+        },
+        f"wrote the {args.filesystem} config drive of {instance.name} to {args.out}",
+    )
     return 0
 
 

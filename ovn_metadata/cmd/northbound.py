@@ -26,21 +26,29 @@ from ovn_metadata.ovn.northbound.watch import Watcher
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True,
-                                    parser_class=argparse.ArgumentParser)
+    actions = parser.add_subparsers(
+        title="actions", metavar="ACTION", required=True, parser_class=argparse.ArgumentParser
+    )
     for name, planner, summary in [
         ("sync", plan.sync, "add, update and remove our rows to suit the switches and routers"),
         ("remove", plan.remove, "take back all that sync wrote; stop every watching copy first"),
     ]:
         action = actions.add_parser(
-            name, help=summary, description=f"{summary.capitalize()}.",
-            epilog="Exits 1 if an error is reported; the rest of the work is still done.")
+            name,
+            help=summary,
+            description=f"{summary.capitalize()}.",
+            epilog="Exits 1 if an error is reported; the rest of the work is still done.",
+        )
         action.set_defaults(planner=planner, watch=False)
         if name == "sync":
-            action.add_argument("--watch", action="store_true",
-                                help="keep running and follow changes; JSON is one object a line")
-        action.add_argument("--dry-run", action="store_true",
-                            help="print what would change, and change nothing")
+            action.add_argument(
+                "--watch",
+                action="store_true",
+                help="keep running and follow changes; JSON is one object a line",
+            )
+        action.add_argument(
+            "--dry-run", action="store_true", help="print what would change, and change nothing"
+        )
         output.add_format(action)
 
 
@@ -71,16 +79,22 @@ def _watch(args: argparse.Namespace, remote: Remote) -> int:
 
 
 def _as_data(args: argparse.Namespace, done: Plan) -> dict[str, Any]:
-    return {"dry_run": args.dry_run,
-            "changes": [dataclasses.asdict(change) for change in done.changes],
-            "problems": [dataclasses.asdict(problem) for problem in done.problems]}
+    return {
+        "dry_run": args.dry_run,
+        "changes": [dataclasses.asdict(change) for change in done.changes],
+        "problems": [dataclasses.asdict(problem) for problem in done.problems],
+    }
 
 
 def _lines(done: Plan) -> list[str]:
     colours = {"error": "red", "warning": "yellow"}
-    return [*map(str, done.changes),
-            *(f"{output.paint(problem.level, colours[problem.level])}: {problem}"
-              for problem in done.problems)]
+    return [
+        *map(str, done.changes),
+        *(
+            f"{output.paint(problem.level, colours[problem.level])}: {problem}"
+            for problem in done.problems
+        ),
+    ]
 
 
 def _summary(args: argparse.Namespace, done: Plan) -> str:

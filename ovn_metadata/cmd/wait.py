@@ -22,8 +22,13 @@ DEFAULT_TIMEOUT_S = 30
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ports", nargs="+", metavar="PORT", help="a logical switch port's name")
-    parser.add_argument("--timeout", type=arguments.seconds, default=DEFAULT_TIMEOUT_S, metavar="S",
-                        help=f"seconds to wait; 0 looks once (default: {DEFAULT_TIMEOUT_S})")
+    parser.add_argument(
+        "--timeout",
+        type=arguments.seconds,
+        default=DEFAULT_TIMEOUT_S,
+        metavar="S",
+        help=f"seconds to wait; 0 looks once (default: {DEFAULT_TIMEOUT_S})",
+    )
     output.add_format(parser)
 
 
@@ -35,13 +40,23 @@ def run(args: argparse.Namespace) -> int:
     logging.getLogger().addHandler(logging.NullHandler())  # the result says what went wrong
     ports = boot_gate.wait(remote, args.ports, args.timeout)
     late = [port for port in ports if port.missing]
-    output.report(args, {
-        "ready": not late,
-        "ports": [{**dataclasses.asdict(port), "ready": not port.missing} for port in ports],
-    }, "\n".join(f"{port.port}: ready on chassis {', '.join(port.chassis)}"
-                 for port in ports if not port.missing))
+    output.report(
+        args,
+        {
+            "ready": not late,
+            "ports": [{**dataclasses.asdict(port), "ready": not port.missing} for port in ports],
+        },
+        "\n".join(
+            f"{port.port}: ready on chassis {', '.join(port.chassis)}"
+            for port in ports
+            if not port.missing
+        ),
+    )
     if args.format == "text":
         for port in late:
-            print(f"ovn-metadata: port {port.port} is not ready after {args.timeout:g} s: "
-                  f"{port.missing}", file=sys.stderr)
+            print(
+                f"ovn-metadata: port {port.port} is not ready after {args.timeout:g} s: "
+                f"{port.missing}",
+                file=sys.stderr,
+            )
     return int(bool(late))

@@ -50,7 +50,8 @@ SERIAL_CUTS = (20, 36)
 # Other software acts on these udev tags: `uaccess` hands a disk to whoever is logged in.
 RESERVED_TAG = re.compile(
     r"(systemd|uaccess|udev-acl|seat|master-of-seat|shared|power-switch|security-device)$"
-    r"|seat[0-9-]|snap_|xaccess-")
+    r"|seat[0-9-]|snap_|xaccess-"
+)
 
 
 class Failure(Exception):
@@ -102,6 +103,7 @@ def warn(message: str) -> None:
 
 # Reading the metadata.
 
+
 def parse_entries(document: bytes, source: str) -> List[Entry]:
     if len(document) > MAX_DOCUMENT_BYTES:
         raise BadInput(f"{source} is larger than {MAX_DOCUMENT_BYTES} bytes")
@@ -141,8 +143,14 @@ def parse_entry(item: Dict[str, Any], where: str) -> Entry:
     else:
         identity, name = text("serial"), text("path")
     address = text("address").lower()
-    return Entry(item["type"], text("bus").lower() or "none", "" if address == "none" else address,
-                 identity, name, tuple(sorted(set(tags) - {""}, key=tags.index)))
+    return Entry(
+        item["type"],
+        text("bus").lower() or "none",
+        "" if address == "none" else address,
+        identity,
+        name,
+        tuple(sorted(set(tags) - {""}, key=tags.index)),
+    )
 
 
 def read_file(path: str) -> bytes:
@@ -157,8 +165,11 @@ def read_file(path: str) -> bytes:
 
 def service_urls(sysfs: str) -> List[str]:
     """Return the service's IPv4 address, then its link-local IPv6 one on each NIC that is up."""
-    names = [nic.name for nic in find_nics(sysfs)
-             if attribute(sysfs + nic.devpath, "operstate") != "down"]
+    names = [
+        nic.name
+        for nic in find_nics(sysfs)
+        if attribute(sysfs + nic.devpath, "operstate") != "down"
+    ]
     return ["http://169.254.169.254"] + [f"http://[fe80::a9fe:a9fe%25{name}]" for name in names]
 
 
@@ -223,9 +234,9 @@ def read_iso9660(image: BinaryIO, path: str) -> bytes:
     for part in path.split("/"):
         records, offset = {}, 0
         while offset < len(data):
-            record = data[offset:offset + data[offset]]
+            record = data[offset : offset + data[offset]]
             if record:
-                name = record[33:33 + record[32]].decode("utf-16-be", "replace")
+                name = record[33 : 33 + record[32]].decode("utf-16-be", "replace")
                 records[name.split(";")[0]] = record
             offset += len(record) or 2048 - offset % 2048  # no record crosses a sector
         data = content(records[part])
@@ -236,7 +247,7 @@ def fat_directory(data: bytes) -> Dict[str, Tuple[int, int]]:
     """Return each name's first cluster and size. A directory has no size of its own."""
     found, long_name = {}, b""
     for offset in range(0, len(data), 32):
-        slot = data[offset:offset + 32]
+        slot = data[offset : offset + 32]
         if slot[0] == 0:
             break
         if slot[0] == 0xE5:  # deleted
@@ -247,7 +258,9 @@ def fat_directory(data: bytes) -> Dict[str, Tuple[int, int]]:
             name = long_name.decode("utf-16-le", "replace").split("\0")[0]
             high, low, size = struct.unpack_from("<H4xHI", slot, 20)
             found[(name or slot[:11].decode("latin-1").strip()).lower()] = (
-                high << 16 | low, MAX_DOCUMENT_BYTES if slot[11] & 0x10 else size)
+                high << 16 | low,
+                MAX_DOCUMENT_BYTES if slot[11] & 0x10 else size,
+            )
             long_name = b""
     return found
 
@@ -257,7 +270,8 @@ def read_vfat(image: BinaryIO, path: str) -> bytes:
     if boot[510:] != b"\x55\xaa":
         raise ValueError("it is neither ISO 9660 nor vfat")
     sector, per_cluster, reserved, tables, root_slots, total16, table16, total32, table32, root = (
-        struct.unpack_from("<HBHBHHxH8xII4xI", boot, 11))
+        struct.unpack_from("<HBHBHHxH8xII4xI", boot, 11)
+    )
     table_bytes, cluster_bytes = (table16 or table32) * sector, per_cluster * sector
     table = read_at(image, reserved * sector, table_bytes)
     root_at = reserved * sector + tables * table_bytes
@@ -273,12 +287,13 @@ def read_vfat(image: BinaryIO, path: str) -> bytes:
                 raise ValueError("it is cut short")
             data += chunk
             byte, shift = divmod(cluster * bits, 8)
-            cluster = int.from_bytes(table[byte:byte + 4], "little") >> shift
+            cluster = int.from_bytes(table[byte : byte + 4], "little") >> shift
             cluster &= (1 << min(bits, 28)) - 1
         return bytes(data[:size])
 
-    data = (read_at(image, root_at, root_slots * 32) if table16
-            else content(root, MAX_DOCUMENT_BYTES))
+    data = (
+        read_at(image, root_at, root_slots * 32) if table16 else content(root, MAX_DOCUMENT_BYTES)
+    )
     for part in path.split("/"):
         data = content(*fat_directory(data)[part])
     return data
@@ -327,6 +342,7 @@ def read_source(args: argparse.Namespace, was_live: bool) -> Tuple[str, bytes, b
 
 # Reading sysfs.
 
+
 def attribute(directory: str, name: str, skip: int = 0) -> str:
     try:
         with open(os.path.join(directory, name), "rb") as file:
@@ -367,37 +383,58 @@ def locate(sysfs: str, devpath: str) -> Tuple[str, Tuple[str, ...]]:
 
 def find_nics(sysfs: str) -> Iterator[Device]:
     for path in members(sysfs, "class/net"):
-        name, devpath = os.path.basename(path), path[len(sysfs):]
+        name, devpath = os.path.basename(path), path[len(sysfs) :]
         # A bond, bridge or VLAN borrows the MAC of the NIC beneath it.
         is_stacked = devpath.startswith("/devices/virtual/") and any(
-            glob.glob(f"{glob.escape(path)}/{mark}") for mark in ("lower_*", "bridge", "bonding"))
+            glob.glob(f"{glob.escape(path)}/{mark}") for mark in ("lower_*", "bridge", "bonding")
+        )
         if name == "lo" or is_stacked:
             continue
         mac = attribute(path, "bonding_slave/perm_hwaddr") or attribute(path, "address")
         bus, addresses = locate(sysfs, devpath)
-        yield Device("nic", name, devpath, bus, addresses, (mac.lower(),),
-                     attribute(path, "addr_assign_type") == "0", "",
-                     ("ifindex", attribute(path, "ifindex")))
+        yield Device(
+            "nic",
+            name,
+            devpath,
+            bus,
+            addresses,
+            (mac.lower(),),
+            attribute(path, "addr_assign_type") == "0",
+            "",
+            ("ifindex", attribute(path, "ifindex")),
+        )
 
 
 def find_disks(sysfs: str) -> Iterator[Device]:
     for path in members(sysfs, "class/block", "block"):
         if attribute(path, "partition") or attribute(path, "hidden") == "1":
             continue
-        devpath = path[len(sysfs):]
+        devpath = path[len(sysfs) :]
         bus, addresses = locate(sysfs, devpath)
-        serials = [attribute(path, "serial"), attribute(path, "device/serial"),
-                   attribute(path, "device/vpd_pg80", skip=4)]
+        serials = [
+            attribute(path, "serial"),
+            attribute(path, "device/serial"),
+            attribute(path, "device/vpd_pg80", skip=4),
+        ]
         usb = re.match(r".*/\d+-[\d.]+(?=/)", path)
         if bus == "usb" and usb:
             serials.append(attribute(usb.group(0), "serial"))
         guards = [(name, attribute(path, name)) for name in ("diskseq", "serial", "device/wwid")]
-        yield Device("disk", os.path.basename(path), devpath, bus, addresses,
-                     tuple(filter(None, serials)), any(serials), attribute(path, "dev"),
-                     next((guard for guard in guards if guard[1]), ("", "")))
+        yield Device(
+            "disk",
+            os.path.basename(path),
+            devpath,
+            bus,
+            addresses,
+            tuple(filter(None, serials)),
+            any(serials),
+            attribute(path, "dev"),
+            next((guard for guard in guards if guard[1]), ("", "")),
+        )
 
 
 # Matching the two. A tag on the wrong disk gets that disk formatted, so a doubt finds nothing.
+
 
 def comparable_address(entry: Entry) -> str:
     """Return the address without a SCSI or USB controller's number, which Linux chooses anew."""
@@ -440,7 +477,8 @@ def evidence(entry: Entry, device: Device) -> Tuple[bool, ...]:
     if entry.type != device.type:
         return ()
     identity, address, name = (
-        test(entry, device) for test in (has_identity, has_address, has_name))
+        test(entry, device) for test in (has_identity, has_address, has_name)
+    )
     is_another = bool(entry.identity) and device.identity_is_fixed
     if not identity and (is_another or not (address or name)):
         return ()
@@ -457,8 +495,11 @@ def match(entries: List[Entry], devices: List[Device]) -> List[Match]:
     matches = [Match(entry, None, "missing") for entry in entries]
     taken: Set[Device] = set()
     for proof in sorted(pairs, reverse=True):
-        rivals = [(index, device) for index, device in pairs[proof]
-                  if matches[index].how == "missing" and device not in taken]
+        rivals = [
+            (index, device)
+            for index, device in pairs[proof]
+            if matches[index].how == "missing" and device not in taken
+        ]
         for index, device in rivals:
             entry = entries[index]
             if sum(index == other or device == its for other, its in rivals) > 1:
@@ -473,24 +514,32 @@ def match(entries: List[Entry], devices: List[Device]) -> List[Match]:
 def unmet(matches: List[Match]) -> List[Match]:
     """Return the entries with a tag that no device got. Xen lists one disk on two buses."""
     given = {(each.entry.type, tag) for each in matches if each.device for tag in each.entry.tags}
-    return [each for each in matches
-            if any((each.entry.type, tag) not in given for tag in each.entry.tags)]
+    return [
+        each
+        for each in matches
+        if any((each.entry.type, tag) not in given for tag in each.entry.tags)
+    ]
 
 
 # Telling udev.
 
+
 def udev_name(tag: str) -> str:
     """Return `tag` in the letters that udev allows. No two tags get one name."""
+
     def escape(text: str) -> str:
         return "".join(f"_x{byte:02x}" for byte in text.encode("utf-8", "surrogatepass"))
 
     # Besides other letters: what would read as an escape, a digest or a partition's link.
-    name = re.sub(r"[^A-Za-z0-9_-]|_(?=x[0-9a-f]{2}|h[0-9a-f]{32})|-(?=part[0-9]+\Z)",
-                  lambda found: escape(found.group(0)), tag)
+    name = re.sub(
+        r"[^A-Za-z0-9_-]|_(?=x[0-9a-f]{2}|h[0-9a-f]{32})|-(?=part[0-9]+\Z)",
+        lambda found: escape(found.group(0)),
+        tag,
+    )
     if RESERVED_TAG.match(name):
         name = escape(name[0]) + name[1:]
     if len(name) > MAX_NAME_LENGTH:
-        name = f"{name[:MAX_NAME_LENGTH - 34]}_h{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+        name = f"{name[: MAX_NAME_LENGTH - 34]}_h{hashlib.sha256(name.encode()).hexdigest()[:32]}"
     return name
 
 
@@ -513,7 +562,7 @@ def selector(device: Device, partitions: bool = False) -> str:
 
 def tag_rules(device: Device, names: List[str]) -> Iterator[str]:
     if names:
-        listed = (" ".join(names) + " ")[:MAX_PROPERTY_LENGTH + 1].rpartition(" ")[0]
+        listed = (" ".join(names) + " ")[: MAX_PROPERTY_LENGTH + 1].rpartition(" ")[0]
         yield f'{selector(device)}, ENV{{{LIST_PROPERTY}}}="{listed}"'
     for name in names:
         yield f'{selector(device)}, TAG+="{name}", ENV{{{TAG_PROPERTY_PREFIX}{name}}}="1"'
@@ -527,7 +576,7 @@ def tag_rules(device: Device, names: List[str]) -> Iterator[str]:
 
 
 def applied_names(known: Dict[str, str]) -> Set[str]:
-    return {key[len(TAG_PROPERTY_PREFIX):] for key in known if key.startswith(TAG_PROPERTY_PREFIX)}
+    return {key[len(TAG_PROPERTY_PREFIX) :] for key in known if key.startswith(TAG_PROPERTY_PREFIX)}
 
 
 def untag_rules(device: Device, names: List[str], known: Dict[str, str]) -> Iterator[str]:
@@ -554,8 +603,9 @@ def render_rules(names: Dict[Device, List[str]], database: Dict[str, Dict[str, s
 
 def udevadm(*arguments: str) -> str:
     try:
-        done = subprocess.run(["udevadm", *arguments], stdout=subprocess.PIPE,
-                              stderr=subprocess.PIPE)
+        done = subprocess.run(
+            ["udevadm", *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
     except FileNotFoundError:
         raise Failure("udevadm is not on PATH; install udev") from None
     if done.returncode:
@@ -565,8 +615,10 @@ def udevadm(*arguments: str) -> str:
 
 def udev_database() -> Dict[str, Dict[str, str]]:
     """Return the properties that udev holds, by devpath."""
-    records = [dict(re.findall(r"^E: ([^=\n]+)=(.*)$", record, re.MULTILINE))
-               for record in udevadm("info", "--export-db").split("\n\n")]
+    records = [
+        dict(re.findall(r"^E: ([^=\n]+)=(.*)$", record, re.MULTILINE))
+        for record in udevadm("info", "--export-db").split("\n\n")
+    ]
     return {record["DEVPATH"]: record for record in records if "DEVPATH" in record}
 
 
@@ -583,11 +635,15 @@ def announce(devices: List[Device]) -> None:
     udevadm("settle", "--timeout=30")
 
 
-def apply(args: argparse.Namespace, devices: List[Device], matches: List[Match],
-          is_live: bool) -> None:
+def apply(
+    args: argparse.Namespace, devices: List[Device], matches: List[Match], is_live: bool
+) -> None:
     names: Dict[Device, List[str]] = {device: [] for device in devices}
-    names.update((each.device, [udev_name(tag) for tag in each.entry.tags])
-                 for each in matches if each.device)
+    names.update(
+        (each.device, [udev_name(tag) for tag in each.entry.tags])
+        for each in matches
+        if each.device
+    )
     is_this_machine = args.rules_dir == RULES_DIR
     database = udev_database() if is_this_machine else {}
     path = os.path.join(args.rules_dir, RULES_NAME)
@@ -595,8 +651,11 @@ def apply(args: argparse.Namespace, devices: List[Device], matches: List[Match],
         file.write(rules_header(is_live) + render_rules(names, database))
     os.chmod(path + ".new", 0o644)
     os.replace(path + ".new", path)
-    changed = [device for device in devices
-               if applied_names(database.get(device.devpath, {})) != set(names[device])]
+    changed = [
+        device
+        for device in devices
+        if applied_names(database.get(device.devpath, {})) != set(names[device])
+    ]
     if is_this_machine and changed:
         if os.path.exists("/run/udev/control"):
             announce(changed)
@@ -642,6 +701,7 @@ ExecStart={INSTALLED_AT} --follow 60
 
 def cloud_config(program: Optional[bytes]) -> str:
     """Return user data that runs the tool at each boot, first installing `program` if given."""
+
     def block(text: str, depth: int) -> str:
         return "|\n" + textwrap.indent(text, " " * depth)
 
@@ -654,24 +714,32 @@ def cloud_config(program: Optional[bytes]) -> str:
         text += "  - " + block(
             f"base64 -d <<'END' | gunzip > {INSTALLED_AT}.new\n"
             f"{base64.encodebytes(packed.getvalue()).decode()}END\n"
-            f"chmod 755 {INSTALLED_AT}.new && mv {INSTALLED_AT}.new {INSTALLED_AT}\n", 4)
+            f"chmod 755 {INSTALLED_AT}.new && mv {INSTALLED_AT}.new {INSTALLED_AT}\n",
+            4,
+        )
     text += f"  - {INSTALLED_AT} || true\nwrite_files:\n"
-    for path, content in [("/etc/udev/rules.d/90-ovn-metadata-hotplug.rules", HOTPLUG_RULE),
-                          (f"/etc/systemd/system/{PROGRAM}.service", UNIT)]:
+    for path, content in [
+        ("/etc/udev/rules.d/90-ovn-metadata-hotplug.rules", HOTPLUG_RULE),
+        (f"/etc/systemd/system/{PROGRAM}.service", UNIT),
+    ]:
         text += f"  - path: {path}\n    content: {block(content, 6)}"
     return text
 
 
 # The command.
 
+
 def describe(found: Match) -> Dict[str, Any]:
     entry, device = found.entry, found.device
     names = [udev_name(tag) for tag in entry.tags]
     has_links = device is not None and entry.type == "disk"
     return {
-        "type": entry.type, "bus": entry.bus, "address": entry.address or None,
+        "type": entry.type,
+        "bus": entry.bus,
+        "address": entry.address or None,
         "mac" if entry.type == "nic" else "serial": entry.identity or None,
-        "tags": list(entry.tags), "udev_tags": names,
+        "tags": list(entry.tags),
+        "udev_tags": names,
         "status": "found" if device else found.how,
         "matched_by": found.how if device else None,
         "name": device.name if device else None,
@@ -687,8 +755,10 @@ def report(output_format: str, source: str, matches: List[Match]) -> None:
     else:
         for row in rows:
             if row["name"]:
-                print(f"{row['type']} {row['name']}: {' '.join(row['udev_tags'])}"
-                      f" (by {row['matched_by']})")
+                print(
+                    f"{row['type']} {row['name']}: {' '.join(row['udev_tags'])}"
+                    f" (by {row['matched_by']})"
+                )
         if not rows:
             print("no device has a tag")
     sys.stdout.flush()
@@ -733,28 +803,63 @@ def seconds(text: str) -> float:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog=PROGRAM, description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter,
+        prog=PROGRAM,
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         epilog="Exit status: 0 every tag is on a device, 1 one is not or no source answered,\n"
-               "2 wrong usage or input.")
+        "2 wrong usage or input.",
+    )
     add: Callable[..., object] = parser.add_mutually_exclusive_group().add_argument
     add("--url", help="read only the metadata service, at this URL")
-    add("--config-drive", nargs="?", const="", metavar="PATH",
-        help="read only a config drive: a device, image or directory (default: label config-2)")
+    add(
+        "--config-drive",
+        nargs="?",
+        const="",
+        metavar="PATH",
+        help="read only a config drive: a device, image or directory (default: label config-2)",
+    )
     add("--file", help="read this meta_data.json; - is standard input")
-    add("--print-cloud-config", action="store_true",
-        help="print user data that installs this tool and runs it at boot and on hotplug")
+    add(
+        "--print-cloud-config",
+        action="store_true",
+        help="print user data that installs this tool and runs it at boot and on hotplug",
+    )
     add = parser.add_argument
     add("--dry-run", action="store_true", help="report what is found, and change nothing")
-    add("--format", choices=["text", "json"], default="text",
-        help="how to print the result (default: text)")
-    add("--timeout", type=seconds, default=30.0, metavar="S",
-        help="how long to keep trying the metadata service (default: 30)")
-    add("--follow", type=seconds, default=0.0, metavar="S",
-        help="keep up with the metadata for this long, and report at the end")
-    add("--sysfs", type=os.path.realpath, default="/sys", metavar="DIR",
-        help="look for devices in this tree; needs --dry-run or --rules-dir (default: /sys)")
-    add("--rules-dir", type=os.path.abspath, default=RULES_DIR, metavar="DIR",
-        help=f"write {RULES_NAME} here and not in {RULES_DIR}, and leave udev alone")
+    add(
+        "--format",
+        choices=["text", "json"],
+        default="text",
+        help="how to print the result (default: text)",
+    )
+    add(
+        "--timeout",
+        type=seconds,
+        default=30.0,
+        metavar="S",
+        help="how long to keep trying the metadata service (default: 30)",
+    )
+    add(
+        "--follow",
+        type=seconds,
+        default=0.0,
+        metavar="S",
+        help="keep up with the metadata for this long, and report at the end",
+    )
+    add(
+        "--sysfs",
+        type=os.path.realpath,
+        default="/sys",
+        metavar="DIR",
+        help="look for devices in this tree; needs --dry-run or --rules-dir (default: /sys)",
+    )
+    add(
+        "--rules-dir",
+        type=os.path.abspath,
+        default=RULES_DIR,
+        metavar="DIR",
+        help=f"write {RULES_NAME} here and not in {RULES_DIR}, and leave udev alone",
+    )
     return parser
 
 

@@ -26,8 +26,11 @@ _VFAT_KIB = 64 << 10  # Nova's size
 
 def contents(instance: Instance) -> dict[str, bytes]:
     """Return the drive's files by path."""
-    files = {f"openstack/{version}/{name}": body for version in trees.OPENSTACK_VERSIONS
-             for name, body in trees.openstack_files(instance, version).items()}
+    files = {
+        f"openstack/{version}/{name}": body
+        for version in trees.OPENSTACK_VERSIONS
+        for name, body in trees.openstack_files(instance, version).items()
+    }
     for version in _EC2_VERSIONS:
         tree = trees.ec2_tree(instance, version)
         files[f"ec2/{version}/meta-data.json"] = json.dumps(tree["meta-data"]).encode()
@@ -40,8 +43,9 @@ def iso9660(files: Mapping[str, bytes]) -> bytes:
     """Return an image with the real names twice: Rock Ridge for Unix, Joliet for Windows."""
     iso = pycdlib.PyCdlib()
     iso.new(interchange_level=3, joliet=3, rock_ridge="1.09", vol_ident=LABEL)
-    for directory in sorted({parent for path in files
-                             for parent in PurePosixPath(path).parents if parent.name}):
+    for directory in sorted(
+        {parent for path in files for parent in PurePosixPath(path).parents if parent.name}
+    ):
         iso.add_directory(_plain_name(directory), directory.name, f"/{directory}")
     for name, body in files.items():
         path = PurePosixPath(name)
@@ -65,8 +69,16 @@ def vfat(files: Mapping[str, bytes]) -> bytes:
         for name, body in files.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(body)
-        _run("dosfstools", root, "mkfs.vfat", "-n", LABEL, "-C", "../image",
-             str(max(_VFAT_KIB, needed_kib)))
+        _run(
+            "dosfstools",
+            root,
+            "mkfs.vfat",
+            "-n",
+            LABEL,
+            "-C",
+            "../image",
+            str(max(_VFAT_KIB, needed_kib)),
+        )
         _run("mtools", root, "mcopy", "-s", "-Q", "-i", "../image", *sorted(os.listdir(root)), "::")
         return image.read_bytes()
 
@@ -76,9 +88,16 @@ def _run(package: str, directory: Path, program: str, *arguments: str) -> None:
     found = shutil.which(program, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
     if not found:
         raise HostError(f"a vfat drive needs {program}: install {package}, or use iso9660")
-    done = subprocess.run([os.path.abspath(found), *arguments], cwd=directory, check=False,
-                          stdin=subprocess.DEVNULL, capture_output=True, text=True,
-                          errors="replace", env={**os.environ, "MTOOLS_SKIP_CHECK": "1"})
+    done = subprocess.run(
+        [os.path.abspath(found), *arguments],
+        cwd=directory,
+        check=False,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env={**os.environ, "MTOOLS_SKIP_CHECK": "1"},
+    )
     if done.returncode:
         raise HostError(f"{program} failed: {' '.join(done.stderr.split())}")
 

@@ -22,8 +22,19 @@ FRONT, BACK = "fa:16:3e:00:00:01", "fa:16:3e:00:00:02"
 VOLUME = "33333333-3333-4333-8333-333333333333"
 RULES = Path("/run/udev/rules.d")
 ETC = Path(__file__).parents[2] / "etc/guest"
-AWKWARD_TAGS = ['a", RUN+="/bin/touch /run/ran', 'b\nRUN+="/bin/touch /run/ran"', "../../x",
-                "$env{DEVPATH} %k", "two words", "a:b.c", "back\\", "*", "\0", "é" * 60, "uaccess"]
+AWKWARD_TAGS = [
+    'a", RUN+="/bin/touch /run/ran',
+    'b\nRUN+="/bin/touch /run/ran"',
+    "../../x",
+    "$env{DEVPATH} %k",
+    "two words",
+    "a:b.c",
+    "back\\",
+    "*",
+    "\0",
+    "é" * 60,
+    "uaccess",
+]
 
 
 @pytest.fixture
@@ -52,8 +63,10 @@ def sysfs(guest, monkeypatch):
 
 
 def tag(guest, *devices):
-    return guest.run([sys.executable, "-I", "-S", tag_devices.__file__, "--file", "-"],
-                     stdin=json.dumps({"devices": devices}))
+    return guest.run(
+        [sys.executable, "-I", "-S", tag_devices.__file__, "--file", "-"],
+        stdin=json.dumps({"devices": devices}),
+    )
 
 
 def tagged(guest, name):
@@ -75,15 +88,23 @@ def process(guest, *names):
 
 
 def links():
-    return {link.name: os.path.basename(os.readlink(link))
-            for link in Path("/dev/disk/by-tag").glob("*")}
+    return {
+        link.name: os.path.basename(os.readlink(link))
+        for link in Path("/dev/disk/by-tag").glob("*")
+    }
 
 
 def test_a_nic_is_found_by_its_tag_under_any_name(guest, udevd):
-    tag(guest, nic("pci", "front", mac=FRONT, tags=["front", "public"]),
-        nic("pci", "back", mac=BACK))
+    tag(
+        guest,
+        nic("pci", "front", mac=FRONT, tags=["front", "public"]),
+        nic("pci", "back", mac=BACK),
+    )
     assert [tagged(guest, name) for name in ("front", "public", "back")] == [
-        ["eth0"], ["eth0"], ["eth1"]]
+        ["eth0"],
+        ["eth0"],
+        ["eth1"],
+    ]
     guest.run("ip link set eth0 name wan address 02:00:00:00:00:01; udevadm settle")
     assert tagged(guest, "front") == ["wan"]
     assert properties(guest, "/sys/class/net/wan")["OVN_METADATA_TAGS"] == "front public"
@@ -95,7 +116,10 @@ def test_a_second_run_drops_and_moves_tags_but_only_ours(guest, udevd):
     for _ in range(2):
         tag(guest, nic("pci", "front", mac=BACK))
         assert [tagged(guest, name) for name in ("front", "back", "other")] == [
-            ["eth1"], [], ["eth0"]]
+            ["eth1"],
+            [],
+            ["eth0"],
+        ]
         assert "OVN_METADATA_TAGS" not in properties(guest, "/sys/class/net/eth0")
 
 
@@ -111,8 +135,12 @@ def test_disks_get_tags_and_links_on_every_bus(guest, sysfs):
     sysfs.scsi_disk(0, 2, "sda", "4" + VOLUME[1:])
     sysfs.ide_disk(0, 1, "sdb", "5" + VOLUME[1:])
     db = disk("pci", "db", serial=VOLUME)
-    tag(guest, db, disk("scsi", "logs", serial="4" + VOLUME[1:], address="none"),
-        disk("ide", "cache", serial="5" + VOLUME[1:], address="none"))
+    tag(
+        guest,
+        db,
+        disk("scsi", "logs", serial="4" + VOLUME[1:], address="none"),
+        disk("ide", "cache", serial="5" + VOLUME[1:], address="none"),
+    )
     process(guest, "vda", "vda1", "sda", "sdb")
     assert links() == {"db": "vda", "db-part1": "vda1", "logs": "sda", "cache": "sdb"}
     assert [tagged(guest, name) for name in ("db", "logs", "cache")] == [["vda"], ["sda"], ["sdb"]]
@@ -191,5 +219,9 @@ def test_the_cloud_config_installs_the_tool_which_finds_the_config_drive(guest, 
 
     guest.run("\n".join(yaml.safe_load(printed)["bootcmd"]))  # this network leads nowhere
     wait(lambda: tagged(guest, "front") == ["eth0"], "the tag")
-    assert guest.attempt(["systemd-analyze", "verify",
-                          ETC / "ovn-metadata-tag-devices.service"]).returncode == 0
+    assert (
+        guest.attempt(
+            ["systemd-analyze", "verify", ETC / "ovn-metadata-tag-devices.service"]
+        ).returncode
+        == 0
+    )

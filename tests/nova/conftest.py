@@ -56,8 +56,19 @@ def nova(host, need):
     directory = host.directory / "nova"
     directory.mkdir()
     (directory / "instances.json").write_text(json.dumps([FULL, BARE, WINDOWS]))
-    wait_listening(host.spawn("nova", [sys.executable, Path(__file__).with_name("real_nova.py"),
-                                       directory, str(NOVA_PORT), SECRET]), NOVA_PORT)
+    wait_listening(
+        host.spawn(
+            "nova",
+            [
+                sys.executable,
+                Path(__file__).with_name("real_nova.py"),
+                directory,
+                str(NOVA_PORT),
+                SECRET,
+            ],
+        ),
+        NOVA_PORT,
+    )
     return directory
 
 
@@ -65,8 +76,9 @@ def nova(host, need):
 def agent(host):
     agent = Agent(host)
     (agent.instance_dir / "user-data").write_bytes(USER_DATA)
-    agent.write_instance({key: FULL[key] for key in FULL if key != "user_data"}
-                         | {"user_data_file": "user-data"})
+    agent.write_instance(
+        {key: FULL[key] for key in FULL if key != "user_data"} | {"user_data_file": "user-data"}
+    )
     agent.write_instance(BARE)
     agent.write_instance(WINDOWS)
     return agent
@@ -84,8 +96,11 @@ def guests(host, need):
     need("ovn-northd", "ovn-controller", "ovs-vswitchd", "ethtool", "haproxy")
     cloud = Cloud(host)
     network = cloud.add_network("10.0.0.0/24", "fd00::/64")
-    ports = [Port(nic["addresses"], network, nic["port"], nic["mac"], each["id"], each["project"])
-             for each in (FULL, BARE) for nic in each["nics"]]
+    ports = [
+        Port(nic["addresses"], network, nic["port"], nic["mac"], each["id"], each["project"])
+        for each in (FULL, BARE)
+        for nic in each["nics"]
+    ]
     cloud.add_ports(*ports)
     return [cloud.boot(port) for port in ports]
 

@@ -17,22 +17,41 @@ from ovn_metadata.sandbox import seal
 def main(name, directory):
     seal.require()
     # The defaults name further addresses, and wait for minutes.
-    settings = {"metadata_urls": ["http://169.254.169.254"], "max_wait": 30, "timeout": 20,
-                "strict_id": False}
+    settings = {
+        "metadata_urls": ["http://169.254.169.254"],
+        "max_wait": 30,
+        "timeout": 20,
+        "strict_id": False,
+    }
     paths = helpers.Paths({"cloud_dir": directory, "run_dir": directory})
-    kind = getattr(importlib.import_module(f"cloudinit.sources.DataSource{name}"),
-                   f"DataSource{name}")
-    source = kind({"datasource_list": [name, "None"], "datasource": {name: settings}},
-                  distros.fetch("debian")("debian", {}, paths), paths)
+    kind = getattr(
+        importlib.import_module(f"cloudinit.sources.DataSource{name}"), f"DataSource{name}"
+    )
+    source = kind(
+        {"datasource_list": [name, "None"], "datasource": {name: settings}},
+        distros.fetch("debian")("debian", {}, paths),
+        paths,
+    )
     if not source.get_data():
         sys.exit(f"the {name} data source found nothing")
-    print(json.dumps({
-        "id": source.get_instance_id(), "hostname": source.get_hostname(fqdn=True)[0],
-        "zone": source.availability_zone, "keys": source.get_public_ssh_keys(),
-        "user_data": (source.get_userdata_raw() or b"").hex(),
-        "parts": [part.get_payload() for part in source.get_userdata().walk()
-                  if part.get_content_type() == "text/cloud-config"],
-        "network": source.network_config, "devices": source.metadata.get("devices")}))
+    print(
+        json.dumps(
+            {
+                "id": source.get_instance_id(),
+                "hostname": source.get_hostname(fqdn=True)[0],
+                "zone": source.availability_zone,
+                "keys": source.get_public_ssh_keys(),
+                "user_data": (source.get_userdata_raw() or b"").hex(),
+                "parts": [
+                    part.get_payload()
+                    for part in source.get_userdata().walk()
+                    if part.get_content_type() == "text/cloud-config"
+                ],
+                "network": source.network_config,
+                "devices": source.metadata.get("devices"),
+            }
+        )
+    )
 
 
 if __name__ == "__main__":

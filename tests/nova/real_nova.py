@@ -35,8 +35,13 @@ from nova.api.metadata import base  # noqa: E402
 from nova.objects import virt_device_metadata as devices  # noqa: E402
 from nova.virt import configdrive  # noqa: E402
 
-BUSES = {"pci": devices.PCIDeviceBus, "usb": devices.USBDeviceBus, "scsi": devices.SCSIDeviceBus,
-         "ide": devices.IDEDeviceBus, "xen": devices.XenDeviceBus}
+BUSES = {
+    "pci": devices.PCIDeviceBus,
+    "usb": devices.USBDeviceBus,
+    "scsi": devices.SCSIDeviceBus,
+    "ide": devices.IDEDeviceBus,
+    "xen": devices.XenDeviceBus,
+}
 
 
 class Server(socketserver.ThreadingMixIn, simple_server.WSGIServer):
@@ -87,18 +92,32 @@ def subnet(nic, cidr):
 
     gateways = of_family([nic["gateway"]] if "gateway" in nic else [])
     return model.Subnet(
-        cidr=str(address.network), ips=[model.FixedIP(address=str(address.ip))],
+        cidr=str(address.network),
+        ips=[model.FixedIP(address=str(address.ip))],
         gateway=model.IP(address=gateways[0], type="gateway") if gateways else None,
         dns=[model.IP(address=server, type="dns") for server in of_family(nic.get("dns", []))],
-        routes=[model.Route(cidr=route["to"], gateway=model.IP(address=route["via"]))
-                for route in nic.get("routes", []) if of_family([route["to"]])])
+        routes=[
+            model.Route(cidr=route["to"], gateway=model.IP(address=route["via"]))
+            for route in nic.get("routes", [])
+            if of_family([route["to"]])
+        ],
+    )
 
 
 def interface(nic):
-    network = model.Network(id=str(uuid.uuid4()), label="net", mtu=nic.get("mtu"),
-                            subnets=[subnet(nic, cidr) for cidr in nic["addresses"]])
-    return model.VIF(id=nic["port"], address=nic["mac"], type="ovs", network=network,
-                     devname=f"tap{nic['port'][:11]}")
+    network = model.Network(
+        id=str(uuid.uuid4()),
+        label="net",
+        mtu=nic.get("mtu"),
+        subnets=[subnet(nic, cidr) for cidr in nic["addresses"]],
+    )
+    return model.VIF(
+        id=nic["port"],
+        address=nic["mac"],
+        type="ovs",
+        network=network,
+        devname=f"tap{nic['port'][:11]}",
+    )
 
 
 def device(kind, described, *keys):
@@ -114,24 +133,48 @@ def create(admin, described):
     nics, disks = described.get("nics", []), described.get("disks", [])
     user_data = described.get("user_data")
     instance = objects.Instance(
-        admin, uuid=described["id"], project_id=described["project"], user_id="user",
-        display_name=described["name"], hostname=described["hostname"], launch_index=0,
-        availability_zone=described["availability_zone"], reservation_id="r-00000001",
-        image_ref=str(uuid.uuid4()), root_device_name="/dev/vda", vm_state="active",
-        metadata=described.get("meta", {}), system_metadata={},
+        admin,
+        uuid=described["id"],
+        project_id=described["project"],
+        user_id="user",
+        display_name=described["name"],
+        hostname=described["hostname"],
+        launch_index=0,
+        availability_zone=described["availability_zone"],
+        reservation_id="r-00000001",
+        image_ref=str(uuid.uuid4()),
+        root_device_name="/dev/vda",
+        vm_state="active",
+        metadata=described.get("meta", {}),
+        system_metadata={},
         user_data=user_data and base64.b64encode(user_data.encode("latin-1")).decode(),
         key_name=next(iter(described.get("public_keys", {})), None),
         key_data=next(iter(described.get("public_keys", {}).values()), None),
-        keypairs=objects.KeyPairList(objects=[
-            objects.KeyPair(name=name, public_key=key, type="ssh")
-            for name, key in described.get("public_keys", {}).items()]),
-        flavor=objects.Flavor(id=1, flavorid="1", name="m1.small", memory_mb=512, vcpus=1,
-                              root_gb=1, ephemeral_gb=0, swap=0, extra_specs={}),
-        info_cache=objects.InstanceInfoCache(
-            network_info=model.NetworkInfo(map(interface, nics))),
-        device_metadata=devices.InstanceDeviceMetadata(devices=[
-            *(device(devices.NetworkInterfaceMetadata, nic, "mac", "vlan") for nic in nics),
-            *(device(devices.DiskMetadata, disk, "serial", "path") for disk in disks)]))
+        keypairs=objects.KeyPairList(
+            objects=[
+                objects.KeyPair(name=name, public_key=key, type="ssh")
+                for name, key in described.get("public_keys", {}).items()
+            ]
+        ),
+        flavor=objects.Flavor(
+            id=1,
+            flavorid="1",
+            name="m1.small",
+            memory_mb=512,
+            vcpus=1,
+            root_gb=1,
+            ephemeral_gb=0,
+            swap=0,
+            extra_specs={},
+        ),
+        info_cache=objects.InstanceInfoCache(network_info=model.NetworkInfo(map(interface, nics))),
+        device_metadata=devices.InstanceDeviceMetadata(
+            devices=[
+                *(device(devices.NetworkInterfaceMetadata, nic, "mac", "vlan") for nic in nics),
+                *(device(devices.DiskMetadata, disk, "serial", "path") for disk in disks),
+            ]
+        ),
+    )
     instance.create()
 
 

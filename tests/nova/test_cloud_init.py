@@ -11,12 +11,22 @@ from tests.drive_image import unpack
 from tests.nova.instances import BARE, FULL, KEY, USER_DATA
 
 # In a container, cloud-init ignores the machine's DMI and goes by the environment of process 1.
-AS_A_NOVA_GUEST = ["unshare", "--mount", "sh", "-ec", r"""
+AS_A_NOVA_GUEST = [
+    "unshare",
+    "--mount",
+    "sh",
+    "-ec",
+    r"""
     printf 'container=sandbox\0product_name=OpenStack Nova\0' >/run/tmp/environ
     mount --bind /run/tmp/environ /proc/1/environ
     for path in /etc /var; do mount --bind -o ro $path $path; done
     exec "$@"
-    """, "sh", "env", "no_proxy=*", f"PYTHONPATH={sys.prefix}/cloud-init"]
+    """,
+    "sh",
+    "env",
+    "no_proxy=*",
+    f"PYTHONPATH={sys.prefix}/cloud-init",
+]
 
 
 def read(guest, source, directory):
@@ -34,15 +44,27 @@ def check_openstack(found):
     check_common(found)
     assert found["id"] == FULL["id"]
     assert found["devices"] == [
-        {"type": "nic", "mac": "fa:16:3e:aa:00:01", "bus": "pci", "address": "0000:00:05.0",
-         "vlan": 100, "vf_trusted": False, "tags": ["front end"]},
-        *({"type": "disk", "address": "none", **disk} for disk in FULL["disks"])]
+        {
+            "type": "nic",
+            "mac": "fa:16:3e:aa:00:01",
+            "bus": "pci",
+            "address": "0000:00:05.0",
+            "vlan": 100,
+            "vf_trusted": False,
+            "tags": ["front end"],
+        },
+        *({"type": "disk", "address": "none", **disk} for disk in FULL["disks"]),
+    ]
     link, *servers = found["network"]["config"]
     assert (link["name"], link["mac_address"], link["mtu"]) == ("eth0", "fa:16:3e:aa:00:01", 1442)
     assert [(each["type"], each["address"], each["netmask"]) for each in link["subnets"]] == [
-        ("static", "10.0.0.11", "255.255.255.0"), ("static6", "fd00::11", "ffff:ffff:ffff:ffff::")]
+        ("static", "10.0.0.11", "255.255.255.0"),
+        ("static6", "fd00::11", "ffff:ffff:ffff:ffff::"),
+    ]
     assert [(each["network"], each["gateway"]) for each in link["subnets"][0]["routes"]] == [
-        ("0.0.0.0", "10.0.0.1"), ("10.9.0.0", "10.0.0.9")]
+        ("0.0.0.0", "10.0.0.1"),
+        ("10.9.0.0", "10.0.0.9"),
+    ]
     assert [each["address"] for each in servers] == ["10.0.0.53", "fd00::53"]
 
 

@@ -11,8 +11,14 @@ from ovn_metadata.guest import tag_devices
 from tests.nova.instances import FULL, VOLUME
 from tests.sysfs_tree import Sysfs
 
-NAMES_BY_TAG = {"front end": "eth0", "oracledb": "vda", "logs": "sda", "cache": "sdb",
-                "stick": "sdc", "root": "xvda"}
+NAMES_BY_TAG = {
+    "front end": "eth0",
+    "oracledb": "vda",
+    "logs": "sda",
+    "cache": "sdb",
+    "stick": "sdc",
+    "root": "xvda",
+}
 
 
 @pytest.fixture
@@ -26,10 +32,24 @@ def find(guests, tmp_path):
     sysfs.disk("vbd-51712", "xvda")
 
     def run(*source):
-        report = json.loads(guests[0].run([
-            sys.executable, "-I", "-S", tag_devices.__file__, "--sysfs", tmp_path, "--dry-run",
-            "--format", "json", *source]))
+        report = json.loads(
+            guests[0].run(
+                [
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    tag_devices.__file__,
+                    "--sysfs",
+                    tmp_path,
+                    "--dry-run",
+                    "--format",
+                    "json",
+                    *source,
+                ]
+            )
+        )
         return report["source"], {row["tags"][0]: row["name"] for row in report["devices"]}
+
     return run
 
 
@@ -53,7 +73,7 @@ def test_the_tool_reads_novas_config_drive(nova, find):
 def test_the_schema_accepts_every_version(backend, guests):
     schema = json.loads((resources.files("ovn_metadata.guest") / "devices.schema.json").read_text())
     versions = guests[0].get("/openstack").body.decode().split()
-    for version in versions[versions.index("2016-06-30"):]:
+    for version in versions[versions.index("2016-06-30") :]:
         document = guests[0].get(f"/openstack/{version}/meta_data.json").seen
         assert len(document["devices"]) == len(NAMES_BY_TAG)
         jsonschema.validate(document, schema)

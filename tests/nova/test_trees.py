@@ -19,17 +19,24 @@ INSTANCES = pytest.mark.parametrize("instance", [FULL, BARE], ids=["full", "bare
 
 # The values that differ on purpose, each with the shape that it has on both sides.
 DELIBERATE = {
-    "instance-id": "i-[0-9a-f]{8}", "reservation-id": "r-[0-9a-z]{8}", "ami-id": "ami-[0-9a-f]{8}",
-    "instance-type": ".+", "network_id": "[0-9a-f-]{36}",
+    "instance-id": "i-[0-9a-f]{8}",
+    "reservation-id": "r-[0-9a-z]{8}",
+    "ami-id": "ami-[0-9a-f]{8}",
+    "instance-type": ".+",
+    "network_id": "[0-9a-f-]{36}",
 }
 SHAPES = DELIBERATE | {"random_seed": "[A-Za-z0-9+/]{683}="}
 
 
 def ask(port, instance, path, method="GET", body=None, **changes):
     signature = hmac.new(SECRET.encode(), instance["id"].encode(), hashlib.sha256).hexdigest()
-    headers = {"X-Instance-ID": instance["id"], "X-Tenant-ID": instance["project"],
-               "X-Instance-ID-Signature": signature,
-               "X-Forwarded-For": instance["nics"][0]["addresses"][0].partition("/")[0], **changes}
+    headers = {
+        "X-Instance-ID": instance["id"],
+        "X-Tenant-ID": instance["project"],
+        "X-Instance-ID-Signature": signature,
+        "X-Forwarded-For": instance["nics"][0]["addresses"][0].partition("/")[0],
+        **changes,
+    }
     client = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
     try:
         client.request(method, path, body, {name: text for name, text in headers.items() if text})
@@ -106,20 +113,34 @@ def test_unlisted_paths_and_odd_spellings_are_answered_alike(instance):
     assert ours == {path: 404 if found == 500 else found for path, found in theirs.items()}
 
 
-@pytest.mark.parametrize(("method", "path"), [
-    ("HEAD", "/latest/meta-data/hostname"), ("POST", "/latest/meta-data/hostname"),
-    ("PUT", "/latest/api/token"), ("PUT", "/openstack/latest/password"),
-    ("DELETE", "/openstack/latest/password"), ("HEAD", "/openstack/latest/password"),
-])
+@pytest.mark.parametrize(
+    ("method", "path"),
+    [
+        ("HEAD", "/latest/meta-data/hostname"),
+        ("POST", "/latest/meta-data/hostname"),
+        ("PUT", "/latest/api/token"),
+        ("PUT", "/openstack/latest/password"),
+        ("DELETE", "/openstack/latest/password"),
+        ("HEAD", "/openstack/latest/password"),
+    ],
+)
 def test_other_methods_are_answered_alike(method, path):
     assert page(STORE_PORT, FULL, path, method) == page(NOVA_PORT, FULL, path, method)
 
 
 @pytest.mark.parametrize("path", ["/", "/openstack"])
-@pytest.mark.parametrize("changes", [
-    {"X-Instance-ID": ""}, {"X-Tenant-ID": ""}, {"X-Instance-ID-Signature": ""},
-    {"X-Instance-ID-Signature": "0" * 64}, {"X-Tenant-ID": "another"}, {"X-Forwarded-For": ""},
-], ids=str)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"X-Instance-ID": ""},
+        {"X-Tenant-ID": ""},
+        {"X-Instance-ID-Signature": ""},
+        {"X-Instance-ID-Signature": "0" * 64},
+        {"X-Tenant-ID": "another"},
+        {"X-Forwarded-For": ""},
+    ],
+    ids=str,
+)
 def test_a_wrong_header_is_answered_alike(path, changes):
     assert page(STORE_PORT, FULL, path, **changes) == page(NOVA_PORT, FULL, path, **changes)
 
@@ -132,8 +153,9 @@ def test_an_unknown_instance_is_not_found():
 @pytest.mark.parametrize("port", [NOVA_PORT, STORE_PORT], ids=["nova", "store"])
 def test_a_password_is_posted_once(port):
     path = "/openstack/latest/password"
-    statuses = [ask(port, WINDOWS, path, "POST", body)[0]
-                for body in (b"x" * 1021, b"x" * 1020, b"second")]
+    statuses = [
+        ask(port, WINDOWS, path, "POST", body)[0] for body in (b"x" * 1021, b"x" * 1020, b"second")
+    ]
     assert statuses == [400, 200, 409]
     assert ask(port, WINDOWS, path)[2] == b"x" * 1020
 
@@ -143,8 +165,11 @@ def test_a_config_drive_has_novas_files(nova, agent, tmp_path, instance):
     agent.host.run(agent.tool_argv("config-drive", instance["id"], tmp_path / "drive"))
     ours, theirs = (
         {path: masked(Path(path).name, body) for path, body in unpack(image, root).items()}
-        for image, root in [(tmp_path / "drive", tmp_path / "ours"),
-                            (nova / f"{instance['id']}.iso", tmp_path / "theirs")])
+        for image, root in [
+            (tmp_path / "drive", tmp_path / "ours"),
+            (nova / f"{instance['id']}.iso", tmp_path / "theirs"),
+        ]
+    )
     assert ours == theirs
 
 

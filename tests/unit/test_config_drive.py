@@ -25,12 +25,15 @@ def write(tmp_path, capsys):
     (tmp_path / "agent.conf").write_text(f"[metadata]\ninstance_dir = {instances}\n")
     (instances / "user-data").write_bytes(USER_DATA)
     (instances / "web1.yaml").write_text(
-        f"id: {ID}\nname: web1\nuser_data_file: user-data\ndisks: [{{serial: vol, tags: [db]}}]\n")
+        f"id: {ID}\nname: web1\nuser_data_file: user-data\ndisks: [{{serial: vol, tags: [db]}}]\n"
+    )
 
     def run(*arguments):
-        status = main(["--config-file", str(tmp_path / "agent.conf"), "config-drive",
-                       *map(str, arguments)])
+        status = main(
+            ["--config-file", str(tmp_path / "agent.conf"), "config-drive", *map(str, arguments)]
+        )
         return status, *capsys.readouterr()
+
     return run
 
 
@@ -38,9 +41,16 @@ def write(tmp_path, capsys):
 def test_the_drive_has_its_label_and_every_file(write, tmp_path, filesystem):
     image = tmp_path / "a drive@@1.img"
     status, output, _ = write("web1", image, "--filesystem", filesystem, "--format", "json")
-    assert (status, json.loads(output)) == (0, {
-        "instance": ID, "path": str(image), "label": "config-2", "filesystem": filesystem,
-        "bytes": image.stat().st_size})
+    assert (status, json.loads(output)) == (
+        0,
+        {
+            "instance": ID,
+            "path": str(image),
+            "label": "config-2",
+            "filesystem": filesystem,
+            "bytes": image.stat().st_size,
+        },
+    )
     probed = subprocess.check_output(["/sbin/blkid", "--probe", "-o", "export", image], text=True)
     assert {"LABEL=config-2", f"TYPE={filesystem}"} <= set(probed.split())
 
@@ -71,11 +81,16 @@ def test_a_new_image_is_private_and_an_old_one_keeps_its_mode_and_links(write, t
     assert link.is_symlink() and stat.S_IMODE(image.stat().st_mode) == 0o640
 
 
-@pytest.mark.parametrize(("instance", "out", "cause"), [
-    ("web2", "drive", "web2"), ("web1", "absent/drive", "no directory"),
-    ("web1", "instances", "not a regular file"), ("web1", "pipe", "not a regular file"),
-    ("web1", "instances/web1.yaml", "the instance's own file"),
-])
+@pytest.mark.parametrize(
+    ("instance", "out", "cause"),
+    [
+        ("web2", "drive", "web2"),
+        ("web1", "absent/drive", "no directory"),
+        ("web1", "instances", "not a regular file"),
+        ("web1", "pipe", "not a regular file"),
+        ("web1", "instances/web1.yaml", "the instance's own file"),
+    ],
+)
 def test_a_mistake_is_named_and_nothing_is_written(write, tmp_path, instance, out, cause):
     os.mkfifo(tmp_path / "pipe")
     before = {path: path.stat().st_ino for path in tmp_path.rglob("*")}

@@ -36,14 +36,23 @@ def test_an_unchanged_table_is_not_written_again_unless_it_was_deleted(path):
 
 
 def test_format_1_is_read(path):
-    path.write_text('{"format": 1, "certainty": "settled"}\n'
-                    '["net", "10.0.0.5", "net", "p", "vm", "project", ""]')
+    path.write_text(
+        '{"format": 1, "certainty": "settled"}\n'
+        '["net", "10.0.0.5", "net", "p", "vm", "project", ""]'
+    )
     assert Reader(path).look_up(KEY) == (Guest("net", "p", "vm", "project", ""), Certainty.SETTLED)
 
 
-@pytest.mark.parametrize("content", [
-    None, "", "[]", '{"format": 2, "certainty": "settled"}',
-    '{"format": 1, "certainty": "settled"}\n["net", "10.0.0.5", "cut'])
+@pytest.mark.parametrize(
+    "content",
+    [
+        None,
+        "",
+        "[]",
+        '{"format": 2, "certainty": "settled"}',
+        '{"format": 1, "certainty": "settled"}\n["net", "10.0.0.5", "cut',
+    ],
+)
 def test_a_missing_or_damaged_table_knows_nobody(path, content):
     writer, reader = Writer(path), Reader(path)
     writer.put(OWNER, {KEY: Entry(Port("p", "vm", "project"))})

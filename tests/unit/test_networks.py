@@ -17,8 +17,13 @@ def binding(*macs, name="p", **fields):
 
 
 def localport(**fields):
-    return binding("fa:16:3e:00:00:02 10.0.0.2", name="md", type="localport",
-                   device_id=f"ovnmeta-{NETWORK}", cidrs="10.0.0.2/24")._replace(**fields)
+    return binding(
+        "fa:16:3e:00:00:02 10.0.0.2",
+        name="md",
+        type="localport",
+        device_id=f"ovnmeta-{NETWORK}",
+        cidrs="10.0.0.2/24",
+    )._replace(**fields)
 
 
 def port(*macs, from_file=None, **fields):
@@ -29,28 +34,36 @@ def fixed(owner):
     return {ip: mac for ip, mac in owner.addresses if not ip.startswith("fe80:")}
 
 
-@pytest.mark.parametrize(("macs", "addresses"), [
-    ([f"{A} 10.0.0.5"], {"10.0.0.5": A}),
-    ([VRRP, f"{A} 10.0.0.5", "unknown"], {"10.0.0.5": A}),
-    ([f"{A} 10.0.0.5", f"{B} 10.0.1.5"], {"10.0.0.5": A, "10.0.1.5": B}),
-    (["FA:16:3E:0:0:A 10.0.0.5/24 2001:DB8:0::5"], {"10.0.0.5": A, "2001:db8::5": A}),
-    ([f"{A} nonsense 10.0.0.5 169.254.169.254 127.0.0.1 224.0.0.1 :: ::ffff:10.0.0.6"],
-     {"10.0.0.5": A}),
-])
+@pytest.mark.parametrize(
+    ("macs", "addresses"),
+    [
+        ([f"{A} 10.0.0.5"], {"10.0.0.5": A}),
+        ([VRRP, f"{A} 10.0.0.5", "unknown"], {"10.0.0.5": A}),
+        ([f"{A} 10.0.0.5", f"{B} 10.0.1.5"], {"10.0.0.5": A, "10.0.1.5": B}),
+        (["FA:16:3E:0:0:A 10.0.0.5/24 2001:DB8:0::5"], {"10.0.0.5": A, "2001:db8::5": A}),
+        (
+            [f"{A} nonsense 10.0.0.5 169.254.169.254 127.0.0.1 224.0.0.1 :: ::ffff:10.0.0.6"],
+            {"10.0.0.5": A},
+        ),
+    ],
+)
 def test_every_entry_counts_with_its_own_mac(macs, addresses):
     found = port(*macs)
     assert (fixed(found), found.refusal) == (addresses, "")
     assert ("fe80::f816:3eff:fe00:a", A) in found.addresses
 
 
-@pytest.mark.parametrize(("found", "cause"), [
-    (port("unknown"), "neighbour could pose"),
-    (port(), "neighbour could pose"),
-    (port("ff:ff:ff:ff:ff:ff 10.0.0.5"), "neighbour could pose"),
-    (port("dynamic"), "northbound sync"),
-    (port(f"{A} 10.0.0.5", device_id=""), "no instance file"),
-    (port(f"{A} 10.0.0.5", device_id="vm\r\nX-Tenant-ID: other"), "control character"),
-])
+@pytest.mark.parametrize(
+    ("found", "cause"),
+    [
+        (port("unknown"), "neighbour could pose"),
+        (port(), "neighbour could pose"),
+        (port("ff:ff:ff:ff:ff:ff 10.0.0.5"), "neighbour could pose"),
+        (port("dynamic"), "northbound sync"),
+        (port(f"{A} 10.0.0.5", device_id=""), "no instance file"),
+        (port(f"{A} 10.0.0.5", device_id="vm\r\nX-Tenant-ID: other"), "control character"),
+    ],
+)
 def test_a_port_that_proves_nothing_is_refused(found, cause):
     assert cause in found.refusal
 
@@ -76,8 +89,10 @@ def test_no_reply_goes_to_a_mac_that_a_neighbour_has_as_an_address_pair():
     assert not owner.addresses and "same MAC" in owner.refusal
 
 
-@pytest.mark.parametrize(("text", "mtu"), [
-    ("1442", 1442), ("", None), ("None", None), ("0", None), ("-1", None), ("70000", None)])
+@pytest.mark.parametrize(
+    ("text", "mtu"),
+    [("1442", 1442), ("", None), ("None", None), ("0", None), ("-1", None), ("70000", None)],
+)
 def test_an_mtu_that_is_no_mtu_is_left_out(text, mtu):
     site = networks.network_of(NETWORK, [], [localport(mtu=text, cidrs="junk 10.0.0.2/24")])
     assert site.localport == Localport("md", "fa:16:3e:00:00:02", ("10.0.0.2/24",), mtu)
@@ -88,8 +103,10 @@ def test_a_health_check_localport_is_not_taken_for_ours():
     assert isinstance(site, Unservable) and "no metadata localport" in site.problem
 
 
-@pytest.mark.parametrize(("name", "network"), [
-    (f"neutron-{NETWORK}", NETWORK), ("neutron-../x", "uuid"), (NETWORK, "uuid"), ("sw0", "uuid")])
+@pytest.mark.parametrize(
+    ("name", "network"),
+    [(f"neutron-{NETWORK}", NETWORK), ("neutron-../x", "uuid"), (NETWORK, "uuid"), ("sw0", "uuid")],
+)
 def test_only_neutron_s_switch_names_hold_an_id(name, network):
     assert model.network_id(name, "uuid") == network
 

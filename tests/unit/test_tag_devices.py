@@ -32,9 +32,11 @@ def sysfs(tmp_path):
 @pytest.fixture
 def tool(sysfs, tmp_path, capsys):
     def run(*arguments):
-        status = tag_devices.main(["--sysfs", str(sysfs.root), "--rules-dir", str(tmp_path),
-                                   *map(str, arguments)])
+        status = tag_devices.main(
+            ["--sysfs", str(sysfs.root), "--rules-dir", str(tmp_path), *map(str, arguments)]
+        )
         return status, *capsys.readouterr()
+
     return run
 
 
@@ -43,15 +45,18 @@ def document(tmp_path):
     def write(*devices):
         (tmp_path / "meta_data.json").write_text(json.dumps({"uuid": "x", "devices": devices}))
         return tmp_path / "meta_data.json"
+
     return write
 
 
 @pytest.fixture
 def find(tool, document):
     """Return, for each tagged entry, its device's name or why it has none."""
+
     def run(*devices):
         _, output, _ = tool("--file", document(*devices), "--dry-run", "--format", "json")
         return [row["name"] or row["status"] for row in json.loads(output)["devices"]]
+
     return run
 
 
@@ -68,8 +73,9 @@ def test_the_kvm_example_is_found_though_its_nics_share_a_mac(sysfs, find):
 
 
 @pytest.mark.parametrize("emulated", [True, False])
-def test_the_xen_example_is_met_with_or_without_its_ide_disks(sysfs, find, tool, document,
-                                                              emulated):
+def test_the_xen_example_is_met_with_or_without_its_ide_disks(
+    sysfs, find, tool, document, emulated
+):
     for index, letter in enumerate("ab"):
         sysfs.nic(f"vif-{index}", f"eth{index}", MAC)
         sysfs.disk(f"vbd-{51712 + 16 * index}", f"xvd{letter}")
@@ -90,14 +96,20 @@ def test_the_container_example_is_found_by_name(sysfs, find):
     assert find(*renamed) == ["eth0", "eth1", "nosucha", "nosuchb"]
 
 
-@pytest.mark.parametrize("add", [
-    lambda sysfs: sysfs.virtio_disk(6, "it", VOLUME),
-    lambda sysfs: sysfs.scsi_disk(0, 2, "it", VOLUME),
-    lambda sysfs: sysfs.ide_disk(0, 1, "it", VOLUME),
-    lambda sysfs: sysfs.usb_disk("1", "it", VOLUME),
-    lambda sysfs: (sysfs.disk(f"{PCI}/0000:00:08.0/nvme/nvme0", "it"),
-                   sysfs.write(f"{PCI}/0000:00:08.0/nvme/nvme0", {"serial": VOLUME[:20]})),
-], ids=["virtio", "scsi", "ide", "usb", "nvme"])
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda sysfs: sysfs.virtio_disk(6, "it", VOLUME),
+        lambda sysfs: sysfs.scsi_disk(0, 2, "it", VOLUME),
+        lambda sysfs: sysfs.ide_disk(0, 1, "it", VOLUME),
+        lambda sysfs: sysfs.usb_disk("1", "it", VOLUME),
+        lambda sysfs: (
+            sysfs.disk(f"{PCI}/0000:00:08.0/nvme/nvme0", "it"),
+            sysfs.write(f"{PCI}/0000:00:08.0/nvme/nvme0", {"serial": VOLUME[:20]}),
+        ),
+    ],
+    ids=["virtio", "scsi", "ide", "usb", "nvme"],
+)
 def test_a_disk_is_found_by_as_much_serial_as_its_bus_shows(sysfs, find, add):
     add(sysfs)
     sysfs.partition("it", 1)
@@ -105,16 +117,29 @@ def test_a_disk_is_found_by_as_much_serial_as_its_bus_shows(sysfs, find, add):
     assert find(disk("none", "db", address="none", serial=VOLUME)) == ["it"]
 
 
-@pytest.mark.parametrize(("bus", "address", "name"), [
-    ("pci", "0000:00:0A.0", "vda"), ("pci", "00:0a.0", "vda"), ("pci", "0000:01:00.0", "vdb"),
-    ("scsi", "1:0:2:0", "sda"), ("scsi", "0:0:1:300", "sdb"),
-    ("ide", "0:1", "sdc"), ("ide", "1:0", "sdd"), ("usb", "0:1", "sde"), ("usb", "0:2.1", "sdf"),
-    ("xen", "2", "xvdc"), ("xen", "51744", "xvdc"), ("xen", "000200", "xvdc"),
-    ("pci", "0000:00:10.0", "missing"),  # a SCSI controller is not its disk
-    ("pci", "0000:00:1c.0", "missing"),  # nor is a bridge
-    ("scsi", "0:0:1:0", "missing"), ("scsi", "0:0:0:0", "missing"),  # IDE and USB look like SCSI
-    ("scsi", "none", "missing"), ("ccw", "0.0.0001", "missing"),
-])
+@pytest.mark.parametrize(
+    ("bus", "address", "name"),
+    [
+        ("pci", "0000:00:0A.0", "vda"),
+        ("pci", "00:0a.0", "vda"),
+        ("pci", "0000:01:00.0", "vdb"),
+        ("scsi", "1:0:2:0", "sda"),
+        ("scsi", "0:0:1:300", "sdb"),
+        ("ide", "0:1", "sdc"),
+        ("ide", "1:0", "sdd"),
+        ("usb", "0:1", "sde"),
+        ("usb", "0:2.1", "sdf"),
+        ("xen", "2", "xvdc"),
+        ("xen", "51744", "xvdc"),
+        ("xen", "000200", "xvdc"),
+        ("pci", "0000:00:10.0", "missing"),  # a SCSI controller is not its disk
+        ("pci", "0000:00:1c.0", "missing"),  # nor is a bridge
+        ("scsi", "0:0:1:0", "missing"),
+        ("scsi", "0:0:0:0", "missing"),  # IDE and USB look like SCSI
+        ("scsi", "none", "missing"),
+        ("ccw", "0.0.0001", "missing"),
+    ],
+)
 def test_a_disk_without_a_serial_is_found_by_address(sysfs, find, bus, address, name):
     sysfs.virtio_disk(10, "vda")
     sysfs.disk(f"{PCI}/0000:00:1c.0/0000:01:00.0/virtio3", "vdb")
@@ -174,14 +199,21 @@ def test_another_mac_at_the_address_counts_only_if_the_guest_set_it(sysfs, find,
 
 
 def test_other_types_and_untagged_devices_are_passed_over(find):
-    assert find({"type": "share", "tag": "a"}, {"type": "gpu", "tags": 1},
-                {"type": "nic", "bus": "pci", "mac": MAC}) == []
+    assert (
+        find(
+            {"type": "share", "tag": "a"},
+            {"type": "gpu", "tags": 1},
+            {"type": "nic", "bus": "pci", "mac": MAC},
+        )
+        == []
+    )
 
 
 def test_a_missing_device_fails_the_run_but_not_the_others(sysfs, tool, document, tmp_path):
     sysfs.virtio_nic(5, "eth0", MAC)
-    status, output, errors = tool("--file", document(nic("pci", "front"),
-                                                     disk("pci", "db", serial="gone")))
+    status, output, errors = tool(
+        "--file", document(nic("pci", "front"), disk("pci", "db", serial="gone"))
+    )
     assert (status, output) == (1, "nic eth0: front (by mac)\n")
     assert "disk tagged db is not in this guest" in errors
     assert 'TAG+="front"' in rules(tmp_path)
@@ -193,24 +225,34 @@ def test_a_dry_run_writes_nothing(sysfs, tool, document, tmp_path):
     assert not (tmp_path / tag_devices.RULES_NAME).exists()
 
 
-def test_another_trees_rules_are_not_written_for_this_machine(sysfs, document, tmp_path,
-                                                              monkeypatch):
+def test_another_trees_rules_are_not_written_for_this_machine(
+    sysfs, document, tmp_path, monkeypatch
+):
     monkeypatch.setattr(tag_devices, "RULES_DIR", str(tmp_path / "rules.d"))
     with pytest.raises(SystemExit, match="2"):
         tag_devices.main(["--sysfs", str(sysfs.root), "--file", str(document())])
     assert not (tmp_path / "rules.d").exists()
 
 
-@pytest.mark.parametrize(("content", "cause"), [
-    (b"", "is not JSON"), (b"\xff\xfe\xfd", "is not JSON"), (b"[" * 100_000, "is not JSON"),
-    (b'{"links": []}', "no list of devices"), (b'{"devices": {}}', "no list of devices"),
-    (b"[1]", "devices[0] is not an object"),
-    (b'[{"type": "nic", "tags": [1]}]', "devices[0].tags"),
-    (b'[{"type": "nic", "mac": {}}]', "devices[0].mac"),
-    (b"[" + b"{}," * 4096 + b"{}]", "more than 4096"), (b" " * (17 << 20), "larger than"),
-], ids=lambda value: value if isinstance(value, str) else "")
-def test_bad_metadata_is_named_and_keeps_the_last_tags(sysfs, tool, document, tmp_path, content,
-                                                       cause):
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is not JSON"),
+        (b"\xff\xfe\xfd", "is not JSON"),
+        (b"[" * 100_000, "is not JSON"),
+        (b'{"links": []}', "no list of devices"),
+        (b'{"devices": {}}', "no list of devices"),
+        (b"[1]", "devices[0] is not an object"),
+        (b'[{"type": "nic", "tags": [1]}]', "devices[0].tags"),
+        (b'[{"type": "nic", "mac": {}}]', "devices[0].mac"),
+        (b"[" + b"{}," * 4096 + b"{}]", "more than 4096"),
+        (b" " * (17 << 20), "larger than"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_metadata_is_named_and_keeps_the_last_tags(
+    sysfs, tool, document, tmp_path, content, cause
+):
     sysfs.virtio_nic(5, "eth0", MAC)
     path = document(nic("pci", "front"))
     tool("--file", path)
@@ -228,19 +270,31 @@ def test_a_file_may_come_from_another_systems_editor(sysfs, tool, document, enco
     assert tool("--file", path)[:2] == (0, "nic eth0: front (by mac)\n")
 
 
-@pytest.mark.parametrize(("tag", "name"), [
-    ("oracle-db_1", "oracle-db_1"), ("db.main", "db_x2emain"), ("é", "_xc3_xa9"),
-    ("a_x20b", "a_x5fx20b"), ("..", "_x2e_x2e"), ("db-part1", "db_x2dpart1"),
-    ("uaccess", "_x75access"), ("systemd", "_x73ystemd"), ("seattle", "seattle"),
-])
+@pytest.mark.parametrize(
+    ("tag", "name"),
+    [
+        ("oracle-db_1", "oracle-db_1"),
+        ("db.main", "db_x2emain"),
+        ("é", "_xc3_xa9"),
+        ("a_x20b", "a_x5fx20b"),
+        ("..", "_x2e_x2e"),
+        ("db-part1", "db_x2dpart1"),
+        ("uaccess", "_x75access"),
+        ("systemd", "_x73ystemd"),
+        ("seattle", "seattle"),
+    ],
+)
 def test_udev_names_are_a_promise(tag, name):
     assert tag_devices.udev_name(tag) == name
 
 
 @settings(derandomize=True, deadline=None, max_examples=300, database=None)
-@given(st.text(min_size=1, max_size=10)
-       | st.lists(st.sampled_from(["_", "x", "20", "5f", " ", "-", "part1"]), min_size=1,
-                  max_size=10).map("".join))
+@given(
+    st.text(min_size=1, max_size=10)
+    | st.lists(
+        st.sampled_from(["_", "x", "20", "5f", " ", "-", "part1"]), min_size=1, max_size=10
+    ).map("".join)
+)
 @example("\ud800")
 def test_a_name_is_plain_and_gives_back_its_tag(tag):
     name = tag_devices.udev_name(tag)
@@ -259,6 +313,7 @@ def test_long_tags_stay_apart():
 @pytest.fixture
 def service():
     """A server that gives each of its `replies` in turn, and the last one from then on."""
+
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             server.paths.append(self.path)
@@ -278,8 +333,7 @@ def service():
         server.shutdown()
 
 
-def test_a_busy_service_is_asked_again_and_never_through_a_proxy(sysfs, tool, service,
-                                                                 monkeypatch):
+def test_a_busy_service_is_asked_again_and_never_through_a_proxy(sysfs, tool, service, monkeypatch):
     monkeypatch.setenv("http_proxy", service.url)
     sysfs.virtio_nic(5, "eth0", MAC)
     service.replies = [(503, None), (200, [nic("pci", "front")])]
@@ -308,8 +362,9 @@ def test_following_catches_up_with_late_metadata(sysfs, tool, service, tmp_path)
     assert 'TAG+="late"' in rules(tmp_path)
 
 
-def test_a_config_drive_stands_in_for_the_service_but_never_undoes_it(sysfs, tool, service,
-                                                                      tmp_path, monkeypatch):
+def test_a_config_drive_stands_in_for_the_service_but_never_undoes_it(
+    sysfs, tool, service, tmp_path, monkeypatch
+):
     sysfs.virtio_nic(5, "eth0", MAC)
     on_drive = tmp_path / "drive" / tag_devices.DOCUMENT
     on_drive.parent.mkdir(parents=True)
@@ -326,15 +381,20 @@ def test_a_config_drive_stands_in_for_the_service_but_never_undoes_it(sysfs, too
 def test_every_kind_of_vfat_is_read(sysfs, tool, document, tmp_path, bits, kibibytes):
     sysfs.virtio_nic(5, "eth0", MAC)
     image, path = tmp_path / "drive.img", document(nic("pci", "front", padding="x" * 20_000))
-    for command in [["/sbin/mkfs.vfat", "-F", str(bits), "-C", image, str(kibibytes)],
-                    ["mmd", "-i", image, "openstack", "openstack/latest"],
-                    ["mcopy", "-i", image, path, "::openstack/latest/"]]:
+    for command in [
+        ["/sbin/mkfs.vfat", "-F", str(bits), "-C", image, str(kibibytes)],
+        ["mmd", "-i", image, "openstack", "openstack/latest"],
+        ["mcopy", "-i", image, path, "::openstack/latest/"],
+    ]:
         subprocess.run(command, check=True, capture_output=True)
     assert tool("--config-drive", image)[:2] == (0, "nic eth0: front (by mac)\n")
 
 
-@pytest.mark.parametrize("content", [b"", bytes(510) + b"\x55\xaa", bytes(32768) + b"\x02CD001"],
-                         ids=["empty", "vfat", "iso9660"])
+@pytest.mark.parametrize(
+    "content",
+    [b"", bytes(510) + b"\x55\xaa", bytes(32768) + b"\x02CD001"],
+    ids=["empty", "vfat", "iso9660"],
+)
 def test_a_damaged_drive_is_wrong_input(tool, tmp_path, content):
     (tmp_path / "drive").write_bytes(content)
     status, _, errors = tool("--config-drive", tmp_path / "drive")
@@ -343,8 +403,12 @@ def test_a_damaged_drive_is_wrong_input(tool, tmp_path, content):
 
 def test_the_file_stands_alone_in_old_syntax():
     tree = ast.parse(Path(tag_devices.__file__).read_text(), feature_version=(3, 6))
-    imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import)
-                for alias in node.names}
+    imported = {
+        alias.name
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Import)
+        for alias in node.names
+    }
     imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     assert {name.split(".")[0] for name in imported} <= sys.stdlib_module_names - {"__future__"}
 

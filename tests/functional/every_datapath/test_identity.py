@@ -12,11 +12,16 @@ def test_each_guest_is_known_by_where_it_is_plugged_in(rig):
         assert (seen["project"], seen["address"]) == (asker.project, asker.ip)
         asker.wait_served(v6=True)
 
-    forgeries = {"X-Forwarded-For": neighbour.ip, "X_Forwarded_For": neighbour.ip,
-                 "X-Instance-ID": neighbour.instance, "X-Tenant-ID": neighbour.project,
-                 "X-Instance-ID-Signature": "0" * 64, "X-Metadata-Provider": "a-balancer",
-                 "X-OVN-Network-ID": twin.port.network.id if twin.port.network else "b",
-                 "Connection": "X-Forwarded-For, X-OVN-Network-ID"}
+    forgeries = {
+        "X-Forwarded-For": neighbour.ip,
+        "X_Forwarded_For": neighbour.ip,
+        "X-Instance-ID": neighbour.instance,
+        "X-Tenant-ID": neighbour.project,
+        "X-Instance-ID-Signature": "0" * 64,
+        "X-Metadata-Provider": "a-balancer",
+        "X-OVN-Network-ID": twin.port.network.id if twin.port.network else "b",
+        "Connection": "X-Forwarded-For, X-OVN-Network-ID",
+    }
     honest = guest.get().seen["headers"]
     for name, value in forgeries.items():
         assert guest.get(headers={name: value}).seen.get("headers") == honest, name

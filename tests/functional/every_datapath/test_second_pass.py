@@ -8,10 +8,17 @@ from ovn_metadata.sandbox.machine import wait
 
 def links(host):
     """A link that was made again has another index. The kernel adds link-local addresses itself."""
-    return {(namespace, name): (link["ifindex"], link["address"], link["mtu"],
-                                [each for each in link["addr_info"] if each["scope"] != "link"])
-            for namespace in ["", *host.namespaces()]
-            for name, link in host.links(namespace).items() if "address" in link}
+    return {
+        (namespace, name): (
+            link["ifindex"],
+            link["address"],
+            link["mtu"],
+            [each for each in link["addr_info"] if each["scope"] != "link"],
+        )
+        for namespace in ["", *host.namespaces()]
+        for name, link in host.links(namespace).items()
+        if "address" in link
+    }
 
 
 def switch(host):
@@ -28,16 +35,27 @@ def chassis(host):
 
 
 def footprint(rig):
-    files = {path: (path.stat().st_ino, path.stat().st_mtime_ns)
-             for path in rig.agent.state_path.rglob("*") if path.is_file()}
-    return {"links": links(rig.host), "switch": switch(rig.host), "chassis": chassis(rig.host),
-            "files": files, "listeners": rig.agent.haproxies() + rig.agent.proxies()}
+    files = {
+        path: (path.stat().st_ino, path.stat().st_mtime_ns)
+        for path in rig.agent.state_path.rglob("*")
+        if path.is_file()
+    }
+    return {
+        "links": links(rig.host),
+        "switch": switch(rig.host),
+        "chassis": chassis(rig.host),
+        "files": files,
+        "listeners": rig.agent.haproxies() + rig.agent.proxies(),
+    }
 
 
 def survey(agent):
     """Make the agent look at everything, which it needs its helper for, and wait for that."""
-    helper = next(each for each in agent.processes() if each.parent == agent.pid
-                  and each.command == agent.processes()[0].command)
+    helper = next(
+        each
+        for each in agent.processes()
+        if each.parent == agent.pid and each.command == agent.processes()[0].command
+    )
     idle_s = helper.cpu_s()
 
     def has_finished():

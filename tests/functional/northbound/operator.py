@@ -25,8 +25,9 @@ class Operator:
 
     @classmethod
     def with_empty_database(cls, host, schema=None):
-        database = Database(host, "northbound", SCHEMA, Path("/run/ovn/ovnnb_db.sock"),
-                            schema=schema)
+        database = Database(
+            host, "northbound", SCHEMA, Path("/run/ovn/ovnnb_db.sock"), schema=schema
+        )
         database.start()
         database.transact({"op": "insert", "table": "NB_Global", "row": {}})
         host.settings["ovn.ovn_nb_connection"] = database.address
@@ -55,13 +56,21 @@ class Operator:
     def ctl(self, commands):
         """Run ovn-nbctl commands, one a line, as one transaction."""
         lines = [shlex.split(line) for line in commands.strip().splitlines()]
-        return self.host.run(["ovn-nbctl", f"--db={self.database.address}", "--no-leader-only",
-                              *(word for line in lines for word in ["--", *line])])
+        return self.host.run(
+            [
+                "ovn-nbctl",
+                f"--db={self.database.address}",
+                "--no-leader-only",
+                *(word for line in lines for word in ["--", *line]),
+            ]
+        )
 
     def switch(self, name, subnet="", guest=""):
         """Add a switch with one guest port, which is named after it."""
-        self.ctl(f"ls-add {name}" + (
-            f"\nset Logical_Switch {name} other_config:subnet={subnet}" if subnet else ""))
+        self.ctl(
+            f"ls-add {name}"
+            + (f"\nset Logical_Switch {name} other_config:subnet={subnet}" if subnet else "")
+        )
         self.port(name, f"{name}-vm", guest)
 
     def port(self, switch, name, ips=""):
@@ -70,8 +79,12 @@ class Operator:
                      set Logical_Switch_Port {name} 'addresses="{new_mac()} {ips}"'""")
 
     def dhcp(self, cidr, *ports, **options):
-        options = {"server_id": cidr.rpartition(".")[0] + ".1", "server_mac": "02:00:00:00:00:01",
-                   "lease_time": "3600", **options}
+        options = {
+            "server_id": cidr.rpartition(".")[0] + ".1",
+            "server_mac": "02:00:00:00:00:01",
+            "lease_time": "3600",
+            **options,
+        }
         uuid = self.ctl(f"create DHCP_Options cidr='\"{cidr}\"'")
         self.set_options(uuid, **options)
         for port in ports:
@@ -79,8 +92,15 @@ class Operator:
         return uuid
 
     def set_options(self, uuid, **options):
-        self.host.run(["ovn-nbctl", "set", "DHCP_Options", uuid,
-                       *(f"options:{key}={json.dumps(text)}" for key, text in options.items())])
+        self.host.run(
+            [
+                "ovn-nbctl",
+                "set",
+                "DHCP_Options",
+                uuid,
+                *(f"options:{key}={json.dumps(text)}" for key, text in options.items()),
+            ]
+        )
 
     def attach(self, switch, *networks, router="r"):
         port = f"{router}-{switch}"
@@ -107,12 +127,16 @@ class Operator:
         return row["options"].get("classless_static_route")
 
     def routes(self):
-        return sorted((row["ip_prefix"], row["nexthop"], row.get("route_table", ""))
-                      for row in self.database.rows("Logical_Router_Static_Route"))
+        return sorted(
+            (row["ip_prefix"], row["nexthop"], row.get("route_table", ""))
+            for row in self.database.rows("Logical_Router_Static_Route")
+        )
 
     def policies(self):
-        return {row["match"]: (row.get("nexthops") or row["nexthop"] or row["action"])
-                for row in self.database.rows("Logical_Router_Policy")}
+        return {
+            row["match"]: (row.get("nexthops") or row["nexthop"] or row["action"])
+            for row in self.database.rows("Logical_Router_Policy")
+        }
 
     def dump(self):
         return self.host.run(["ovsdb-client", "dump", "--format=json", self.database.address])

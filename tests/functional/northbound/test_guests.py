@@ -62,14 +62,20 @@ def test_guests_get_a_lease_and_then_their_own_metadata(cloud, nb, agent, need):
     need("busybox")
     agent.start(SETTINGS)
     nb.ctl("ls-add dyn\nset Logical_Switch dyn other_config:subnet=10.0.0.0/24")
-    guests = [launch(nb, agent, "static", addresses="MAC 10.0.0.2"),
-              launch(nb, agent, "dyn", addresses="MAC dynamic"),
-              launch(nb, agent, "one", addresses="MAC 10.0.0.2"),
-              launch(nb, agent, "two", addresses="MAC 10.0.0.254")]
+    guests = [
+        launch(nb, agent, "static", addresses="MAC 10.0.0.2"),
+        launch(nb, agent, "dyn", addresses="MAC dynamic"),
+        launch(nb, agent, "one", addresses="MAC 10.0.0.2"),
+        launch(nb, agent, "two", addresses="MAC 10.0.0.254"),
+    ]
     names = [guest.port.name for guest in guests]
     for users in [names[:1], names[1:2], names[2:]]:
-        dhcp = nb.dhcp("10.0.0.0/24", *users, router="10.0.0.1",
-                       classless_static_route="{10.5.0.0/16,10.0.0.5}")
+        dhcp = nb.dhcp(
+            "10.0.0.0/24",
+            *users,
+            router="10.0.0.1",
+            classless_static_route="{10.5.0.0/16,10.0.0.5}",
+        )
     wait(lambda: nb.option(dhcp).startswith(f"{{{MD}/32,0.0.0.0"), "the shared row's route")
     cloud.settle()
     for guest, hop in zip(guests, ["via 10.0.0.254 "] * 2 + [""] * 2, strict=True):
@@ -138,8 +144,13 @@ def test_every_way_to_write_a_ports_addresses_is_served(cloud, nb, agent):
     nb.ctl(f"""ls-add {switch}
                set Logical_Switch {switch} other_config:subnet=10.0.0.0/24 \
                    'other_config:ipv6_prefix="fd00::"'""")
-    for written in ["dynamic", "MAC dynamic", "dynamic 10.0.0.50", "MAC 10.0.0.60/24",
-                    "MAC 10.0.0.70 10.0.0.71,unknown"]:
+    for written in [
+        "dynamic",
+        "MAC dynamic",
+        "dynamic 10.0.0.50",
+        "MAC 10.0.0.60/24",
+        "MAC 10.0.0.70 10.0.0.71,unknown",
+    ]:
         guest = launch(nb, agent, switch, addresses=written)
         assigned = nb.database.row("Logical_Switch_Port", name=guest.port.name)["dynamic_addresses"]
         mac, ip = (assigned or written.replace("MAC", guest.mac)).split()[:2]
@@ -213,8 +224,14 @@ def test_the_manual_leads_from_nothing_to_a_served_guest(cloud, nb, agent, path,
     need("busybox")
     config = configparser.ConfigParser()
     config.read_string(*manual.blocks(PAGE, "ini"))
-    agent.start({f"{section}.{option}": value for section in config.sections()
-                 for option, value in config[section].items() if option != "instance_dir"})
+    agent.start(
+        {
+            f"{section}.{option}": value
+            for section in config.sections()
+            for option, value in config[section].items()
+            if option != "instance_dir"
+        }
+    )
     (agent.instance_dir / "web1.yaml").write_text(*manual.blocks(PAGE, "yaml"))
     scripts = manual.blocks(PAGE, "sh")
     said = "".join(agent.host.run(["env", path, "sh", "-ec", script]) for script in scripts)
@@ -230,7 +247,8 @@ def test_the_manuals_libvirt_hook_waits_for_the_ovn_ports_at_start(cloud, nb, ag
         script = manual.blocks(PAGE, "python")[0].replace('"30"', '"1"')
         return agent.host.attempt(
             ["env", path, sys.executable, "-c", script, "web1", phase, "begin", "-"],
-            stdin=f"<domain><devices>{nic}{elsewhere}</devices></domain>")
+            stdin=f"<domain><devices>{nic}{elsewhere}</devices></domain>",
+        )
 
     agent.start(SETTINGS)
     guest, absent = launch(nb, agent, "sw", "10.0.0.2/24"), new_id()

@@ -15,8 +15,11 @@ def test_a_switch_with_guests_gets_the_localport_that_the_agent_looks_for(nb):
     (port,) = nb.localports()
     assert nb.ips("sw") == ["10.0.0.254"]
     assert port["external_ids"] == {
-        "ovn-metadata:managed": "1", "neutron:cidrs": "10.0.0.254/24", "neutron:mtu": "1400",
-        "neutron:device_id": f"ovnmeta-{nb.ctl('get Logical_Switch sw _uuid')}"}
+        "ovn-metadata:managed": "1",
+        "neutron:cidrs": "10.0.0.254/24",
+        "neutron:mtu": "1400",
+        "neutron:device_id": f"ovnmeta-{nb.ctl('get Logical_Switch sw _uuid')}",
+    }
 
 
 def test_it_has_an_address_in_every_subnet_however_that_is_known(nb):
@@ -27,7 +30,12 @@ def test_it_has_an_address_in_every_subnet_however_that_is_known(nb):
     assert nb.sync() == []
     cidrs = nb.localport("sw")["external_ids"]["neutron:cidrs"].split()
     assert {str(ipaddress.ip_interface(cidr).network) for cidr in cidrs} == {
-        "10.0.0.0/24", "10.1.0.0/24", "10.2.0.0/24", "fd00:1::/64", "fd00:2::/120"}
+        "10.0.0.0/24",
+        "10.1.0.0/24",
+        "10.2.0.0/24",
+        "fd00:1::/64",
+        "fd00:2::/120",
+    }
     assert "10.2.0.253" in nb.ips("sw")
 
 
@@ -105,8 +113,9 @@ def test_a_full_subnet_is_reported_and_harms_no_other_switch(nb):
     assert sorted(nb.policies().values()) == ["10.1.0.254", "drop"]
 
 
-@pytest.mark.parametrize("command", [
-    "set Logical_Switch sw external_ids:ovn-metadata=off", "lsp-del sw-vm", "ls-del sw"])
+@pytest.mark.parametrize(
+    "command", ["set Logical_Switch sw external_ids:ovn-metadata=off", "lsp-del sw-vm", "ls-del sw"]
+)
 def test_everything_goes_with_the_switch_its_guests_or_its_consent(nb, command):
     nb.switch("sw")
     nb.attach("sw", "10.0.0.1/24")
@@ -138,7 +147,8 @@ def test_a_switch_with_somebody_elses_metadata_port_is_left_alone(nb):
     nb.ctl("lsp-set-type theirs localport")
     before = nb.dump()
     assert nb.sync() == [
-        "warning: switch sw: left alone: its metadata port theirs is somebody else's"]
+        "warning: switch sw: left alone: its metadata port theirs is somebody else's"
+    ]
     assert nb.dump() == before
 
 
@@ -159,8 +169,10 @@ def test_the_network_id_follows_a_rename_and_is_never_shared(nb):
 
 def test_switches_may_share_a_name_or_have_none(nb):
     for number, name in enumerate(["twin", "twin", ""]):
-        nb.ctl(f"--id=@p create Logical_Switch_Port name=vm{number}\n"
-               f"create Logical_Switch 'name=\"{name}\"' ports=@p")
+        nb.ctl(
+            f"--id=@p create Logical_Switch_Port name=vm{number}\n"
+            f"create Logical_Switch 'name=\"{name}\"' ports=@p"
+        )
     assert nb.sync() == []
     assert len({port["external_ids"]["neutron:device_id"] for port in nb.localports()}) == 3
 

@@ -42,8 +42,19 @@ def test_a_port_with_its_own_route_table_gets_a_route_there(nb):
 
 def test_a_port_name_stays_a_string_in_the_match(nb):
     name = 'x" || 1 || "\\'
-    nb.host.run(["ovn-nbctl", "set", "Logical_Router_Port", "r-b", f"name={json.dumps(name)}",
-                 "--", "lsp-set-options", "b-r", f"router-port={name}"])
+    nb.host.run(
+        [
+            "ovn-nbctl",
+            "set",
+            "Logical_Router_Port",
+            "r-b",
+            f"name={json.dumps(name)}",
+            "--",
+            "lsp-set-options",
+            "b-r",
+            f"router-port={name}",
+        ]
+    )
     nb.sync()
     assert nb.policies()[rf'inport == "x\" || 1 || \"\\" && ip4.dst == {MD}'] == "10.1.0.254"
 
@@ -55,10 +66,13 @@ def test_no_policy_names_a_next_hop_that_two_ports_lead_to(nb):
     assert nb.policies() == reroute("r-a", "10.255.255.254") | DROP
 
 
-@pytest.mark.parametrize(("command", "said"), [
-    ("set Logical_Router r options:chassis=hv1", "gateway router"),
-    ("lrp-set-gateway-chassis r-a hv1", "r-a is a gateway port"),
-])
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("set Logical_Router r options:chassis=hv1", "gateway router"),
+        ("lrp-set-gateway-chassis r-a hv1", "r-a is a gateway port"),
+    ],
+)
 def test_where_it_serves_one_chassis_only_it_says_so(nb, command, said):
     nb.ctl(command)
     (problem,) = nb.sync()
@@ -66,12 +80,15 @@ def test_where_it_serves_one_chassis_only_it_says_so(nb, command, said):
     assert len(nb.policies()) == 3
 
 
-@pytest.mark.parametrize(("command", "level"), [
-    (f"--ecmp lr-route-add r {MD} 10.0.0.9", "warning"),
-    (f"lr-policy-add r 10 'ip4.dst=={MD}/32 && tcp' drop", "warning"),
-    ("lr-policy-add r 32767 'ip4.src == 10.0.0.0/8' allow", "error"),
-    ("lr-policy-add r 32766 'ip4.dst == 10.0.0.0/8 || tcp' allow", "error"),
-])
+@pytest.mark.parametrize(
+    ("command", "level"),
+    [
+        (f"--ecmp lr-route-add r {MD} 10.0.0.9", "warning"),
+        (f"lr-policy-add r 10 'ip4.dst=={MD}/32 && tcp' drop", "warning"),
+        ("lr-policy-add r 32767 'ip4.src == 10.0.0.0/8' allow", "error"),
+        ("lr-policy-add r 32766 'ip4.dst == 10.0.0.0/8 || tcp' allow", "error"),
+    ],
+)
 def test_it_gives_way_to_the_operators_own_rule(nb, command, level):
     nb.sync()
     nb.ctl(command)

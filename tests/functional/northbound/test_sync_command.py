@@ -19,8 +19,12 @@ def populate(nb):
     for number, name in enumerate("ab"):
         nb.switch(name, f"10.{number}.0.0/24", f"10.{number}.0.2")
         nb.attach(name, f"10.{number}.0.1/24")
-        nb.dhcp(f"10.{number}.0.0/24", f"{name}-vm", router=f"10.{number}.0.1",
-                classless_static_route=f"{{192.168.0.0/16,  10.{number}.0.5}}")
+        nb.dhcp(
+            f"10.{number}.0.0/24",
+            f"{name}-vm",
+            router=f"10.{number}.0.1",
+            classless_static_route=f"{{192.168.0.0/16,  10.{number}.0.5}}",
+        )
     nb.ctl("""lr-route-add r 0.0.0.0/0 10.0.0.9
               lr-policy-add r 100 'ip4.src == 10.1.0.7' drop
               lsp-set-addresses b-vm dynamic
@@ -42,7 +46,8 @@ def test_sync_then_remove_leaves_the_dump_as_it_was_and_dry_runs_change_nothing(
     synced = nb.dump()
     assert tool.tool("northbound", "sync").stdout == "nothing to change\n"
     assert tool.tool("northbound", "remove", "--dry-run").stdout.endswith(
-        f"dry run: {len(foretold)} changes not made\n")
+        f"dry run: {len(foretold)} changes not made\n"
+    )
     assert nb.dump() == synced != before
     assert {change["action"] for change in changes("remove")} == {"remove"}
     assert nb.dump() == before
@@ -122,13 +127,30 @@ def test_a_watcher_follows_changes_and_a_database_that_was_replaced(nb):
         nb.database.stop()
         wait(lambda: not watcher.status()["connected"], "the loss to show")
         nb.database.file.write_bytes(backup)
-        nb.host.run(["ovsdb-tool", "transact", nb.database.file, json.dumps([
-            "OVN_Northbound", {"op": "update", "table": "Logical_Switch", "where": [],
-                               "row": {"other_config": ["map", [["subnet", "10.7.0.0/24"]]]}}])])
+        nb.host.run(
+            [
+                "ovsdb-tool",
+                "transact",
+                nb.database.file,
+                json.dumps(
+                    [
+                        "OVN_Northbound",
+                        {
+                            "op": "update",
+                            "table": "Logical_Switch",
+                            "where": [],
+                            "row": {"other_config": ["map", [["subnet", "10.7.0.0/24"]]]},
+                        },
+                    ]
+                ),
+            ]
+        )
         nb.database.start()
         wait(lambda: nb.ips("sw") == ["10.7.0.254"], "a full sync")
-        wait(lambda: watcher.status() == {"connected": True, "problems": [], "warnings": []},
-             "a clean status")
+        wait(
+            lambda: watcher.status() == {"connected": True, "problems": [], "warnings": []},
+            "a clean status",
+        )
     finally:
         watcher.stop()
 
@@ -137,12 +159,17 @@ def test_a_watcher_follows_changes_and_a_database_that_was_replaced(nb):
 def test_watch_prints_each_change_once_and_ends_cleanly(nb, tool, flags):
     def reported():
         lines = (nb.host.directory / "watch.log").read_text().splitlines()
-        return [change["subject"]["name"] for line in lines if line.startswith("{")
-                for change in json.loads(line)["changes"]]
+        return [
+            change["subject"]["name"]
+            for line in lines
+            if line.startswith("{")
+            for change in json.loads(line)["changes"]
+        ]
 
     nb.switch("one")
     watch = nb.host.spawn(
-        "watch", tool.tool_argv("northbound", "sync", "--watch", "--format=json", *flags))
+        "watch", tool.tool_argv("northbound", "sync", "--watch", "--format=json", *flags)
+    )
     wait(reported, "the first report")
     nb.switch("two")
     wait(lambda: reported() == ["one", "two"], "the second report")
@@ -154,10 +181,12 @@ def test_a_schema_without_route_tables_nexthops_and_balancer_groups_will_do(host
     schema = json.loads(Path("/usr/share/ovn/ovn-nb.ovsschema").read_text())
     tables = schema["tables"]
     del schema["cksum"], tables["Load_Balancer_Group"]
-    for table, column in [("Logical_Router_Static_Route", "route_table"),
-                          ("Logical_Router_Policy", "nexthops"),
-                          ("Logical_Switch", "load_balancer_group"),
-                          ("Logical_Router", "load_balancer_group")]:
+    for table, column in [
+        ("Logical_Router_Static_Route", "route_table"),
+        ("Logical_Router_Policy", "nexthops"),
+        ("Logical_Switch", "load_balancer_group"),
+        ("Logical_Router", "load_balancer_group"),
+    ]:
         del tables[table]["columns"][column]
     path = host.directory / "old.ovsschema"
     path.write_text(json.dumps(schema))

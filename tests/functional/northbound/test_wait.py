@@ -41,7 +41,8 @@ def test_it_names_each_thing_that_is_missing_in_turn(cloud, host):
     publish(cloud, "far", network)
     publish(cloud, host.chassis, cloud.add_network())
     assert missing(cloud, port.name).startswith(
-        f"chassis {host.chassis} has not published network {network.id}: check there that the")
+        f"chassis {host.chassis} has not published network {network.id}: check there that the"
+    )
     publish(cloud, host.chassis, cloud.add_network(), network)
     assert missing(cloud, port.name) == ""
     cloud.update_port(port, addresses=["dynamic"])
@@ -55,8 +56,10 @@ def test_during_a_migration_the_target_must_have_published_too(cloud, host):
     cloud.boot(port)
     cloud.boot(port, target)
     publish(cloud, host.chassis, network)
-    wait(lambda: missing(cloud, port.name).startswith(f"chassis {target.chassis} has not"),
-         "the target to be named")
+    wait(
+        lambda: missing(cloud, port.name).startswith(f"chassis {target.chassis} has not"),
+        "the target to be named",
+    )
     publish(cloud, target.chassis, network)
     assert missing(cloud, port.name) == ""
 
@@ -64,8 +67,12 @@ def test_during_a_migration_the_target_must_have_published_too(cloud, host):
 def test_it_blocks_until_every_port_is_ready_even_across_an_outage(cloud, host, tool):
     networks = [cloud.add_network(), cloud.add_plain_network("sw/0 ")]
     ports = [Port([network.cidr(10)], network) for network in networks]
-    gate = host.spawn("gate", tool.tool_argv("wait", *(port.name for port in ports),
-                                             "--timeout", "60", "--format", "json"))
+    gate = host.spawn(
+        "gate",
+        tool.tool_argv(
+            "wait", *(port.name for port in ports), "--timeout", "60", "--format", "json"
+        ),
+    )
     cloud.add_ports(*ports)
     for port in ports:
         cloud.boot(port)
@@ -73,16 +80,28 @@ def test_it_blocks_until_every_port_is_ready_even_across_an_outage(cloud, host, 
 
     late = tool.tool("wait", *(port.name for port in ports), "--timeout", "2")
     assert (late.returncode, late.stdout) == (
-        1, f"{ports[0].name}: ready on chassis {host.chassis}\n")
+        1,
+        f"{ports[0].name}: ready on chassis {host.chassis}\n",
+    )
     assert late.stderr.startswith(f"ovn-metadata: port {ports[1].name} is not ready after 2 s: ")
     assert gate.is_running()
 
     cloud.sb.restart()
     publish(cloud, host.chassis, *networks)
     assert gate.process.wait(30) == 0
-    assert json.loads(gate.log()) == {"ready": True, "ports": [
-        {"port": port.name, "ready": True, "missing": "", "network": port.network.id,
-         "chassis": [host.chassis]} for port in ports]}
+    assert json.loads(gate.log()) == {
+        "ready": True,
+        "ports": [
+            {
+                "port": port.name,
+                "ready": True,
+                "missing": "",
+                "network": port.network.id,
+                "chassis": [host.chassis],
+            }
+            for port in ports
+        ],
+    }
 
 
 def test_a_database_that_is_away_is_what_is_missing(host, tool):

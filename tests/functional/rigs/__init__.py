@@ -40,7 +40,8 @@ class Rig(abc.ABC):
         """Wait until nothing is left for the agent, or for the host's daemons, to do."""
         self.agent.wait_for(
             lambda: all(site["state"] == "served" for site in self.agent.status()["sites"]),
-            "every site to be served")
+            "every site to be served",
+        )
 
     def close(self):  # noqa: B027
         """End what the rig runs in this process, and make any last check."""
@@ -55,6 +56,8 @@ class Rig(abc.ABC):
 
 
 def discover():
-    modules = [importlib.import_module(f"{__name__}.{module.name}")
-               for module in pkgutil.iter_modules(__path__)]
+    modules = [
+        importlib.import_module(f"{__name__}.{module.name}")
+        for module in pkgutil.iter_modules(__path__)
+    ]
     return {name: make for module in modules for name, make in module.RIGS.items()}

@@ -28,8 +28,10 @@ class NamespaceRig(Rig):
 
     def settle(self):
         super().settle()
-        self.agent.wait_for(lambda: len(self.cloud.published()) == len(self.networks),
-                            "every network to be published")
+        self.agent.wait_for(
+            lambda: len(self.cloud.published()) == len(self.networks),
+            "every network to be published",
+        )
         self.cloud.settle()
 
 

@@ -27,14 +27,21 @@ class Proxy:
         return webob.Response(json=caller)
 
     def table(self, owners, certainty=Certainty.SETTLED, refusal=""):
-        self.writer.put(Owner("namespace", NETWORK), {
-            key: Entry(Port("port", instance, "project"), refusal)
-            for key, instance in owners.items()})
+        self.writer.put(
+            Owner("namespace", NETWORK),
+            {
+                key: Entry(Port("port", instance, "project"), refusal)
+                for key, instance in owners.items()
+            },
+        )
         self.writer.flush(certainty)
 
     def ask(self, key, **headers):
-        request = webob.Request.blank("/a", {"REQUEST_URI": "/a?secret"}, headers={
-            wire.SCOPE: key.scope, wire.SOURCE: key.address, **headers})
+        request = webob.Request.blank(
+            "/a",
+            {"REQUEST_URI": "/a?secret"},
+            headers={wire.SCOPE: key.scope, wire.SOURCE: key.address, **headers},
+        )
         return request.get_response(self.app)
 
 
@@ -48,7 +55,8 @@ def test_a_known_guest_is_answered_and_logged(proxy):
     proxy.table({V4: "vm"})
     assert Caller(*proxy.ask(V4).json) == Caller("vm", "project", "10.0.0.5")
     assert proxy.access_log[0].startswith(
-        f"instance=vm network={NETWORK} source=10.0.0.5 method=GET path='/a' status=200 time=")
+        f"instance=vm network={NETWORK} source=10.0.0.5 method=GET path='/a' status=200 time="
+    )
 
 
 def test_behind_neutron_s_haproxy_only_the_last_values_count(proxy):
@@ -62,9 +70,14 @@ def test_behind_a_shared_haproxy_the_backend_learns_the_guest_s_own_address(prox
     assert proxy.ask(key, **{wire.GUEST_ADDRESS: "10.0.0.5"}).json[2] == "10.0.0.5"
 
 
-@pytest.mark.parametrize(("certainty", "status", "retry_after"), [
-    (Certainty.STARTING, 503, "1"), (Certainty.EXPECTING, 503, "1"),
-    (Certainty.SETTLED, 404, None)])
+@pytest.mark.parametrize(
+    ("certainty", "status", "retry_after"),
+    [
+        (Certainty.STARTING, 503, "1"),
+        (Certainty.EXPECTING, 503, "1"),
+        (Certainty.SETTLED, 404, None),
+    ],
+)
 def test_an_unknown_address_is_told_whether_to_ask_again(proxy, certainty, status, retry_after):
     proxy.table({}, certainty)
     reply = proxy.ask(V4)

@@ -32,17 +32,27 @@ class Cloud:
 
     def sites(self):
         ids = {network for network, _ in self.ports.values()}
-        return {each: Network(each, networks.without_disputes(
-            [port for _, (network, port) in sorted(self.ports.items()) if network == each]),
-            LOCALPORT) for each in ids}
+        return {
+            each: Network(
+                each,
+                networks.without_disputes(
+                    [port for _, (network, port) in sorted(self.ports.items()) if network == each]
+                ),
+                LOCALPORT,
+            )
+            for each in ids
+        }
 
     def forget_what_was_told(self):
         self._told = {}
 
     def poll(self):
         before, self._told = self._told, self.sites()
-        changed = {each: self._told.get(each) for each in sorted({*before, *self._told})
-                   if before.get(each) != self._told.get(each)}
+        changed = {
+            each: self._told.get(each)
+            for each in sorted({*before, *self._told})
+            if before.get(each) != self._told.get(each)
+        }
         return View(changed, complete=self.complete)
 
 
@@ -108,7 +118,8 @@ class Host:
 
     def publish(self, served, undecided):
         self.published = set(served) | (
-            self.published if undecided is None else self.published & undecided)
+            self.published if undecided is None else self.published & undecided
+        )
 
     def is_published(self, site):
         return site in self.published
@@ -152,8 +163,15 @@ class World:
         self.cloud.forget_what_was_told()
         self.workers = []
         self.loop = Loop(guest_table.Writer(self.path), lambda: self.now)
-        self.lane = Lane("fake", self.cloud, self.host, self.loop.table, self.loop.wake,
-                         publisher=self.host, new_worker=self._new_worker)
+        self.lane = Lane(
+            "fake",
+            self.cloud,
+            self.host,
+            self.loop.table,
+            self.loop.wake,
+            publisher=self.host,
+            new_worker=self._new_worker,
+        )
         self.loop.lanes.append(self.lane)
 
     def _new_worker(self):
@@ -170,5 +188,6 @@ class World:
                 self.now += max(pause_s, 0.001)
 
     def served(self):
-        return {key: guest.instance for key, guest in self.table.guests().items()
-                if not guest.refusal}
+        return {
+            key: guest.instance for key, guest in self.table.guests().items() if not guest.refusal
+        }

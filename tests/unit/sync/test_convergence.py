@@ -97,4 +97,5 @@ class Hypervisor(RuleBasedStateMachine):
 
 TestHypervisor = Hypervisor.TestCase
 TestHypervisor.settings = settings(
-    max_examples=150, stateful_step_count=30, derandomize=True, deadline=None, database=None)
+    max_examples=150, stateful_step_count=30, derandomize=True, deadline=None, database=None
+)

@@ -51,7 +51,8 @@ def test_a_failing_network_backs_off_alone_and_is_logged_once(world, caplog):
     world.run_for(60)
     assert 5 < world.host.calls.count(("provision", "blue")) < 12
     assert [record.message for record in caplog.records if record.levelname == "WARNING"] == [
-        "fake blue cannot be set up, and will be retried: haproxy fails"]
+        "fake blue cannot be set up, and will be retried: haproxy fails"
+    ]
     assert (world.served(), world.host.published) == ({RED: "vm-a"}, {"red"})
     assert world.table.look_up(BLUE) == (None, Certainty.SETTLED)
 
