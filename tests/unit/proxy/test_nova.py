@@ -79,7 +79,8 @@ def test_the_request_holds_our_headers_and_the_content_type_alone(nova):
     [
         OK,
         b"HTTP/1.1 100 Continue\r\n\r\n" + OK,
-        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\no\r\n1\r\nk\r\n0\r\nA: b\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+        b"1\r\no\r\n1\r\nk\r\n0\r\nA: b\r\n\r\n",
         b"HTTP/1.0 200 OK\r\nX-Hang-Up: yes\r\n\r\nok" + CLOSE,
     ],
 )
