@@ -1,11 +1,12 @@
 """A full host: many guests at once, and many coming and going."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ovn_metadata.sandbox.database import encode
-from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.sandbox.machine import SandboxError, wait
 from ovn_metadata.sandbox.ports import Port
 from tests.functional.trust.checks import listed, serve
 
@@ -131,7 +132,7 @@ def test_memory_descriptors_and_threads_are_flat_over_1000_plugs(cloud, host, ag
             if now > before[what] + slack[what]
         }
 
-    try:
-        wait(lambda: not growth(), "what is in passing use to be released", 10)
-    finally:
-        assert not growth()
+    samples = []  # one is enough: the next may catch the helper at work again
+    with contextlib.suppress(SandboxError):
+        wait(lambda: samples.append(growth()) or not samples[-1], "passing use to end", 10)
+    assert not samples[-1]
