@@ -39,10 +39,10 @@ def cpu_s_during(stage: Stage, seconds: float) -> float:
 
 
 def _until_served(guest: Guest) -> None:
-    """Ask at a steady pace, since a pause that grows would be measured too."""
-    deadline = time.monotonic() + LONGEST_WAIT_S
-    while guest.probe(connect_timeout_s=0.02).instance != guest.instance:
-        if time.monotonic() > deadline:
+    """Ask often. Patience grows, since a crowded switch may need more for one handshake."""
+    began, waited_s = time.monotonic(), 0.0
+    while guest.probe(connect_timeout_s=max(0.02, waited_s / 10)).instance != guest.instance:
+        if (waited_s := time.monotonic() - began) > LONGEST_WAIT_S:
             raise SandboxError(f"{guest.name} was not served in {LONGEST_WAIT_S} s")
         time.sleep(0.01)
 

@@ -70,7 +70,7 @@ class Vswitch:
         self._applied = 0
         self._by_name: dict[str, Interface] = {}
         self._by_uuid: dict[UUID, Interface] = {}
-        self._bridges: dict[UUID, tuple[Bridge, set[UUID]]] = {}  # each with its ports
+        self._bridges: dict[UUID, tuple[Bridge, set[Any]]] = {}  # each with its ports
         self._loaded = threading.Event()
         self._barrier = threading.Lock()
         self._caught_up_at = 0.0
@@ -259,14 +259,16 @@ class Vswitch:
             _, before = self._bridges.pop(uuid, (None, set()))
             ports = set()
             if row := tables["Bridge"].rows.get(uuid):
-                ports = set(references(row, "ports"))
+                # The library's own atoms: their hashes are kept, so a set of them is cheap.
+                ports = set(row._data["ports"].values)
                 kind, is_secure = row.datapath_type or "system", row.fail_mode == ["secure"]
                 self._bridges[uuid] = (Bridge(row.name, kind, is_secure, row.external_ids), ports)
-            for port in before - ports:
+            for port in (atom.value for atom in before - ports):
                 if self._bridge_of.get(port) == uuid:
                     del self._bridge_of[port]
-            self._bridge_of.update(dict.fromkeys(ports - before, uuid))
-            joined |= ports - before
+            added = {atom.value for atom in ports - before}
+            self._bridge_of.update(dict.fromkeys(added, uuid))
+            joined |= added
         return joined
 
     def _copy_interface(self, uuid: UUID, row: Any) -> tuple[Interface | None, Interface | None]:
