@@ -72,21 +72,14 @@ class Writer:
     def put(self, owner: Owner, entries: Mapping[Key, Entry]) -> None:
         """Make `entries` all that `owner` has in the table."""
         before = self._entries.pop(owner, {})
-        for key in before.keys() - entries.keys():
+        for key in dict(before.items() ^ entries.items()):
             self._lines.pop(key, None)
             self._written = None
-        for key, entry in entries.items():
-            if before.get(key) != entry:
+            if entry := entries.get(key):
                 port = entry.port
-                guest = Guest(
-                    owner.site,
-                    port.name,
-                    port.instance,
-                    port.project,
-                    entry.refusal or port.refusal,
-                )
+                refusal = entry.refusal or port.refusal
+                guest = Guest(owner.site, port.name, port.instance, port.project, refusal)
                 self._lines[key] = json.dumps([*key, *guest]).encode()
-                self._written = None
         if entries:
             self._entries[owner] = dict(entries)
 
@@ -113,6 +106,7 @@ class Reader:
         # The file stays open, so that its inode number cannot be given to a later table.
         self._descriptor: int | None = None
         self._inode: int | None = None
+        self._body = b""
         self._keys: dict[bytes, Key] = {}
         self._guests: dict[Key, Guest] = {}
         self._certainty = Certainty.STARTING
@@ -143,18 +137,23 @@ class Reader:
             self._descriptor = os.open(self._path, os.O_RDONLY)
             self._inode = os.fstat(self._descriptor).st_ino
             with open(self._descriptor, "rb", closefd=False) as file:
-                first, *lines = file.read().split(b"\n")
-            header = json.loads(first)
+                header, body = json.loads(file.readline()), file.read()
             if header["format"] == FORMAT:
-                self._update(set(lines))
+                self._update(body)
                 self._certainty = Certainty(header["certainty"])
                 return
-        self._keys, self._guests, self._certainty = {}, {}, Certainty.STARTING
+        self._body, self._keys, self._guests, self._certainty = b"", {}, {}, Certainty.STARTING
 
-    def _update(self, lines: set[bytes]) -> None:
-        for line in self._keys.keys() - lines:
-            del self._guests[self._keys.pop(line)]
-        for line in lines - self._keys.keys():
+    def _update(self, body: bytes) -> None:
+        # New entries are written last, so an arrival does not need the other lines looked at.
+        if body.startswith(self._body) and body[len(self._body) :][:1] in (b"", b"\n"):
+            lines = set(body[len(self._body) :].splitlines()[1:])
+        else:
+            lines = set(body.splitlines())
+            for line in self._keys.keys() - lines:
+                del self._guests[self._keys.pop(line)]
+        self._body = body
+        for line in lines.difference(self._keys):
             scope, address, *fields = json.loads(line)
             self._keys[line] = key = Key(scope, address)
             self._guests[key] = Guest(*fields)

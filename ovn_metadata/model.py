@@ -6,10 +6,11 @@ them. Sources check that at the edge, so everything below may compare them with 
 
 from __future__ import annotations
 
+import dataclasses
 import ipaddress
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 METADATA_IPV4 = "169.254.169.254"
 METADATA_IPV6 = "fe80::a9fe:a9fe"
@@ -97,6 +98,23 @@ class Network(Site):
     """A logical switch with a port bound here."""
 
     localport: Localport
+
+
+S = TypeVar("S", bound=Site)
+
+
+def newcomers(before: Site | None, after: S) -> S | None:
+    """Return `after` with its new ports alone, if their arrival is all that has happened.
+
+    With this, one more guest costs little on a full network. It compares ports by identity, which
+    is quick; so None means only that everything has to be looked at.
+    """
+    if not before or dataclasses.replace(before, ports=()) != dataclasses.replace(after, ports=()):
+        return None
+    known = set(map(id, before.ports))
+    new = tuple(port for port in after.ports if id(port) not in known)
+    is_all = new and len(before.ports) + len(new) == len(after.ports)
+    return dataclasses.replace(after, ports=new) if is_all else None
 
 
 class Caller(NamedTuple):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import ipaddress
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from ovn_metadata import model
 from ovn_metadata.config import Config
@@ -16,6 +17,7 @@ from ovn_metadata.datapath.base import LookAgain, Provisioned
 from ovn_metadata.datapath.meta_bridge import MARK, is_open
 from ovn_metadata.datapath.meta_switch import COMMON, Groups, MetaSwitch, Nic, Plan
 from ovn_metadata.errors import HostError
+from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.host import localports, meta_veths
 from ovn_metadata.host.flow_tables import BRIDGE, OvnPort
 from ovn_metadata.host.localports import IFINDEX, Localports, Plug
@@ -24,11 +26,19 @@ from ovn_metadata.host.vswitch import Interface, Vswitch
 from ovn_metadata.model import Finding, Network, Port
 
 
+def _addresses(network: Network) -> set[str]:
+    return {address.ip for port in network.ports for address in port.addresses}
+
+
+def _free_hops(network: Network, next_hops: Sequence[str]) -> list[str]:
+    """A configured next hop means nothing on a network where it is a guest's own address."""
+    taken = _addresses(network) if next_hops else set()
+    return [ip for ip in next_hops if ip not in taken]
+
+
 def plan(network: Network, link: int, next_hops: Sequence[str]) -> Plan:
     """`link` is the ofport of the network's veth on br-meta."""
-    # A configured next hop means nothing on a network where it is a guest's own address.
-    taken = {address.ip for port in network.ports for address in port.addresses}
-    hops = tuple(ip for ip in next_hops if ip not in taken)
+    hops = _free_hops(network, next_hops)
     # OVN answers ARP for the localport's addresses itself, but newer releases only if broadcast.
     own = [ipaddress.ip_interface(cidr) for cidr in network.localport.cidrs if ":" not in cidr]
     subnets = {str(address.ip): address.network for address in own}
@@ -47,6 +57,12 @@ def plan(network: Network, link: int, next_hops: Sequence[str]) -> Plan:
     return Plan(network, pair_of(network.id).meta_end, nics)
 
 
+class _Served(NamedTuple):
+    network: Network
+    link: int
+    entries: Mapping[Key, Entry]
+
+
 class FlowDatapath:
     batch_size = 256  # ovs-vswitchd looks at all its ports for each transaction
 
@@ -55,8 +71,17 @@ class FlowDatapath:
     ) -> None:
         self._next_hops, self._vswitch = config.flow.next_hops, vswitch
         self._switch, self._look_again = switch, look_again
-        self._localports = Localports(vswitch, "flow", look_again)
+        self._served: dict[str, _Served] = {}
+        self._trusted: set[str] = set()  # nothing has touched them since they were served
+        self._localports = Localports(vswitch, "flow", self._drifted)
         vswitch.subscribe(self._follow)
+
+    def _drifted(self, network: str | None) -> None:
+        if network is None:
+            self._trusted.clear()
+        else:
+            self._trusted.discard(network)
+        self._look_again(network)
 
     def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
         for before, after in changed:
@@ -65,9 +90,10 @@ class FlowDatapath:
                 and model.is_uuid(network := before.external_ids.get(MARK, ""))
                 and not (after and localports.is_intact(before, after, MARK))
             ):
-                self._look_again(network)
+                self._drifted(network)
 
     def survey(self) -> set[str]:
+        self._trusted.clear()
         found = self._localports.survey()
         links = list(self._switch.bridge.links.values())
         found.update(filter(model.is_uuid, (link.external_ids[MARK] for link in links)))
@@ -76,19 +102,45 @@ class FlowDatapath:
         return self._switch.survey(model.is_uuid, found)
 
     def provision(self, sites: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
-        common = self._switch.enter([network.id for network in sites], self._look_again)
         changes: dict[str, list[str]] = {network.id: [] for network in sites}
+        served = {network: self._served.pop(network, None) for network in changes}
+        doubtful = changes.keys() - self._trusted
+        self._trusted.update(changes)  # first, so that drift during the work is not forgotten
+        common = self._switch.enter(changes, self._drifted)
         changes[sites[0].id] += common
         failed = self._build_veths([each.id for each in sites if not self._works(each.id)], changes)
         self._plug([network for network in sites if network.id not in failed], changes)
-        plans = []
+        plans, now = [], {}
         for network in sites:
             link = self._vswitch.interface(name := pair_of(network.id).meta_end)
-            if link and (link.ofport or 0) > 0 and network.id not in failed:
-                plans.append(plan(network, link.ofport or 0, self._next_hops))
+            if link and (ofport := link.ofport or 0) > 0 and network.id not in failed:
+                is_intact = not (common or changes[network.id] or network.id in doubtful)
+                step, kept = self._plan(network, ofport, served[network.id] if is_intact else None)
+                plans.append(step)
+                now[network.id] = _Served(network, ofport, kept)
             else:
                 failed.setdefault(network.id, HostError(f"ovs-vswitchd cannot open {name}"))
-        return {**failed, **self._switch.serve(plans, changes, {})}
+        results = self._switch.serve(plans, changes, {})
+        for network_id, result in results.items():
+            if isinstance(result, Provisioned):
+                entries = {**now[network_id].entries, **result.entries}
+                self._served[network_id] = now[network_id]._replace(entries=entries)
+                results[network_id] = result._replace(entries=entries)
+        return {**failed, **results}
+
+    def _plan(
+        self, network: Network, link: int, served: _Served | None
+    ) -> tuple[Plan, Mapping[Key, Entry]]:
+        """Plan for the new ports alone if possible. Also return the entries that then stay."""
+        if (
+            served
+            and served.link == link
+            and (newcomers := model.newcomers(served.network, network))
+            and _addresses(newcomers).isdisjoint(self._next_hops)
+        ):
+            hops = _free_hops(network, self._next_hops)
+            return plan(newcomers, link, hops)._replace(is_addition=True), served.entries
+        return plan(network, link, self._next_hops), {}
 
     def _works(self, network: str) -> bool:
         """Whether both ends of its veth pair are open, which spares us asking the kernel."""
@@ -141,6 +193,8 @@ class FlowDatapath:
         return self._localports.with_flows(sites) if self._switch.bridge.is_listening else set()
 
     def remove(self, site: str) -> None:
+        self._served.pop(site, None)
+        self._trusted.discard(site)
         if site != COMMON:
             link = pair_of(site).meta_end
             self._switch.release(site, link)

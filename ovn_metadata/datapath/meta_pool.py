@@ -57,8 +57,9 @@ class MetaPool:
     def keys(self) -> set[int]:
         return {key for leases in self._by_site.values() for key in leases.values()}
 
-    def held(self, site: str) -> dict[Lease, int]:
-        return dict(self._by_site.get(site, {}))
+    def held(self, site: str, among: Collection[Lease] | None = None) -> dict[Lease, int]:
+        keys = self._by_site.get(site, {})
+        return dict(keys) if among is None else {each: keys[each] for each in among if each in keys}
 
     def take(self, leases: Sequence[Lease]) -> None:
         """Give a key to each of `leases` that has none, for as long as there are any."""

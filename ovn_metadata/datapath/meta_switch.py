@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     site: Site
     link: str  # the port of br-meta by which its requests arrive
     nics: Sequence[Nic]
+    is_addition: bool = False  # these are further NICs: the site's other leases are left alone
 
     def leases(self) -> dict[Lease, Nic]:
         return {lease_for(self.site.id, nic.port, nic.mac): nic for nic in self.nics}
@@ -127,15 +128,19 @@ class MetaSwitch:
             self._pool.take([lease for leases in wanted.values() for lease in leases])
             kept: dict[str, dict[int, Nic]] = {site: {} for site in wanted}
             lost: dict[Lease, int] = {}
+            held = {
+                site: self._pool.held(site, wanted[site] if plan.is_addition else None)
+                for site, plan in zip(wanted, plans, strict=True)
+            }
             for site, leases in wanted.items():
-                for lease, key in self._pool.held(site).items():
+                for lease, key in held[site].items():
                     if lease in leases:
                         kept[site][key] = leases[lease]
                     else:
                         lost[lease] = key
             if lost:  # while there are flows to carry the reset, so that no client waits in vain
                 meta_listener.hang_up_meta_ips(list(lost.values()))
-            self._store({plan.site.id: plan.link for plan in plans}, lost)
+            self._store([(plan.link, held[plan.site.id]) for plan in plans], lost)
             groups = [nic.groups(key) for nics in kept.values() for key, nic in nics.items()]
             put: set[int] = set()
             for bridge in [BRIDGE, *shared]:
@@ -150,12 +155,14 @@ class MetaSwitch:
                 results[plan.site.id] = self._outcome(plan, nics, done)
             return results
 
-    def _store(self, links: Mapping[str, str], lost: Collection[Lease]) -> None:
-        """Make the database say which leases these sites have, each on its link."""
-        labels: dict[str, dict[str, str | None]] = {link: {} for link in links.values()}
+    def _store(
+        self, held: Sequence[tuple[str, Mapping[Lease, int]]], lost: Collection[Lease]
+    ) -> None:
+        """Put these leases in the database, each on its link, or take them out if `lost`."""
+        labels: dict[str, dict[str, str | None]] = {link: {} for link, _ in held}
         labels[meta_listener.OUTER] = {**meta_ledger.issued_label(self.range, self._pool.issued)}
-        for site, link in links.items():
-            for lease, key in self._pool.held(site).items():
+        for link, leases in held:
+            for lease, key in leases.items():
                 if lease in lost:
                     labels[link][meta_ledger.lease_key(self.range, key)] = None
                 else:

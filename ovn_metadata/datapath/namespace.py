@@ -33,14 +33,21 @@ class Owner(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What a network's namespace is to hold."""
+    """What a network's namespace is to hold, and the guest table for it."""
 
-    localport: model.Localport
-    cidrs: tuple[str, ...]
-    owners: Mapping[str, Owner]  # by IP
+    network: Network
+    cidrs: frozenset[str]
+    owners: dict[str, Owner]  # by IP
+    entries: dict[Key, Entry]
 
 
-def plan(network: Network) -> Layout:
+def plan(network: Network, earlier: Layout | None = None) -> Layout:
+    """An `earlier` layout of the network only saves work."""
+    if earlier and (newcomers := model.newcomers(earlier.network, network)):
+        _, cidrs, owners, entries = plan(newcomers)
+        return Layout(
+            network, earlier.cidrs | cidrs, earlier.owners | owners, earlier.entries | entries
+        )
     owners = {
         address.ip: Owner(address.mac, port.name, port.instance, port.attachment)
         for port in network.ports
@@ -48,15 +55,15 @@ def plan(network: Network) -> Layout:
     }
     # A routed network has subnets that belong to other hosts' segments.
     subnets = [ipaddress.ip_interface(cidr) for cidr in network.localport.cidrs if ":" not in cidr]
-    cidrs = tuple(
+    cidrs = frozenset(
         str(subnet)
         for subnet in subnets
         if any(ipaddress.ip_address(ip) in subnet.network for ip in owners if ":" not in ip)
     )
-    return Layout(network.localport, cidrs, owners)
+    return Layout(network, cidrs, owners, _entries(network))
 
 
-def entries(network: Network) -> dict[Key, Entry]:
+def _entries(network: Network) -> dict[Key, Entry]:
     table = {
         Key(network.id, address.ip): Entry(port)
         for port in network.ports
@@ -134,22 +141,26 @@ class NamespaceDatapath:
                 self._haproxies.confirm(namespace)
                 self._haproxies.set_guests(namespace, self._built[network_id].layout.owners)
         return {
-            network.id: failed.get(network.id) or Provisioned(entries(network), changes[network.id])
-            for network in sites
+            network_id: failed.get(network_id)
+            or Provisioned(self._built[network_id].layout.entries, done)
+            for network_id, done in changes.items()
         }
 
     def _build(self, network: Network, changes: list[str]) -> Plug | None:
         """Make the namespace match. Return its plug, unless only the ports have changed."""
-        layout, built = plan(network), self._built.get(network.id)
+        built = self._built.get(network.id)
+        layout = plan(network, built.layout if built else None)
         before = built.layout.owners if built else {}
-        lost = [ip for ip, owner in before.items() if layout.owners.get(ip) != owner]
-        if built and network.id in self._trusted and built.layout[:2] == layout[:2]:
-            network_namespace.change_pins(
-                network.id,
-                built.inner_link,
-                {ip: owner.mac for ip, owner in layout.owners.items() if before.get(ip) != owner},
-                lost,
-            )
+        differing = dict(before.items() ^ layout.owners.items())
+        lost = [ip for ip in differing if ip in before]
+        if (
+            built
+            and network.id in self._trusted
+            and (built.layout.network.localport, built.layout.cidrs)
+            == (network.localport, layout.cidrs)
+        ):
+            pins = {ip: layout.owners[ip].mac for ip in differing if ip in layout.owners}
+            network_namespace.change_pins(network.id, built.inner_link, pins, lost)
             self._built[network.id] = built._replace(layout=layout)
             return None
         self._trusted.add(network.id)  # first, so that drift during the work is not forgotten
@@ -158,7 +169,7 @@ class NamespaceDatapath:
             network.id,
             localport.mac,
             localport.mtu or DEFAULT_MTU,
-            layout.cidrs,
+            [cidr for cidr in localport.cidrs if cidr in layout.cidrs],
             {ip: owner.mac for ip, owner in layout.owners.items()},
             lost,
             self._localports.is_taken(

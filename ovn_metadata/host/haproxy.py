@@ -90,11 +90,12 @@ class Haproxies:
         """Tell a network's confirmed haproxy which source addresses are its guests'."""
         process, told = self._current[namespace]
         self._current[namespace] = (process, None)  # until it is sure to have been told
-        if told is None or told != set(ips):
-            drop = None if told is None else list(told.difference(ips))
-            add = list(set(ips).difference(told or ()))
+        wanted = frozenset(ips)
+        if told != wanted:
+            drop = None if told is None else list(told - wanted)
+            add = list(wanted - (told or frozenset()))
             processes.tell_haproxy_of_guests(namespace, process.digest, add, drop)
-        self._current[namespace] = (process, frozenset(ips))
+        self._current[namespace] = (process, wanted)
 
     def stop(self, namespace: str) -> None:
         self._current.pop(namespace, None)

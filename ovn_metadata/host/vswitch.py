@@ -262,7 +262,7 @@ class Vswitch:
                 # The library's own atoms: their hashes are kept, so a set of them is cheap.
                 ports = set(row._data["ports"].values)
                 kind, is_secure = row.datapath_type or "system", row.fail_mode == ["secure"]
-                self._bridges[uuid] = (Bridge(row.name, kind, is_secure, row.external_ids), ports)
+                self._bridges[uuid] = (Bridge(row.name, kind, is_secure, _external_ids(row)), ports)
             for port in (atom.value for atom in before - ports):
                 if self._bridge_of.get(port) == uuid:
                     del self._bridge_of[port]
@@ -295,7 +295,7 @@ class Vswitch:
 
 
 def _external_ids(row: Any) -> dict[str, str]:
-    """As an attribute it costs ten times as much; a link to br-meta has a key per guest."""
+    """As an attribute it costs 100 times as much. br-int and our links have keys for each guest."""
     return {key.value: value.value for key, value in row._data["external_ids"].values.items()}
 
 

@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,17 +30,18 @@ class Remembered(NamedTuple):
 
 
 class LastBindings:
-    """A header line, then one line for each network: a JSON array of `Remembered`."""
+    """A header line, then one JSON array for each binding: the fields of `Remembered`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._saved: dict[str, Remembered] = {}  # by row
         self._lines: dict[str, bytes] = {}
         self._vouch_at = 0.0
 
     def load(self) -> list[Remembered]:
         try:
             is_recent = time.time() < self._path.stat().st_mtime + EXTERNAL_BELIEVED_S
-            header, *networks = map(json.loads, self._path.read_bytes().splitlines())
+            header, *rows = map(json.loads, self._path.read_bytes().splitlines())
             if header["format"] != FORMAT:
                 raise ValueError(f"format {header['format']} is not {FORMAT}")
             remembered = [
@@ -54,7 +55,6 @@ class LastBindings:
                     network,
                     attachment,
                 )
-                for rows in networks
                 for fields, network, attachment in rows
             ]
             return [row for row in remembered if is_recent or row.binding.type != "external"]
@@ -71,13 +71,14 @@ class LastBindings:
             with contextlib.suppress(OSError):
                 os.utime(self._path)
 
-    def save(self, changed: Mapping[str, Iterable[Remembered]]) -> None:
-        """Replace these networks' bindings. If that fails, leave no file, not a stale one."""
-        for network, rows in changed.items():
-            if listed := list(rows):
-                self._lines[network] = json.dumps(listed).encode()
-            else:
-                self._lines.pop(network, None)
+    def save(self, changed: Mapping[str, Remembered | None]) -> None:
+        """Replace these rows. If that fails, leave no file, not a stale one."""
+        for row, present in changed.items():
+            if not present:
+                self._saved.pop(row, None)
+                self._lines.pop(row, None)
+            elif present != self._saved.get(row):
+                self._saved[row], self._lines[row] = present, json.dumps(present).encode()
         try:
             header = json.dumps({"format": FORMAT}).encode()
             files.replace(self._path, b"\n".join([header, *self._lines.values()]), 0o600)

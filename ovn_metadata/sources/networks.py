@@ -1,9 +1,7 @@
-"""Decides who owns which address on a network. Pure: bindings in, a `Network` out."""
+"""Reads the text of bindings. Pure: bindings in, a `Port` or a `Network` out."""
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import ipaddress
 from collections.abc import Iterable, Sequence
 
@@ -81,48 +79,24 @@ def _interfaces(words: Iterable[str]) -> list[ipaddress.IPv4Interface | ipaddres
     return found
 
 
-def without_disputes(ports: Sequence[Port]) -> tuple[Port, ...]:
-    """Take from each port the MACs and IPs that another claims too: guessing could leak."""
-    claims = collections.Counter(
-        claim for port in ports for claim in (*port.macs, *(ip for ip, _ in port.addresses))
-    )
-    shared = {claim for claim, count in claims.items() if count > 1}
-    if not shared:
-        return tuple(ports)
-    return tuple(_without(port, shared) for port in ports)
-
-
-def _without(port: Port, shared: set[str]) -> Port:
-    lost = [address for address in port.addresses if not shared.isdisjoint(address)]
-    macs = tuple(mac for mac in port.macs if mac not in shared)
-    return dataclasses.replace(
-        port,
-        macs=macs,
-        addresses=tuple(each for each in port.addresses if each not in lost),
-        disputed=(*(mac for mac in port.macs if mac in shared), *(ip for ip, _ in lost)),
-        refusal=port.refusal or ("" if macs else "another port has the same MAC address"),
-    )
-
-
-def network_of(network: str, ports: Sequence[Port], localports: Iterable[Binding]) -> Site:
+def network_of(network: str, ports: tuple[Port, ...], localports: Iterable[Binding]) -> Site:
     """Return the network with these local ports, or why it cannot be served."""
-    owned = without_disputes(sorted(ports, key=lambda port: port.name))
     candidates = sorted(
         each for each in localports if each.device_id == model.namespace_of(network)
     )
     if not candidates:
         return Unservable(
             network,
-            owned,
+            ports,
             "it has no metadata localport; Neutron creates one, "
             "as does 'ovn-metadata northbound sync'",
         )
     binding = candidates[0]
     mac = next((mac for mac, _ in map(_parse_entry, binding.macs) if mac), None)
     if not mac:
-        return Unservable(network, owned, f"its localport {binding.name!r} has no MAC address")
+        return Unservable(network, ports, f"its localport {binding.name!r} has no MAC address")
     mtu = int(binding.mtu) if binding.mtu.isdecimal() and len(binding.mtu) < 6 else 0
     cidrs = tuple(map(str, _interfaces(binding.cidrs.split())))
     return Network(
-        network, owned, Localport(binding.name, mac, cidrs, mtu if 68 <= mtu <= 65535 else None)
+        network, ports, Localport(binding.name, mac, cidrs, mtu if 68 <= mtu <= 65535 else None)
     )

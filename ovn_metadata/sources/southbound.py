@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from ovn_metadata.host.vswitch import Interface, Vswitch
-from ovn_metadata.model import Port, Site, Unservable
-from ovn_metadata.sources import networks
+from ovn_metadata.model import Site
 from ovn_metadata.sources.base import View
-from ovn_metadata.sources.bindings import GUEST_TYPES, Binding, News, Replica
+from ovn_metadata.sources.bindings import Binding, News, Replica
 from ovn_metadata.sources.last_bindings import LastBindings, Remembered
+from ovn_metadata.sources.roster import FromFile, Roster
 
 LOG = logging.getLogger(__name__)
 
@@ -30,7 +30,6 @@ LONGEST_DOUBT_S = 300  # for the southbound to come back, or be filled again; 40
 _NEUTRONS_VETH = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]0")
 
 V = TypeVar("V")
-_PortInputs = tuple[Binding, str, tuple[str, str] | None]
 
 
 class _Index(Generic[V]):
@@ -52,19 +51,17 @@ class _Index(Generic[V]):
 
 
 class Southbound:
-    """`from_file(port)` returns the id and project of the instance whose file names a port."""
-
     def __init__(
         self,
         replica: Replica,
         vswitch: Vswitch,
         last: LastBindings,
-        from_file: Callable[[str], tuple[str, str] | None],
+        from_file: Callable[[str], FromFile],
         wake: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._replica, self._vswitch, self._last = replica, vswitch, last
-        self._from_file, self._wake, self._clock = from_file, wake, clock
+        self._roster, self._wake, self._clock = Roster(from_file), wake, clock
         self._started_at = clock()
         self._interface_changes: queue.SimpleQueue[tuple[Interface | None, Interface | None]] = (
             queue.SimpleQueue()
@@ -75,14 +72,12 @@ class Southbound:
         self._stand_ins: list[Remembered] | None = None
         self._bindings: dict[str, Binding] = {}  # by row
         self._network_ids: dict[str, str] = {}  # by datapath
-        self._datapaths: _Index[str] = _Index()  # by network
         self._on_datapath: _Index[Binding] = _Index()
         self._behind_iface_id: _Index[Binding] = _Index()
         self._interfaces: _Index[Interface] = _Index()  # by iface-id
         self._unconfirmed: dict[str, Interface] = {}  # by row
         self._recent: dict[str, Interface] = {}  # by row, those that may yet be bound
-        self._parsed: dict[str, dict[_PortInputs, Port]] = {}  # by network
-        self._dirty: set[str] = set()
+        self._dirty: set[str] = set()  # binding rows
         self._once_bound: set[str] = set()  # interface rows
         self._awaited: dict[str, Interface] = {}  # by row, those whose binding should come back
         self._chassis: str | None = None  # our row at the last full view; empty if it was missing
@@ -215,30 +210,22 @@ class Southbound:
 
     def _take(self, news: News) -> None:
         for datapath, network in news.networks.items():
-            self._touch(datapath)
-            self._datapaths.drop(self._network_ids.pop(datapath, ""), datapath)
+            self._network_ids.pop(datapath, None)
             if network:
                 self._network_ids[datapath] = network
-                self._datapaths.put(network, datapath, datapath)
-                self._touch(datapath)
+            self._dirty.update(self._on_datapath.groups.get(datapath, ()))
         for row, binding in news.bindings.items():
             if before := self._bindings.pop(row, None):
                 self._on_datapath.drop(before.datapath, row)
                 self._behind_iface_id.drop(_iface_id(before), row)
-                self._touch(before.datapath)
             if binding:
                 self._bindings[row] = binding
                 self._on_datapath.put(binding.datapath, row, binding)
                 self._behind_iface_id.put(_iface_id(binding), row, binding)
-                self._touch(binding.datapath)
-
-    def _touch(self, datapath: str) -> None:
-        if network := self._network_ids.get(datapath):
-            self._dirty.add(network)
+            self._dirty.add(row)
 
     def _touch_iface_id(self, iface_id: str) -> None:
-        for binding in self._behind_iface_id.get(iface_id):
-            self._touch(binding.datapath)
+        self._dirty.update(self._behind_iface_id.groups.get(iface_id, ()))
 
     def _expecting(self, now: float) -> bool:
         """Whether a port was plugged in a moment ago, and is not bound yet."""
@@ -260,22 +247,21 @@ class Southbound:
     def _changed_sites(self) -> dict[str, Site | None]:
         if self._files_changed or self._bridge != self._vswitch.integration_bridge:
             self._files_changed, self._bridge = False, self._vswitch.integration_bridge
-            self._dirty.update(self._datapaths.groups)
-        present = {network: self._present(network) for network in self._dirty}
+            self._dirty.update(self._bindings)
+        rows = {row: self._present(row) for row in self._dirty}
         self._dirty = set()
-        self._once_bound.update(row.attachment for rows in present.values() for row in rows)
-        if present and self._synced:
-            self._last.save(present)
-        return {network: self._site(network, rows) for network, rows in present.items()}
+        self._once_bound.update(present.attachment for present in rows.values() if present)
+        if rows and self._synced:
+            self._last.save(rows)
+        return self._roster.update(rows)
 
-    def _present(self, network: str) -> list[Remembered]:
-        """Return a network's localports, and those of its guests' ports that are plugged in."""
-        return [
-            Remembered(binding, network, attachment)
-            for datapath in self._datapaths.get(network)
-            for binding in self._on_datapath.get(datapath)
-            if (attachment := self._attachment(binding)) is not None
-        ]
+    def _present(self, row: str) -> Remembered | None:
+        """Return a binding if it counts: a localport, or a guest's port that is plugged in."""
+        binding = self._bindings.get(row)
+        if not binding or not (network := self._network_ids.get(binding.datapath)):
+            return None
+        attachment = self._attachment(binding)
+        return None if attachment is None else Remembered(binding, network, attachment)
 
     def _attachment(self, binding: Binding) -> str | None:
         if binding.type:  # an external port is behind a physical NIC
@@ -287,37 +273,6 @@ class Southbound:
         ]
         # A previous owner's row may linger beside the new one, and must not vouch for it.
         return min(rows, default=None) if self._unconfirmed.keys().isdisjoint(rows) else None
-
-    def _ports_of(self, network: str, guests: list[Remembered]) -> list[Port]:
-        """Only changed rows are parsed, so that one more port costs little on a full network."""
-        known = self._parsed.pop(network, {})
-        inputs = [
-            (binding, attachment, None if binding.device_id else self._from_file(binding.name))
-            for binding, _, attachment in guests
-        ]
-        if parsed := {each: known.get(each) or networks.port_of(*each) for each in inputs}:
-            self._parsed[network] = parsed
-        return list(parsed.values())
-
-    def _site(self, network: str, rows: list[Remembered]) -> Site | None:
-        guests = [row for row in rows if row.binding.type in GUEST_TYPES]
-        ports = self._ports_of(network, guests)
-        if not ports:
-            return None
-        datapaths = {row.binding.datapath for row in guests}
-        if len(datapaths) > 1:
-            return Unservable(
-                network, tuple(ports), "two logical switches have this id in their name"
-            )
-        return networks.network_of(
-            network,
-            ports,
-            [
-                row.binding
-                for row in rows
-                if row.binding.type == "localport" and row.binding.datapath in datapaths
-            ],
-        )
 
 
 def _seems_a_localport(interface: Interface) -> bool:

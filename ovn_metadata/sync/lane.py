@@ -23,7 +23,7 @@ from ovn_metadata import guest_table
 from ovn_metadata.datapath.base import Datapath, Provisioned
 from ovn_metadata.errors import Error
 from ovn_metadata.guest_table import Certainty, Entry, Key, Owner
-from ovn_metadata.model import Site, Unservable
+from ovn_metadata.model import Site, Unservable, newcomers
 from ovn_metadata.sources.base import Publisher, Source, View
 
 LOG = logging.getLogger(__name__)
@@ -139,15 +139,18 @@ class Lane:
         progress = self.sites.get(site_id, Progress())
         if progress.site == site:
             return
-        known = {port.name for port in progress.site.ports} if progress.site else set()
-        if site and progress.waiting_since is None and any(p.name not in known for p in site.ports):
+        has_only_grown = site and newcomers(progress.site, site)
+        if progress.waiting_since is None and (
+            has_only_grown or _names(site) - _names(progress.site)
+        ):
             progress.waiting_since = now
         progress.site, progress.failures = site, 0
         if not progress.wanted:
             progress.ready = False
             self._unchecked.pop(site_id, None)
         self.sites[site_id], self._dirty[site_id] = progress, now
-        self._admit(site_id, self.entries(site_id))
+        if not has_only_grown:
+            self._admit(site_id, self.entries(site_id))
         self._unreported.add(site_id)
         self._publication_stale = True
 
@@ -264,7 +267,10 @@ class Lane:
         elif progress.built != site or progress.error:
             LOG.info("%s %s: set up for %d port(s)", self.name, site.id, len(site.ports))
         progress.built, progress.error, progress.failures = site, "", 0
-        self._admit(site.id, result.entries)
+        if site is progress.wanted:
+            self._table.put(Owner(self.name, site.id), result.entries)
+        else:
+            self._admit(site.id, result.entries)
         if progress.wanted:
             pause_s = FIRST_READY_CHECK_S
             self._unchecked[site.id] = (now + (pause_s if result.changes else 0), pause_s)
@@ -337,6 +343,10 @@ class Lane:
             del self.sites[site_id]
             self._dirty.pop(site_id, None)
             self._routine.discard(site_id)
+
+
+def _names(site: Site | None) -> set[str]:
+    return {port.name for port in site.ports} if site else set()
 
 
 def _problems(site: Site) -> Iterable[str]:

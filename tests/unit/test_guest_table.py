@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ovn_metadata.guest_table import Certainty, Entry, Guest, Key, Owner, Reader, Writer
 from ovn_metadata.model import Port
@@ -62,3 +64,14 @@ def test_a_missing_or_damaged_table_knows_nobody(path, content):
     if content is not None:
         path.write_text(content)
     assert reader.look_up(KEY) == (None, Certainty.STARTING)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.dictionaries(st.sampled_from("abcd"), st.sampled_from(["vm", "vm2"]))))
+def test_the_reader_follows_any_sequence_of_tables(tmp_path_factory, tables):
+    path = tmp_path_factory.mktemp("table") / "guests.jsonl"
+    writer, reader = Writer(path), Reader(path)
+    for table in tables:
+        writer.put(OWNER, {Key("net", ip): Entry(Port("p", vm, "")) for ip, vm in table.items()})
+        writer.flush(Certainty.SETTLED)
+        assert {key.address: guest.instance for key, guest in reader.guests().items()} == table

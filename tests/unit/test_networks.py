@@ -7,6 +7,7 @@ from ovn_metadata.model import Localport, Unservable
 from ovn_metadata.ovn.chassis import agent_id
 from ovn_metadata.sources import networks
 from ovn_metadata.sources.bindings import Binding
+from ovn_metadata.sources.roster import Claims
 
 NETWORK = "0b0c7c5e-6f0a-4c47-9d1b-1f2a3b4c5d6e"
 A, B, VRRP = "fa:16:3e:00:00:0a", "fa:16:3e:00:00:0b", "00:00:5e:00:01:01"
@@ -28,6 +29,13 @@ def localport(**fields):
 
 def port(*macs, from_file=None, **fields):
     return networks.port_of(binding(*macs, **fields), "", from_file)
+
+
+def without_disputes(ports):
+    claims = Claims()
+    for row, each in enumerate(ports):
+        claims.put(str(row), each)
+    return claims.ports()
 
 
 def fixed(owner):
@@ -74,18 +82,18 @@ def test_a_plain_port_takes_its_instance_from_a_file_and_its_address_from_northd
 
 
 def test_an_address_that_two_ports_claim_is_neither_s():
-    one, two = networks.without_disputes([port(f"{A} 10.0.0.5 10.0.0.6"), port(f"{B} 10.0.0.5")])
+    one, two = without_disputes([port(f"{A} 10.0.0.5 10.0.0.6"), port(f"{B} 10.0.0.5")])
     assert (fixed(one), fixed(two)) == ({"10.0.0.6": A}, {})
     assert one.disputed == two.disputed == ("10.0.0.5",)
 
 
 def test_a_shared_vrrp_mac_costs_nothing_but_itself():
-    one, _ = networks.without_disputes([port(VRRP, f"{A} 10.0.0.5"), port(VRRP, f"{B} 10.0.0.6")])
+    one, _ = without_disputes([port(VRRP, f"{A} 10.0.0.5"), port(VRRP, f"{B} 10.0.0.6")])
     assert (one.macs, fixed(one), one.refusal) == ((A,), {"10.0.0.5": A}, "")
 
 
 def test_no_reply_goes_to_a_mac_that_a_neighbour_has_as_an_address_pair():
-    owner, _ = networks.without_disputes([port(f"{A} 10.0.0.5"), port(A, f"{B} 10.0.0.6")])
+    owner, _ = without_disputes([port(f"{A} 10.0.0.5"), port(A, f"{B} 10.0.0.6")])
     assert not owner.addresses and "same MAC" in owner.refusal
 
 
@@ -94,12 +102,12 @@ def test_no_reply_goes_to_a_mac_that_a_neighbour_has_as_an_address_pair():
     [("1442", 1442), ("", None), ("None", None), ("0", None), ("-1", None), ("70000", None)],
 )
 def test_an_mtu_that_is_no_mtu_is_left_out(text, mtu):
-    site = networks.network_of(NETWORK, [], [localport(mtu=text, cidrs="junk 10.0.0.2/24")])
+    site = networks.network_of(NETWORK, (), [localport(mtu=text, cidrs="junk 10.0.0.2/24")])
     assert site.localport == Localport("md", "fa:16:3e:00:00:02", ("10.0.0.2/24",), mtu)
 
 
 def test_a_health_check_localport_is_not_taken_for_ours():
-    site = networks.network_of(NETWORK, [], [localport(device_id="ovn-lb-hm-1")])
+    site = networks.network_of(NETWORK, (), [localport(device_id="ovn-lb-hm-1")])
     assert isinstance(site, Unservable) and "no metadata localport" in site.problem
 
 

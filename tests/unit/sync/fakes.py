@@ -1,5 +1,6 @@
 """A source, a host and workers that do only what a test tells them, around the real loop."""
 
+import collections
 import random
 from concurrent.futures import Executor, Future
 
@@ -8,8 +9,8 @@ from ovn_metadata.datapath import namespace
 from ovn_metadata.datapath.base import Provisioned
 from ovn_metadata.errors import HostError
 from ovn_metadata.model import Address, Localport, Network, Port
-from ovn_metadata.sources import networks
 from ovn_metadata.sources.base import View
+from ovn_metadata.sources.roster import Claims
 from ovn_metadata.sync.lane import Lane
 from ovn_metadata.sync.loop import Loop
 
@@ -29,18 +30,17 @@ class Cloud:
         self.ports = {}  # by name: network and port
         self.complete = True
         self._told = {}
+        self._claims, self._claimed = collections.defaultdict(Claims), {}
 
     def sites(self):
-        ids = {network for network, _ in self.ports.values()}
+        for name, (network, _) in sorted(self._claimed.items() - self.ports.items(), key=str):
+            self._claims[network].put(name, None)
+        for name, (network, port) in sorted(self.ports.items() - self._claimed.items(), key=str):
+            self._claims[network].put(name, port)
+        self._claimed = dict(self.ports)
         return {
-            each: Network(
-                each,
-                networks.without_disputes(
-                    [port for _, (network, port) in sorted(self.ports.items()) if network == each]
-                ),
-                LOCALPORT,
-            )
-            for each in ids
+            network: Network(network, self._claims[network].ports(), LOCALPORT)
+            for network, _ in self.ports.values()
         }
 
     def forget_what_was_told(self):
@@ -68,7 +68,7 @@ class Host:
         self.calls = []
         self.published = set()
         self.broken_promises = []
-        self._table = table
+        self._table, self._layouts = table, {}
 
     def _step(self, network, step):
         if (network, step) in self.failing:
@@ -90,18 +90,18 @@ class Host:
 
     def _provision(self, site):
         changes = []
+        layout = self._layouts[site.id] = namespace.plan(site, self._layouts.get(site.id))
         try:
             for step in STEPS:
                 self._step(site.id, step)
                 if step == "pins":
-                    owners = namespace.plan(site).owners
-                    self._set_pins(site.id, {ip: owner.mac for ip, owner in owners.items()})
+                    self._set_pins(site.id, {ip: owner.mac for ip, owner in layout.owners.items()})
                 if step not in self.parts.setdefault(site.id, set()):
                     self.parts[site.id].add(step)
                     changes.append(step)
         except HostError as error:
             return error
-        return Provisioned(namespace.entries(site), changes)
+        return Provisioned(layout.entries, changes)
 
     def ready(self, sites):
         return {site for site in sites if self.parts.get(site) == set(STEPS)}
