@@ -7,6 +7,7 @@ every remote port of a large network, so there is none.
 
 from __future__ import annotations
 
+import collections
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -103,6 +104,7 @@ class Replica:
         self._watched_name, self._chassis = "", ""
         self._bindings: dict[str, Binding] = {}
         self._networks: dict[str, str] = {}
+        self._guests: collections.Counter[str] = collections.Counter()  # by datapath
 
     def set_chassis_name(self, name: str) -> None:
         if name != self.chassis_name:
@@ -145,24 +147,29 @@ class Replica:
                 **changes,
                 "Port_Binding": {*tables["Port_Binding"].rows, *map(UUID, self._bindings)},
             }
+        datapaths = set(self._guests)
         for uuid in changes.get("Port_Binding", ()):
             row = tables["Port_Binding"].rows.get(uuid)
-            _note(
-                self._bindings,
-                self._news.bindings,
-                str(uuid),
-                binding_of(row) if row and self._concerns_us(row) else None,
-            )
+            binding = binding_of(row) if row and self._concerns_us(row) else None
+            self._count(self._bindings.get(str(uuid)), -1)
+            self._count(binding, +1)
+            _note(self._bindings, self._news.bindings, str(uuid), binding)
         for uuid in changes.get("Datapath_Binding", ()):
             row = tables["Datapath_Binding"].rows.get(uuid)
             _note(self._networks, self._news.networks, str(uuid), row and network_id_of(row))
         if (
             dumped
             or before != (self._watched_name, self._chassis)
-            or "Port_Binding" in changes
+            or datapaths != self._guests.keys()
             or "Datapath_Binding" in changes
         ):
             self._watch()
+
+    def _count(self, binding: Binding | None, step: int) -> None:
+        if binding and binding.type in GUEST_TYPES and binding.datapath:
+            self._guests[binding.datapath] += step
+            if not self._guests[binding.datapath]:
+                del self._guests[binding.datapath]
 
     def _chassis_columns(self) -> list[str]:
         return [
@@ -187,13 +194,7 @@ class Replica:
     def _watch(self) -> None:
         for table in ("Chassis", "Chassis_Private"):
             self.database.watch(table, [["name", "==", self._watched_name]])
-        datapaths = sorted(
-            {
-                binding.datapath
-                for binding in self._bindings.values()
-                if binding.type in GUEST_TYPES and binding.datapath
-            }
-        )
+        datapaths = sorted(self._guests)
         self.database.watch(
             "Datapath_Binding", [["_uuid", "==", ["uuid", each]] for each in datapaths]
         )

@@ -82,6 +82,8 @@ class Lane:
         self._survey_at, self._surveyed, self._survey_error = 0.0, False, ""
         self._started_at: float | None = None
         self._starting = True
+        self._served: set[str] = set()
+        self._undecided: set[str] = set()  # not checked since we started
         self._publication_stale = True
 
     def look_again(self, site: str | None = None) -> None:
@@ -102,7 +104,6 @@ class Lane:
             if future.done():
                 del self._jobs[job]
                 finish(future.exception() or future.result(), now)
-                self._publication_stale = True
         while not self._drifted.empty():
             if (drifted := self._drifted.get()) is None:
                 self._survey_at = 0
@@ -115,7 +116,9 @@ class Lane:
     def act(self, now: float) -> float:
         """Start the work that is due, and return when more will be."""
         if self._publisher and self._publication_stale:
-            self._publish(self._publisher)
+            self._publication_stale = False
+            undecided = frozenset(self._undecided) if self.view.complete else None
+            self._publisher.publish(frozenset(self._served), undecided)
         due = [
             site_id
             for site_id, at in self._dirty.items()
@@ -152,7 +155,7 @@ class Lane:
         if not has_only_grown:
             self._admit(site_id, self.entries(site_id))
         self._unreported.add(site_id)
-        self._publication_stale = True
+        self._note_readiness(site_id)
 
     def _admit(self, site_id: str, entries: Mapping[Key, Entry]) -> None:
         """Put in the table those of `entries` whose ports are still exactly what is wanted."""
@@ -191,16 +194,13 @@ class Lane:
             progress.reported = problems
         self._unreported.clear()
 
-    def _publish(self, publisher: Publisher) -> None:
-        self._publication_stale = False
-        served, undecided = set(), set()
-        for site_id, progress in self.sites.items():
-            if progress.wanted and any(not port.refusal for port in progress.wanted.ports):
-                if progress.ready:
-                    served.add(site_id)
-                elif progress.ready is None:
-                    undecided.add(site_id)
-        publisher.publish(served, undecided if self.view.complete else None)
+    def _note_readiness(self, site_id: str) -> None:
+        progress = self.sites[site_id]
+        counts = progress.wanted and any(not port.refusal for port in progress.wanted.ports)
+        for sites, ready in [(self._served, True), (self._undecided, None)]:
+            if (site_id in sites) != bool(counts and progress.ready is ready):
+                sites.symmetric_difference_update([site_id])
+                self._publication_stale = True
 
     def _start(
         self, job: str, work: Callable[[], Any], finish: Callable[[Any, float], None]
@@ -282,6 +282,7 @@ class Lane:
         pause_s = min(FIRST_RETRY_S * 2 ** min(progress.failures, 16), LONGEST_RETRY_S)
         progress.error, progress.ready = str(error), False
         progress.failures += 1
+        self._note_readiness(site_id)
         self._dirty[site_id] = now + pause_s
 
     def _start_check(self, now: float) -> None:
@@ -304,6 +305,7 @@ class Lane:
             _log_failure(f"{self.name} {site_id}: cannot tell whether it is served", ready)
         progress.error = error
         progress.ready = not isinstance(ready, Exception) and site_id in ready
+        self._note_readiness(site_id)
         if not progress.ready:
             self._unchecked[site_id] = (now + pause_s, min(1.5 * pause_s, LONGEST_READY_CHECK_S))
         elif progress.waiting_since is not None and progress.built == progress.site:
