@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import itertools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -42,13 +43,10 @@ class Stage(abc.ABC):
             "metadata.backend": subject.backend,
         }
         if subject.peer:
-            config, helper = self.agent.config_path, subject.peer.with_name("privsep-helper")
-            self.agent.command = [subject.peer, "--config-file", config]
-            self.agent.settings |= {
-                "metadata_workers": 16,
-                "agent.root_helper": "env",
-                "privsep.helper_command": f"{helper} --config-file {config}",
-            }
+            path = f"PATH={subject.peer.parent}:{os.environ['PATH']}"  # for its own privsep-helper
+            config = self.agent.config_path
+            self.agent.command = ["env", path, subject.peer, "--config-file", config]
+            self.agent.settings |= {"metadata_workers": 16, "agent.root_helper": "env"}
 
     def fixed_reply(self, name: str, address: str, prefix: Sequence[str] = ()) -> None:
         """Start a haproxy that answers by itself: as Nova, or as the limit of a datapath."""
