@@ -16,6 +16,7 @@ from ovn_metadata.options import DATAPATHS
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.recorder import Recorder
+from ovn_metadata.sync.lane import SURVEY_INTERVAL_S
 
 ARRIVALS = 9
 REST_S = 20
@@ -53,13 +54,13 @@ def small(stage: Stage, size: argparse.Namespace) -> Figures:
 def dense(stage: Stage, size: argparse.Namespace) -> Figures:
     """A hypervisor that starts with many networks."""
     figures = meters.start(stage, _plugged(stage, size.networks))
-    time.sleep(10)
-    figures["at rest, % of a core"] = 100 * meters.cpu_s_during(stage, REST_S) / REST_S
+    time.sleep(REST_S)
+    share = meters.cpu_s_during(stage, 60) / 60  # an idle haproxy wakes once a minute
     if not stage.subject.peer:
-        before = meters.cpu_s(stage)
         stage.agent.send_signal(signal.SIGHUP)
-        time.sleep(5)
-        figures["a full survey, CPU s"] = meters.cpu_s(stage) - before
+        survey_s = figures["a full survey, CPU s"] = meters.cpu_s_during(stage, 10)
+        share += survey_s / SURVEY_INTERVAL_S
+    figures["at rest with surveys, % of a core"] = 100 * share
     return figures
 
 

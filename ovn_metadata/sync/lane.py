@@ -28,7 +28,7 @@ from ovn_metadata.sources.base import Publisher, Source, View
 
 LOG = logging.getLogger(__name__)
 
-SURVEY_INTERVAL_S = 300  # a safety net: drift that we know how to notice is repaired at once
+SURVEY_INTERVAL_S = 900  # a safety net: drift that we know how to notice is repaired at once
 ROUTINE_BATCH_SIZE = 8  # a guest that arrives during a survey waits for one such batch
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.25, 15
 FIRST_READY_CHECK_S, LONGEST_READY_CHECK_S = 0.05, 2
