@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from ovn_metadata.errors import Error
 from ovn_metadata.host import helper, netns
 from ovn_metadata.host.helper import privileged
-from ovn_metadata.host.rtnetlink import NUD_PERMANENT
+from ovn_metadata.host.rtnetlink import NUD_NOARP, NUD_PERMANENT
 
 LOG = logging.getLogger(__name__)
 
@@ -27,8 +27,18 @@ INTERVAL_S = 1
 _SOL_NETLINK, _LISTEN_ALL_NSID, _SO_RCVBUFFORCE = 270, 8, 33
 # Links, neighbours, tc, IPv4 addresses, routes and rules, IPv6 addresses, routes and rules.
 _GROUPS = 0x1 | 0x4 | 0x8 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x40000
-_NEWLINK, _NEWNEIGH = 16, 28
+_NEWLINK, _NEWNEIGH, _DELNEIGH = 16, 28, 29
 _DELETIONS = {17, 21, 25, 29, 33, 37, 45}  # link, address, route, neighbour, rule, qdisc, filter
+
+
+def may_be_drift(kind: int, neighbour_state: int) -> bool:
+    """Judge an event by its netlink type and, if it is about a neighbour, that one's state."""
+    if kind == _NEWNEIGH:
+        return bool(neighbour_state & NUD_PERMANENT)
+    if kind == _DELNEIGH:
+        # The kernel expires its own loopback and multicast entries, in all namespaces at once.
+        return neighbour_state != NUD_NOARP
+    return kind == _NEWLINK or kind in _DELETIONS
 
 
 class _Events:
@@ -57,8 +67,7 @@ class _Events:
                 self.lost = True
                 continue
             kind, neighbour_state = struct.unpack("=4xH18xH", header.ljust(26))
-            pinned = kind == _NEWNEIGH and neighbour_state & NUD_PERMANENT
-            if origins and (kind == _NEWLINK or pinned or kind in _DELETIONS):
+            if origins and may_be_drift(kind, neighbour_state):
                 self.heard.setdefault(struct.unpack("=i", origins[0][2])[0], set()).add(kind)
 
 
