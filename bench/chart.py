@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 PANELS = [
-    ("small", "requests a second", "Requests a second (more is better)"),
+    ("small", "requests a second", "One network: requests a second"),
     ("small", "new network, plug to reply, ms", "New network: plug to first reply, ms"),
     ("large", "requests a second", "20,000 remote ports: requests a second"),
     ("dense", "start to all served, s", "100 networks: start to all served, s"),
@@ -22,7 +22,7 @@ PANELS = [
 def draw(figures_path: str, out_path: str) -> None:
     works = json.loads(Path(figures_path).read_text())["works"]
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "bench", "font.size": 9})
-    chart = Figure(figsize=(10, 4.2), layout="constrained")
+    chart = Figure(figsize=(10, 4.6), layout="constrained")
     for axes, (work, figure, title) in zip(chart.subplots(2, 3).flat, PANELS, strict=True):
         values = {
             subject.removesuffix("/nova"): figures[figure]
@@ -32,7 +32,7 @@ def draw(figures_path: str, out_path: str) -> None:
         colours = ["#999999" if subject == "neutron" else "#2a7ab0" for subject in values]
         bars = axes.barh(list(values), list(values.values()), color=colours)
         axes.bar_label(bars, [f"{v:,.{int(v < 100)}f}" for v in values.values()], padding=3)
-        axes.set_title(title, loc="left", fontsize=9, fontweight="bold")
+        axes.set_title(title.replace(": ", ":\n"), loc="left", fontsize=9, fontweight="bold")
         axes.set_xticks([])
         axes.margins(x=0.2)
         axes.invert_yaxis()

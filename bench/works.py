@@ -15,6 +15,7 @@ from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.options import DATAPATHS
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.sandbox.ports import Port
 from ovn_metadata.sandbox.recorder import Recorder
 from ovn_metadata.sync.lane import SURVEY_INTERVAL_S
 
@@ -163,6 +164,18 @@ def networks_1000(stage: Stage, size: argparse.Namespace) -> Figures:
     return _crowded(stage, 10 * size.networks, 1)
 
 
+def store(stage: Stage, size: argparse.Namespace) -> Figures:
+    """10,000 instance files, and one guest here."""
+    [guest] = _plugged(stage)
+    for _ in range(10000):
+        stage.agent.write_instance(Port(["10.1.0.10/16"]).instance_file())
+    figures = meters.start(stage, [guest]) | meters.load(guest)
+    began = time.monotonic()
+    stage.agent.write_instance(guest.port.instance_file() | {"name": "edited"})
+    wait(lambda: guest.get().seen.get("name") == "edited", "the edit")
+    return figures | {"an edit to its first reply, ms": 1000 * (time.monotonic() - began)}
+
+
 class Work(NamedTuple):
     measure: Callable[[Stage, argparse.Namespace], Figures]
     subjects: list[Subject]
@@ -184,5 +197,6 @@ WORKS = {
         Work(guests_1000, _ON_OVN),
         Work(networks_100, _ON_OVN[1:]),
         Work(networks_1000, _ON_OVN[1:]),
+        Work(store, [Subject("namespace", "local")]),
     ]
 }
