@@ -210,6 +210,7 @@ class MetaSwitch:
         with self._lock:
             if not (held := self._pool.held(site)):
                 return
+            meta_listener.hang_up_meta_ips(list(held.values()))  # while flows carry the reset
             for bridge in [*bridges, *([BRIDGE] if self.bridge.exists else [])]:
                 self._flows_on(bridge).change([], held.values())
             if link in self.bridge.links:
@@ -220,6 +221,8 @@ class MetaSwitch:
     def clear(self, bridge: str) -> None:
         """Delete all our flows from a plain bridge."""
         with self._lock:
+            if self._is_inherited:  # its clients are to hear of its end, which takes these flows
+                self.bridge.stop_listening()
             self._flows.pop(bridge, None)
             if self._vswitch.bridge(bridge):
                 meta_flows.prune_flows(bridge, [])

@@ -1,5 +1,6 @@
 """What holds on br-meta, whether its guests come from OVN or from a plain bridge."""
 
+import contextlib
 import time
 
 import pytest
@@ -136,6 +137,20 @@ def test_a_new_range_and_base_mac_take_effect_at_a_restart(bridge):
     guest.wait_served()
     guest.wait_served(v6=True)
     assert sights.meta_ips(bridge.host) == {guest.port.name: "10.0.0.2"}
+
+
+@pytest.mark.parametrize(
+    "change", [{"flow.provider_cidr": "10.0.0.0/8"}, {"flow.bridges": "another"}], ids=str
+)
+def test_a_connection_that_loses_its_flows_at_a_restart_is_closed_first(bridge, change):
+    [guest] = bridge.serve(10)
+    bridge.agent.stop()
+    with guest.connect(timeout_s=20) as client, contextlib.suppress(ConnectionResetError):
+        client.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        bridge.agent.start(change)
+        while client.recv(4096):  # a TimeoutError, if the end never reaches the guest
+            pass
+    assert bridge.agent.is_running()
 
 
 def test_both_share_one_haproxy_and_each_can_be_retired(flow):
