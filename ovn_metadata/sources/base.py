@@ -27,7 +27,10 @@ class Publisher(Protocol):
     """Tells the outside which sites are served. Neither method blocks."""
 
     def publish(self, served: Set[str], undecided: Set[str] | None) -> None:
-        """List `served`, and drop the rest, except `undecided`. None: drop nothing."""
+        """List `served`, and drop the rest, except `undecided`. None: drop nothing.
+
+        Called on every pass, so a repeat must cost next to nothing.
+        """
 
     def is_published(self, site: str) -> bool: ...
 

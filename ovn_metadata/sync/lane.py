@@ -84,7 +84,6 @@ class Lane:
         self._starting = True
         self._served: set[str] = set()
         self._undecided: set[str] = set()  # not checked since we started
-        self._publication_stale = True
 
     def look_again(self, site: str | None = None) -> None:
         """Verify one site, or survey everything. Safe in any thread."""
@@ -96,8 +95,7 @@ class Lane:
 
     def observe(self, now: float) -> Certainty:
         """Take in what has happened, and return what a missing table entry now means."""
-        before, self.view = self.view, self._source.poll()
-        self._publication_stale |= before.complete != self.view.complete
+        self.view = self._source.poll()
         for site_id, site in self.view.changed.items():
             self._want(site_id, site, now)
         for job, (future, finish) in list(self._jobs.items()):
@@ -115,8 +113,7 @@ class Lane:
 
     def act(self, now: float) -> float:
         """Start the work that is due, and return when more will be."""
-        if self._publisher and self._publication_stale:
-            self._publication_stale = False
+        if self._publisher:
             undecided = frozenset(self._undecided) if self.view.complete else None
             self._publisher.publish(frozenset(self._served), undecided)
         due = [
@@ -198,9 +195,10 @@ class Lane:
         progress = self.sites[site_id]
         counts = progress.wanted and any(not port.refusal for port in progress.wanted.ports)
         for sites, ready in [(self._served, True), (self._undecided, None)]:
-            if (site_id in sites) != bool(counts and progress.ready is ready):
-                sites.symmetric_difference_update([site_id])
-                self._publication_stale = True
+            if counts and progress.ready is ready:
+                sites.add(site_id)
+            else:
+                sites.discard(site_id)
 
     def _start(
         self, job: str, work: Callable[[], Any], finish: Callable[[Any, float], None]
