@@ -143,12 +143,9 @@ class MetaBridge:
         """Add links, by name with their external ids. Each must have `MARK` among those."""
         self._vswitch.plug(BRIDGE, links, columns, _PROTECTED)
 
-    def stop_listening(self) -> None:
+    def remove(self) -> None:
         self.is_trusted = False
         self._haproxies.stop(NAMESPACE)
-
-    def remove(self) -> None:
-        self.stop_listening()
         if self.exists:
             self._vswitch.delete_bridge(BRIDGE)
         meta_listener.remove_listener()

@@ -128,19 +128,19 @@ class MetaSwitch:
             self._pool.take([lease for leases in wanted.values() for lease in leases])
             kept: dict[str, dict[int, Nic]] = {site: {} for site in wanted}
             lost: dict[Lease, int] = {}
-            held = {
-                site: self._pool.held(site, wanted[site] if plan.is_addition else None)
-                for site, plan in zip(wanted, plans, strict=True)
-            }
-            for site, leases in wanted.items():
-                for lease, key in held[site].items():
+            stored = []
+            for plan in plans:
+                site, leases = plan.site.id, wanted[plan.site.id]
+                held = self._pool.held(site, leases if plan.is_addition else None)
+                stored.append((plan.link, held))
+                for lease, key in held.items():
                     if lease in leases:
                         kept[site][key] = leases[lease]
                     else:
                         lost[lease] = key
             if lost:  # while there are flows to carry the reset, so that no client waits in vain
                 meta_listener.hang_up_meta_ips(list(lost.values()))
-            self._store([(plan.link, held[plan.site.id]) for plan in plans], lost)
+            self._store(stored, lost)
             groups = [nic.groups(key) for nics in kept.values() for key, nic in nics.items()]
             put: set[int] = set()
             for bridge in [BRIDGE, *shared]:
@@ -222,7 +222,7 @@ class MetaSwitch:
         """Delete all our flows from a plain bridge."""
         with self._lock:
             if self._is_inherited:  # its clients are to hear of its end, which takes these flows
-                self.bridge.stop_listening()
+                self._remove_common()
             self._flows.pop(bridge, None)
             if self._vswitch.bridge(bridge):
                 meta_flows.prune_flows(bridge, [])
