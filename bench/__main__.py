@@ -12,10 +12,10 @@ from pathlib import Path
 from bench.meters import Figures
 from bench.stages import STAGES, Subject
 from bench.works import WORKS
-from ovn_metadata import descriptors
 from ovn_metadata.cmd import output
 from ovn_metadata.errors import Error
 from ovn_metadata.sandbox import seal
+from ovn_metadata.system import descriptors
 
 
 def _parse() -> argparse.Namespace:

@@ -172,7 +172,7 @@ class OvnStage(Stage):
 
 
 class BridgeStage(Stage):
-    """A plain bridge has no networks: each guest is a site."""
+    """A plain bridge has no networks: each guest is an attachment."""
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)

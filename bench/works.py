@@ -11,13 +11,13 @@ from typing import NamedTuple
 from bench import meters
 from bench.meters import Figures
 from bench.stages import OvnStage, Stage, Subject
+from ovn_metadata.config.options import DATAPATHS
 from ovn_metadata.model import METADATA_IPV4
-from ovn_metadata.options import DATAPATHS
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Port
 from ovn_metadata.sandbox.recorder import Recorder
-from ovn_metadata.sync.lane import SURVEY_INTERVAL_S
+from ovn_metadata.sync.reconciler import RESYNC_INTERVAL_S
 
 ARRIVALS = 9
 REST_S = 20
@@ -59,9 +59,9 @@ def dense(stage: Stage, size: argparse.Namespace) -> Figures:
     share = meters.cpu_s_during(stage, 60) / 60  # an idle haproxy wakes once a minute
     if not stage.subject.peer:
         stage.agent.send_signal(signal.SIGHUP)
-        survey_s = figures["a full survey, CPU s"] = meters.cpu_s_during(stage, 10)
-        share += survey_s / SURVEY_INTERVAL_S
-    figures["at rest with surveys, % of a core"] = 100 * share
+        resync_s = figures["a full resync, CPU s"] = meters.cpu_s_during(stage, 10)
+        share += resync_s / RESYNC_INTERVAL_S
+    figures["at rest with resyncs, % of a core"] = 100 * share
     return figures
 
 

@@ -16,8 +16,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ovn_metadata import files
 from ovn_metadata.model import Port
+from ovn_metadata.system import files
 
 FORMAT = 1
 
@@ -31,11 +31,11 @@ class Key(NamedTuple):
 
 class Owner(NamedTuple):
     datapath: str
-    site: str
+    attachment: str
 
 
 class Guest(NamedTuple):
-    site: str
+    attachment: str
     port: str
     instance: str
     project: str
@@ -78,7 +78,7 @@ class Writer:
             if entry := entries.get(key):
                 port = entry.port
                 refusal = entry.refusal or port.refusal
-                guest = Guest(owner.site, port.name, port.instance, port.project, refusal)
+                guest = Guest(owner.attachment, port.name, port.instance, port.project, refusal)
                 self._lines[key] = json.dumps([*key, *guest]).encode()
         if entries:
             self._entries[owner] = dict(entries)

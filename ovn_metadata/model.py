@@ -63,7 +63,7 @@ class Port:
     name: str
     instance: str
     project: str
-    attachment: str = ""  # what it is plugged into; differs after every replug
+    plug_id: str = ""  # what it is plugged into; differs after every replug
     macs: tuple[str, ...] = ()
     addresses: tuple[Address, ...] = ()  # the link-local ones too
     disputed: tuple[str, ...] = ()  # IPs or MACs that another port claims too; not in the above
@@ -71,7 +71,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Site:
+class Attachment:
     """The unit of work: ports that a datapath serves with one set of host resources."""
 
     id: str
@@ -79,8 +79,8 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Unservable(Site):
-    """A site for which nothing can be built until something else is mended."""
+class Unservable(Attachment):
+    """An attachment for which nothing can be built until something else is mended."""
 
     problem: str
 
@@ -94,16 +94,16 @@ class Localport:
 
 
 @dataclass(frozen=True)
-class Network(Site):
+class Network(Attachment):
     """A logical switch with a port bound here."""
 
     localport: Localport
 
 
-S = TypeVar("S", bound=Site)
+S = TypeVar("S", bound=Attachment)
 
 
-def newcomers(before: Site | None, after: S) -> S | None:
+def newcomers(before: Attachment | None, after: S) -> S | None:
     """Return `after` with its new ports alone, if their arrival is all that has happened.
 
     With this, one more guest costs little on a full network. It compares ports by identity, which
@@ -133,10 +133,10 @@ class Finding(NamedTuple):
     detail: str
 
 
-def macvtap_site_id(ifindex: int) -> str:
-    """Return the id of a macvtap link's site. A name could be another link's by now."""
+def macvtap_attachment_id(ifindex: int) -> str:
+    """Return the id of a macvtap link's attachment. A name could be another link's by now."""
     return f"if{ifindex}"
 
 
-def macvtap_ifindex(site_id: str) -> int:
-    return int(site_id.removeprefix("if"))
+def macvtap_ifindex(attachment_id: str) -> int:
+    return int(attachment_id.removeprefix("if"))

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ovn_metadata import agent_lock, unix_socket
-from ovn_metadata.agent import lanes, preflight
+from ovn_metadata.agent import parts, preflight
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error
-from ovn_metadata.ovn import chassis
-from ovn_metadata.ovn.database import Database
+from ovn_metadata.ovn.southbound import chassis
+from ovn_metadata.ovs.database import Database
+from ovn_metadata.system import agent_lock, unix_socket
 
 CONNECT_TIMEOUT_S = 10
 LAST_BREATH_S = 2  # a proxy listens for a moment after its agent has gone
@@ -38,7 +38,7 @@ def claim(config: Config, *, dry_run: bool) -> None:
     """Refuse while an agent runs, and keep one from starting."""
     if not dry_run and config.state.private.is_dir():
         try:
-            agent_lock.hold(config.state)
+            agent_lock.hold(config.state.lock)
         except agent_lock.Locked as error:
             raise Error(f"{error}; stop it first") from None
     # Neutron's agent takes no lock of ours, and would lose its namespaces.
@@ -65,12 +65,12 @@ class Cleanup:
         self.kept: list[str] = []
         self.problems: list[str] = []
         self._config, self._dry_run = config, dry_run
-        self._parts = lanes.Parts(config, lambda: None)
+        self._parts = parts.Parts(config, lambda: None)
 
     def run(self) -> None:
         datapaths = {
-            name: lanes.DATAPATHS[name](self._parts, lambda _: None)
-            for name in dict.fromkeys([*self._config.datapaths, *lanes.retired(self._config)])
+            name: parts.DATAPATHS[name](self._parts, lambda _: None)
+            for name in dict.fromkeys([*self._config.datapaths, *parts.retired(self._config)])
         }
         for database in self._parts.databases.values():
             database.start()
@@ -82,8 +82,10 @@ class Cleanup:
         problems_elsewhere = len(self.problems)
         for name, datapath in datapaths.items():
             with self._noting_failure(name):
-                for site in sorted(datapath.survey()):
-                    self._remove(Item(name, site), functools.partial(datapath.remove, site))
+                for attachment in sorted(datapath.resync()):
+                    self._remove(
+                        Item(name, attachment), functools.partial(datapath.remove, attachment)
+                    )
         if len(self.problems) == problems_elsewhere:  # else the next attempt needs the state
             self._remove_state()
 

@@ -12,8 +12,8 @@ from oslo_log import _options, formatters, handlers, log
 from ovsdbapp.backend.ovs_idl import vlog
 
 import ovn_metadata
-from ovn_metadata import config_files, config_spelling, config_text
 from ovn_metadata.agent import journal
+from ovn_metadata.config import ini, reading, spelling
 from ovn_metadata.errors import InputError
 
 LOG = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def check_options(conf: Any) -> None:
             try:
                 conf[option.dest]
             except (cfg.Error, ValueError):
-                conf.set_override(option.dest, config_files.value_of(conf, "DEFAULT", option))
+                conf.set_override(option.dest, reading.value_of(conf, "DEFAULT", option))
 
 
 def log_file(conf: Any) -> Path | None:
@@ -67,6 +67,6 @@ def set_up(conf: Any) -> None:
     verbose = conf.ovn.ovsdb_log_level == "DEBUG"
     vlog.use_python_logger(max_level=vlog.DEBUG if verbose else vlog.ERROR)
     log.getLogger("ovsdbapp").logger.setLevel("DEBUG" if verbose else "ERROR")
-    for mistake in config_spelling.review(config_text.assignments(conf)):
+    for mistake in spelling.review(ini.assignments(conf)):
         if not mistake.is_harmless:
             LOG.warning("%s; %s", mistake.detail, mistake.advice)

@@ -19,11 +19,11 @@ from prometheus_client.core import (
     Metric,
 )
 
-from ovn_metadata import control, tcp_socket
 from ovn_metadata.agent import report
 from ovn_metadata.config import State
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.proxy.server import Server
+from ovn_metadata.system import control, tcp_socket
 
 SERVED_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _USUAL_STATUSES = (
@@ -92,11 +92,15 @@ def _labelled(family: Any, values: Mapping[Any, float]) -> Metric:
 
 
 def _of_agent(status: Mapping[str, Any]) -> Iterator[Metric]:
-    sites = status["sites"]
-    guests = [(site["datapath"], port["state"]) for site in sites for port in site["ports"]]
-    networks = [(site["datapath"], site["state"]) for site in sites]
+    attachments = status["sites"]
+    guests = [
+        (attachment["datapath"], port["state"])
+        for attachment in attachments
+        for port in attachment["ports"]
+    ]
+    networks = [(attachment["datapath"], attachment["state"]) for attachment in attachments]
     for name, found, states in [
-        ("networks", networks, report.SITE_STATES),
+        ("networks", networks, report.ATTACHMENT_STATES),
         ("guests", guests, report.PORT_STATES),
     ]:
         zeros = dict.fromkeys(itertools.product(status["datapaths"], states), 0)

@@ -7,10 +7,11 @@ import ssl
 from collections.abc import Callable
 
 from ovn_metadata.config import Config, Remote
-from ovn_metadata.datapath import meta_bridge
+from ovn_metadata.datapath.br_meta import meta_bridge
 from ovn_metadata.errors import InputError
-from ovn_metadata.host import accounts, programs
+from ovn_metadata.host import accounts
 from ovn_metadata.proxy.settings import Settings
+from ovn_metadata.system import programs
 
 PROGRAMS = {
     "namespace": ["ss"],
@@ -36,9 +37,11 @@ def check_account(config: Config) -> None:
 
 def check_backend_files(config: Config) -> None:
     if tls := Settings.of(config).tls:
-        from ovn_metadata.proxy import nova  # it brings webob, which the agent can do without
+        from ovn_metadata.proxy.backends.nova import (
+            client,  # it brings webob, which the agent can do without
+        )
 
-        nova.tls_context(tls)
+        client.tls_context(tls)
 
 
 def check_database_files(config: Config) -> None:

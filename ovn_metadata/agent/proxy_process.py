@@ -13,12 +13,12 @@ import socket
 import threading
 import time
 
-from ovn_metadata import unix_socket
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error
 from ovn_metadata.host import accounts, processes
 from ovn_metadata.proxy import log_relay
 from ovn_metadata.proxy.settings import Settings
+from ovn_metadata.system import unix_socket
 
 LOG = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The lanes' state as JSON, for the control socket. Call these with the loop's lock held."""
+"""The reconcilers' state as JSON, for the control socket. Call these with the loop's lock held."""
 
 from __future__ import annotations
 
@@ -7,44 +7,44 @@ from typing import Any
 
 from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.model import Port, Unservable
-from ovn_metadata.sync.lane import Lane, Progress
+from ovn_metadata.sync.reconciler import Progress, Reconciler
 
-SITE_STATES = ("served", "starting", "failing", "leaving")
+ATTACHMENT_STATES = ("served", "starting", "failing", "leaving")
 PORT_STATES = ("served", "starting", "failing", "refused")
 
 
-def sites(lane: Lane) -> list[dict[str, Any]]:
+def attachments(reconciler: Reconciler) -> list[dict[str, Any]]:
     return [
-        site(lane.name, site_id, progress, lane.entries(site_id))
-        for site_id, progress in sorted(lane.sites.items())
+        attachment(reconciler.name, attachment_id, progress, reconciler.entries(attachment_id))
+        for attachment_id, progress in sorted(reconciler.attachments.items())
     ]
 
 
 def _state(progress: Progress) -> tuple[str, str]:
-    if isinstance(progress.site, Unservable):
-        return "failing", progress.site.problem
+    if isinstance(progress.attachment, Unservable):
+        return "failing", progress.attachment.problem
     if progress.error:
         return "failing", progress.error
-    if not progress.site:
+    if not progress.attachment:
         return "leaving", ""
     return "served" if progress.ready else "starting", ""
 
 
-def site(
-    datapath: str, site_id: str, progress: Progress, entries: Mapping[Key, Entry]
+def attachment(
+    datapath: str, attachment_id: str, progress: Progress, entries: Mapping[Key, Entry]
 ) -> dict[str, Any]:
     state, error = _state(progress)
     keys: dict[str, list[Key]] = {}
     for key, entry in entries.items():
         if not entry.refusal:
             keys.setdefault(entry.port.name, []).append(key)
-    ports = progress.site.ports if progress.site else ()
+    ports = progress.attachment.ports if progress.attachment else ()
     return {
-        "id": site_id,
+        "id": attachment_id,
         "datapath": datapath,
         "state": state,
         "error": error,
-        "unservable": isinstance(progress.site, Unservable),
+        "unservable": isinstance(progress.attachment, Unservable),
         "ports": [_port(port, keys.get(port.name, []), state, error) for port in ports],
     }
 
@@ -64,7 +64,7 @@ def _port(port: Port, keys: list[Key], state: str, error: str) -> dict[str, Any]
         "macs": port.macs,
         "addresses": fixed,
         "disputed": port.disputed,
-        "attachment": port.attachment,
+        "attachment": port.plug_id,
         "keys": keys,
         "state": state,
         "error": error,

@@ -13,14 +13,15 @@ from typing import Any
 from oslo_service import backend
 
 import ovn_metadata
-from ovn_metadata import control, guest_table, unix_socket
-from ovn_metadata.agent import lanes, report
+from ovn_metadata import guest_table
+from ovn_metadata.agent import parts, report
 from ovn_metadata.agent.proxy_process import ProxyProcess
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error
 from ovn_metadata.proxy.settings import Settings
-from ovn_metadata.sync.lane import Lane
 from ovn_metadata.sync.loop import Loop
+from ovn_metadata.sync.reconciler import Reconciler
+from ovn_metadata.system import control, unix_socket
 
 backend.init_backend(backend.BackendType.THREADING)  # or the next import would ask for eventlet
 
@@ -43,8 +44,8 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         config.state.guest_table.unlink(missing_ok=True)
         self.proxy = ProxyProcess(config, Settings.of(config))
         self.loop = Loop(guest_table.Writer(config.state.guest_table))
-        self.parts = lanes.Parts(config, self.loop.wake)
-        lanes.add_lanes(self.loop, self.parts)
+        self.parts = parts.Parts(config, self.loop.wake)
+        parts.add_reconcilers(self.loop, self.parts)
         self.northbound = None
         if config.manage_northbound:
             from ovn_metadata.ovn.northbound import watch
@@ -71,8 +72,8 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         if self.northbound:
             self.northbound.start()
         if self.metrics:
-            for lane in self._lanes_in_use():
-                lane.on_served = self.metrics.served_timer(lane.name)
+            for reconciler in self._reconcilers_in_use():
+                reconciler.on_served = self.metrics.served_timer(reconciler.name)
             self.metrics.start()
         control.serve(self._control, {"status": self.status, "inspect": self.inspect})
         threading.Thread(target=self.loop.run, name="sync", daemon=True).start()
@@ -94,11 +95,15 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
             LOG.info("reloaded the log options, the secret, Nova's address and the rate limits")
         except Error as error:
             LOG.error("keeping the configuration as it was: %s", error)
-        for lane in self.loop.lanes:
-            lane.look_again()
+        for reconciler in self.loop.reconcilers:
+            reconciler.look_again()
 
-    def _lanes_in_use(self) -> list[Lane]:
-        return [lane for lane in self.loop.lanes if lane.name in self.config.datapaths]
+    def _reconcilers_in_use(self) -> list[Reconciler]:
+        return [
+            reconciler
+            for reconciler in self.loop.reconcilers
+            if reconciler.name in self.config.datapaths
+        ]
 
     def status(self) -> dict[str, Any]:
         connections = {
@@ -117,26 +122,32 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
                 "problem": "" if northbound["connected"] else "not connected",
             }
         with self.loop.lock:
-            sites = [site for lane in self.loop.lanes for site in report.sites(lane)]
-            in_use = self._lanes_in_use()
+            attachments = [
+                attachment
+                for reconciler in self.loop.reconcilers
+                for attachment in report.attachments(reconciler)
+            ]
+            in_use = self._reconcilers_in_use()
             return {
                 "version": ovn_metadata.__version__,
                 "pid": os.getpid(),
                 "datapaths": self.config.datapaths,
                 "connections": connections,
-                "loaded": all(lane.view.loaded for lane in in_use),
+                "loaded": all(reconciler.view.loaded for reconciler in in_use),
                 "northbound": northbound,
                 "proxy": {"pid": self.proxy.pid, "restarts": self.proxy.restarts},
-                "repairs": {lane.name: lane.repairs for lane in in_use},
-                "sites": sites,
+                "repairs": {reconciler.name: reconciler.repairs for reconciler in in_use},
+                "sites": attachments,
             }
 
-    def inspect(self, datapath: str, site: str) -> list[dict[str, Any]]:
+    def inspect(self, datapath: str, attachment: str) -> list[dict[str, Any]]:
         with self.loop.lock:
             found = [
-                (lane.datapath, progress.wanted)
-                for lane in self.loop.lanes
-                if lane.name == datapath and (progress := lane.sites.get(site)) and progress.wanted
+                (reconciler.datapath, progress.wanted)
+                for reconciler in self.loop.reconcilers
+                if reconciler.name == datapath
+                and (progress := reconciler.attachments.get(attachment))
+                and progress.wanted
             ]
         return [finding._asdict() for owner, wanted in found for finding in owner.inspect(wanted)]
 

@@ -9,16 +9,16 @@ from typing import Any
 
 from oslo_config import cfg
 
-from ovn_metadata import agent_lock, config_files, descriptors
 from ovn_metadata.agent import logs, preflight, service
-from ovn_metadata.config import Config
+from ovn_metadata.config import Config, reading
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.host import helper
+from ovn_metadata.system import agent_lock, descriptors
 
 
 def _configure(conf: Any, argv: Sequence[str]) -> Config:
     logs.register_options(conf)
-    config = config_files.build(config_files.parse(conf, argv))
+    config = reading.build(reading.parse(conf, argv))
     for check in preflight.CHECKS.values():
         check(config)
     logs.set_up(conf)
@@ -33,10 +33,10 @@ def _prepare(argv: Sequence[str]) -> service.Agent:
         raise InputError(
             f"[DEFAULT] state_path: cannot use {error.filename}: {error.strerror}"
         ) from None
-    agent_lock.hold(config.state)
+    agent_lock.hold(config.state.lock)
     descriptors.raise_limit()  # one for each haproxy
     gc.freeze()  # or the collector would write to the pages that a forked helper shares with us
-    helper.start(config, config_files.flags(cfg.CONF))
+    helper.start(config, reading.flags(cfg.CONF))
     return service.Agent(config, reload=lambda: _configure(cfg.ConfigOpts(), argv))
 
 

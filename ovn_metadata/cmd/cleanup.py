@@ -11,9 +11,9 @@ import logging
 
 from oslo_config import cfg
 
-from ovn_metadata import config_files
 from ovn_metadata.agent import cleanup
 from ovn_metadata.cmd import output
+from ovn_metadata.config import reading
 from ovn_metadata.errors import Error
 from ovn_metadata.host import helper
 
@@ -27,12 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     logging.getLogger().addHandler(logging.NullHandler())  # the result says what went wrong
-    config = config_files.build(config_files.parse(cfg.CONF, args.config_flags))
+    config = reading.build(reading.parse(cfg.CONF, args.config_flags))
     try:
         cleanup.claim(config, dry_run=args.dry_run)
     except PermissionError as error:
         raise Error(f"{error.strerror}: run this as root or as the agent's user") from None
-    helper.start(config, config_files.flags(cfg.CONF))
+    helper.start(config, reading.flags(cfg.CONF))
     done = cleanup.Cleanup(config, dry_run=args.dry_run)
     done.run()
     verb = "would remove" if args.dry_run else "removed"

@@ -11,10 +11,12 @@ import os
 import stat
 from pathlib import Path
 
-from ovn_metadata import config_files, files
 from ovn_metadata.cmd import output
+from ovn_metadata.config import reading
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.store import config_drive, search
+from ovn_metadata.store.directory import search
+from ovn_metadata.store.views import config_drive
+from ovn_metadata.system import files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = config_files.load(args.config_flags)
+    config = reading.load(args.config_flags)
     instance = search.find_served(config.instance_dir, args.instance)
     path = Path(os.path.realpath(args.out))
     if not path.parent.is_dir():

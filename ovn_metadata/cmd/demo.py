@@ -14,11 +14,11 @@ import sys
 import time
 
 from ovn_metadata.cmd import output
+from ovn_metadata.config.options import DATAPATHS
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.options import DATAPATHS
 from ovn_metadata.sandbox import seal
 from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.demo import sceneries, shell
+from ovn_metadata.sandbox.demo import shell, topology
 from ovn_metadata.sandbox.demo.narrator import Narrator
 from ovn_metadata.sandbox.demo.story import Story
 from ovn_metadata.sandbox.host import Host
@@ -40,8 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    scenery_class = sceneries.load(args.datapath)
-    _check_needs({**_PROGRAMS, **scenery_class.programs})
+    topology_class = topology.load(args.datapath)
+    _check_needs({**_PROGRAMS, **topology_class.programs})
     started = time.monotonic()
     seal.enter()
     with seal.scope():
@@ -49,8 +49,7 @@ def run(args: argparse.Namespace) -> int:
         print("All of this runs in private namespaces, and is gone when the demo ends.")
         agent = Agent(Host())
         narrator = Narrator(agent, output.paint)
-        scenery = scenery_class(agent, narrator)
-        story = Story(scenery, agent, narrator)
+        story = Story(topology_class(agent, narrator), agent, narrator)
         try:
             story.tell()
         except Error:
@@ -60,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         if narrator.failures:
             _show_log(agent)
         if args.shell:
-            shell.stay(agent, story.guests, narrator, scenery.suggestions)
+            shell.stay(agent, story.guests, narrator, topology_class.suggestions)
     return int(bool(narrator.failures))
 
 

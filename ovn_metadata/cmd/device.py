@@ -14,10 +14,12 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from ovn_metadata import config_files
 from ovn_metadata.cmd import output
+from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
-from ovn_metadata.store import attachment, devices, edit, search
+from ovn_metadata.store.directory import search
+from ovn_metadata.store.editing import attaching, edit
+from ovn_metadata.store.format import devices
 from ovn_metadata.store.instance import Disk, Nic
 
 _HELP = {
@@ -91,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
             raise InputError(
                 f"--{key.replace('_', '-')} is for a {_ONLY_FOR[key]}, not a {args.type}"
             )
-    directory = config_files.load(args.config_flags).instance_dir
+    directory = reading.load(args.config_flags).instance_dir
     with edit.locked(directory):
         change = edit.Edit(search.find(directory, args.instance).file)
         verb, found = args.action(args, change, fields)
@@ -122,7 +124,7 @@ def _attach(
 ) -> tuple[str, list[Nic | Disk]]:
     if args.type == "nic" and "mac" not in fields:
         raise InputError("a NIC needs --mac")
-    index = attachment.attach(change, args.type, fields)
+    index = attaching.attach(change, args.type, fields)
     after = change.save()
     is_added = len(after.devices) > len(change.before.devices)
     verb = "attached" if is_added else "updated" if change.is_changed else "already has"
@@ -138,6 +140,6 @@ def _detach(
             if args.tag_only
             else f"say which {args.type}, with an option such as --tag or --address"
         )
-    found = attachment.detach(change, args.type, fields, tag_only=args.tag_only)
+    found = attaching.detach(change, args.type, fields, tag_only=args.tag_only)
     change.save()
     return "untagged" if args.tag_only else "detached", found

@@ -14,8 +14,8 @@ from typing import Any
 
 from oslo_config import cfg
 
-from ovn_metadata import config_files
 from ovn_metadata.cmd import output, verdicts
+from ovn_metadata.config import reading
 from ovn_metadata.diagnosis.explanation import Explanation, explain
 from ovn_metadata.diagnosis.query import Query
 from ovn_metadata.diagnosis.verdicts import first_fault
@@ -34,11 +34,11 @@ def run(args: argparse.Namespace) -> int:
     def start_helper() -> None:
         from ovn_metadata.host import helper
 
-        helper.start(config, config_files.flags(cfg.CONF))
+        helper.start(config, reading.flags(cfg.CONF))
 
     logging.getLogger().addHandler(logging.NullHandler())  # the result says what went wrong
     query = Query(args.port)
-    config = config_files.build(config_files.parse(cfg.CONF, args.config_flags))
+    config = reading.build(reading.parse(cfg.CONF, args.config_flags))
     found = explain(config, query, start_helper)
     is_fine = not any(first_fault(each.hops) for each in found)
     data = {"query": query.text, "ok": is_fine, "ports": [_as_data(each) for each in found]}

@@ -12,7 +12,7 @@ from oslo_config import cfg
 from oslo_log import log
 from oslo_privsep import daemon
 
-from ovn_metadata import config_files
+from ovn_metadata.config import reading
 from ovn_metadata.errors import Error
 
 # Its log goes to the agent. Root must not create the agent's log file, nor follow a link there.
@@ -27,7 +27,7 @@ def main() -> int:
     for name, value in _NO_LOG_OF_ITS_OWN.items():
         cfg.CONF.set_override(name, value)
     try:
-        with config_files.reading():
+        with reading.one_line_errors():
             daemon.helper_main()
     except Error as error:
         print(f"ovn-metadata-helper: {error}", file=sys.stderr)

@@ -18,13 +18,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata import config_files
 from ovn_metadata.cmd import output
-from ovn_metadata.config import Config
+from ovn_metadata.config import Config, reading
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts
-from ovn_metadata.store import domain, edit, encoding, importing, instance_file, search, validation
-from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.libvirt import domain, importing
+from ovn_metadata.store.directory import search, validation
+from ovn_metadata.store.directory.instances import InstanceDirectory
+from ovn_metadata.store.editing import edit
+from ovn_metadata.store.format import encoding, instance_file
 from ovn_metadata.store.instance import Disk, Instance, Nic
 
 
@@ -71,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    status: int = args.action(args, config_files.load(args.config_flags))
+    status: int = args.action(args, reading.load(args.config_flags))
     return status
 
 

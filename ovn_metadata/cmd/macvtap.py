@@ -11,15 +11,14 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ovn_metadata import config_files
 from ovn_metadata.cmd import arguments, output
-from ovn_metadata.config import Config
+from ovn_metadata.config import Config, reading
+from ovn_metadata.datapath.macvtap import device, nics
+from ovn_metadata.datapath.macvtap.launch import Launch
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import links, rtnetlink
 from ovn_metadata.host.links import Link
-from ovn_metadata.macvtap import device, nics
-from ovn_metadata.macvtap.launch import Launch
-from ovn_metadata.store import search
+from ovn_metadata.store.directory import search
 from ovn_metadata.store.instance import canonical_id
 
 DEFAULT_TIMEOUT_S = 30
@@ -68,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    status: int = args.action(args, config_files.load(args.config_flags))
+    status: int = args.action(args, reading.load(args.config_flags))
     return status
 
 

@@ -16,9 +16,8 @@ import signal
 import sys
 from typing import Any
 
-from ovn_metadata import config_files
 from ovn_metadata.cmd import output
-from ovn_metadata.config import Remote
+from ovn_metadata.config import Remote, reading
 from ovn_metadata.ovn.northbound import plan
 from ovn_metadata.ovn.northbound.apply import Northbound
 from ovn_metadata.ovn.northbound.changes import Plan
@@ -53,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    remote = config_files.load(args.config_flags).northbound
+    remote = reading.load(args.config_flags).northbound
     if args.watch:
         return _watch(args, remote)
     logging.getLogger().addHandler(logging.NullHandler())  # a failure is raised as well

@@ -18,14 +18,16 @@ from typing import Any
 
 import webob
 
-from ovn_metadata import config_files, tcp_socket
+from ovn_metadata.config import reading
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.model import Caller
-from ovn_metadata.proxy import signing
+from ovn_metadata.proxy.backends import signing
+from ovn_metadata.proxy.backends.local import backend
+from ovn_metadata.proxy.backends.local.backend import LocalBackend
 from ovn_metadata.proxy.server import Server
-from ovn_metadata.store import backend, trees
-from ovn_metadata.store.backend import LocalBackend
-from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.store.directory.instances import InstanceDirectory
+from ovn_metadata.store.views import trees
+from ovn_metadata.system import tcp_socket
 
 LOG = logging.getLogger(__name__)
 
@@ -124,7 +126,7 @@ def _reload(context: ssl.SSLContext | None, args: argparse.Namespace) -> None:
 
 
 def _listen(text: str, backlog: int, *, is_alone: bool) -> socket.socket:
-    host, port = config_files.host_and_port(text, "--listen")
+    host, port = reading.host_and_port(text, "--listen")
     try:
         return tcp_socket.listen(host, port, backlog, dual_stack=is_alone)
     except InputError as error:
@@ -132,7 +134,7 @@ def _listen(text: str, backlog: int, *, is_alone: bool) -> socket.socket:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = config_files.load(args.config_flags)
+    config = reading.load(args.config_flags)
     if not config.shared_secret.strip():
         raise InputError(
             "[DEFAULT] metadata_proxy_shared_secret is empty, so anybody could ask "

@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ovn_metadata import config_files
 from ovn_metadata.cmd import output
 from ovn_metadata.cmd.verdicts import printable
+from ovn_metadata.config import reading
 from ovn_metadata.diagnosis import overview
 
 _UNITS_S = {"d": 86400, "h": 3600, "min": 60, "s": 1}
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    found = overview.gather(config_files.load(args.config_flags))
+    found = overview.gather(reading.load(args.config_flags))
     output.report(args, found, "\n\n".join(_paragraphs(found)))
     return int(not found["ok"])
 

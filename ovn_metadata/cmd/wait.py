@@ -12,10 +12,10 @@ import dataclasses
 import logging
 import sys
 
-from ovn_metadata import config_files
 from ovn_metadata.cmd import arguments, output
+from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
-from ovn_metadata.ovn import boot_gate
+from ovn_metadata.ovn.southbound import boot_gate
 
 DEFAULT_TIMEOUT_S = 30
 
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     for name in args.ports:
         if not name or not name.isprintable():
             raise InputError(f"{name!r} is not the name of a port")
-    remote = config_files.load(args.config_flags).southbound
+    remote = reading.load(args.config_flags).southbound
     logging.getLogger().addHandler(logging.NullHandler())  # the result says what went wrong
     ports = boot_gate.wait(remote, args.ports, args.timeout)
     late = [port for port in ports if port.missing]

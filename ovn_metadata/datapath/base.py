@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from ovn_metadata.guest_table import Entry, Key
-from ovn_metadata.model import Finding, Site
+from ovn_metadata.model import Attachment, Finding
 
-S = TypeVar("S", bound=Site, contravariant=True)
+S = TypeVar("S", bound=Attachment, contravariant=True)
 
-# A datapath is given one, to call from any thread when a site may have drifted. None: all may have.
+# For a datapath to call, from any thread, when an attachment may have drifted. None: all may have.
 LookAgain = Callable[[str | None], None]
 
 
@@ -22,26 +22,27 @@ class Provisioned(NamedTuple):
 class Datapath(Protocol[S]):
     """Builds and removes host resources. Every method may block, and may be called again.
 
-    `survey` and `provision` run in one thread, `remove` in another and `ready` in a third. No site
-    is in `provision` and `remove` at once. A changed port has left the guest table before either.
+    `resync` and `provision` run in one thread, `remove` in another and `ready` in a third. No
+    attachment is in `provision` and `remove` at once. A changed port has left the guest table
+    before either.
     """
 
-    batch_size: int  # the most sites in one call of `provision`
+    batch_size: int  # the most attachments in one call of `provision`
 
-    def survey(self) -> set[str]:
-        """Return the ids of the sites of which anything is on the host, and distrust any cache.
+    def resync(self) -> set[str]:
+        """Return the attachments of which anything is on the host, and distrust any cache.
 
-        It is called before anything else, and on the timer. Every wanted site is then provisioned.
+        It is called first of all, and on the timer. Every wanted attachment is then provisioned.
         """
 
-    def provision(self, sites: Sequence[S]) -> Mapping[str, Provisioned | Exception]:
-        """Make the host match each site, changing only what differs. Return results by id."""
+    def provision(self, attachments: Sequence[S]) -> Mapping[str, Provisioned | Exception]:
+        """Make the host match each attachment, changing only what differs. Return results by id."""
 
-    def ready(self, sites: Collection[str]) -> set[str]:
-        """Return those provisioned sites on which a request would be answered now."""
+    def ready(self, attachments: Collection[str]) -> set[str]:
+        """Return those provisioned attachments on which a request would be answered now."""
 
-    def remove(self, site: str) -> None:
-        """Remove all that is left of a site, and nothing that is not provably ours."""
+    def remove(self, attachment: str) -> None:
+        """Remove all that is left of an attachment, and nothing that is not provably ours."""
 
-    def inspect(self, site: S) -> list[Finding]:
-        """Describe the site's hops on the host, in a request's order. Change nothing."""
+    def inspect(self, attachment: S) -> list[Finding]:
+        """Describe the attachment's hops on the host, in a request's order. Change nothing."""

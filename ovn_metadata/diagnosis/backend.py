@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from ovn_metadata import control
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy.settings import Settings
-from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.store.directory.instances import InstanceDirectory
+from ovn_metadata.system import control
 
 # Nova checks the signature before it looks for the instance, so 404 proves the secret right.
 NOBODY = Caller("00000000-0000-0000-0000-000000000000", "0" * 32, "192.0.2.1")
@@ -42,15 +42,16 @@ def through_proxy(config: Config, caller: Caller) -> Answer:
 
 def directly(config: Config, caller: Caller) -> Answer:
     """Do without the proxy. Its imports wait until here, for they are slow."""
-    from ovn_metadata.proxy import nova, probe
-    from ovn_metadata.store.backend import LocalBackend
+    from ovn_metadata.proxy import probe
+    from ovn_metadata.proxy.backends.local.backend import LocalBackend
+    from ovn_metadata.proxy.backends.nova import client
 
     if config.backend == "local":
         directory = InstanceDirectory(config.instance_dir).load()
         return probe.ask(LocalBackend(directory, config.state.passwords), caller)
     try:
         settings = dataclasses.replace(Settings.of(config), timeout_s=TIMEOUT_S)
-        return probe.ask(nova.NovaBackend(settings), caller)
+        return probe.ask(client.NovaBackend(settings), caller)
     except Error as error:
         return {"status": 503, "error": str(error)}
 

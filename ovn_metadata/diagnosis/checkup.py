@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata import config_files, config_spelling, config_text, tcp_socket
 from ovn_metadata.agent import logs, preflight
-from ovn_metadata.config import Config, Remote
+from ovn_metadata.config import Config, Remote, ini, reading, spelling
 from ovn_metadata.diagnosis import access, backend, overview
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
 from ovn_metadata.host import accounts
 from ovn_metadata.host.accounts import Account
-from ovn_metadata.ovn import session
-from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.ovs import session
+from ovn_metadata.store.directory.instances import InstanceDirectory
+from ovn_metadata.system import tcp_socket
 
 OPTIONS = "options"  # the check without which there are no others
 
@@ -25,11 +25,11 @@ def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
     """Read the files that `flags` select into the ConfigOpts `conf`, and check all they say."""
     logs.register_options(conf)
     try:
-        paths = config_text.paths(config_files.parse(conf, flags))
-        for mistake in config_spelling.review(config_text.assignments(conf)):
+        paths = ini.paths(reading.parse(conf, flags))
+        for mistake in spelling.review(ini.assignments(conf)):
             verdict = remark if mistake.is_harmless else fault
             yield verdict("spelling", mistake.detail, mistake.advice)
-        config = config_files.build(conf)
+        config = reading.build(conf)
         logs.check_options(conf)
     except Error as error:
         yield fault(OPTIONS, str(error))

@@ -12,19 +12,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata.agent import lanes, report
+from ovn_metadata.agent import parts, report
 from ovn_metadata.config import Config, State
+from ovn_metadata.datapath.source import Source
 from ovn_metadata.errors import Error
-from ovn_metadata.model import Site
-from ovn_metadata.ovn.chassis import Registration
-from ovn_metadata.sources.base import Source
-from ovn_metadata.sync.lane import Progress
+from ovn_metadata.model import Attachment
+from ovn_metadata.ovn.southbound.chassis import Registration
+from ovn_metadata.sync.reconciler import Progress
 
 LOAD_TIMEOUT_S = 10
 QUIET_S = 0.3  # a source admits a port only after a further round trip to its database
 
 
-class _Onlooker(lanes.Parts):
+class _Onlooker(parts.Parts):
     def at_start(self, start: Callable[[], None]) -> None:
         if not isinstance(getattr(start, "__self__", None), Registration):  # which writes
             super().at_start(start)
@@ -35,21 +35,21 @@ class Host:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._sites: dict[tuple[str, str], Site] = {}
-        self._parts = lanes.Parts(config, lambda: None)
+        self._attachments: dict[tuple[str, str], Attachment] = {}
+        self._parts = parts.Parts(config, lambda: None)
         self._datapaths = {
-            name: lanes.DATAPATHS[name](self._parts, lambda _: None) for name in config.datapaths
+            name: parts.DATAPATHS[name](self._parts, lambda _: None) for name in config.datapaths
         }
-        self._surveyed: set[str] = set()
+        self._resynced: set[str] = set()
         for database in self._parts.databases.values():
             database.start()
 
-    def sites(self) -> list[dict[str, Any]]:
+    def attachments(self) -> list[dict[str, Any]]:
         woken = threading.Event()
         with _scratch_state(self._config) as config:
-            parts = _Onlooker(config, woken.set)
-            sources = {name: lanes.SOURCES[name](parts)[0] for name in config.datapaths}
-            parts.start()
+            onlooker = _Onlooker(config, woken.set)
+            sources = {name: parts.SOURCES[name](onlooker)[0] for name in config.datapaths}
+            onlooker.start()
             deadline = time.monotonic() + LOAD_TIMEOUT_S
             while time.monotonic() < deadline:
                 woken.clear()
@@ -57,27 +57,29 @@ class Host:
                 if not woken.wait(QUIET_S) and all(loaded):
                     break
         return [
-            report.site(datapath, site_id, Progress(site), {})
-            for (datapath, site_id), site in sorted(self._sites.items())
+            report.attachment(datapath, attachment_id, Progress(attachment), {})
+            for (datapath, attachment_id), attachment in sorted(self._attachments.items())
         ]
 
     def _poll(self, datapath: str, source: Source) -> bool:
         view = source.poll()
-        for site_id, site in view.changed.items():
-            if site:
-                self._sites[datapath, site_id] = site
+        for attachment_id, attachment in view.changed.items():
+            if attachment:
+                self._attachments[datapath, attachment_id] = attachment
             else:
-                self._sites.pop((datapath, site_id), None)
+                self._attachments.pop((datapath, attachment_id), None)
         return view.loaded
 
-    def inspect(self, datapath: str, site: str) -> list[dict[str, Any]]:
+    def inspect(self, datapath: str, attachment: str) -> list[dict[str, Any]]:
         owner = self._datapaths[datapath]
-        if datapath not in self._surveyed:
+        if datapath not in self._resynced:
             for database in self._parts.databases.values():
                 database.wait_until_settled(LOAD_TIMEOUT_S)
-            owner.survey()
-            self._surveyed.add(datapath)
-        return [finding._asdict() for finding in owner.inspect(self._sites[datapath, site])]
+            owner.resync()
+            self._resynced.add(datapath)
+        return [
+            finding._asdict() for finding in owner.inspect(self._attachments[datapath, attachment])
+        ]
 
 
 @contextlib.contextmanager

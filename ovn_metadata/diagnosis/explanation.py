@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ovn_metadata import control
 from ovn_metadata.agent import preflight
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import host_hops, overview, ovn_hops
@@ -15,9 +14,10 @@ from ovn_metadata.diagnosis.query import Query
 from ovn_metadata.diagnosis.southbound import CONNECT_TIMEOUT_S, Bound, Southbound
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import DatabaseError, Error
-from ovn_metadata.host.vswitch import Interface, Vswitch
-from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.ovs.vswitch import Interface, Vswitch
+from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Instance, Nic
+from ovn_metadata.system import control
 
 MOST_PORTS = 32  # an address such as 10.0.0.5 may be on thousands of networks
 _OVN_DATAPATHS = ("namespace", "flow")
@@ -45,7 +45,7 @@ class _Search:
             self._agent = overview.ask_agent(config)
         except overview.Unresponsive as error:
             self._agent, self._absence = None, fault("agent", str(error), "restart it")
-        self._sites: list[Json] = self._agent["sites"] if self._agent else []
+        self._attachments: list[Json] = self._agent["sites"] if self._agent else []
         self._inspect: host_hops.Inspect = functools.partial(
             control.ask, config.state.agent_control, "inspect"
         )
@@ -63,7 +63,7 @@ class _Search:
         try:
             start_helper()
             host = direct.Host(self._config)
-            self._sites, self._inspect = host.sites(), host.inspect
+            self._attachments, self._inspect = host.attachments(), host.inspect
         except Error as error:
             self._obstacles.append(remark("host", f"cannot read it: {error}", "run this as root"))
 
@@ -91,15 +91,19 @@ class _Search:
 
     def explanations(self) -> list[Explanation]:
         known = [
-            (site, port)
-            for site in self._sites
-            for port in site["ports"]
+            (attachment, port)
+            for attachment in self._attachments
+            for port in attachment["ports"]
             if self._query.means(port)
         ]
         self._query.ports.update(port["name"] for _, port in known)
         found = list(self._on_ovn(known))
         explained = {each.port for each in found}
-        found += [self._known(site, port) for site, port in known if port["name"] not in explained]
+        found += [
+            self._known(attachment, port)
+            for attachment, port in known
+            if port["name"] not in explained
+        ]
         found += self._absent({each.port for each in found}, known)
         return found[:MOST_PORTS] or [self._unknown()]
 
@@ -107,12 +111,16 @@ class _Search:
         if not (self._southbound and self._vswitch):
             return
         datapath = next(name for name in self._config.datapaths if name in _OVN_DATAPATHS)
-        ours = {port["name"]: (site, port) for site, port in known if site["datapath"] == datapath}
+        ours = {
+            port["name"]: (attachment, port)
+            for attachment, port in known
+            if attachment["datapath"] == datapath
+        }
         local = {each.iface_id for each in self._vswitch.interfaces()}
         for bound in self._southbound.find(self._query, local, MOST_PORTS):
             name = bound.binding.name
-            site, port = ours.get(name, (None, None))
-            hops = list(self._ovn_hops(bound, self._southbound, self._vswitch, site, port))
+            attachment, port = ours.get(name, (None, None))
+            hops = list(self._ovn_hops(bound, self._southbound, self._vswitch, attachment, port))
             instance = port["instance"] if port else bound.binding.device_id or ""
             yield Explanation(name, instance, bound.network, datapath, hops)
 
@@ -121,7 +129,7 @@ class _Search:
         bound: Bound,
         southbound: Southbound,
         vswitch: Vswitch,
-        site: Json | None,
+        attachment: Json | None,
         port: Json | None,
     ) -> Iterator[Verdict]:
         yield (binding := ovn_hops.binding(bound, southbound, vswitch))
@@ -133,17 +141,17 @@ class _Search:
             return
         next_hops = self._config.flow.next_hops if "flow" in self._config.datapaths else ()
         yield ovn_hops.route(bound.binding, localport, southbound, next_hops)
-        if site and port:
-            yield from self._host_hops(site, port)
+        if attachment and port:
+            yield from self._host_hops(attachment, port)
             return
         yield from self._obstacles
         if self._agent:
             yield fault("agent", "it has not seen this port", "see 'ovn-metadata status'")
         yield from self._service(None)
 
-    def _host_hops(self, site: Json, port: Json) -> Iterator[Verdict]:
-        yield host_hops.identity(site, port)
-        yield from host_hops.resources(site, self._inspect, agent_runs=bool(self._agent))
+    def _host_hops(self, attachment: Json, port: Json) -> Iterator[Verdict]:
+        yield host_hops.identity(attachment, port)
+        yield from host_hops.resources(attachment, self._inspect, agent_runs=bool(self._agent))
         yield from self._service(port)
 
     def _service(self, port: Json | None) -> Iterator[Verdict]:
@@ -151,15 +159,17 @@ class _Search:
             yield self._absence
         yield from host_hops.service(self._config, self._agent, port)
 
-    def _known(self, site: Json, port: Json) -> Explanation:
+    def _known(self, attachment: Json, port: Json) -> Explanation:
         """A port of which the southbound has nothing to say, or cannot."""
         hops = [
             # The agent goes on serving the guests that it knows.
             *(each._replace(state="remark") for each in self._obstacles),
             ok("binding", "it is plugged in here"),
-            *self._host_hops(site, port),
+            *self._host_hops(attachment, port),
         ]
-        return Explanation(port["name"], port["instance"], site["id"], site["datapath"], hops)
+        return Explanation(
+            port["name"], port["instance"], attachment["id"], attachment["datapath"], hops
+        )
 
     def _absent(self, explained: set[str], known: list[tuple[Json, Json]]) -> list[Explanation]:
         """The OVS ports and the instance files' NICs that lead to no port."""

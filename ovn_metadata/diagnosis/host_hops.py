@@ -13,7 +13,7 @@ from ovn_metadata.diagnosis.overview import Json
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
 
-Inspect = Callable[..., list[dict[str, Any]]]  # takes `datapath` and `site`
+Inspect = Callable[..., list[dict[str, Any]]]  # takes `datapath` and `attachment`
 
 _REPAIR = "the agent repairs this within seconds; if it lasts, the agent's log says why"
 _STEPS = {
@@ -23,11 +23,11 @@ _STEPS = {
 }
 
 
-def identity(site: Json, port: Json) -> Verdict:
+def identity(attachment: Json, port: Json) -> Verdict:
     if port["disputed"]:
         rivals = [
             other["name"]
-            for other in site["ports"]
+            for other in attachment["ports"]
             if other is not port and set(other["disputed"]) & set(port["disputed"])
         ]
         return fault(
@@ -46,14 +46,14 @@ def identity(site: Json, port: Json) -> Verdict:
     return ok("identity", f"instance {port['instance']}, at {addresses}")
 
 
-def resources(site: Json, inspect: Inspect, *, agent_runs: bool) -> Iterator[Verdict]:
-    if site["unservable"]:
-        yield fault("set-up", site["error"], "mend that; the agent then follows by itself")
+def resources(attachment: Json, inspect: Inspect, *, agent_runs: bool) -> Iterator[Verdict]:
+    if attachment["unservable"]:
+        yield fault("set-up", attachment["error"], "mend that; the agent then follows by itself")
         return
-    if site["error"]:
-        yield fault("set-up", site["error"], "mend that; the agent keeps trying")
+    if attachment["error"]:
+        yield fault("set-up", attachment["error"], "mend that; the agent keeps trying")
     try:
-        findings = inspect(datapath=site["datapath"], site=site["id"])
+        findings = inspect(datapath=attachment["datapath"], attachment=attachment["id"])
     except Error as error:
         yield fault("host", f"cannot inspect it: {error}", "read the agent's log")
         return

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ovn_metadata import control
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import backend, verdicts
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Caller
+from ovn_metadata.system import control
 
 START_IT = "start it, and if it does not stay up run 'ovn-metadata check-config'"
 
@@ -64,17 +64,21 @@ def _fill(found: Json, config: Config) -> Iterator[str]:
             yield f"{name} at {connection['remote']}: {connection['problem']}"
     yield from agent["northbound"]["problems"] if agent["northbound"] else ()
     proxy = ask_proxy(config, agent)
-    sites = agent["sites"]
-    found["networks"] = [_network(site) for site in sites]
-    found["guests"] = [_guest(site, port, proxy) for site in sites for port in site["ports"]]
+    attachments = agent["sites"]
+    found["networks"] = [_network(attachment) for attachment in attachments]
+    found["guests"] = [
+        _guest(attachment, port, proxy)
+        for attachment in attachments
+        for port in attachment["ports"]
+    ]
     if proxy:
         found["backend"] = {**proxy["backend"], "requests": proxy["requests"]}
         yield from _try_backend(config, found["backend"], found["guests"])
     else:
         yield "the proxy does not answer; the agent's log says why"
-    for site in sites:
-        if site["error"]:
-            yield f"{site['datapath']} {site['id']}: {site['error']}"
+    for attachment in attachments:
+        if attachment["error"]:
+            yield f"{attachment['datapath']} {attachment['id']}: {attachment['error']}"
     if unserved := [guest["port"] for guest in found["guests"] if guest["state"] != "served"]:
         yield (
             f"{len(unserved)} of {len(found['guests'])} guests not served; "
@@ -90,17 +94,17 @@ def ask_proxy(config: Config, agent: Json) -> Json | None:
         return None
 
 
-def _network(site: Json) -> Json:
-    return {key: site[key] for key in ("id", "datapath", "state", "error")} | {
-        "guests": len(site["ports"])
+def _network(attachment: Json) -> Json:
+    return {key: attachment[key] for key in ("id", "datapath", "state", "error")} | {
+        "guests": len(attachment["ports"])
     }
 
 
-def _guest(site: Json, port: Json, proxy: Json | None) -> Json:
+def _guest(attachment: Json, port: Json, proxy: Json | None) -> Json:
     return {
         "port": port["name"],
-        "network": site["id"],
-        "datapath": site["datapath"],
+        "network": attachment["id"],
+        "datapath": attachment["datapath"],
         **{
             key: port[key] for key in ("instance", "project", "macs", "addresses", "state", "error")
         },

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from ovn_metadata.diagnosis.query import canonical_address
 from ovn_metadata.diagnosis.southbound import Bound, Southbound
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
-from ovn_metadata.host.vswitch import Vswitch
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.ovn.northbound import classless_routes
-from ovn_metadata.sources.bindings import GUEST_TYPES, Binding
+from ovn_metadata.ovn.southbound.bindings import GUEST_TYPES, Binding
+from ovn_metadata.ovs.vswitch import Vswitch
 
 _ADD_ROUTE = (
     "with Neutron, set [ovn] ovn_metadata_enabled and update the subnet; without, run "

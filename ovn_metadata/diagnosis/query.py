@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ovn_metadata.errors import InputError
-from ovn_metadata.host.vswitch import Interface
+from ovn_metadata.ovs.vswitch import Interface
 from ovn_metadata.store.instance import Instance, Nic, canonical_id, fold_uuid
 
 MAX_LENGTH = 1024

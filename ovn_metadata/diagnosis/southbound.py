@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from ovn_metadata import model
 from ovn_metadata.config import Remote
 from ovn_metadata.diagnosis.query import Query
-from ovn_metadata.ovn.database import Database, references
-from ovn_metadata.sources.bindings import Binding, binding_of, network_id_of
+from ovn_metadata.ovn.southbound.bindings import Binding, binding_of, network_id_of
+from ovn_metadata.ovs.database import Database, references
 
 CONNECT_TIMEOUT_S = 5
 DUMP_TIMEOUT_S = 120  # for every binding of a large cloud

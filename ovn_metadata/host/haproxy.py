@@ -10,11 +10,12 @@ import threading
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from ovn_metadata import files, model
+from ovn_metadata import model
 from ovn_metadata.config import Config
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import accounts, haproxy_config, netns, processes
 from ovn_metadata.model import Finding
+from ovn_metadata.system import files
 
 
 class _Process(NamedTuple):
@@ -39,7 +40,7 @@ class Haproxies:
         self._deaths = select.epoll()
         threading.Thread(target=self._watch, name="haproxies", daemon=True).start()
 
-    def survey(self) -> set[str]:
+    def resync(self) -> set[str]:
         """Find the processes of earlier agents. Return the namespaces with a process or a file."""
         for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
             if found := processes.recognise_haproxy(self._config, pid):

@@ -1,6 +1,6 @@
 """The privileged helper: its oslo.privsep context, and how it is started.
 
-Entry points live in this package, marked `@privileged`. They take ids and addresses, which they
+Entry points are the functions marked `@privileged`. They take ids and addresses, which they
 validate, and never a command, a path or config text. What else they need comes from `settings`.
 """
 
@@ -18,8 +18,8 @@ from typing import NamedTuple, ParamSpec, TypeVar, cast
 from oslo_config import cfg
 from oslo_privsep import capabilities, daemon, priv_context
 
-from ovn_metadata import config_files
-from ovn_metadata.config import Config
+import ovn_metadata
+from ovn_metadata.config import Config, reading
 from ovn_metadata.errors import HostError, InputError
 from ovn_metadata.host import rtnetlink
 
@@ -27,7 +27,7 @@ ROOTWRAP_CONFIG = "/etc/ovn-metadata/rootwrap.conf"
 SECTION = "ovn_metadata_privsep"  # [privsep] is Neutron's, and names its helper
 
 CONTEXT = priv_context.PrivContext(
-    __package__,
+    ovn_metadata.__name__,
     cfg_section=SECTION,
     pypath=f"{__name__}.CONTEXT",
     timeout=120,
@@ -73,7 +73,7 @@ def privileged(function: Callable[P, R]) -> Callable[P, R]:
 def settings() -> Settings:
     """In the helper: the agent's settings, from a source that the agent cannot forge."""
     return _inherited or Settings(
-        config_files.load(config_files.flags(cfg.CONF)), int(os.environ.get("SUDO_UID", 0))
+        reading.load(reading.flags(cfg.CONF)), int(os.environ.get("SUDO_UID", 0))
     )
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import openflow
-from ovn_metadata.host.vswitch import Interface, Vswitch
 from ovn_metadata.model import Finding, is_uuid
+from ovn_metadata.ovs.vswitch import Interface, Vswitch
 
 IFINDEX = "ovn-metadata:ifindex"
 
@@ -29,7 +29,7 @@ class Localports:
         self._with_flows: dict[str, tuple[str, int | None]] = {}  # by network: row and ofport
         vswitch.subscribe(self._follow)
 
-    def survey(self) -> set[str]:
+    def resync(self) -> set[str]:
         self._vswitch.wait_until_loaded()
         self._with_flows.clear()
         return {

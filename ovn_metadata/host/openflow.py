@@ -11,10 +11,10 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from ovn_metadata import unix_socket
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import checks, helper, programs
+from ovn_metadata.host import checks, helper
 from ovn_metadata.host.helper import privileged
+from ovn_metadata.system import programs, unix_socket
 
 HIGHEST_OFPORT = 0xFEFF
 COUNT_TIMEOUT_S = 2

@@ -12,11 +12,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ovn_metadata import model, unix_socket
+from ovn_metadata import model
 from ovn_metadata.config import Config
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import accounts, checks, haproxy_config, helper, netns, programs
+from ovn_metadata.host import accounts, checks, haproxy_config, helper, netns
 from ovn_metadata.host.helper import privileged
+from ovn_metadata.system import programs, unix_socket
 
 START_TIMEOUT_S = 20
 PROBE_TIMEOUT_S = 3

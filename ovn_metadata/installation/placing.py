@@ -8,10 +8,9 @@ import stat
 import sys
 from pathlib import Path
 
-from ovn_metadata import files
 from ovn_metadata.errors import Error
-from ovn_metadata.host import programs
 from ovn_metadata.installation import layout
+from ovn_metadata.system import files, programs
 
 
 def place(file: layout.File, root: Path, *, dry_run: bool) -> str:

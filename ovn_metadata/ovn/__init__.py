@@ -1,1 +1,1 @@
-"""OVSDB connections, and the rows that we write."""
+"""The rows of OVN's two databases that we read and write."""

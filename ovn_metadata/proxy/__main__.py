@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ovn_metadata import control, descriptors, guest_table
+from ovn_metadata import guest_table
 from ovn_metadata.config import State
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import log_relay, probe
@@ -28,6 +28,7 @@ from ovn_metadata.proxy.app import Application
 from ovn_metadata.proxy.backend import Backend
 from ovn_metadata.proxy.server import Server
 from ovn_metadata.proxy.settings import Settings
+from ovn_metadata.system import control, descriptors
 
 DRAIN_S = 30
 _PR_SET_NO_NEW_PRIVS = 38
@@ -37,12 +38,12 @@ _NAMES = State(Path())  # of the files in the shared directory, which is our wor
 def _backend_maker(kind: str) -> Callable[[Settings], Backend]:
     """Import one backend alone. The function returned makes it, or brings it up to date."""
     if kind == "nova":
-        from ovn_metadata.proxy.nova import NovaBackend
+        from ovn_metadata.proxy.backends.nova.client import NovaBackend
 
         return NovaBackend
 
-    from ovn_metadata.store.backend import LocalBackend
-    from ovn_metadata.store.directory import InstanceDirectory
+    from ovn_metadata.proxy.backends.local.backend import LocalBackend
+    from ovn_metadata.store.directory.instances import InstanceDirectory
 
     made: list[Backend] = []
 

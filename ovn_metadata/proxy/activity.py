@@ -49,7 +49,7 @@ class Activity:
                     self._last_errors[guest.port] = (now, error)
         instance = guest.instance if guest and not guest.refusal else "-"
         self._log_access(
-            f"instance={instance} network={guest.site if guest else key.scope} "
+            f"instance={instance} network={guest.attachment if guest else key.scope} "
             f"source={key.address} method={method} path={path!a} status={status} "
             f"time={seconds * 1000:.1f}ms"
         )

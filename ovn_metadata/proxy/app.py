@@ -10,7 +10,7 @@ from typing import Any
 
 import webob
 
-from ovn_metadata import guest_table, model, wire, witness
+from ovn_metadata import guest_table, model, ofport_check, wire
 from ovn_metadata.config import RateLimit
 from ovn_metadata.guest_table import Certainty, Guest, Key
 from ovn_metadata.model import Caller
@@ -170,7 +170,7 @@ class Application:
 
 
 def _make_sure(key: Key, guest: Guest) -> None:
-    if doubt := witness.doubt(key, guest):
+    if doubt := ofport_check.doubt(key, guest):
         raise _Refusal(503, doubt, unidentified=True)
 
 

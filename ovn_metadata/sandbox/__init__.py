@@ -23,5 +23,5 @@ nova        a stand-in for Nova's metadata API
 recorder    what passes between the agent and a database
 tls         a throwaway certificate authority
 agent       ovn-metadata-agent as a process, and `ovn-metadata` beside it
-demo        the story of `ovn-metadata demo`, and a scenery for each datapath
+demo        the story of `ovn-metadata demo`, and a topology for each datapath
 """

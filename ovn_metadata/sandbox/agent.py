@@ -13,12 +13,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata import control
 from ovn_metadata.config import State
 from ovn_metadata.sandbox import nova, processes
 from ovn_metadata.sandbox.host import Host
 from ovn_metadata.sandbox.machine import Daemon, wait
 from ovn_metadata.sandbox.processes import Process
+from ovn_metadata.system import control
 
 Settings = Mapping[str, object]  # by "section.option", or "option" in DEFAULT; None leaves it out
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata.ovn.chassis import NETWORKS_KEY
+from ovn_metadata.ovn.southbound.chassis import NETWORKS_KEY
 from ovn_metadata.sandbox.database import Database, encode
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.host import Host

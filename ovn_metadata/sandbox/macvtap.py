@@ -12,8 +12,8 @@ import struct
 import threading
 from typing import Any
 
+from ovn_metadata.datapath.macvtap import device
 from ovn_metadata.host import links, rtnetlink
-from ovn_metadata.macvtap import device
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.host import Host

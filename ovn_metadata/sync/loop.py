@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ovn_metadata import guest_table
 from ovn_metadata.guest_table import Certainty
-from ovn_metadata.sync.lane import Lane
+from ovn_metadata.sync.reconciler import Reconciler
 
 LOG = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ class Loop:
         self, table: guest_table.Writer, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.table = table
-        self.lanes: list[Lane] = []
-        self.lock = threading.Lock()  # held during a pass; take it to read the lanes
+        self.reconcilers: list[Reconciler] = []
+        self.lock = threading.Lock()  # held during a pass; take it to read the reconcilers
         self._clock = clock
         self._woken = threading.Event()
         self._write_error = ""
@@ -41,7 +41,7 @@ class Loop:
     def step(self) -> float:
         """Make one pass, and return the seconds until the next is due."""
         now = self._clock()
-        certainties = [lane.observe(now) for lane in self.lanes]
+        certainties = [reconciler.observe(now) for reconciler in self.reconcilers]
         try:
             self.table.flush(min(certainties, key=list(Certainty).index))
         except OSError as error:
@@ -50,4 +50,4 @@ class Loop:
             self._write_error = error.strerror or ""
             return TICK_S
         self._write_error = ""
-        return min(TICK_S, *(lane.act(now) - now for lane in self.lanes))
+        return min(TICK_S, *(reconciler.act(now) - now for reconciler in self.reconcilers))

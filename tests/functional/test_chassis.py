@@ -2,7 +2,7 @@
 
 import uuid
 
-from ovn_metadata.ovn.chassis import NETWORKS_KEY
+from ovn_metadata.ovn.southbound.chassis import NETWORKS_KEY
 from ovn_metadata.sandbox.machine import wait
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ovn_metadata.options import DATAPATHS
+from ovn_metadata.config.options import DATAPATHS
 from ovn_metadata.sandbox import processes
 from ovn_metadata.sandbox.machine import wait
 
@@ -110,7 +110,7 @@ def test_it_can_be_ended_half_way(host, send, number, status):
 def test_without_root_it_says_what_it_needs(host):
     # The interpreter may lie where only root can read, so root is given up after the imports.
     done = host.attempt(
-        patched("demo.sceneries.load('namespace'); main.build_parser(); os.setuid(65534)")
+        patched("demo.topology.load('namespace'); main.build_parser(); os.setuid(65534)")
     )
     assert (done.returncode, done.stdout) == (2, "")
     assert "needs root" in done.stderr and len(done.stderr.splitlines()) == 1

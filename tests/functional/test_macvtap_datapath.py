@@ -11,13 +11,13 @@ import subprocess
 
 import pytest
 
-from ovn_metadata import control
-from ovn_metadata.host import bpf
-from ovn_metadata.host.macvtap_namespace import NAME as NAMESPACE
+from ovn_metadata.config.options import MACVTAP_MODES
+from ovn_metadata.datapath.redirect import bpf
+from ovn_metadata.datapath.redirect.macvtap_namespace import NAME as NAMESPACE
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
-from ovn_metadata.options import MACVTAP_MODES
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
+from ovn_metadata.system import control
 from tests.functional.rigs.macvtap import MacvtapRig, start_agent
 
 in_every_mode = pytest.mark.parametrize("rig", MACVTAP_MODES, indirect=True)
@@ -45,12 +45,16 @@ def rig(request, agent):
 
 
 def ports(agent):
-    return {port["name"]: port for site in agent.status()["sites"] for port in site["ports"]}
+    return {
+        port["name"]: port for attachment in agent.status()["sites"] for port in attachment["ports"]
+    }
 
 
 def faults(agent, guest):
-    site = f"if{ports(agent)[guest.tap]['attachment']}"
-    findings = control.ask(agent.state.agent_control, "inspect", datapath="macvtap", site=site)
+    attachment = f"if{ports(agent)[guest.tap]['attachment']}"
+    findings = control.ask(
+        agent.state.agent_control, "inspect", datapath="macvtap", attachment=attachment
+    )
     assert findings
     return [finding["hop"] for finding in findings if not finding["ok"]]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ovn_metadata.proxy.signing import signature
+from ovn_metadata.proxy.backends.signing import signature
 from ovn_metadata.sandbox import processes, seal
 from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.machine import wait

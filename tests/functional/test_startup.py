@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from ovn_metadata import control
 from ovn_metadata.sandbox.machine import TIMEOUT_S
+from ovn_metadata.system import control
 
 
 def refusal(agent):

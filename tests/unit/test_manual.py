@@ -8,8 +8,8 @@ import shlex
 
 import pytest
 
-from ovn_metadata import options
 from ovn_metadata.cmd import main
+from ovn_metadata.config import options
 from ovn_metadata.guest import tag_devices
 from tests import manual
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
-from ovn_metadata.ovn import session
-from ovn_metadata.ovn.database import Database, Tables
 from ovn_metadata.ovn.northbound import replica
 from ovn_metadata.ovn.northbound.changes import Change, Plan
 from ovn_metadata.ovn.northbound.rows import Snapshot
+from ovn_metadata.ovs import session
+from ovn_metadata.ovs.database import Database, Tables
 
 SCHEMA = "OVN_Northbound"
 

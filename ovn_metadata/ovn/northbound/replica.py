@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 from uuid import UUID
 
-from ovn_metadata.ovn.database import Changes, Tables, references
 from ovn_metadata.ovn.northbound.rows import (
     DhcpOptions,
     Policy,
@@ -17,6 +16,7 @@ from ovn_metadata.ovn.northbound.rows import (
     Switch,
     SwitchPort,
 )
+from ovn_metadata.ovs.database import Changes, Tables, references
 
 # A port's `up` is left out, so that guests starting and stopping cause no work.
 COLUMNS = {

@@ -10,7 +10,7 @@ from typing import Any
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.demo.narrator import Narrator
-from ovn_metadata.sandbox.demo.sceneries import Scenery
+from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.guest import META_DATA, Guest, Reply
 from ovn_metadata.sandbox.ports import Port
 
@@ -44,17 +44,17 @@ def _tenant(name: str, digit: int, package: str) -> Tenant:
 
 
 class Story:
-    def __init__(self, scenery: Scenery, agent: Agent, narrator: Narrator) -> None:
-        self._scenery, self._agent, self._narrator = scenery, agent, narrator
+    def __init__(self, topology: Topology, agent: Agent, narrator: Narrator) -> None:
+        self._topology, self._agent, self._narrator = topology, agent, narrator
         self._tenants = [_tenant("red", 1, "nginx"), _tenant("blue", 2, "postgresql")]
         self.guests: dict[str, Guest] = {}
 
     def tell(self) -> None:
         red, blue = self._tenants
-        self._scenery.build({tenant.name: tenant.port for tenant in self._tenants})
+        self._topology.build({tenant.name: tenant.port for tenant in self._tenants})
         self._describe_instances()
         self._start_agent()
-        self.guests = self._scenery.boot()
+        self.guests = self._topology.boot()
         self._narrator.step(
             "Each guest fetches its own name, key and user data",
             "Both ask the same address, from the same address.",
@@ -71,7 +71,7 @@ class Story:
         )
         for tenant in self._tenants:
             path = self._agent.instance_dir / f"{tenant.name}.yaml"
-            nic = {"mac": tenant.port.mac, **self._scenery.nic(tenant.port)}
+            nic = {"mac": tenant.port.mac, **self._topology.nic(tenant.port)}
             path.write_text(
                 textwrap.dedent(f"""\
                 id: {tenant.port.instance}
@@ -85,7 +85,7 @@ class Story:
         self._narrator.run(f"cat {self._agent.instance_dir / self._tenants[0].name}.yaml")
 
     def _start_agent(self) -> None:
-        settings = {"metadata.backend": "local", **self._scenery.settings}
+        settings = {"metadata.backend": "local", **self._topology.settings}
         self._narrator.step("The agent starts")
         self._narrator.action("$", f"ovn-metadata-agent --config-file {self._agent.config_path} &")
         for key, value in sorted(settings.items()):

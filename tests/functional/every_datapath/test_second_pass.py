@@ -49,7 +49,7 @@ def footprint(rig):
     }
 
 
-def survey(agent):
+def resync(agent):
     """Make the agent look at everything, which it needs its helper for, and wait for that."""
     helper = next(
         each
@@ -64,7 +64,7 @@ def survey(agent):
         return idle_s < spent_s == helper.cpu_s()
 
     agent.send_signal(signal.SIGHUP)
-    wait(has_finished, "the survey")
+    wait(has_finished, "the resync")
 
 
 def test_a_second_pass_changes_nothing(rig):
@@ -72,7 +72,7 @@ def test_a_second_pass_changes_nothing(rig):
     guests[-1].wait_served()
     rig.settle()
     before, repairs = footprint(rig), rig.agent.status()["repairs"]
-    survey(rig.agent)
+    resync(rig.agent)
     assert footprint(rig) == before
     assert rig.agent.status()["repairs"] == repairs
     assert [guest.get().instance for guest in guests] == [guest.instance for guest in guests]

@@ -2,7 +2,7 @@
 
 import re
 
-from ovn_metadata import control
+from ovn_metadata.system import control
 
 NAMESPACE = "ovn-metadata-flow"
 
@@ -41,14 +41,17 @@ def footprint(rig):
 
 def faults(rig, guest):
     """Return the hops that are wrong on a guest's path, with what is wrong with each."""
-    site = site_of(rig.agent, guest)
+    attachment = attachment_of(rig.agent, guest)
     findings = control.ask(
-        rig.agent.state.agent_control, "inspect", datapath=site["datapath"], site=site["id"]
+        rig.agent.state.agent_control,
+        "inspect",
+        datapath=attachment["datapath"],
+        attachment=attachment["id"],
     )
     assert findings
     return {finding["hop"]: finding["detail"] for finding in findings if not finding["ok"]}
 
 
-def site_of(agent, guest):
-    sites = agent.status()["sites"]
-    return next((s for s in sites if guest.port.name in [p["name"] for p in s["ports"]]), {})
+def attachment_of(agent, guest):
+    attachments = agent.status()["sites"]
+    return next((s for s in attachments if guest.port.name in [p["name"] for p in s["ports"]]), {})

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from ovn_metadata.datapath.meta_pool import QUARANTINE_S
+from ovn_metadata.datapath.br_meta.meta_pool import QUARANTINE_S
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import Port
@@ -78,7 +78,7 @@ def test_whatever_is_damaged_is_mended(either):
     assert "Traceback" not in either.agent.log()
 
 
-def test_a_changed_flow_is_pointed_out_and_a_survey_mends_it(bridge):
+def test_a_changed_flow_is_pointed_out_and_a_resync_mends_it(bridge):
     [guest] = bridge.serve(10)
     bridge.host.run("ovs-ofctl mod-flows br-meta table=30,actions=drop")
     assert list(sights.faults(bridge, guest)) == ["flows on br-meta"]
@@ -108,7 +108,7 @@ def test_an_exhausted_range_is_reported_and_a_freed_address_is_used_after_its_re
     assert sights.meta_ips(bridge.host) == {first.port.name: "100.64.3.6"}
     second = bridge.add_guest(11)
     bridge.agent.wait_for_log("provider_cidr 100.64.3.4/30 is exhausted")
-    assert "exhausted" in sights.site_of(bridge.agent, second)["error"]
+    assert "exhausted" in sights.attachment_of(bridge.agent, second)["error"]
     assert first.get(v6=True).instance == first.instance
 
     with first.connect():

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ovn_metadata.config import Remote
-from ovn_metadata.ovn import boot_gate
+from ovn_metadata.ovn.southbound import boot_gate
 from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Network, Port, new_id

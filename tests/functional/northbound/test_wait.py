@@ -5,8 +5,8 @@ import json
 import pytest
 
 from ovn_metadata.config import Remote
-from ovn_metadata.ovn import boot_gate
-from ovn_metadata.ovn.chassis import NETWORKS_KEY
+from ovn_metadata.ovn.southbound import boot_gate
+from ovn_metadata.ovn.southbound.chassis import NETWORKS_KEY
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Port
 

@@ -39,8 +39,10 @@ class Rig(abc.ABC):
     def settle(self):
         """Wait until nothing is left for the agent, or for the host's daemons, to do."""
         self.agent.wait_for(
-            lambda: all(site["state"] == "served" for site in self.agent.status()["sites"]),
-            "every site to be served",
+            lambda: all(
+                attachment["state"] == "served" for attachment in self.agent.status()["sites"]
+            ),
+            "every attachment to be served",
         )
 
     def close(self):  # noqa: B027

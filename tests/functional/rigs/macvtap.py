@@ -1,10 +1,10 @@
 import functools
 
-from ovn_metadata import control
-from ovn_metadata.host import tc
-from ovn_metadata.options import MACVTAP_MODES
+from ovn_metadata.config.options import MACVTAP_MODES
+from ovn_metadata.datapath.redirect import tc
 from ovn_metadata.sandbox.macvtap import Lan, MacvtapGuest
 from ovn_metadata.sandbox.ports import Port
+from ovn_metadata.system import control
 from tests.functional.rigs import Rig
 
 
@@ -58,7 +58,7 @@ class MacvtapRig(Rig):
             ip link set {name} up; ip link set {name} address {guest.mac}""")
         # A real guest takes seconds to boot, and this one asks at once.
         if self.agent.is_running():
-            self.agent.wait_for(lambda: tc.survey(name).ours >= set(tc.FENCE), f"a fence on {name}")
+            self.agent.wait_for(lambda: tc.resync(name).ours >= set(tc.FENCE), f"a fence on {name}")
         else:
             tc.ensure(name, tc.FENCE)  # as `macvtap up` does
         guest.attach(name)

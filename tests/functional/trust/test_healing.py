@@ -92,9 +92,9 @@ def wait_for_exactly(cloud, agent, guests):
 def test_every_kind_of_drift_is_repaired(cloud, host, agent):
     def is_whole(guest):
         namespace = guest.port.network.namespace
-        pins = host.attempt(["ip", "-n", namespace, "neighbour", "show", guest.ip]).stdout
+        neighbours = host.attempt(["ip", "-n", namespace, "neighbour", "show", guest.ip]).stdout
         return (
-            f"{guest.mac} PERMANENT" in pins
+            f"{guest.mac} PERMANENT" in neighbours
             and guest.probe().instance == guest.probe(v6=True).instance == guest.instance
         )
 

@@ -9,7 +9,7 @@ import webob
 
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy.backend import BackendError
-from ovn_metadata.proxy.nova import NovaBackend
+from ovn_metadata.proxy.backends.nova.client import NovaBackend
 from ovn_metadata.proxy.settings import Settings
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"

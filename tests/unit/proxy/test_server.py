@@ -7,8 +7,8 @@ import threading
 import pytest
 import webob
 
-from ovn_metadata import unix_socket
 from ovn_metadata.proxy import server
+from ovn_metadata.system import unix_socket
 
 
 def echo(environ, start_response):

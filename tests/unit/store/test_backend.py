@@ -6,9 +6,9 @@ import pytest
 import webob
 
 from ovn_metadata.model import Caller
-from ovn_metadata.store import trees
-from ovn_metadata.store.backend import LocalBackend
-from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.proxy.backends.local.backend import LocalBackend
+from ovn_metadata.store.directory.instances import InstanceDirectory
+from ovn_metadata.store.views import trees
 from tests import device_examples
 from tests.unit.store.samples import ID, PORT, WEB1
 

@@ -6,7 +6,8 @@ import pytest
 import yaml
 
 from ovn_metadata.errors import Error
-from ovn_metadata.store import attachment, edit, instance_file
+from ovn_metadata.store.editing import attaching, edit
+from ovn_metadata.store.format import instance_file
 from tests.unit.store.samples import ID, WEB1
 
 ATTACH = "device attach web1 disk --serial 0123 --bus pci --address 00:07.0 --tag cache"
@@ -138,7 +139,7 @@ def test_changes_made_at_once_are_all_kept(file):
     def attach(number):
         with edit.locked(file.parent):
             change = edit.Edit(str(file))
-            attachment.attach(change, "disk", {"serial": f"s{number}"})
+            attaching.attach(change, "disk", {"serial": f"s{number}"})
             change.save()
 
     with concurrent.futures.ThreadPoolExecutor(12) as pool:
@@ -149,7 +150,7 @@ def test_changes_made_at_once_are_all_kept(file):
 
 def test_an_editors_save_in_between_is_not_overwritten(file):
     change = edit.Edit(str(file))
-    attachment.attach(change, "disk", {"serial": "s"})
+    attaching.attach(change, "disk", {"serial": "s"})
     file.write_text(WEB1 + "# mine\n")
     with pytest.raises(Error, match="changed by another program"):
         change.save()

@@ -4,11 +4,12 @@ import threading
 
 import pytest
 
-from ovn_metadata import files
 from ovn_metadata.errors import InputError
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.store import directory, instance_file, watches
-from ovn_metadata.store.directory import InstanceDirectory
+from ovn_metadata.store.directory import instances, watches
+from ovn_metadata.store.directory.instances import InstanceDirectory
+from ovn_metadata.store.format import instance_file
+from ovn_metadata.system import files
 from tests.unit.store.samples import ID, PORT, WEB1
 
 
@@ -19,10 +20,10 @@ def watch(request, monkeypatch):
     def refuse():
         raise OSError("too many open files")
 
-    monkeypatch.setattr(directory, "SWEEP_S", 3600)
+    monkeypatch.setattr(instances, "SWEEP_S", 3600)
     if request.param == "polling":
         monkeypatch.setattr(watches, "INotify", refuse)
-        monkeypatch.setattr(directory, "POLL_S", 0.05)
+        monkeypatch.setattr(instances, "POLL_S", 0.05)
     started = []
 
     def start(path, on_change=None):
@@ -157,7 +158,7 @@ def test_files_with_one_claim_are_both_refused_until_one_gives_way(watch, folder
 
 
 def test_renaming_or_saving_by_way_of_a_backup_leaves_no_gap(watch, folder, monkeypatch):
-    monkeypatch.setattr(directory, "REPLACEMENT_GRACE_S", 0.5)
+    monkeypatch.setattr(instances, "REPLACEMENT_GRACE_S", 0.5)
     write(folder / "a.yaml", "one")
     seen = []
     store = watch(folder, lambda: seen.append(store.get("a")))
@@ -220,7 +221,7 @@ def test_a_user_data_file_is_followed_wherever_it_is(watch, folder, tmp_path):
 
 
 def test_latest_sees_a_change_at_once_and_parses_no_unchanged_file(watch, folder, monkeypatch):
-    monkeypatch.setattr(directory, "CATCH_UP_S", 30)
+    monkeypatch.setattr(instances, "CATCH_UP_S", 30)
     for number in range(20):
         write(folder / f"{number}.yaml", "other", number)
     store, parse, paths = watch(folder), instance_file.parse, set()

@@ -5,8 +5,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovn_metadata.store.document import Fault
-from ovn_metadata.store.draft import Draft
+from ovn_metadata.store.editing.draft import Draft
+from ovn_metadata.store.format.document import Fault
 
 NEW = {"s": "b"}
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from ovn_metadata.store import domain, instance_file
+from ovn_metadata.libvirt import domain
+from ovn_metadata.store.format import instance_file
 from ovn_metadata.store.instance import Disk, Macvtap, Nic
 from tests.unit.store.samples import DOMAIN, ID, PORT, WEB1
 

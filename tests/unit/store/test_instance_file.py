@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovn_metadata.errors import InputError
-from ovn_metadata.store import document, instance_file
+from ovn_metadata.store.format import document, instance_file
 from ovn_metadata.store.instance import Disk, Macvtap, Nic, Route
 from tests.unit.store.samples import ID, PORT, WEB1
 
@@ -264,7 +264,7 @@ def test_aliases_count_as_what_they_stand_for(first, count, levels):
 
 
 @pytest.mark.parametrize(
-    "content", [gzip.compress(b"#!/bin/sh\n"), "é\r\n".encode("utf-16"), bytes(range(256))]
+    "content", [gzip.compress(b"#!/bin/sh\n", mtime=0), "é\r\n".encode("utf-16"), bytes(range(256))]
 )
 def test_user_data_is_bytes(tmp_path, content):
     (tmp_path / "data").write_bytes(content)

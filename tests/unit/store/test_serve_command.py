@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ovn_metadata.model import Caller
-from ovn_metadata.proxy import signing
+from ovn_metadata.proxy.backends import signing
 from tests.unit.store.samples import ID, WEB1
 
 SIGNED = signing.identity_headers("s3cret", Caller(ID, "2222222222224222822222222222abcd", "::1"))

@@ -5,16 +5,16 @@ import random
 from concurrent.futures import Executor, Future
 
 from ovn_metadata import guest_table
-from ovn_metadata.datapath import namespace
 from ovn_metadata.datapath.base import Provisioned
+from ovn_metadata.datapath.namespace import driver
+from ovn_metadata.datapath.on_ovn.binding_index import Claims
+from ovn_metadata.datapath.source import View
 from ovn_metadata.errors import HostError
 from ovn_metadata.model import Address, Localport, Network, Port
-from ovn_metadata.sources.base import View
-from ovn_metadata.sources.roster import Claims
-from ovn_metadata.sync.lane import Lane
 from ovn_metadata.sync.loop import Loop
+from ovn_metadata.sync.reconciler import Reconciler
 
-STEPS = ("namespace", "pins", "port", "haproxy")
+STEPS = ("namespace", "neighbours", "port", "haproxy")
 LOCALPORT = Localport("localport", "fa:16:3e:ff:ff:ff", (), None)
 
 
@@ -32,7 +32,7 @@ class Cloud:
         self._told = {}
         self._claims, self._claimed = collections.defaultdict(Claims), {}
 
-    def sites(self):
+    def attachments(self):
         for name, (network, _) in sorted(self._claimed.items() - self.ports.items(), key=str):
             self._claims[network].put(name, None)
         for name, (network, port) in sorted(self.ports.items() - self._claimed.items(), key=str):
@@ -47,7 +47,7 @@ class Cloud:
         self._told = {}
 
     def poll(self):
-        before, self._told = self._told, self.sites()
+        before, self._told = self._told, self.attachments()
         changed = {
             each: self._told.get(each)
             for each in sorted({*before, *self._told})
@@ -63,7 +63,7 @@ class Host:
 
     def __init__(self, table):
         self.parts = {}  # by network: the steps that are done
-        self.pins = {}  # by network: MAC by IP
+        self.neighbours = {}  # by network: MAC by IP
         self.failing = set()  # of network and step
         self.calls = []
         self.published = set()
@@ -74,55 +74,65 @@ class Host:
         if (network, step) in self.failing:
             raise HostError(f"{step} fails")
 
-    def _set_pins(self, network, pins):
+    def _set_neighbours(self, network, neighbours):
         for key, guest in self._table.guests().items():
-            changes = self.pins.get(network, {}).get(key.address, pins.get(key.address))
-            if key.scope == network and not guest.refusal and changes != pins.get(key.address):
-                self.broken_promises.append(f"{key} was repinned while {guest} was in the table")
-        self.pins[network] = pins
+            changes = self.neighbours.get(network, {}).get(key.address, neighbours.get(key.address))
+            if (
+                key.scope == network
+                and not guest.refusal
+                and changes != neighbours.get(key.address)
+            ):
+                self.broken_promises.append(f"{key} changed MAC while {guest} was in the table")
+        self.neighbours[network] = neighbours
 
-    def survey(self):
+    def resync(self):
         return set(self.parts)
 
-    def provision(self, sites):
-        self.calls += [("provision", site.id) for site in sites]
-        return {site.id: self._provision(site) for site in sites}
+    def provision(self, attachments):
+        self.calls += [("provision", attachment.id) for attachment in attachments]
+        return {attachment.id: self._provision(attachment) for attachment in attachments}
 
-    def _provision(self, site):
+    def _provision(self, attachment):
         changes = []
-        layout = self._layouts[site.id] = namespace.plan(site, self._layouts.get(site.id))
+        layout = self._layouts[attachment.id] = driver.plan(
+            attachment, self._layouts.get(attachment.id)
+        )
         try:
             for step in STEPS:
-                self._step(site.id, step)
-                if step == "pins":
-                    self._set_pins(site.id, {ip: owner.mac for ip, owner in layout.owners.items()})
-                if step not in self.parts.setdefault(site.id, set()):
-                    self.parts[site.id].add(step)
+                self._step(attachment.id, step)
+                if step == "neighbours":
+                    self._set_neighbours(
+                        attachment.id, {ip: owner.mac for ip, owner in layout.owners.items()}
+                    )
+                if step not in self.parts.setdefault(attachment.id, set()):
+                    self.parts[attachment.id].add(step)
                     changes.append(step)
         except HostError as error:
             return error
         return Provisioned(layout.entries, changes)
 
-    def ready(self, sites):
-        return {site for site in sites if self.parts.get(site) == set(STEPS)}
+    def ready(self, attachments):
+        return {
+            attachment for attachment in attachments if self.parts.get(attachment) == set(STEPS)
+        }
 
-    def remove(self, site):
-        self.calls.append(("remove", site))
-        if site in self.published:
-            self.broken_promises.append(f"{site} was removed while it was published")
-        self._set_pins(site, {})
+    def remove(self, attachment):
+        self.calls.append(("remove", attachment))
+        if attachment in self.published:
+            self.broken_promises.append(f"{attachment} was removed while it was published")
+        self._set_neighbours(attachment, {})
         for step in reversed(STEPS):
-            self._step(site, step)
-            self.parts.get(site, set()).discard(step)
-        self.parts.pop(site, None)
+            self._step(attachment, step)
+            self.parts.get(attachment, set()).discard(step)
+        self.parts.pop(attachment, None)
 
     def publish(self, served, undecided):
         self.published = set(served) | (
             self.published if undecided is None else self.published & undecided
         )
 
-    def is_published(self, site):
-        return site in self.published
+    def is_published(self, attachment):
+        return attachment in self.published
 
 
 class Worker(Executor):
@@ -163,7 +173,7 @@ class World:
         self.cloud.forget_what_was_told()
         self.workers = []
         self.loop = Loop(guest_table.Writer(self.path), lambda: self.now)
-        self.lane = Lane(
+        self.reconciler = Reconciler(
             "fake",
             self.cloud,
             self.host,
@@ -172,7 +182,7 @@ class World:
             publisher=self.host,
             new_worker=self._new_worker,
         )
-        self.loop.lanes.append(self.lane)
+        self.loop.reconcilers.append(self.reconciler)
 
     def _new_worker(self):
         self.workers.append(Worker())

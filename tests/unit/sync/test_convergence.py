@@ -53,7 +53,7 @@ class Hypervisor(RuleBasedStateMachine):
     def drift(self, network, step, noticed, moves):
         self.world.host.parts.get(network, set()).discard(step)
         if noticed:
-            self.world.lane.look_again(network)
+            self.world.reconciler.look_again(network)
         self.go_on(moves)
 
     @rule(network=NETWORKS, step=st.sampled_from(STEPS), moves=MOVES)
@@ -80,19 +80,23 @@ class Hypervisor(RuleBasedStateMachine):
         owners = self.owners()
         for key, instance in self.world.served().items():
             assert instance == owners[key].instance
-            assert self.world.host.pins[key.scope][key.address] == owners[key].macs[0]
+            assert self.world.host.neighbours[key.scope][key.address] == owners[key].macs[0]
         assert not self.world.host.broken_promises
 
     def teardown(self):
         with self.directory:
             world = self.world
             world.host.failing, world.cloud.complete = set(), True
-            world.lane.look_again()  # as the timer does, for the drift that nobody noticed
+            world.reconciler.look_again()  # as the timer does, for the drift that nobody noticed
             world.run_for(20)
             self.no_identity_is_wrong()
             assert world.served() == {key: each.instance for key, each in self.owners().items()}
-            assert world.host.parts == {each: set(STEPS) for each in world.cloud.sites()}
-            assert world.host.published == world.lane.sites.keys() == world.cloud.sites().keys()
+            assert world.host.parts == {each: set(STEPS) for each in world.cloud.attachments()}
+            assert (
+                world.host.published
+                == world.reconciler.attachments.keys()
+                == world.cloud.attachments().keys()
+            )
 
 
 TestHypervisor = Hypervisor.TestCase

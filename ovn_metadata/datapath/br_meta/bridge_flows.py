@@ -1,0 +1,56 @@
+"""What we know of our flows on one bridge, so that a change costs its own flows alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from ovn_metadata.datapath.br_meta import flow_tables, meta_flows
+from ovn_metadata.datapath.br_meta.flow_tables import COMMON_KEY, Group
+from ovn_metadata.datapath.br_meta.meta_range import MetaRange
+
+
+class BridgeFlows:
+    """Not thread-safe. `leased` returns the keys whose flows may stay when the bridge is read."""
+
+    def __init__(self, bridge: str, meta: MetaRange, leased: Callable[[], Iterable[int]]) -> None:
+        self._bridge, self._meta, self._leased = bridge, meta, leased
+        self._counts: dict[int, int] | None = None  # flows by key; None until the bridge is read
+        self._verified: dict[int, Group] = {}
+
+    @property
+    def expected(self) -> int | None:
+        """How many of our flows the bridge should have, if it has been read."""
+        return None if self._counts is None else sum(self._counts.values())
+
+    def forget(self) -> None:
+        self._counts, self._verified = None, {}
+
+    def distrust(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self._verified.pop(key, None)
+
+    def change(self, groups: Sequence[Group], drop: Collection[int] = ()) -> set[int]:
+        """Make these groups match and delete others, in one bundle. Return the keys of the put."""
+        if self._counts is None:
+            self._counts = dict(meta_flows.prune_flows(self._bridge, [COMMON_KEY, *self._leased()]))
+        counts = self._counts
+        doubtful = [group for group in groups if self._verified.get(group.key) != group]
+        sizes = {group.key: len(flow_tables.render(group, self._meta)) for group in doubtful}
+        # What an earlier agent left may well be right. Then it stays, with its counters.
+        plausible = [
+            group
+            for group in doubtful
+            if group.key not in self._verified and counts.get(group.key) == sizes[group.key]
+        ]
+        right = {group.key for group in plausible}
+        if plausible:
+            right -= set(meta_flows.differing_flows(self._bridge, meta_flows.pack(plausible)))
+        put = [group for group in doubtful if group.key not in right]
+        self.distrust([*drop, *sizes])
+        if put or drop:
+            meta_flows.change_flows(self._bridge, meta_flows.pack(put), list(drop))
+        for key in drop:
+            counts.pop(key, None)
+        counts.update(sizes)
+        self._verified.update({group.key: group for group in doubtful})
+        return {group.key for group in put}

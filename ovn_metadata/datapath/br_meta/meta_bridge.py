@@ -1,0 +1,189 @@
+"""br-meta itself, its ports, and the listener behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+
+from ovn_metadata.config import Config
+from ovn_metadata.datapath.br_meta import meta_listener
+from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, LISTENER_OFPORT
+from ovn_metadata.datapath.br_meta.meta_listener import NAMESPACE, OUTER
+from ovn_metadata.datapath.br_meta.meta_range import MetaRange
+from ovn_metadata.errors import HostError, InputError
+from ovn_metadata.host import checks, drift, localports, netns, processes
+from ovn_metadata.host.haproxy import Haproxies
+from ovn_metadata.model import Finding
+from ovn_metadata.ovs.vswitch import Interface, Vswitch
+
+SCOPE = "flow"
+MARK = "ovn-metadata:meta"  # on br-meta and its ports. On a link, its value says where that leads.
+
+# Open vSwitch forwards nothing between two protected ports, even if it is given a NORMAL flow.
+_PROTECTED = {"protected": True}
+# A NORMAL flow neither floods to a trunk of a VLAN that nobody has, nor takes frames from it.
+NOT_SWITCHED = {"vlan_mode": "trunk", "trunks": [4095]}
+
+
+def has_run(config: Config) -> bool:
+    """Return whether an agent with this state directory has left br-meta's haproxy behind."""
+    return (config.state.shared / processes.haproxy_config_file(NAMESPACE)).exists()
+
+
+def check_options(config: Config) -> None:
+    MetaRange(config.flow)
+    for name in config.flow.bridges:
+        try:
+            checks.bridge(name)
+        except HostError as error:
+            raise InputError(f"[flow] bridges: {error}") from None
+        if name == BRIDGE:
+            raise InputError(
+                f"[flow] bridges: {BRIDGE} is the agent's own; name the guests' bridge"
+            )
+
+
+def is_open(port: Interface | None) -> bool:
+    return bool(port and (port.ofport or 0) > 0 and not port.is_down)
+
+
+class MetaBridge:
+    """Changes are not thread-safe. `on_drift` is called when `is_trusted` has become false."""
+
+    def __init__(
+        self,
+        config: Config,
+        vswitch: Vswitch,
+        drift_watch: drift.Watch,
+        on_drift: Callable[[], None],
+    ) -> None:
+        self.is_trusted = False  # nothing has touched it since it was built
+        self.links: dict[str, Interface] = {}  # by name: our ports on it, except the listener's
+        self._config, self._vswitch, self._on_drift = config, vswitch, on_drift
+        self._haproxies = Haproxies(config, NAMESPACE.__eq__, self._namespace_drifted)
+        drift_watch.subscribe(self._namespace_drifted)
+        vswitch.subscribe(self._follow)
+
+    @property
+    def exists(self) -> bool:
+        found = self._vswitch.bridge(BRIDGE)
+        return bool(found and MARK in found.external_ids)
+
+    @property
+    def is_listening(self) -> bool:
+        return self._haproxies.is_running(NAMESPACE) and is_open(self._vswitch.interface(OUTER))
+
+    def resync(self) -> bool:
+        """Return whether any of it is on the host."""
+        self.is_trusted = False
+        return bool(self._haproxies.resync()) or NAMESPACE in netns.names() or self.exists
+
+    def build(self, labels: Mapping[str, str]) -> list[str]:
+        """Make it match, and return what did not. `labels` are for the listener's port."""
+        if self.is_trusted:
+            return []
+        changes = self._build_bridge()
+        self.is_trusted = True  # before the work, so that drift during it is not forgotten
+        try:
+            made = meta_listener.build_listener()
+            changes += made["changes"]
+            if self._haproxies.start(NAMESPACE, scope=SCOPE):
+                changes.append("haproxy")
+            changes += self._plug_listener(made["ifindex"], labels)
+            self._haproxies.confirm(NAMESPACE)
+        except Exception:
+            self.is_trusted = False
+            self._haproxies.confirm(NAMESPACE)  # or one that was started would be lost sight of
+            raise
+        return changes
+
+    def _datapath_type(self) -> str:
+        """A patch pair joins only bridges of one type; a veth pair joins any."""
+        plain = self._config.flow.bridges if "bridge" in self._config.datapaths else ()
+        for name in [*plain, self._vswitch.integration_bridge, BRIDGE]:
+            if found := self._vswitch.bridge(name):
+                return found.datapath_type
+        raise HostError(f"Open vSwitch has no bridge {self._vswitch.integration_bridge}")
+
+    def _bridge_is_right(self) -> bool:
+        found = self._vswitch.bridge(BRIDGE)
+        return bool(found and found.is_secure and found.datapath_type == self._datapath_type())
+
+    def _build_bridge(self) -> list[str]:
+        if self._vswitch.bridge(BRIDGE) and not self.exists:
+            raise HostError(
+                f"a bridge named {BRIDGE} exists, and is not ours; "
+                f"if nothing uses it, run 'ovs-vsctl del-br {BRIDGE}'"
+            )
+        if self._bridge_is_right():
+            return []
+        self._vswitch.put_secure_bridge(BRIDGE, self._datapath_type(), {MARK: "bridge"})
+        return [BRIDGE]
+
+    def _plug_listener(self, ifindex: int, labels: Mapping[str, str]) -> list[str]:
+        found = self._vswitch.interface(OUTER)
+        if found and MARK not in found.external_ids:
+            raise HostError(f"an Open vSwitch port named {OUTER} exists, and is not ours")
+        if found and (
+            localports.is_dead(found, BRIDGE, ifindex) or found.requested_ofport != LISTENER_OFPORT
+        ):
+            self._vswitch.unplug([OUTER], wait=True)
+            found = None
+        if not found:
+            ids = {**labels, MARK: "listener", localports.IFINDEX: str(ifindex)}
+            self._vswitch.plug(
+                BRIDGE, {OUTER: ids}, {"ofport_request": LISTENER_OFPORT}, NOT_SWITCHED
+            )
+        self._vswitch.wait_until_opened([OUTER])
+        if not (port := self._vswitch.interface(OUTER)) or port.ofport != LISTENER_OFPORT:
+            raise HostError(f"ovs-vswitchd has not made {OUTER} port {LISTENER_OFPORT} of {BRIDGE}")
+        return [] if found else [f"OVS port {OUTER}"]
+
+    def plug(
+        self, links: Mapping[str, Mapping[str, str]], columns: Mapping[str, object] | None = None
+    ) -> None:
+        """Add links, by name with their external ids. Each must have `MARK` among those."""
+        self._vswitch.plug(BRIDGE, links, columns, _PROTECTED)
+
+    def remove(self) -> None:
+        self.is_trusted = False
+        self._haproxies.stop(NAMESPACE)
+        if self.exists:
+            self._vswitch.delete_bridge(BRIDGE)
+        meta_listener.remove_listener()
+
+    def inspect_ports(self, hop: str, names: Collection[str]) -> Finding:
+        ports = {name: self._vswitch.interface(name) for name in names}
+        for name, port in ports.items():
+            if not is_open(port):
+                return Finding(hop, False, f"{name} is not an open port of Open vSwitch")
+        places = (f"{p.name} is port {p.ofport} of {p.bridge}" for p in ports.values() if p)
+        return Finding(hop, True, "; ".join(places))
+
+    def inspect_listener(self) -> list[Finding]:
+        fault = meta_listener.fault_of_listener()
+        return [
+            self.inspect_ports("listener's port", [OUTER]),
+            Finding("namespace", not fault, fault or f"{NAMESPACE} has its link and routes"),
+            self._haproxies.inspect(NAMESPACE),
+        ]
+
+    def _drifted(self) -> None:
+        self.is_trusted = False
+        self._on_drift()
+
+    def _namespace_drifted(self, namespace: str | None) -> None:
+        if namespace in (None, NAMESPACE):
+            self._drifted()
+
+    def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
+        for before, after in changed:
+            if before and before.name == OUTER and MARK in before.external_ids:
+                if not (after and localports.is_intact(before, after, MARK)):
+                    self._drifted()
+            elif before:
+                self.links.pop(before.name, None)
+        for _, after in changed:
+            if after and after.name != OUTER and MARK in after.external_ids:
+                self.links[after.name] = after
+        if self.is_trusted and not self._bridge_is_right():
+            self._drifted()

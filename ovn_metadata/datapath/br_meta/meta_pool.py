@@ -1,0 +1,86 @@
+"""Which port has which key, and so which Meta IP and MAC. It does no I/O of its own.
+
+A key that has been used is the last choice. It is given out again only after a quarantine, and
+only if no connection from its earlier holder is left.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ovn_metadata.model import Port
+
+QUARANTINE_S = 10  # longer than the proxy lets a request wait for its address to become known
+
+
+class Lease(NamedTuple):
+    attachment: str
+    fingerprint: str
+    port: str
+
+
+def lease_for(attachment: str, port: Port, mac: str) -> Lease:
+    """A lease ends when the NIC is replugged or changes hands, not when its addresses change."""
+    identity = ascii((attachment, port.name, port.plug_id, port.instance, port.project, mac))
+    return Lease(attachment, hashlib.sha256(identity.encode()).hexdigest()[:16], port.name)
+
+
+class MetaPool:
+    """`connected` returns the keys that have a connection."""
+
+    def __init__(
+        self,
+        keys: range,
+        connected: Callable[[], Collection[int]],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.issued = 0  # how many keys, from the first on, have ever been used
+        self._keys, self._connected, self._clock = keys, connected, clock
+        self._by_attachment: dict[str, dict[Lease, int]] = {}
+        self._freed_at: dict[int, float] = {}  # oldest first
+
+    def restore(self, leases: Mapping[int, Lease], issued: int) -> None:
+        """Start from what was stored. Any other key that was used may have been freed just now."""
+        for key, lease in leases.items():
+            self._by_attachment.setdefault(lease.attachment, {})[lease] = key
+        highest = max(leases, default=self._keys.start - 1)
+        self.issued = min(max(issued, highest + 1 - self._keys.start), len(self._keys))
+        held, now = self.keys(), self._clock()
+        self._freed_at = {key: now for key in self._keys[: self.issued] if key not in held}
+
+    def attachments(self) -> set[str]:
+        return set(self._by_attachment)
+
+    def keys(self) -> set[int]:
+        return {key for leases in self._by_attachment.values() for key in leases.values()}
+
+    def held(self, attachment: str, among: Collection[Lease] | None = None) -> dict[Lease, int]:
+        keys = self._by_attachment.get(attachment, {})
+        return dict(keys) if among is None else {each: keys[each] for each in among if each in keys}
+
+    def take(self, leases: Sequence[Lease]) -> None:
+        """Give a key to each of `leases` that has none, for as long as there are any."""
+        lacking = [
+            each for each in leases if each not in self._by_attachment.get(each.attachment, ())
+        ]
+        keys = list(self._keys[self.issued : self.issued + len(lacking)])
+        reused = self._reusable()[: len(lacking) - len(keys)] if len(keys) < len(lacking) else []
+        self.issued += len(keys)
+        for lease, key in zip(lacking, keys + reused, strict=False):
+            self._freed_at.pop(key, None)
+            self._by_attachment.setdefault(lease.attachment, {})[lease] = key
+
+    def free(self, lease: Lease) -> None:
+        """Call this once the lease has no flows, and its connections were aborted."""
+        self._freed_at[self._by_attachment[lease.attachment].pop(lease)] = self._clock()
+        if not self._by_attachment[lease.attachment]:
+            del self._by_attachment[lease.attachment]
+
+    def _reusable(self) -> list[int]:
+        latest = self._clock() - QUARANTINE_S
+        rested = [key for key, freed_at in self._freed_at.items() if freed_at <= latest]
+        connected = set(self._connected()) if rested else set()
+        return [key for key in rested if key not in connected]

@@ -1,0 +1,307 @@
+"""What the flow and bridge datapaths share: br-meta, the Meta IPs, and the flows of each port.
+
+A lease is stored before it has flows, and has flows before it is in the guest table. It ends the
+other way round. So whatever a crash leaves behind, a Meta IP never stands for two guests.
+
+br-meta is built for the first attachment and removed with the last, whichever datapath has them.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from ovn_metadata.config import Config
+from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.br_meta import flow_tables, lease_store, meta_flows, meta_listener
+from ovn_metadata.datapath.br_meta.bridge_flows import BridgeFlows
+from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, COMMON_KEY, Group
+from ovn_metadata.datapath.br_meta.meta_bridge import SCOPE, MetaBridge
+from ovn_metadata.datapath.br_meta.meta_pool import QUARANTINE_S, Lease, MetaPool, lease_for
+from ovn_metadata.datapath.br_meta.meta_range import MetaRange
+from ovn_metadata.errors import HostError
+from ovn_metadata.guest_table import Entry, Key
+from ovn_metadata.host import drift
+from ovn_metadata.model import Attachment, Finding, Port
+from ovn_metadata.ovs.vswitch import Vswitch
+
+LOG = logging.getLogger(__name__)
+
+COMMON = "common"  # an attachment that stands for br-meta and its listener, when no link is left
+LOAD_TIMEOUT_S = 8
+WATCH_INTERVAL_S = 0.75  # flows are to be back within 2 s
+
+Groups = Mapping[str, Group]  # by bridge
+
+
+class Nic(NamedTuple):
+    """One MAC of a port. `groups(key)` returns its flows."""
+
+    port: Port
+    mac: str
+    groups: Callable[[int], Groups]
+
+
+class Plan(NamedTuple):
+    attachment: Attachment
+    link: str  # the port of br-meta by which its requests arrive
+    nics: Sequence[Nic]
+    is_addition: bool = (
+        False  # these are further NICs: the attachment's other leases are left alone
+    )
+
+    def leases(self) -> dict[Lease, Nic]:
+        return {lease_for(self.attachment.id, nic.port, nic.mac): nic for nic in self.nics}
+
+
+class MetaSwitch:
+    """Safe in any thread."""
+
+    def __init__(self, config: Config, vswitch: Vswitch, drift_watch: drift.Watch) -> None:
+        self.range = MetaRange(config.flow)
+        self._vswitch = vswitch
+        self._lock = threading.RLock()
+        self._woken = threading.Event()
+        self.bridge = MetaBridge(config, vswitch, drift_watch, self._woken.set)
+        self._pool = MetaPool(self.range.keys, meta_listener.connected_keys)
+        self._flows: dict[str, BridgeFlows] = {}
+        self._users: dict[str, LookAgain] = {}  # by attachment, from `enter` until `leave`
+        self._short: dict[
+            str, tuple[Attachment, int]
+        ] = {}  # attachments that lack keys: how many they have
+        self._loaded = threading.Event()
+        self._is_watching = False
+        self._is_inherited = False  # what is on the host was made for leases that we do not have
+
+    def resync(self, is_mine: Callable[[str], object], found: Collection[str]) -> set[str]:
+        """Return the attachments that the caller has `found`, and those of its that have leases."""
+        self._vswitch.wait_until_loaded()
+        with self._lock:
+            has_common = self.bridge.resync()
+            if not self._loaded.is_set():
+                self._load(has_common)
+            attachments = {*found, *filter(is_mine, self._pool.attachments())}
+            keys = [
+                key for attachment in attachments for key in self._pool.held(attachment).values()
+            ]
+            for flows in self._flows.values():
+                flows.distrust([COMMON_KEY, *keys])
+            return attachments or ({COMMON} if has_common and not self._is_in_use() else set())
+
+    def _load(self, has_common: bool) -> None:
+        listener = self._vswitch.interface(meta_listener.OUTER)
+        issued = lease_store.read_issued(self.range, listener.external_ids if listener else {})
+        if issued is not None:
+            links = [link.external_ids for link in list(self.bridge.links.values())]
+            self._pool.restore(lease_store.read_leases(self.range, links), issued)
+        self._is_inherited = has_common and issued is None
+        self._loaded.set()
+
+    def _is_in_use(self) -> bool:
+        return bool(self._users or self.bridge.links)
+
+    def enter(self, attachments: Iterable[str], look_again: LookAgain) -> list[str]:
+        """Make br-meta and the listener match, for these attachments. Return what did not."""
+        with self._lock:
+            self._users.update(dict.fromkeys(attachments, look_again))
+            if not self._is_watching:
+                threading.Thread(target=self._watch, name="flows", daemon=True).start()
+                self._is_watching = True
+            if self._is_inherited:  # its connections could be anybody's
+                self._remove_common()
+            changes = self.bridge.build(lease_store.issued_label(self.range, self._pool.issued))
+            if self._flows_on(BRIDGE).change([flow_tables.Common()]):
+                changes.append("br-meta's tables")
+            return changes
+
+    def _flows_on(self, bridge: str) -> BridgeFlows:
+        if bridge not in self._flows:
+            self._flows[bridge] = BridgeFlows(bridge, self.range, self._pool.keys)
+        return self._flows[bridge]
+
+    def serve(
+        self, plans: Sequence[Plan], changes: Mapping[str, Sequence[str]], shared: Groups
+    ) -> dict[str, Provisioned | Exception]:
+        """Give each NIC of the plans a lease and flows, and end their attachments' other leases.
+
+        `changes` are what was done for each attachment so far. `shared` has a group for each
+        bridge, other than br-meta, on which the NICs have flows.
+        """
+        with self._lock:
+            wanted = {plan.attachment.id: plan.leases() for plan in plans}
+            self._pool.take([lease for leases in wanted.values() for lease in leases])
+            kept: dict[str, dict[int, Nic]] = {attachment: {} for attachment in wanted}
+            lost: dict[Lease, int] = {}
+            stored = []
+            for plan in plans:
+                attachment, leases = plan.attachment.id, wanted[plan.attachment.id]
+                held = self._pool.held(attachment, leases if plan.is_addition else None)
+                stored.append((plan.link, held))
+                for lease, key in held.items():
+                    if lease in leases:
+                        kept[attachment][key] = leases[lease]
+                    else:
+                        lost[lease] = key
+            if lost:  # while there are flows to carry the reset, so that no client waits in vain
+                meta_listener.hang_up_meta_ips(list(lost.values()))
+            self._store(stored, lost)
+            groups = [nic.groups(key) for nics in kept.values() for key, nic in nics.items()]
+            put: set[int] = set()
+            for bridge in [BRIDGE, *shared]:
+                put |= self._flows_on(bridge).change(
+                    [each[bridge] for each in [shared, *groups] if bridge in each], lost.values()
+                )
+            self._free(lost)
+            results = {}
+            for plan in plans:
+                nics = kept[plan.attachment.id]
+                done = [*changes[plan.attachment.id], *(["flows"] if put & nics.keys() else [])]
+                results[plan.attachment.id] = self._outcome(plan, nics, done)
+            return results
+
+    def _store(
+        self, held: Sequence[tuple[str, Mapping[Lease, int]]], lost: Collection[Lease]
+    ) -> None:
+        """Put these leases in the database, each on its link, or take them out if `lost`."""
+        labels: dict[str, dict[str, str | None]] = {link: {} for link, _ in held}
+        labels[meta_listener.OUTER] = {**lease_store.issued_label(self.range, self._pool.issued)}
+        for link, leases in held:
+            for lease, key in leases.items():
+                if lease in lost:
+                    labels[link][lease_store.lease_key(self.range, key)] = None
+                else:
+                    labels[link].update(lease_store.lease_label(self.range, key, lease))
+        self._vswitch.label(
+            {name: news for name in labels if (news := self._unstored(name, labels[name]))}
+        )
+
+    def _unstored(self, name: str, labels: Mapping[str, str | None]) -> dict[str, str | None]:
+        stored = port.external_ids if (port := self._vswitch.interface(name)) else {}
+        return {key: value for key, value in labels.items() if stored.get(key) != value}
+
+    def _free(self, leases: Mapping[Lease, int]) -> None:
+        if leases:
+            meta_listener.hang_up_meta_ips(list(leases.values()))
+        for lease in leases:
+            self._pool.free(lease)
+
+    def _outcome(
+        self, plan: Plan, nics: Mapping[int, Nic], changes: Sequence[str]
+    ) -> Provisioned | Exception:
+        """One that is short of keys first has those that it got published, and then fails."""
+        attachment, before = plan.attachment, self._short.pop(plan.attachment.id, None)
+        if len(nics) < len(plan.nics):
+            self._short[attachment.id] = (attachment, len(nics))
+            if not nics or (before and before[0] is attachment and before[1] == len(nics)):
+                served = {nic.port.name for nic in nics.values()}
+                lacking = [nic.port.name for nic in plan.nics if nic.port.name not in served]
+                return HostError(
+                    f"[flow] provider_cidr {self.range.network} is exhausted: no Meta IP is left "
+                    f"for {', '.join(map(repr, lacking[:3])) or 'a further MAC'}. It has room for "
+                    f"{len(self.range.keys)}, and a freed one rests for {QUARANTINE_S} s; "
+                    "configure a larger range"
+                )
+            self._users[attachment.id](attachment.id)
+        entries = {
+            Key(SCOPE, ip): Entry(nic.port)
+            for key, nic in nics.items()
+            for ip in self.range.ips(key)
+        }
+        return Provisioned(entries, changes)
+
+    def release(self, attachment: str, link: str, bridges: Sequence[str] = ()) -> None:
+        """End an attachment's leases. `bridges` are those, besides br-meta, with its flows."""
+        with self._lock:
+            if not (held := self._pool.held(attachment)):
+                return
+            meta_listener.hang_up_meta_ips(list(held.values()))  # while flows carry the reset
+            for bridge in [*bridges, *([BRIDGE] if self.bridge.exists else [])]:
+                self._flows_on(bridge).change([], held.values())
+            if link in self.bridge.links:
+                keys = [lease_store.lease_key(self.range, key) for key in held.values()]
+                self._vswitch.label({link: dict.fromkeys(keys)})
+            self._free(held)
+
+    def clear(self, bridge: str) -> None:
+        """Delete all our flows from a plain bridge."""
+        with self._lock:
+            if self._is_inherited:  # its clients are to hear of its end, which takes these flows
+                self._remove_common()
+            self._flows.pop(bridge, None)
+            if self._vswitch.bridge(bridge):
+                meta_flows.prune_flows(bridge, [])
+
+    def leave(self, attachment: str) -> None:
+        """Call this when nothing else is left of an attachment."""
+        with self._lock:
+            self._users.pop(attachment, None)
+            self._short.pop(attachment, None)
+            if not self._is_in_use():
+                self._remove_common()
+
+    def _remove_common(self) -> None:
+        self._flows.pop(BRIDGE, None)
+        self.bridge.remove()
+        self._is_inherited = False
+
+    def is_leased(self, attachment: str, address: str, port: Port) -> bool:
+        """Return whether a Meta IP is leased to this very port, without waiting for other work."""
+        self._loaded.wait(LOAD_TIMEOUT_S)
+        held = self._pool.held(attachment)
+        keys = (held.get(lease_for(attachment, port, mac)) for mac in port.macs)
+        return any(key and address in self.range.ips(key) for key in keys)
+
+    def inspect(self, plan: Plan, shared: Groups) -> list[Finding]:
+        held, leases = self._pool.held(plan.attachment.id), plan.leases()
+        nics = {held[lease]: nic for lease, nic in leases.items() if lease in held}
+        if len(nics) < len(leases):
+            detail = f"{len(leases) - len(nics)} port(s) have none from {self.range.network}"
+        else:
+            named = [f"{nic.port.name} is {self.range.ipv4(key)}" for key, nic in nics.items()]
+            detail = "; ".join(named[:4]) + (f"; and {len(named) - 4} more" if named[4:] else "")
+        groups = [shared, {BRIDGE: flow_tables.Common()}, *(n.groups(k) for k, n in nics.items())]
+        return [
+            Finding("Meta IP", len(nics) == len(leases), detail or "no port needs one"),
+            *(
+                _inspect_flows(bridge, [each[bridge] for each in groups if bridge in each])
+                for bridge in [*shared, BRIDGE]
+            ),
+        ]
+
+    def _watch(self) -> None:
+        while True:
+            self._woken.wait(WATCH_INTERVAL_S)
+            self._woken.clear()
+            try:
+                with self._lock:
+                    self._notice_drift()
+            except Exception as error:  # the helper is being replaced
+                LOG.debug("cannot count the flows: %s", error)
+
+    def _notice_drift(self) -> None:
+        """ovs-vswitchd starts without flows, and tells nobody. Counting them notices that too."""
+        if self._users and not self.bridge.is_trusted:
+            # Any set-up mends what all attachments share. They take turns: one may be leaving.
+            attachment = next(iter(self._users))
+            self._users[attachment] = look_again = self._users.pop(attachment)
+            look_again(attachment)
+        read = {name: flows for name, flows in self._flows.items() if flows.expected is not None}
+        counts = meta_flows.count_flows(list(read)) if read else ()
+        for (name, flows), count in zip(read.items(), counts, strict=True):
+            if count not in (None, flows.expected):
+                LOG.warning("%s has %d flows of ours instead of %d", name, count, flows.expected)
+                flows.forget()
+                for look_again in set(self._users.values()):
+                    look_again(None)
+
+
+def _inspect_flows(bridge: str, groups: Sequence[Group]) -> Finding:
+    try:
+        wrong = meta_flows.differing_flows(bridge, meta_flows.pack(groups))
+    except HostError as error:
+        return Finding(f"flows on {bridge}", False, str(error))
+    cookies = ", ".join(f"{flow_tables.COOKIE | key:#x}" for key in wrong[:4])
+    detail = f"those with cookie {cookies} are missing or changed" if wrong else "all are in place"
+    return Finding(f"flows on {bridge}", not wrong, detail)

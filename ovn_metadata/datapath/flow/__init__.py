@@ -1,0 +1,1 @@
+"""OVN's networks on br-meta, behind one haproxy."""

@@ -1,0 +1,1 @@
+"""Guests on macvtap links, and the life of those links."""

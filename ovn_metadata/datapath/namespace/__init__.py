@@ -1,0 +1,1 @@
+"""A namespace, a veth pair and a haproxy for each network."""

@@ -1,0 +1,216 @@
+"""A namespace, a veth pair and a haproxy for each network.
+
+A guest is known by its network and source address. That is proof because replies to the address
+go only to the MAC of the port that owns it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ovn_metadata import model
+from ovn_metadata.config import Config
+from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.namespace import wiring
+from ovn_metadata.errors import Error
+from ovn_metadata.guest_table import Entry, Key
+from ovn_metadata.host import drift, netns
+from ovn_metadata.host.haproxy import Haproxies
+from ovn_metadata.host.localports import Localports, Plug
+from ovn_metadata.model import Finding, Network
+from ovn_metadata.ovs.vswitch import Vswitch
+
+DEFAULT_MTU = 1500
+
+
+class Owner(NamedTuple):
+    mac: str
+    port: str
+    instance: str
+    plug_id: str
+
+
+class Layout(NamedTuple):
+    """What a network's namespace is to hold, and the guest table for it."""
+
+    network: Network
+    cidrs: frozenset[str]
+    owners: dict[str, Owner]  # by IP
+    entries: dict[Key, Entry]
+
+
+def plan(network: Network, earlier: Layout | None = None) -> Layout:
+    """An `earlier` layout of the network only saves work."""
+    if earlier and (newcomers := model.newcomers(earlier.network, network)):
+        _, cidrs, owners, entries = plan(newcomers)
+        return Layout(
+            network, earlier.cidrs | cidrs, earlier.owners | owners, earlier.entries | entries
+        )
+    owners = {
+        address.ip: Owner(address.mac, port.name, port.instance, port.plug_id)
+        for port in network.ports
+        for address in port.addresses
+    }
+    # A routed network has subnets that belong to other hosts' segments.
+    subnets = [ipaddress.ip_interface(cidr) for cidr in network.localport.cidrs if ":" not in cidr]
+    cidrs = frozenset(
+        str(subnet)
+        for subnet in subnets
+        if any(ipaddress.ip_address(ip) in subnet.network for ip in owners if ":" not in ip)
+    )
+    return Layout(network, cidrs, owners, _entries(network))
+
+
+def _entries(network: Network) -> dict[Key, Entry]:
+    table = {
+        Key(network.id, address.ip): Entry(port)
+        for port in network.ports
+        for address in port.addresses
+    }
+    return table | {
+        Key(network.id, address): Entry(port, "two ports claim this address")
+        for port in network.ports
+        for address in port.disputed
+        if not model.is_mac(address)
+    }
+
+
+class _Built(NamedTuple):
+    layout: Layout
+    inner_link: str
+
+
+class NamespaceDatapath:
+    batch_size = 128  # ovs-vswitchd looks at every port again after each transaction
+
+    def __init__(
+        self, config: Config, vswitch: Vswitch, drift_watch: drift.Watch, look_again: LookAgain
+    ) -> None:
+        self._look_again = look_again
+        self._built: dict[str, _Built] = {}
+        self._trusted: set[str] = set()  # nothing has touched them since they were built
+        self._localports = Localports(vswitch, "namespace", self._drifted)
+        self._haproxies = Haproxies(config, model.network_of, self._namespace_drifted)
+        drift_watch.subscribe(self._namespace_drifted)
+
+    def _drifted(self, network: str) -> None:
+        self._trusted.discard(network)
+        self._look_again(network)
+
+    def _namespace_drifted(self, namespace: str | None) -> None:
+        if namespace is None:
+            self._look_again(None)
+        elif network := model.network_of(namespace):
+            self._drifted(network)
+
+    def resync(self) -> set[str]:
+        self._trusted.clear()
+        namespaces = {*netns.names(), *self._haproxies.resync()}
+        return self._localports.resync().union(filter(None, map(model.network_of, namespaces)))
+
+    def provision(self, attachments: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
+        failed: dict[str, Exception] = {}
+        changes: dict[str, list[str]] = {network.id: [] for network in attachments}
+        plugs: dict[str, Plug] = {}
+
+        @contextlib.contextmanager
+        def failing(*networks: str) -> Iterator[None]:
+            try:
+                yield
+            except (Error, OSError) as error:
+                failed.update(dict.fromkeys(networks, error))
+                self._trusted.difference_update(networks)
+
+        for network in attachments:
+            with failing(network.id):
+                if plug := self._build(network, changes[network.id]):
+                    plugs[network.id] = plug
+        # The ports go first: ovn-controller then works on them while the haproxies start.
+        with failing(*plugs):
+            for network_id in self._localports.plug(plugs):
+                changes[network_id].append("OVS port")
+        for network_id in plugs.keys() - failed.keys():
+            with failing(network_id):
+                if self._haproxies.start(model.namespace_of(network_id), scope=network_id):
+                    changes[network_id].append("haproxy")
+        for network_id in changes.keys() - failed.keys():
+            with failing(network_id):
+                namespace = model.namespace_of(network_id)
+                self._haproxies.confirm(namespace)
+                self._haproxies.set_guests(namespace, self._built[network_id].layout.owners)
+        return {
+            network_id: failed.get(network_id)
+            or Provisioned(self._built[network_id].layout.entries, done)
+            for network_id, done in changes.items()
+        }
+
+    def _build(self, network: Network, changes: list[str]) -> Plug | None:
+        """Make the namespace match. Return its plug, unless only the ports have changed."""
+        built = self._built.get(network.id)
+        layout = plan(network, built.layout if built else None)
+        before = built.layout.owners if built else {}
+        differing = dict(before.items() ^ layout.owners.items())
+        lost = [ip for ip in differing if ip in before]
+        if (
+            built
+            and network.id in self._trusted
+            and (built.layout.network.localport, built.layout.cidrs)
+            == (network.localport, layout.cidrs)
+        ):
+            neighbours = {ip: layout.owners[ip].mac for ip in differing if ip in layout.owners}
+            wiring.change_neighbours(network.id, built.inner_link, neighbours, lost)
+            self._built[network.id] = built._replace(layout=layout)
+            return None
+        self._trusted.add(network.id)  # first, so that drift during the work is not forgotten
+        localport = network.localport
+        made = wiring.build_namespace(
+            network.id,
+            localport.mac,
+            localport.mtu or DEFAULT_MTU,
+            [cidr for cidr in localport.cidrs if cidr in layout.cidrs],
+            {ip: owner.mac for ip, owner in layout.owners.items()},
+            lost,
+            self._localports.is_taken(wiring.usual_link_name(network.id), localport.name),
+        )
+        self._built[network.id] = _Built(layout, made["inner"])
+        changes += made["changes"]
+        return Plug(made["outer"], made["ifindex"], localport.name, is_new="veth" in changes)
+
+    def ready(self, attachments: Collection[str]) -> set[str]:
+        return self._localports.with_flows(attachments)
+
+    def remove(self, attachment: str) -> None:
+        self._trusted.discard(attachment)
+        # What Neutron's agent plugged in has no mark; a veth into the namespace proves it ours.
+        adopted = (
+            None if self._built.pop(attachment, None) else wiring.describe_namespace(attachment)
+        )
+        self._haproxies.stop(model.namespace_of(attachment))
+        self._localports.unplug(attachment, [adopted["outer"]] if adopted else [])
+        wiring.remove_namespace(attachment)
+
+    def inspect(self, attachment: Network) -> list[Finding]:
+        namespace = model.namespace_of(attachment.id)
+        found = wiring.describe_namespace(attachment.id)
+        if not found:
+            fault = f"{namespace} is missing, or has no veth pair"
+        elif not found["up"] or found["mac"] != attachment.localport.mac:
+            fault = f"the veth pair {found['outer']} is down, or lacks the localport's MAC"
+        elif model.METADATA_IPV4 not in found["addresses"]:
+            fault = f"{namespace} lacks the address {model.METADATA_IPV4}"
+        elif any(
+            found["neighbours"].get(ip) != owner.mac
+            for ip, owner in plan(attachment).owners.items()
+            if ":" not in ip
+        ):
+            fault = f"{namespace} lacks a guest's neighbour entry"
+        else:
+            fault = ""
+        return [
+            Finding("namespace", not fault, fault or f"{namespace} has its link and addresses"),
+            *self._localports.inspect(attachment.id, attachment.localport.name),
+            self._haproxies.inspect(namespace),
+        ]

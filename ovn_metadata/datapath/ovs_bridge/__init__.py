@@ -1,0 +1,1 @@
+"""Plain Open vSwitch bridges on br-meta, behind one haproxy."""

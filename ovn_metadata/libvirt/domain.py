@@ -1,0 +1,223 @@
+"""What libvirt's domain XML says of an instance's hardware, in the keys of an instance file."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import dataclass
+from typing import Any
+from xml.etree.ElementTree import Element, ParseError
+
+import defusedxml
+from defusedxml import ElementTree
+
+from ovn_metadata.errors import InputError
+from ovn_metadata.model import is_uuid
+from ovn_metadata.store.format import devices, encoding, kinds
+from ovn_metadata.store.format.document import quote
+from ovn_metadata.store.instance import canonical_id, fold_uuid
+
+MAX_XML_BYTES = 10 * 2**20  # libvirt's own limit is about as large
+
+SMBIOS_ADVICE = """\
+its SMBIOS product name is not 'OpenStack Nova', so a stock cloud image will not ask for metadata.
+Add this with 'virsh edit', then shut the guest down and start it again:
+  <sysinfo type='smbios'>
+    <system><entry name='product'>OpenStack Nova</entry></system>
+  </sysinfo>
+and within <os>:
+  <smbios mode='sysinfo'/>"""
+
+_PRODUCTS = ("OpenStack Nova", "OpenStack Compute")  # cloud-init takes either
+
+
+@dataclass(frozen=True)
+class Domain:
+    """In a device, a key set to None must go; one that is left out is unknown, and may stay."""
+
+    id: str
+    name: str
+    is_xen: bool
+    nics: list[dict[str, Any]]
+    disks: list[dict[str, Any]]
+    asks_for_metadata: bool
+    warnings: list[str]
+
+
+def parse(content: bytes, source: str) -> Domain:
+    root = _root(content, source)
+    name, id = (root.findtext(tag, "").strip() for tag in ["name", "uuid"])
+    if not is_uuid(canonical_id(id)):
+        raise InputError(
+            f"{source}: the domain has no valid <uuid>; define it, and import what "
+            "'virsh dumpxml' prints"
+        )
+    hypervisor, warnings = root.get("type", ""), []
+    nics, disks = [], []
+    try:
+        for index, interface in enumerate(root.findall("devices/interface")):
+            if _get(interface, "mac", "address"):
+                nics.append(_nic(interface, index if hypervisor == "xen" else None))
+            else:
+                warnings.append(
+                    f"interface {index + 1} has no <mac> yet, and is left out; "
+                    "import what 'virsh dumpxml' prints"
+                )
+        disks = [
+            _disk(disk)
+            for disk in root.findall("devices/disk")
+            if disk.get("device", "disk") in ("disk", "lun")
+        ]
+    except ValueError as error:
+        raise InputError(f"{source}: {error}") from None
+    return Domain(
+        canonical_id(id),
+        name,
+        hypervisor == "xen",
+        nics,
+        disks,
+        hypervisor == "lxc" or _has_product_name(root),
+        warnings,
+    )
+
+
+def _root(content: bytes, source: str) -> Element:
+    if len(content) > MAX_XML_BYTES:
+        raise InputError(f"{source}: larger than the limit of {MAX_XML_BYTES // 2**20} MiB")
+    document: str | bytes = content  # if it is not Unicode, its declaration must say what it is
+    skipped = 0
+    with contextlib.suppress(InputError):  # a shell's redirection may have re-encoded it
+        text = encoding.decode(content, source)[0]
+        document = text.lstrip()
+        skipped = text.count("\n", 0, len(text) - len(document))
+    if not document:
+        raise InputError(f"{source}: is empty; expected what 'virsh dumpxml' prints")
+    try:
+        root: Element = ElementTree.fromstring(document)
+    except ParseError as error:
+        raise InputError(
+            f"{source}:{error.position[0] + skipped}: not valid XML: "
+            f"{str(error).partition(': line')[0]}"
+        ) from None
+    except defusedxml.DefusedXmlException:
+        raise InputError(f"{source}: declares XML entities, which libvirt never does") from None
+    except (LookupError, ValueError):
+        raise InputError(f"{source}: its encoding is not known; save it as UTF-8") from None
+    # libvirt wraps a domain in the state of a running guest, and in a snapshot.
+    domain = root if root.tag == "domain" else root.find("domain")
+    if domain is None:
+        raise InputError(f"{source}: holds {quote(root.tag)}, not a libvirt <domain>")
+    return domain
+
+
+def _get(element: Element, path: str, attribute: str) -> str:
+    found = element.find(path)
+    return "" if found is None else found.get(attribute, "").strip()
+
+
+def _number(element: Element, path: str, attribute: str) -> int:
+    """Read a number as libvirt reads those of a PCI address: 0x is hex, and 0 is octal."""
+    text = _get(element, path, attribute) or "0"
+    if not re.fullmatch(r"0[xX][0-9a-fA-F]{1,8}|[0-9]{1,10}", text):
+        raise ValueError(f"<{path} {attribute}={quote(text)}> is not a number")
+    is_octal = _get(element, path, "type") == "pci" and re.fullmatch("0[0-7]+", text)
+    return int(text, 16 if "x" in text.lower() else 8 if is_octal else 10)
+
+
+def _place(device: Element, bus: str) -> dict[str, Any]:
+    """Return where the guest sees a device. `bus` is the one that a disk's target names."""
+    kind = _get(device, "address", "type")
+
+    def numbers(*attributes: str) -> list[int]:
+        return [_number(device, "address", attribute) for attribute in attributes]
+
+    address = ""
+    if kind == "pci" and _get(device, "address", "slot"):
+        bus = "pci"
+        address = "{:04x}:{:02x}:{:02x}.{:x}".format(*numbers("domain", "bus", "slot", "function"))
+    elif kind == "drive" and bus == "scsi":
+        address = "{}:{}:{}:{}".format(*numbers("controller", "bus", "target", "unit"))
+    elif kind == "drive" and bus == "ide":
+        address = "{}:{}".format(*numbers("bus", "unit"))
+    elif kind == "usb":
+        bus, address = "usb", f"{numbers('bus')[0]}:{_get(device, 'address', 'port')}"
+    if bus not in devices.BUSES:  # such as SATA, and virtio on s390; the serial must do
+        return {"bus": None, "address": None} if kind else {}
+    if devices.fits(bus, address):
+        return {"bus": bus, "address": address}
+    return {"bus": bus, "address": None} if kind else {"bus": bus}
+
+
+def _nic(interface: Element, xen_index: int | None) -> dict[str, Any]:
+    typed = _get(interface, "mac", "address")
+    try:
+        nic: dict[str, Any] = {"mac": kinds.mac(typed)}
+    except ValueError as error:
+        raise ValueError(f"{quote(typed)} {error}") from None
+    # For an interface of type "network", a running guest's state has what that turned out to be.
+    actual = next(interface.iterfind("actual"), interface)
+    port = _get(actual, "virtualport/parameters", "interfaceid") or _get(
+        interface, "virtualport/parameters", "interfaceid"
+    )
+    if actual.get("type") == "direct":
+        mode = _get(actual, "source", "mode") or "vepa"  # libvirt's default, unlike ours
+        nic.update(
+            port=None,
+            macvtap={
+                "link": _get(actual, "source", "dev"),
+                "mode": "passthru" if mode == "passthrough" else mode,
+            },
+        )
+        queues = _number(interface, "driver", "queues")
+        nic["macvtap"]["queues"] = queues if queues > 1 else None
+    elif port:
+        nic.update(port=fold_uuid(port), macvtap=None)
+    elif actual.get("type") == "bridge":
+        nic["macvtap"] = None
+    if mtu := _number(interface, "mtu", "size"):
+        nic["mtu"] = mtu
+    if actual.get("type") == "hostdev" and (vlan := _number(interface, "vlan/tag", "id")):
+        nic["vlan"] = vlan
+    if devname := _get(interface, "guest", "dev"):
+        nic["devname"] = devname
+    place = _place(interface, "")
+    return nic | (
+        place if place or xen_index is None else {"bus": "xen", "address": str(xen_index)}
+    )
+
+
+def _disk(element: Element) -> dict[str, Any]:
+    target = _get(element, "target", "dev")
+    bus = _get(element, "target", "bus") or next(
+        (
+            bus
+            for prefix, bus in [("xvd", "xen"), ("hd", "ide"), ("sd", "scsi")]
+            if target.startswith(prefix)
+        ),
+        "",
+    )
+    serial = element.findtext("serial", "").strip()
+    disk = ({"serial": serial} if serial else {}) | _place(element, bus)
+    if bus == "xen" and (letters := re.fullmatch("xvd([a-z]{1,3})", target)):
+        position = 0
+        for letter in letters[1]:
+            position = position * 26 + ord(letter) - ord("a") + 1
+        disk.update(address=str(position - 1), path=f"/dev/{target}")
+    return disk
+
+
+def _has_product_name(root: Element) -> bool:
+    entries = [
+        *root.findall("sysinfo/system/entry[@name='product']"),
+        *root.findall("sysinfo/chassis/entry[@name='asset']"),
+    ]
+    if _get(root, "os/smbios", "mode") == "sysinfo" and any(
+        (entry.text or "").strip() in _PRODUCTS for entry in entries
+    ):
+        return True
+    return any(
+        f"{key}={product}" in argument.get("value", "").split(",")
+        for argument in root.findall("{*}commandline/{*}arg")
+        for key in ["product", "asset"]
+        for product in _PRODUCTS
+    )

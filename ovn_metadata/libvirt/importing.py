@@ -1,0 +1,135 @@
+"""Brings an instance file in line with a libvirt domain, and keeps what the operator added."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ovn_metadata.errors import InputError
+from ovn_metadata.libvirt.domain import Domain
+from ovn_metadata.store.directory import search
+from ovn_metadata.store.editing import edit, rendering
+from ovn_metadata.store.editing.draft import Path as DraftPath
+from ovn_metadata.store.editing.edit import Edit
+from ovn_metadata.store.format import devices, instance_file
+from ovn_metadata.store.instance import Disk, Nic
+
+Device = Nic | Disk
+
+# Ways to recognise a device from one import to the next, the surest first. An address alone is
+# not enough where both have a serial or a MAC: a tag must not pass to a device's successor.
+_LIKENESSES: list[Callable[[Device, Device], object]] = [
+    lambda old, new: (
+        _identity(old) == _identity(new)
+        and devices.slot(old) == devices.slot(new)
+        and old.bus == new.bus
+    ),
+    lambda old, new: _identity(old) == _identity(new) != "" and old.bus == new.bus,
+    lambda old, new: _identity(old) == _identity(new) != "",
+    lambda old, new: isinstance(old, Nic) and isinstance(new, Nic) and old.port == new.port != "",
+    lambda old, new: (
+        not (_identity(old) and _identity(new))
+        and devices.slot(old)
+        and devices.slot(old) == devices.slot(new)
+    ),
+]
+
+
+def _identity(device: Device) -> str:
+    return device.mac if isinstance(device, Nic) else device.serial
+
+
+def _known(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _known(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if value not in (None, "")
+    }
+
+
+def plan(directory: Path, domain: Domain) -> tuple[Edit, list[str]]:
+    """Return the edit that imports `domain`, not yet saved, and warnings of what it drops."""
+    candidates = search.mentioning(directory, domain.id)
+    if not candidates.claimants(("id", domain.id)):
+        for problem in candidates.problems():
+            raise InputError(f"{problem}; mend this first, as it may be the domain's file")
+        return _create(directory, domain), []
+    change = Edit(candidates.find(domain.id).file)
+    with change.changing() as draft:
+        if domain.name and not draft.data.get("name"):
+            draft.set((), "name", domain.name)
+        return change, [
+            *_merge(change, "nic", change.before.nics, domain.nics, domain),
+            *_merge(change, "disk", change.before.disks, domain.disks, domain),
+        ]
+
+
+def _create(directory: Path, domain: Domain) -> Edit:
+    stem = re.sub(r"[^A-Za-z0-9._-]+", "-", domain.name)[:100].strip(".-") or domain.id
+    path = directory / f"{stem}.yaml"
+    if os.path.lexists(path):
+        path = directory / f"{stem}-{domain.id}.yaml"
+    if os.path.lexists(path):
+        raise InputError(f"{path}: exists, but is not the file of {domain.id}; rename it")
+    head = _known({"format": instance_file.FORMAT, "id": domain.id, "name": domain.name})
+    change = Edit(str(path), "".join(f"{line}\n" for line in rendering.entries(head)))
+    with change.changing() as draft:
+        for key, found in [("nics", domain.nics), ("disks", domain.disks)]:
+            if found:
+                draft.set((), key, [_known(fields) for fields in found])
+    return change
+
+
+def _pairs(old: Sequence[Device], new: Sequence[Device]) -> dict[int, int]:
+    """Return the index in `old` of each device in `new` that was there before."""
+    pairs: dict[int, int] = {}
+    free = list(range(len(old)))
+    for is_alike in _LIKENESSES:
+        for index, device in enumerate(new):
+            match = next((each for each in free if is_alike(old[each], device)), None)
+            if index not in pairs and match is not None:
+                pairs[index] = match
+                free.remove(match)
+    return pairs
+
+
+def _merge(
+    change: Edit, type: str, old: Sequence[Device], found: list[dict[str, Any]], domain: Domain
+) -> list[str]:
+    key, warnings = f"{type}s", []
+    new = [edit.device_from(type, _known(fields)) for fields in found]
+    pairs = _pairs(old, new)
+    for index, old_index in pairs.items():
+        _update(change, change.place_of(key, old_index), old[old_index], found[index])
+    for index in reversed(range(len(old))):
+        gone = old[index]
+        is_twin = domain.is_xen and any(devices.is_one_disk(gone, each) for each in new)
+        if index not in pairs.values() and not is_twin:
+            change.draft.remove(change.place_of(key, index))
+            if gone.tags:
+                warnings.append(
+                    f"{devices.label(gone)} is no longer in the domain, and went "
+                    f"with its tags: {', '.join(map(repr, gone.tags))}"
+                )
+    for index, fields in enumerate(found):
+        if index not in pairs:
+            change.draft.append((), key, _known(fields))
+    return warnings
+
+
+def _update(change: Edit, place: DraftPath, old: object, fields: dict[str, Any]) -> None:
+    if "bus" in fields and fields["bus"] != getattr(old, "bus", None):
+        fields = {**fields, "address": fields.get("address")}  # the old one was on the old bus
+    for key, value in fields.items():
+        typed, current = change.draft.at(place).get(key), getattr(old, key)
+        if isinstance(value, dict) and isinstance(typed, dict):
+            _update(change, (*place, key), current, value)
+        elif isinstance(value, dict):
+            change.draft.set(place, key, _known(value))
+        elif value is None and typed is not None and current not in (None, "", "none", 1):
+            change.draft.remove((*place, key))
+        elif value not in (None, "", current):
+            change.draft.set(place, key, value)

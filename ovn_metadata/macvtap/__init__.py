@@ -1,1 +1,0 @@
-"""The life of a macvtap NIC: made, handed to a guest, and removed."""

@@ -1,0 +1,1 @@
+"""The southbound: this host's bindings, and what we publish in its chassis rows."""

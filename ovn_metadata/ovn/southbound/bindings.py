@@ -1,0 +1,223 @@
+"""The southbound's rows that concern this host, copied into values.
+
+The rows are asked for in stages: our Chassis by name; the ports bound or migrating to it; their
+datapaths; and each one's metadata localport by its device id. A clause on `datapath` would bring
+every remote port of a large network, so there is none.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from ovn_metadata import model
+from ovn_metadata.config import Remote
+from ovn_metadata.ovn.northbound.rows import DYNAMIC_ADDRESSES
+from ovn_metadata.ovs.database import Changes, Database, Tables, references
+
+COLUMNS = {
+    "SB_Global": ["nb_cfg"],
+    "Chassis": ["name", "external_ids"],
+    "Chassis_Private": ["name", "external_ids"],
+    "Datapath_Binding": ["external_ids", "nb_uuid"],
+    "Port_Binding": [
+        "logical_port",
+        "type",
+        "datapath",
+        "chassis",
+        "additional_chassis",
+        "parent_port",
+        "mac",
+        "external_ids",
+    ],
+}
+GUEST_TYPES = ("", "external")
+
+
+class Binding(NamedTuple):
+    """A Port_Binding row, still as text."""
+
+    name: str
+    type: str
+    datapath: str
+    parent: str
+    macs: tuple[str, ...]  # the `mac` column's entries
+    device_id: str | None  # None on a row that is not Neutron's
+    project: str
+    cidrs: str
+    mtu: str
+    dynamic: str  # what northd chose for the entry `dynamic`; northbound management copies it
+
+
+def binding_of(row: Any) -> Binding:
+    ids = row.external_ids
+    return Binding(
+        row.logical_port,
+        row.type,
+        "".join(map(str, references(row, "datapath"))),
+        "".join(row.parent_port),
+        tuple(sorted(row.mac)),
+        ids.get("neutron:device_id"),
+        ids.get("neutron:project_id", ""),
+        ids.get("neutron:cidrs", ""),
+        ids.get("neutron:mtu", ""),
+        ids.get(DYNAMIC_ADDRESSES, ""),
+    )
+
+
+def network_id_of(row: Any) -> str:
+    """Return the id of a Datapath_Binding row's network; empty if it is no logical switch."""
+    ids = row.external_ids
+    switch = ids.get("logical-switch") or "".join(map(str, getattr(row, "nb_uuid", ())))
+    network = model.network_id(ids.get("name", ""), switch)
+    return network if model.is_uuid(network) else ""
+
+
+@dataclass
+class News:
+    """What has changed, by row UUID; None for a row that is gone."""
+
+    bindings: dict[str, Binding | None] = field(default_factory=dict)
+    networks: dict[str, str | None] = field(default_factory=dict)
+    chassis: str = ""  # our row's UUID, if it exists
+    settled: bool = False  # every stage has arrived
+    heard_at: float = 0.0  # nothing that the server knew before this moment is missing
+
+
+class Replica:
+    def __init__(self, remote: Remote, on_change: Callable[[], None]) -> None:
+        self.database = Database(
+            remote,
+            "OVN_Southbound",
+            COLUMNS,
+            on_change=self._copy,
+            conditions={table: [] for table in COLUMNS if table != "SB_Global"},
+        )
+        self.chassis_name = ""
+        self._on_change = on_change
+        self._lock = threading.Lock()
+        self._news = News()
+        self._watched_name, self._chassis = "", ""
+        self._bindings: dict[str, Binding] = {}
+        self._networks: dict[str, str] = {}
+        self._guests: collections.Counter[str] = collections.Counter()  # by datapath
+
+    def set_chassis_name(self, name: str) -> None:
+        if name != self.chassis_name:
+            self.chassis_name = name
+            self.database.ping()  # the conditions are changed in the connection's thread
+
+    def take_news(self) -> News:
+        with self._lock:
+            news = self._news
+            self._news = News({}, {}, news.chassis, news.settled, news.heard_at)
+        return news
+
+    def _copy(self) -> None:
+        with self._lock:
+            if self.database.live:
+                self._copy_rows(self.database.tables, self.database.take_changes())
+                self._news.heard_at = self.database.heard_at
+            self._news.settled = self.database.settled and bool(self._watched_name)
+        self._on_change()
+
+    def _copy_rows(self, tables: Tables, changes: Changes | None) -> None:
+        dumped = changes is None
+        if changes is None:
+            changes = {
+                "Port_Binding": {*tables["Port_Binding"].rows, *map(UUID, self._bindings)},
+                "Datapath_Binding": {*tables["Datapath_Binding"].rows, *map(UUID, self._networks)},
+            }
+        before = (self._watched_name, self._chassis)
+        self._watched_name = self.chassis_name
+        self._chassis = self._news.chassis = next(
+            (
+                str(row.uuid)
+                for row in tables["Chassis"].rows.values()
+                if row.name == self._watched_name
+            ),
+            "",
+        )
+        if before[1] != self._chassis:  # a row is ours only by its reference to that row
+            changes = {
+                **changes,
+                "Port_Binding": {*tables["Port_Binding"].rows, *map(UUID, self._bindings)},
+            }
+        datapaths = set(self._guests)
+        for uuid in changes.get("Port_Binding", ()):
+            row = tables["Port_Binding"].rows.get(uuid)
+            binding = binding_of(row) if row and self._concerns_us(row) else None
+            self._count(self._bindings.get(str(uuid)), -1)
+            self._count(binding, +1)
+            _note(self._bindings, self._news.bindings, str(uuid), binding)
+        for uuid in changes.get("Datapath_Binding", ()):
+            row = tables["Datapath_Binding"].rows.get(uuid)
+            _note(self._networks, self._news.networks, str(uuid), row and network_id_of(row))
+        if (
+            dumped
+            or before != (self._watched_name, self._chassis)
+            or datapaths != self._guests.keys()
+            or "Datapath_Binding" in changes
+        ):
+            self._watch()
+
+    def _count(self, binding: Binding | None, step: int) -> None:
+        if binding and binding.type in GUEST_TYPES and binding.datapath:
+            self._guests[binding.datapath] += step
+            if not self._guests[binding.datapath]:
+                del self._guests[binding.datapath]
+
+    def _chassis_columns(self) -> list[str]:
+        return [
+            column
+            for column in ("chassis", "additional_chassis")
+            if self.database.has_column("Port_Binding", column)
+        ]
+
+    def _concerns_us(self, row: Any) -> bool:
+        return bool(
+            row.type == "localport"
+            or (
+                row.type in GUEST_TYPES
+                and any(
+                    str(chassis) == self._chassis
+                    for column in self._chassis_columns()
+                    for chassis in references(row, column)
+                )
+            )
+        )
+
+    def _watch(self) -> None:
+        for table in ("Chassis", "Chassis_Private"):
+            self.database.watch(table, [["name", "==", self._watched_name]])
+        datapaths = sorted(self._guests)
+        self.database.watch(
+            "Datapath_Binding", [["_uuid", "==", ["uuid", each]] for each in datapaths]
+        )
+        ours = [
+            [column, "==" if column == "chassis" else "includes", ["uuid", self._chassis]]
+            for column in self._chassis_columns()
+            if self._chassis
+        ]
+        localports = [
+            [
+                "external_ids",
+                "includes",
+                ["map", [["neutron:device_id", model.namespace_of(network)]]],
+            ]
+            for network in filter(None, map(self._networks.get, datapaths))
+        ]
+        self.database.watch("Port_Binding", [*ours, *localports])
+
+
+def _note(known: dict[str, Any], news: dict[str, Any], uuid: str, value: Any) -> None:
+    if known.get(uuid) != value:
+        news[uuid] = value
+        if value is None:
+            del known[uuid]
+        else:
+            known[uuid] = value

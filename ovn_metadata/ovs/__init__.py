@@ -1,0 +1,1 @@
+"""OVSDB sessions, and this host's Open vSwitch database."""

@@ -1,0 +1,265 @@
+"""The ovs library's connection, with what it lacks for a long-running agent."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import random
+import select
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+from uuid import UUID
+
+from ovs import dns_resolve, jsonrpc, poller, stream, timeval
+from ovsdbapp.backend.ovs_idl import connection
+
+from ovn_metadata.config import Remote
+from ovn_metadata.errors import DatabaseError
+from ovn_metadata.ovs import json_messages
+
+SCHEMA_TIMEOUT_S = 10
+LONGEST_PAUSE_S = 8  # a guest may be booting; the library's own cap is the same
+
+_PING = "ping"  # the id of our requests for a sign of life
+
+_tls_lock = threading.Lock()
+
+
+class _Poll:
+    """Stands in for the library's use of select(), which fails on a descriptor above 1023."""
+
+    def __init__(self) -> None:
+        self._events: dict[int, int] = defaultdict(int)
+
+    def register(self, file: Any, events: int) -> None:
+        self._events[file if isinstance(file, int) else file.fileno()] |= events
+
+    def poll(self, timeout_ms: float) -> list[tuple[int, int]]:
+        waiting = select.poll()
+        for descriptor, events in self._events.items():
+            waiting.register(descriptor, events)
+        return waiting.poll(timeout_ms)
+
+
+def _resolve(name: str) -> str | None:
+    """Stands in for the library's resolver, which needs bindings that PyPI does not have.
+
+    Each attempt to connect asks again and takes any address: a name may be a whole cluster's.
+    """
+    with contextlib.suppress(OSError, UnicodeError):
+        return str(random.choice(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))[4][0])
+    return None
+
+
+poller.SelectPoll = _Poll
+json_messages.install()
+dns_resolve.resolve = _resolve
+
+
+def longest_pause_s(remote: Remote) -> int:
+    return min(remote.retry_max_s, LONGEST_PAUSE_S)
+
+
+@contextlib.contextmanager
+def _tls_files(remote: Remote) -> Iterator[None]:
+    """Use `remote`'s key for streams opened here. The library has one key for the process."""
+    if not remote.private_key:
+        yield
+        return
+    with _tls_lock:
+        stream.Stream.ssl_set_private_key_file(remote.private_key)
+        stream.Stream.ssl_set_certificate_file(remote.certificate)
+        stream.Stream.ssl_set_ca_cert_file(remote.ca_cert)
+        yield
+
+
+def fetch_schema(remote: Remote, name: str) -> Any:
+    """Return a schema from the first server that has it. ovsdbapp's fetch has no time-out."""
+    causes = []
+    for address in random.sample(remote.addresses, len(remote.addresses)):
+        try:
+            if address.startswith("ssl:") and not (
+                remote.private_key and remote.certificate and remote.ca_cert
+            ):
+                raise DatabaseError("ssl: needs a private key, a certificate and a CA certificate")
+            return _ask_for_schema(remote, address, name)
+        except (DatabaseError, OSError, ValueError) as error:
+            causes.append(getattr(error, "strerror", None) or str(error))
+    raise DatabaseError("; ".join(dict.fromkeys(causes)))
+
+
+def _ask_for_schema(remote: Remote, address: str, name: str) -> Any:
+    deadline = time.monotonic() + SCHEMA_TIMEOUT_S
+    kind, _, target = address.partition(":")
+    if kind != "unix" and not _resolve(host := target.rpartition(":")[0].strip("[]")):
+        raise DatabaseError(f"cannot resolve the name {host}")
+    with _tls_files(remote):
+        opening = stream.Stream.open(address)
+    code, opened = stream.Stream.open_block(opening, SCHEMA_TIMEOUT_S * 1000)
+    if code:
+        raise DatabaseError(_cause(address, code))
+    rpc = jsonrpc.Connection(opened)
+    with contextlib.closing(rpc):
+        rpc.send(jsonrpc.Message.create_request("get_schema", [name]))
+        while (left_s := deadline - time.monotonic()) > 0:
+            rpc.run()
+            code, reply = rpc.recv()
+            if code and code != errno.EAGAIN:
+                raise DatabaseError(_cause(address, code))
+            if reply and reply.error:
+                raise DatabaseError(f"the server has no database {name}")
+            if reply and reply.type == reply.T_REPLY:
+                return reply.result
+            waiting = poller.Poller()
+            rpc.wait(waiting)
+            rpc.recv_wait(waiting)
+            waiting.timer_wait(left_s * 1000)
+            waiting.block()
+    raise DatabaseError("timed out")
+
+
+def _cause(address: str, code: int) -> str:
+    if address.startswith("ssl:") and code in (errno.EPERM, errno.EPROTO, errno.ENOEXEC):
+        return "the TLS handshake failed; check the certificates"  # the code is OpenSSL's
+    return os.strerror(code) if code > 0 else "the server closed the connection"
+
+
+class Idl(connection.OvsdbIdl):  # type: ignore[misc]
+    """Calls `after_run(problem)` whenever the server was heard, or came or went."""
+
+    def __init__(self, remote: Remote, helper: Any, after_run: Callable[[str], None]) -> None:
+        super().__init__(
+            str(remote), helper, leader_only=False, probe_interval=remote.probe_interval_ms
+        )
+        self._session.reconnect.set_backoff(1000, 1000 * longest_pause_s(remote))
+        self._remote = remote
+        self._library_run, self._session.run = self._session.run, self._run_session
+        self._library_recv, self._session.recv = self._session.recv, self._receive
+        self.heard_at = 0.0
+        self.writers: set[object] = set()  # transactions that a caller waits for
+        self._after_run, self._retired = after_run, False
+        self._was_live, self._received = False, 0
+        self._changes: dict[str, set[UUID]] | None = None
+        self._ping_wanted = False
+        self._pinged_at: float | None = None  # while one is without a reply
+        self._alarm, self._alarm_sender = socket.socketpair()
+        self._alarm.setblocking(False)
+        self._alarm_sender.setblocking(False)
+
+    def _run_session(self) -> None:
+        try:
+            with _tls_files(self._remote):
+                self._library_run()
+        except OSError as error:  # a key or certificate is being replaced; the library would spin
+            self._session.reconnect.connect_failed(timeval.msec(), error.errno or errno.EIO)
+            if not self._retired:
+                self._after_run(f"cannot use the TLS files: {error.strerror}")
+
+    def _send_ping(self) -> None:
+        """A relay answers an echo even when cut off from its source, but passes on a commit."""
+        rows = self.server_tables["Database"].rows.values() if self.server_tables else ()
+        if any((row.name, row.model) == (self._db.name, "relay") for row in rows):
+            request = jsonrpc.Message.create_request(
+                "transact", [self._db.name, {"op": "commit", "durable": False}]
+            )
+        else:
+            request = jsonrpc.Message.create_request("echo", [])
+        request.id, self._ping_wanted, self._pinged_at = _PING, False, time.monotonic()
+        self._session.send(request)
+
+    def _receive(self) -> Any:
+        """Take out the replies to `ping`, which the IDL would mistake for acks.
+
+        The server sends its updates before it reads a request, so a reply shows that none is
+        missing from before the request was sent. Mere traffic does not: it may be a backlog.
+        """
+        while (message := self._library_recv()) and message.id == _PING:
+            if message.type == message.T_REPLY:
+                self.heard_at = self._pinged_at or self.heard_at
+            elif "canceled" in str(message.error):  # a relay has reconnected to its source
+                self._ping_wanted = True
+            self._pinged_at = None
+        return message
+
+    def retire(self) -> None:
+        self._retired = True
+
+    def close(self) -> None:
+        super().close()
+        self._alarm.close()
+        self._alarm_sender.close()
+
+    def conditions_acked(self) -> bool:
+        # The sequence number that cond_change() promises is not always reached.
+        return all(
+            table.condition_state.new is None and table.condition_state.requested is None
+            for table in self.tables.values()
+        )
+
+    def watch(self, table: str, clauses: Any) -> None:
+        if table in self.tables:
+            self.cond_change(table, [list(clause) for clause in clauses])
+            if self.cond_changed:
+                self._wake()
+
+    def ping(self) -> None:
+        self._ping_wanted = True
+        self._wake()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):  # already awake, or closed
+            self._alarm_sender.send(b"x")
+
+    def take_changes(self) -> dict[str, set[UUID]] | None:
+        changes, self._changes = self._changes, defaultdict(set)
+        return changes
+
+    def notify(self, event: str, row: Any, updates: Any = None) -> None:
+        if self._changes is not None:
+            self._changes[row._table.name].add(row.uuid)
+
+    def run(self) -> bool:
+        if self._retired:
+            if self.writers:
+                raise DatabaseError("the connection was lost during a transaction")
+            return False
+        with contextlib.suppress(BlockingIOError):
+            self._alarm.recv(4096)
+        seqno = self._session.get_seqno()
+        changed = bool(super().run())
+        # `state` stays MONITORING during an outage.
+        live = (
+            self._session.is_connected()
+            and self._last_seqno == self._session.get_seqno()
+            and self.state == self.IDL_S_MONITORING
+        )
+        received = self._session.rpc.get_received_bytes() if live else 0
+        heard = live and received != self._received
+        if seqno != self._session.get_seqno():
+            self._pinged_at = None
+        self._ping_wanted |= not live  # a reply may be lost with the connection
+        if live and self._ping_wanted and self._pinged_at is None:
+            self._send_ping()
+        if not live:
+            self._changes = None  # the next dump reports no deletes
+        was_live, self._was_live, self._received = self._was_live, live, received
+        if changed or heard or live != was_live:
+            try:
+                self._after_run("" if live else "the connection was lost")
+            except Exception:
+                self._changes = None  # or those that it took would be lost
+                raise
+        return changed
+
+    def wait(self, waiting: Any) -> None:
+        waiting.fd_wait(self._alarm, poller.POLLIN)
+        if self._session.is_connected() and self._request_id is None:
+            super().wait(waiting)
+        else:  # the library would spin on a changed condition that it cannot send yet
+            self._session.wait(waiting)
+            self._session.recv_wait(waiting)

@@ -1,0 +1,1 @@
+"""Answers from Nova, or from `ovn-metadata serve`."""

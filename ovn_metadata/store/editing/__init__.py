@@ -1,0 +1,1 @@
+"""Changes to an instance file that keep the rest of its text."""

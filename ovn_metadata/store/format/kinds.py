@@ -1,0 +1,323 @@
+"""The kinds of value in an instance file: how each is read, and its JSON Schema."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import difflib
+import ipaddress
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ovn_metadata.store.format.document import Fault, Node, quote
+from ovn_metadata.store.instance import canonical_id, fold_uuid
+
+MAX_NAME_CHARACTERS = 255
+MAX_ITEMS = 1024  # in one list
+
+_SCALAR = ["string", "number", "boolean"]  # to an editor, unquoted text can look like any of these
+_BOOLEANS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+class Kind(NamedTuple):
+    read: Callable[[Node, str], Any]  # takes the value and its key; raises Fault
+    schema: dict[str, Any]
+
+
+def text_of(node: Node, key: str) -> str:
+    if not isinstance(node.value, str) or node.style == "binary":
+        found = {list: "a list", dict: "a mapping", str: "binary data"}[type(node.value)]
+        raise Fault(node.line, f"{key}: expected one piece of text, found {found}")
+    return node.value
+
+
+def scalar(convert: Callable[[str], Any], **schema: Any) -> Kind:
+    """Return the kind of what `convert` accepts. Its ValueError completes "TEXT ..."."""
+
+    def read(node: Node, key: str) -> Any:
+        text = text_of(node, key).strip()
+        try:
+            return convert(text)
+        except ValueError as error:
+            raise Fault(node.line, f"{key}: {quote(text)} {error}") from None
+
+    return Kind(read, {"type": _SCALAR, **schema})
+
+
+def suggestion(typed: str, valid: Sequence[str]) -> str:
+    """Return the nearest of `valid`, or all of them if none is near, as part of a message."""
+    word = re.sub(r"[-\s]", "_", typed[:60].strip().lower())
+    near = (
+        difflib.get_close_matches(word, valid, 1, 0.6)
+        or [each for each in valid if each in word.split("_")]
+        or difflib.get_close_matches(word, valid, 1, 0.5)
+    )
+    return f"did you mean {near[0]!r}?" if near else f"use one of {', '.join(valid)}"
+
+
+def choice(*valid: str) -> Kind:
+    def convert(text: str) -> str:
+        if text.lower() not in valid:
+            raise ValueError(f"is none of {', '.join(valid)}")
+        return text.lower()
+
+    return scalar(
+        convert,
+        examples=list(valid),
+        pattern="^({})$".format(
+            "|".join("".join(f"[{letter}{letter.upper()}]" for letter in word) for word in valid)
+        ),
+    )
+
+
+def integer(lowest: int, highest: int) -> Kind:
+    def convert(text: str) -> int:
+        found = re.fullmatch(r"\+?([0-9]{1,9})(\.0+)?", text)
+        if not found or not lowest <= int(found[1]) <= highest:
+            raise ValueError(f"is not a whole number from {lowest} to {highest}")
+        return int(found[1])
+
+    return scalar(
+        convert, type=["integer", "string"], minimum=lowest, maximum=highest, pattern="^[0-9]+$"
+    )
+
+
+def items_of(node: Node) -> list[Node]:
+    """Return a list's items, but for empty ones. One value stands for a list of one."""
+    items = node.value if isinstance(node.value, list) else [node]
+    return [item for item in items if item.value != "" or not item.is_null]
+
+
+def list_of(item: Kind, *, split: bool = False) -> Kind:
+    """Return the kind of a list. If `split`, commas and spaces within text separate items too."""
+
+    def read(node: Node, key: str) -> tuple[Any, ...]:
+        items = items_of(node)
+        if split:
+            items = [
+                Node(word, each.line, each.start, each.end, "quoted")
+                for each in items
+                for word in text_of(each, key).replace(",", " ").split(None, MAX_ITEMS)
+            ]
+        if len(items) > MAX_ITEMS:
+            raise Fault(node.line, f"{key}: more than the limit of {MAX_ITEMS} items")
+        return tuple(item.read(each, key) for each in items)
+
+    return Kind(read, {"anyOf": [{"type": "array", "items": item.schema}, item.schema]})
+
+
+def record(
+    build: Callable[..., Any], keys: Mapping[str, tuple[Kind, str]], required: Sequence[str] = ()
+) -> Kind:
+    """Return the kind of a mapping with fixed keys, each with its kind and its description.
+
+    A key with no value counts as left out. `build` takes the others, and may raise ValueError.
+    """
+
+    def read(node: Node, key: str) -> Any:
+        if not isinstance(node.value, dict):
+            raise Fault(
+                node.line,
+                f"{key}: expected lines of 'key: value', with keys such as "
+                f"{', '.join(list(keys)[:3])}",
+            )
+        values = {}
+        for name, value in node.value.items():
+            if name not in keys:
+                raise Fault(
+                    (value.key or value).line,
+                    f"unknown key {quote(name)} in {key}; {suggestion(name, list(keys))}",
+                )
+            if not value.is_null:
+                values[name] = keys[name][0].read(value, name)
+        for name in required:
+            if name not in values:
+                raise Fault(node.line, f"{key}: {name!r} is missing")
+        try:
+            return build(**values)
+        except ValueError as error:
+            at_fault = node.value.get(str(error).partition(":")[0], node)
+            raise Fault(at_fault.line, str(error)) from None
+
+    properties = {
+        name: {
+            "description": description,
+            **(kind.schema if name in required else {"anyOf": [kind.schema, {"type": "null"}]}),
+        }
+        for name, (kind, description) in keys.items()
+    }
+    return Kind(
+        read,
+        {
+            "type": "object",
+            "properties": properties,
+            "required": list(required),
+            "additionalProperties": False,
+        },
+    )
+
+
+def _name(text: str) -> str:
+    if len(text) > MAX_NAME_CHARACTERS:
+        raise ValueError(f"is longer than {MAX_NAME_CHARACTERS} characters")
+    if _CONTROL.search(text):
+        raise ValueError("holds a line break or another control character")
+    return text
+
+
+def _id(text: str) -> str:
+    canonical = canonical_id(text)
+    if re.match(r"[0-9a-fA-F]{8}-[0-9a-fA-F-]*$|\w{7,9}(-\w{3,5}){3}-\w+$", canonical) and (
+        not re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", canonical)
+    ):
+        raise ValueError("is nearly a UUID, which has groups of 8, 4, 4, 4 and 12 hex digits")
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", canonical):
+        raise ValueError("is neither a UUID nor up to 128 letters, digits, '.', '_' and '-'")
+    return canonical
+
+
+def _project(text: str) -> str:
+    if not _name(text).isascii():
+        raise ValueError("is sent in an HTTP header, so it must be ASCII")
+    return fold_uuid(text)
+
+
+def mac(text: str) -> str:
+    octets = re.split("[:-]", text.lower())
+    digits = (
+        "".join(octet.zfill(2) for octet in octets)
+        if len(octets) == 6 and all(octets)
+        else re.sub("[.-]", "", text.lower())
+    )
+    if not re.fullmatch("[0-9a-f]{12}", digits):
+        raise ValueError("is not a MAC address, such as fa:16:3e:00:00:01")
+    return bytes.fromhex(digits).hex(":")
+
+
+def _link(text: str) -> str:
+    if text and not re.fullmatch(r"[^\s/:]{1,127}", _name(text)):
+        raise ValueError("is not the name of a network interface")
+    return text
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise ValueError("is neither true nor false")
+    return _BOOLEANS[text.lower()]
+
+
+def _ip(parse: Callable[[str], object], what: str) -> Callable[[str], str]:
+    def convert(text: str) -> str:
+        if "%" not in text and len(text) < 100:
+            with contextlib.suppress(ValueError):
+                return str(parse(text))
+        raise ValueError(f"is not {what}")
+
+    return convert
+
+
+def _tag(node: Node, key: str) -> str:
+    tag = text_of(node, key)
+    if not 0 < len(tag) <= MAX_NAME_CHARACTERS:
+        raise Fault(node.line, f"{key}: a tag has 1 to {MAX_NAME_CHARACTERS} characters")
+    return tag
+
+
+def _meta(node: Node, key: str) -> dict[str, str]:
+    if not isinstance(node.value, dict):
+        raise Fault(node.line, f"{key}: expected a mapping, such as {{role: db}}")
+    return {name: text_of(value, f"{key} {quote(name)}") for name, value in node.value.items()}
+
+
+def _public_keys(node: Node, key: str) -> dict[str, str]:
+    """Read a mapping from names to keys. Keys that come without names are numbered."""
+    keys: dict[str, str] = {}
+    for item in items_of(node):
+        named = item.value if isinstance(item.value, dict) else {f"key{len(keys)}": item}
+        for name, value in named.items():
+            text = text_of(value, key).strip()
+            if value.is_null or not text or "PRIVATE KEY-----" in text:
+                raise Fault(value.line, f"{key}: {quote(name)} is not a public key")
+            if not name or name in keys or _CONTROL.search(name):
+                raise Fault(value.line, f"{key}: each key needs a name of its own, on one line")
+            keys[name] = text
+    return keys
+
+
+def _user_data(node: Node, key: str) -> bytes:
+    if not isinstance(node.value, str):
+        raise Fault(
+            (node.key or node).line,
+            f"{key}: expected text; write '{key}: |' and indent the lines below it",
+        )
+    if node.style != "binary":
+        return node.value.encode()
+    try:
+        return base64.b64decode("".join(node.value.split()), validate=True)
+    except ValueError:
+        raise Fault(node.line, f"{key}: !!binary must be followed by base64") from None
+
+
+def json_value(node: Node, key: str = "") -> Any:
+    """Read free-form data. Text becomes a number only if that loses nothing that was typed."""
+    value = node.value
+    if isinstance(value, dict):
+        return {name: json_value(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [json_value(each) for each in value]
+    if node.style not in ("plain", "json"):
+        return value
+    if node.is_null:
+        return None
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if _JSON_NUMBER.fullmatch(value):
+        number = json.loads(value)
+        if math.isfinite(number) and (node.style == "json" or str(number) == value):
+            return number
+    return value
+
+
+NAME = scalar(_name, maxLength=MAX_NAME_CHARACTERS)
+ID = scalar(_id, minLength=1, maxLength=128)
+PROJECT = scalar(_project, maxLength=MAX_NAME_CHARACTERS)
+PORT = scalar(lambda text: fold_uuid(_name(text)), maxLength=MAX_NAME_CHARACTERS)
+MAC = scalar(mac, pattern="^[0-9A-Fa-f:.-]{11,17}$")
+LINK = scalar(_link)
+PATH = scalar(lambda text: text if not _CONTROL.search(text) else _name(text))
+BOOLEAN = scalar(_boolean)
+IP = scalar(_ip(ipaddress.ip_address, "an IP address"))
+ADDRESS = scalar(
+    _ip(
+        lambda text: ipaddress.ip_interface(text) if "/" in text else ipaddress.ip_address(text),
+        "an address such as 10.0.0.11/24",
+    )
+)
+DESTINATION = scalar(
+    _ip(
+        lambda text: text if text == "default" else ipaddress.ip_network(text),
+        "'default' or a network such as 10.1.0.0/16, with no host bits set",
+    )
+)
+TAG = Kind(_tag, {"type": _SCALAR, "minLength": 1, "maxLength": MAX_NAME_CHARACTERS})
+META = Kind(_meta, {"type": "object", "additionalProperties": {"type": [*_SCALAR, "null"]}})
+PUBLIC_KEYS = Kind(
+    _public_keys,
+    {"type": ["object", "array", "string"], "additionalProperties": {"type": "string"}},
+)
+USER_DATA = Kind(_user_data, {"type": _SCALAR})
+JSON = Kind(json_value, {})

@@ -1,0 +1,105 @@
+"""An instance's metadata as a config drive: a small file system with the label config-2."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+import pycdlib
+
+from ovn_metadata.errors import HostError
+from ovn_metadata.store.instance import Instance
+from ovn_metadata.store.views import trees
+
+LABEL = "config-2"
+
+_EC2_VERSIONS = ("2009-04-04", "latest")  # Nova leaves the older ones out
+_VFAT_KIB = 64 << 10  # Nova's size
+
+
+def contents(instance: Instance) -> dict[str, bytes]:
+    """Return the drive's files by path."""
+    files = {
+        f"openstack/{version}/{name}": body
+        for version in trees.OPENSTACK_VERSIONS
+        for name, body in trees.openstack_files(instance, version).items()
+    }
+    for version in _EC2_VERSIONS:
+        tree = trees.ec2_tree(instance, version)
+        files[f"ec2/{version}/meta-data.json"] = json.dumps(tree["meta-data"]).encode()
+        if "user-data" in tree:
+            files[f"ec2/{version}/user-data"] = tree["user-data"]
+    return files
+
+
+def iso9660(files: Mapping[str, bytes]) -> bytes:
+    """Return an image with the real names twice: Rock Ridge for Unix, Joliet for Windows."""
+    iso = pycdlib.PyCdlib()
+    iso.new(interchange_level=3, joliet=3, rock_ridge="1.09", vol_ident=LABEL)
+    for directory in sorted(
+        {parent for path in files for parent in PurePosixPath(path).parents if parent.name}
+    ):
+        iso.add_directory(_plain_name(directory), directory.name, f"/{directory}")
+    for name, body in files.items():
+        path = PurePosixPath(name)
+        plain = f"{_plain_name(path.with_suffix(''))}.{path.suffix[1:].upper()};1"
+        iso.add_fp(io.BytesIO(body), len(body), plain, path.name, f"/{path}")
+    image = io.BytesIO()
+    iso.write_fp(image)
+    iso.close()
+    return image.getvalue()
+
+
+def _plain_name(path: PurePosixPath) -> str:
+    return re.sub(r"[^A-Z0-9/]", "_", f"/{path}".upper())
+
+
+def vfat(files: Mapping[str, bytes]) -> bytes:
+    """Return an image made without mounting it, and so without root."""
+    needed_kib = sum(map(len, files.values())) // 1000 + (8 << 10)  # with tables and slack
+    with tempfile.TemporaryDirectory(prefix="config-drive-") as directory:
+        image, root = Path(directory, "image"), Path(directory, "root")
+        for name, body in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(body)
+        _run(
+            "dosfstools",
+            root,
+            "mkfs.vfat",
+            "-n",
+            LABEL,
+            "-C",
+            "../image",
+            str(max(_VFAT_KIB, needed_kib)),
+        )
+        _run("mtools", root, "mcopy", "-s", "-Q", "-i", "../image", *sorted(os.listdir(root)), "::")
+        return image.read_bytes()
+
+
+def _run(package: str, directory: Path, program: str, *arguments: str) -> None:
+    # An ordinary user's PATH often lacks sbin.
+    found = shutil.which(program, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
+    if not found:
+        raise HostError(f"a vfat drive needs {program}: install {package}, or use iso9660")
+    done = subprocess.run(
+        [os.path.abspath(found), *arguments],
+        cwd=directory,
+        check=False,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env={**os.environ, "MTOOLS_SKIP_CHECK": "1"},
+    )
+    if done.returncode:
+        raise HostError(f"{program} failed: {' '.join(done.stderr.split())}")
+
+
+BUILDERS = {"iso9660": iso9660, "vfat": vfat}

@@ -1,0 +1,386 @@
+"""One source and its datapath: what is wanted, what is built, and the work between the two.
+
+A reconciler does no I/O of its own. `observe` takes in changes and finished work and edits the
+guest table; once the loop has written that, `act` starts new work. So an identity is withdrawn
+before the host is touched, and added only after.
+
+An attachment is in at most one of three jobs, each with a worker of its own, so that set-up never
+queues behind teardown: setting up, checking readiness, and tearing down.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import queue
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from ovn_metadata import guest_table
+from ovn_metadata.datapath.base import Datapath, Provisioned
+from ovn_metadata.datapath.source import Publisher, Source, View
+from ovn_metadata.errors import Error
+from ovn_metadata.guest_table import Certainty, Entry, Key, Owner
+from ovn_metadata.model import Attachment, Unservable, newcomers
+
+LOG = logging.getLogger(__name__)
+
+RESYNC_INTERVAL_S = 900  # a safety net: drift that we know how to notice is repaired at once
+ROUTINE_BATCH_SIZE = 8  # a guest that arrives during a resync waits for one such batch
+FIRST_RETRY_S, LONGEST_RETRY_S = 0.25, 15
+FIRST_READY_CHECK_S, LONGEST_READY_CHECK_S = 0.05, 2
+LONGEST_START_S = 120  # cloud-init retries a 503 without end, so doubt must end
+
+
+@dataclass
+class Progress:
+    """How far one attachment has got."""
+
+    attachment: Attachment | None = None  # as the source last described it
+    built: Attachment | None = None  # what the host was last made to match
+    on_host: bool = False
+    ready: bool | None = None  # None: not checked yet
+    error: str = ""
+    failures: int = 0
+    waiting_since: float | None = None  # when a port arrived that is not served yet
+    reported: frozenset[str] = frozenset()
+
+    @property
+    def wanted(self) -> Attachment | None:
+        return None if isinstance(self.attachment, Unservable) else self.attachment
+
+
+class Reconciler:
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        datapath: Datapath[Any],
+        table: guest_table.Writer,
+        wake: Callable[[], None],
+        *,
+        publisher: Publisher | None = None,
+        new_worker: Callable[[], Executor] = lambda: ThreadPoolExecutor(1),
+    ) -> None:
+        self.name, self.datapath = name, datapath
+        self.attachments: dict[str, Progress] = {}
+        self.view = View({}, loaded=False, complete=False)
+        self.repairs = 0
+        self.on_served: Callable[[float], None] = lambda seconds: None
+        self._source, self._table, self._wake, self._publisher = source, table, wake, publisher
+        self._workers = {job: new_worker() for job in ("set up", "check", "tear down")}
+        self._jobs: dict[str, tuple[Future[Any], Callable[[Any, float], None]]] = {}
+        self._busy: set[str] = set()
+        self._drifted: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._dirty: dict[str, float] = {}  # by id, when work on it is due
+        self._routine: set[str] = set()  # to be verified when nothing is more urgent
+        self._unchecked: dict[str, tuple[float, float]] = {}  # by id: when, and the next pause
+        self._unreported: set[str] = set()
+        self._resync_at, self._resynced, self._resync_error = 0.0, False, ""
+        self._started_at: float | None = None
+        self._starting = True
+        self._served: set[str] = set()
+        self._undecided: set[str] = set()  # not checked since we started
+
+    def look_again(self, attachment: str | None = None) -> None:
+        """Verify one attachment, or resync everything. Safe in any thread."""
+        self._drifted.put(attachment)
+        self._wake()
+
+    def entries(self, attachment: str) -> Mapping[Key, Entry]:
+        return self._table.entries(Owner(self.name, attachment))
+
+    def observe(self, now: float) -> Certainty:
+        """Take in what has happened, and return what a missing table entry now means."""
+        self.view = self._source.poll()
+        for attachment_id, attachment in self.view.changed.items():
+            self._want(attachment_id, attachment, now)
+        for job, (future, finish) in list(self._jobs.items()):
+            if future.done():
+                del self._jobs[job]
+                finish(future.exception() or future.result(), now)
+        while not self._drifted.empty():
+            if (drifted := self._drifted.get()) is None:
+                self._resync_at = 0
+            elif drifted in self.attachments:
+                self._dirty.setdefault(drifted, now)
+        if self.view.complete:
+            self._report_problems()
+        return self._certainty(now)
+
+    def act(self, now: float) -> float:
+        """Start the work that is due, and return when more will be."""
+        if self._publisher:
+            undecided = frozenset(self._undecided) if self.view.complete else None
+            self._publisher.publish(frozenset(self._served), undecided)
+        due = [
+            attachment_id
+            for attachment_id, at in self._dirty.items()
+            if at <= now and attachment_id not in self._busy
+        ]
+        if "set up" not in self._jobs:
+            self._start_set_up(
+                [attachment_id for attachment_id in due if self.attachments[attachment_id].wanted],
+                now,
+            )
+        if "check" not in self._jobs:
+            self._start_check(now)
+        # In a partial view, a missing attachment may just not have arrived yet.
+        if "tear down" not in self._jobs and self.view.complete and self._resynced:
+            self._start_teardown(
+                attachment_id for attachment_id in due if not self.attachments[attachment_id].wanted
+            )
+        times = [
+            self._resync_at,
+            *self._dirty.values(),
+            *(at for at, _ in self._unchecked.values()),
+        ]
+        return min((at for at in times if at > now), default=now + RESYNC_INTERVAL_S)
+
+    def _want(self, attachment_id: str, attachment: Attachment | None, now: float) -> None:
+        progress = self.attachments.get(attachment_id, Progress())
+        if progress.attachment == attachment:
+            return
+        has_only_grown = attachment and newcomers(progress.attachment, attachment)
+        if progress.waiting_since is None and (
+            has_only_grown or _names(attachment) - _names(progress.attachment)
+        ):
+            progress.waiting_since = now
+        progress.attachment, progress.failures = attachment, 0
+        if not progress.wanted:
+            progress.ready = False
+            self._unchecked.pop(attachment_id, None)
+        self.attachments[attachment_id], self._dirty[attachment_id] = progress, now
+        if not has_only_grown:
+            self._admit(attachment_id, self.entries(attachment_id))
+        self._unreported.add(attachment_id)
+        self._note_readiness(attachment_id)
+
+    def _admit(self, attachment_id: str, entries: Mapping[Key, Entry]) -> None:
+        """Put in the table those of `entries` whose ports are still exactly what is wanted."""
+        wanted = self.attachments[attachment_id].wanted
+        ports = {port.name: (port,) for port in wanted.ports} if wanted else {}
+        self._table.put(
+            Owner(self.name, attachment_id),
+            {
+                key: entry
+                for key, entry in entries.items()
+                if entry.port in ports.get(entry.port.name, ())
+            },
+        )
+
+    def _certainty(self, now: float) -> Certainty:
+        if self._started_at is None:
+            self._started_at = now
+        arriving = any(
+            (progress := self.attachments[attachment_id]).wanted
+            and progress.wanted != progress.built
+            and not progress.failures
+            for attachment_id in itertools.chain(self._dirty, self._busy)
+        )
+        if (self.view.loaded and not arriving) or now > self._started_at + LONGEST_START_S:
+            self._starting = False
+        if self._starting:
+            return Certainty.STARTING
+        return Certainty.EXPECTING if arriving or self.view.expecting else Certainty.SETTLED
+
+    def _report_problems(self) -> None:
+        for attachment_id in self._unreported & self.attachments.keys():
+            progress = self.attachments[attachment_id]
+            problems = frozenset(_problems(progress.attachment) if progress.attachment else ())
+            for problem in sorted(problems - progress.reported):
+                LOG.warning("%s %s: %s", self.name, attachment_id, problem)
+            progress.reported = problems
+        self._unreported.clear()
+
+    def _note_readiness(self, attachment_id: str) -> None:
+        progress = self.attachments[attachment_id]
+        counts = progress.wanted and any(not port.refusal for port in progress.wanted.ports)
+        for attachments, ready in [(self._served, True), (self._undecided, None)]:
+            if counts and progress.ready is ready:
+                attachments.add(attachment_id)
+            else:
+                attachments.discard(attachment_id)
+
+    def _start(
+        self, job: str, work: Callable[[], Any], finish: Callable[[Any, float], None]
+    ) -> None:
+        future = self._workers[job].submit(work)
+        self._jobs[job] = (future, finish)
+        future.add_done_callback(lambda _: self._wake())
+
+    def _claim(self, attachment_id: str) -> None:
+        self._busy.add(attachment_id)
+        self._dirty.pop(attachment_id, None)
+        self._routine.discard(attachment_id)
+        self._unchecked.pop(attachment_id, None)
+
+    def _start_set_up(self, urgent: list[str], now: float) -> None:
+        if now >= self._resync_at and not (urgent and self._resynced):
+            self._resync_at = now + RESYNC_INTERVAL_S
+            LOG.debug("%s: resyncing", self.name)
+            self._start("set up", self.datapath.resync, self._finish_resync)
+            return
+        ids: Iterable[str] = urgent or (self._routine - self._busy - self._dirty.keys())
+        wanted = (self.attachments[attachment_id].wanted for attachment_id in ids)
+        size = self.datapath.batch_size if urgent else ROUTINE_BATCH_SIZE
+        batch = list(itertools.islice(filter(None, wanted), size))
+        if not batch or not self._resynced:
+            return
+        for attachment in batch:
+            LOG.debug("%s %s: making the host match", self.name, attachment.id)
+            self._claim(attachment.id)
+            self.attachments[attachment.id].on_host = True
+
+        def finish(results: Mapping[str, Provisioned | Exception] | Exception, now: float) -> None:
+            for attachment in batch:
+                self._finish_set_up(
+                    attachment,
+                    results if isinstance(results, Exception) else results[attachment.id],
+                    now,
+                )
+
+        self._start("set up", lambda: self.datapath.provision(batch), finish)
+
+    def _finish_resync(self, found: set[str] | Exception, now: float) -> None:
+        if isinstance(found, Exception):
+            if str(found) != self._resync_error:
+                _log_failure(f"{self.name}: cannot read the host", found)
+            self._resync_at, self._resync_error = now + 1, str(found)
+            return
+        self._resynced, self._resync_error = True, ""
+        for attachment_id in found:
+            self.attachments.setdefault(attachment_id, Progress()).on_host = True
+        for attachment_id, progress in self.attachments.items():
+            if progress.wanted:
+                self._routine.add(attachment_id)
+            else:
+                self._dirty.setdefault(attachment_id, now)
+
+    def _finish_set_up(
+        self, attachment: Attachment, result: Provisioned | Exception, now: float
+    ) -> None:
+        self._busy.discard(attachment.id)
+        progress = self.attachments[attachment.id]
+        if isinstance(result, Exception):
+            self._fail(attachment.id, "cannot be set up", result, now)
+            return
+        if progress.built == attachment and result.changes:
+            self.repairs += 1
+            LOG.warning("%s %s: repaired %s", self.name, attachment.id, ", ".join(result.changes))
+        elif progress.built != attachment or progress.error:
+            LOG.info(
+                "%s %s: set up for %d port(s)", self.name, attachment.id, len(attachment.ports)
+            )
+        progress.built, progress.error, progress.failures = attachment, "", 0
+        if attachment is progress.wanted:
+            self._table.put(Owner(self.name, attachment.id), result.entries)
+        else:
+            self._admit(attachment.id, result.entries)
+        if progress.wanted:
+            pause_s = FIRST_READY_CHECK_S
+            self._unchecked[attachment.id] = (now + (pause_s if result.changes else 0), pause_s)
+
+    def _fail(self, attachment_id: str, what: str, error: Exception, now: float) -> None:
+        progress = self.attachments[attachment_id]
+        if str(error) != progress.error:
+            _log_failure(f"{self.name} {attachment_id} {what}, and will be retried", error)
+        pause_s = min(FIRST_RETRY_S * 2 ** min(progress.failures, 16), LONGEST_RETRY_S)
+        progress.error, progress.ready = str(error), False
+        progress.failures += 1
+        self._note_readiness(attachment_id)
+        self._dirty[attachment_id] = now + pause_s
+
+    def _start_check(self, now: float) -> None:
+        batch = {
+            attachment_id: check
+            for attachment_id, check in self._unchecked.items()
+            if check[0] <= now
+        }
+        if not batch:
+            return
+
+        def finish(ready: set[str] | Exception, now: float) -> None:
+            for attachment_id, check in batch.items():
+                if (
+                    self._unchecked.get(attachment_id) is check
+                ):  # else the attachment has changed meanwhile
+                    self._finish_check(attachment_id, ready, now)
+
+        self._start("check", lambda: self.datapath.ready(batch.keys()), finish)
+
+    def _finish_check(self, attachment_id: str, ready: set[str] | Exception, now: float) -> None:
+        progress = self.attachments[attachment_id]
+        _, pause_s = self._unchecked.pop(attachment_id)
+        error = str(ready) if isinstance(ready, Exception) else ""
+        if isinstance(ready, Exception) and error != progress.error:
+            _log_failure(f"{self.name} {attachment_id}: cannot tell whether it is served", ready)
+        progress.error = error
+        progress.ready = not isinstance(ready, Exception) and attachment_id in ready
+        self._note_readiness(attachment_id)
+        if not progress.ready:
+            self._unchecked[attachment_id] = (
+                now + pause_s,
+                min(1.5 * pause_s, LONGEST_READY_CHECK_S),
+            )
+        elif progress.waiting_since is not None and progress.built == progress.attachment:
+            self.on_served(now - progress.waiting_since)
+            progress.waiting_since = None
+
+    def _start_teardown(self, unwanted: Iterable[str]) -> None:
+        for attachment_id in unwanted:
+            if self._publisher and self._publisher.is_published(attachment_id):
+                continue
+            self._claim(attachment_id)
+            if not self.attachments[attachment_id].on_host:
+                self._forget(attachment_id)
+                continue
+            self._start(
+                "tear down",
+                functools.partial(self.datapath.remove, attachment_id),
+                functools.partial(self._finish_teardown, attachment_id),
+            )
+            return
+
+    def _finish_teardown(self, attachment_id: str, error: Exception | None, now: float) -> None:
+        self.attachments[attachment_id].built = None
+        if error:
+            self._busy.discard(attachment_id)
+            self._fail(attachment_id, "cannot be removed", error, now)
+        else:
+            LOG.info("%s %s: removed", self.name, attachment_id)
+            self._forget(attachment_id)
+
+    def _forget(self, attachment_id: str) -> None:
+        """Note that nothing of an attachment is on the host."""
+        self._busy.discard(attachment_id)
+        progress = self.attachments[attachment_id]
+        progress.on_host, progress.error, progress.failures = False, "", 0
+        if not progress.attachment:
+            del self.attachments[attachment_id]
+            self._dirty.pop(attachment_id, None)
+            self._routine.discard(attachment_id)
+
+
+def _names(attachment: Attachment | None) -> set[str]:
+    return {port.name for port in attachment.ports} if attachment else set()
+
+
+def _problems(attachment: Attachment) -> Iterable[str]:
+    if isinstance(attachment, Unservable):
+        yield attachment.problem
+    for port in attachment.ports:
+        if port.refusal:
+            yield f"port {port.name!r} is not answered: {port.refusal}"
+        for address in port.disputed:
+            yield f"port {port.name!r} is not answered at {address}, which another port claims too"
+
+
+def _log_failure(what: str, error: Exception) -> None:
+    # Anything but our own errors is a bug, and deserves its traceback.
+    LOG.warning(
+        "%s: %s", what, error, exc_info=None if isinstance(error, Error | OSError) else error
+    )

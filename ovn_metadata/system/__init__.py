@@ -1,0 +1,1 @@
+"""Files, sockets, descriptors, locks and processes: nothing about metadata."""

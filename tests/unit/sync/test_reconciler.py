@@ -1,0 +1,92 @@
+import pytest
+
+from ovn_metadata.guest_table import Certainty, Key
+from ovn_metadata.sync import reconciler
+from ovn_metadata.system import files
+from tests.unit.sync.fakes import STEPS, World, port
+
+RED, BLUE = Key("red", "10.0.0.1"), Key("blue", "10.0.0.1")
+
+
+@pytest.fixture
+def world(tmp_path):
+    world = World(tmp_path)
+    world.cloud.ports["a"] = ("red", port("a", RED.address))
+    world.run_for(1)
+    world.host.calls.clear()
+    return world
+
+
+def test_a_change_costs_work_for_its_own_network_alone(world):
+    world.cloud.ports["b"] = ("blue", port("b", BLUE.address))
+    world.run_for(10)
+    assert world.host.calls == [("provision", "blue")]
+
+
+def test_the_timer_repairs_drift_that_nobody_noticed(world):
+    world.host.parts["red"].remove("port")
+    world.run_for(reconciler.RESYNC_INTERVAL_S)
+    assert (world.host.parts["red"], world.reconciler.repairs) == (set(STEPS), 1)
+
+
+def test_a_partial_view_withdraws_a_guest_but_removes_nothing(world):
+    world.cloud.complete = False
+    del world.cloud.ports["a"]
+    world.run_for(60)
+    assert (world.served(), world.host.calls, world.host.published) == ({}, [], {"red"})
+
+
+def test_set_up_does_not_wait_for_a_teardown(world):
+    set_up, check, tear_down = world.workers
+    del world.cloud.ports["a"]
+    world.run_for(1, [set_up, check])
+    world.cloud.ports["b"] = ("blue", port("b", BLUE.address))
+    world.run_for(1, [set_up, check])
+    assert tear_down.moves and world.host.published == {"blue"}
+
+
+def test_a_failing_network_backs_off_alone_and_is_logged_once(world, caplog):
+    world.host.failing = {("blue", "haproxy")}
+    world.cloud.ports["b"] = ("blue", port("b", BLUE.address))
+    world.run_for(60)
+    assert 5 < world.host.calls.count(("provision", "blue")) < 12
+    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == [
+        "fake blue cannot be set up, and will be retried: haproxy fails"
+    ]
+    assert (world.served(), world.host.published) == ({RED: "vm-a"}, {"red"})
+    assert world.table.look_up(BLUE) == (None, Certainty.SETTLED)
+
+
+def test_a_restart_leaves_the_published_networks_alone(world):
+    world.restart()
+    for _ in range(20):
+        world.loop.step()
+        assert world.host.published == {"red"}
+        for worker in world.workers:
+            worker.move()
+    assert world.served() == {RED: "vm-a"}
+
+
+def test_a_missing_address_is_in_doubt_only_while_work_is_under_way(world):
+    world.restart()
+    world.loop.step()
+    assert world.table.look_up(RED) == (None, Certainty.STARTING)
+    world.run_for(1)
+    world.cloud.ports["b"] = ("blue", port("b", BLUE.address))
+    world.loop.step()
+    assert world.table.look_up(BLUE) == (None, Certainty.EXPECTING)
+    world.run_for(1)
+    assert world.table.look_up(Key("red", "10.0.0.9")) == (None, Certainty.SETTLED)
+
+
+def test_a_full_disk_leaves_no_stale_identity_and_no_work_is_begun(world, monkeypatch):
+    def full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "replace", full)
+        world.cloud.ports = {"b": ("red", port("b", RED.address))}
+        world.run_for(5)
+        assert (world.served(), world.host.calls) == ({}, [])
+    world.run_for(5)
+    assert world.served() == {RED: "vm-b"}
