@@ -9,8 +9,8 @@ from typing import Any
 from ovn_metadata import ofport_check
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import Datapath, LookAgain
-from ovn_metadata.datapath.br_meta import meta_bridge
-from ovn_metadata.datapath.br_meta.meta_switch import MetaSwitch
+from ovn_metadata.datapath.br_meta import bridge as meta_bridge
+from ovn_metadata.datapath.br_meta.switch import MetaSwitch
 from ovn_metadata.datapath.flow.driver import FlowDatapath
 from ovn_metadata.datapath.macvtap.driver import MacvtapDatapath
 from ovn_metadata.datapath.macvtap.source import FirstMacs, Macvtaps

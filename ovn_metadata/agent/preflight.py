@@ -7,7 +7,7 @@ import ssl
 from collections.abc import Callable
 
 from ovn_metadata.config import Config, Remote
-from ovn_metadata.datapath.br_meta import meta_bridge
+from ovn_metadata.datapath.br_meta import bridge as meta_bridge
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts
 from ovn_metadata.proxy.settings import Settings

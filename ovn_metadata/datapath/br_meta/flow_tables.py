@@ -19,7 +19,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ovn_metadata.datapath.br_meta.meta_range import MetaRange
+from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 
 BRIDGE = "br-meta"

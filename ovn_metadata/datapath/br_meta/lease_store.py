@@ -15,8 +15,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from ovn_metadata.datapath.br_meta.meta_pool import Lease
-from ovn_metadata.datapath.br_meta.meta_range import MetaRange
+from ovn_metadata.datapath.br_meta.addresses import MetaRange
+from ovn_metadata.datapath.br_meta.pool import Lease
 
 FORMAT = "1"
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 from ovn_metadata import model
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.br_meta.bridge import MARK, is_open
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, OvnPort
-from ovn_metadata.datapath.br_meta.meta_bridge import MARK, is_open
-from ovn_metadata.datapath.br_meta.meta_switch import COMMON, Groups, MetaSwitch, Nic, Plan
-from ovn_metadata.datapath.flow import meta_veths
-from ovn_metadata.datapath.flow.meta_veths import pair_of
+from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, MetaSwitch, Nic, Plan
+from ovn_metadata.datapath.flow import veths
+from ovn_metadata.datapath.flow.veths import pair_of
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.host import localports
@@ -98,8 +98,8 @@ class FlowDatapath:
         found = self._localports.resync()
         links = list(self._switch.bridge.links.values())
         found.update(filter(model.is_uuid, (link.external_ids[MARK] for link in links)))
-        if unplugged := [n for n in meta_veths.ovn_ends() if not self._vswitch.interface(n)]:
-            found.update(meta_veths.networks_of_veths(unplugged))
+        if unplugged := [n for n in veths.ovn_ends() if not self._vswitch.interface(n)]:
+            found.update(veths.networks_of_veths(unplugged))
         return self._switch.resync(model.is_uuid, found)
 
     def provision(self, attachments: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
@@ -149,9 +149,7 @@ class FlowDatapath:
         """Whether both ends of its veth pair are open, which spares us asking the kernel."""
         ends = map(self._vswitch.interface, pair_of(network)[:2])
         return all(
-            end
-            and is_open(end)
-            and end.external_ids.get(IFINDEX) == str(meta_veths.ifindex(end.name))
+            end and is_open(end) and end.external_ids.get(IFINDEX) == str(veths.ifindex(end.name))
             for end in ends
         )
 
@@ -159,7 +157,7 @@ class FlowDatapath:
         self, networks: Sequence[str], changes: Mapping[str, list[str]]
     ) -> dict[str, Exception]:
         failed: dict[str, Exception] = {}
-        outcomes = meta_veths.build_veths(networks) if networks else ()
+        outcomes = veths.build_veths(networks) if networks else ()
         for network, outcome in zip(networks, outcomes, strict=True):
             if "error" in outcome:
                 failed[network] = HostError(outcome["error"])
@@ -172,10 +170,10 @@ class FlowDatapath:
         for network in networks:
             pair, is_new = pair_of(network.id), "veth" in changes[network.id]
             plugs[network.id] = Plug(
-                pair.ovn_end, meta_veths.ifindex(pair.ovn_end), network.localport.name, is_new
+                pair.ovn_end, veths.ifindex(pair.ovn_end), network.localport.name, is_new
             )
             ifindex, found = (
-                meta_veths.ifindex(pair.meta_end),
+                veths.ifindex(pair.meta_end),
                 self._vswitch.interface(pair.meta_end),
             )
             if found:
@@ -204,7 +202,7 @@ class FlowDatapath:
             link = pair_of(attachment).meta_end
             self._switch.release(attachment, link)
             self._localports.unplug(attachment, [link] if link in self._switch.bridge.links else [])
-            meta_veths.remove_veth(attachment)
+            veths.remove_veth(attachment)
         self._switch.leave(attachment)
 
     def inspect(self, attachment: Network) -> list[Finding]:

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from ovn_metadata import ofport_check
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.br_meta.bridge import MARK, NOT_SWITCHED, is_open
 from ovn_metadata.datapath.br_meta.flow_tables import (
     BRIDGE,
     COMMON_KEY,
@@ -20,8 +21,7 @@ from ovn_metadata.datapath.br_meta.flow_tables import (
     Guard,
     PlainPort,
 )
-from ovn_metadata.datapath.br_meta.meta_bridge import MARK, NOT_SWITCHED, is_open
-from ovn_metadata.datapath.br_meta.meta_switch import COMMON, Groups, MetaSwitch, Nic, Plan
+from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, MetaSwitch, Nic, Plan
 from ovn_metadata.errors import Error, HostError
 from ovn_metadata.host import localports
 from ovn_metadata.model import Attachment, Finding

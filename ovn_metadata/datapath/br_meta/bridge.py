@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 
 from ovn_metadata.config import Config
-from ovn_metadata.datapath.br_meta import meta_listener
+from ovn_metadata.datapath.br_meta import listener
+from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, LISTENER_OFPORT
-from ovn_metadata.datapath.br_meta.meta_listener import NAMESPACE, OUTER
-from ovn_metadata.datapath.br_meta.meta_range import MetaRange
+from ovn_metadata.datapath.br_meta.listener import NAMESPACE, OUTER
 from ovn_metadata.errors import HostError, InputError
 from ovn_metadata.host import checks, drift, localports, netns, processes
 from ovn_metadata.host.haproxy import Haproxies
@@ -84,7 +84,7 @@ class MetaBridge:
         changes = self._build_bridge()
         self.is_trusted = True  # before the work, so that drift during it is not forgotten
         try:
-            made = meta_listener.build_listener()
+            made = listener.build_listener()
             changes += made["changes"]
             if self._haproxies.start(NAMESPACE, scope=SCOPE):
                 changes.append("haproxy")
@@ -149,7 +149,7 @@ class MetaBridge:
         self._haproxies.stop(NAMESPACE)
         if self.exists:
             self._vswitch.delete_bridge(BRIDGE)
-        meta_listener.remove_listener()
+        listener.remove_listener()
 
     def inspect_ports(self, hop: str, names: Collection[str]) -> Finding:
         ports = {name: self._vswitch.interface(name) for name in names}
@@ -160,7 +160,7 @@ class MetaBridge:
         return Finding(hop, True, "; ".join(places))
 
     def inspect_listener(self) -> list[Finding]:
-        fault = meta_listener.fault_of_listener()
+        fault = listener.fault_of_listener()
         return [
             self.inspect_ports("listener's port", [OUTER]),
             Finding("namespace", not fault, fault or f"{NAMESPACE} has its link and routes"),

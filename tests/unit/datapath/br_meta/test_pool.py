@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from ovn_metadata.config import Flow
 from ovn_metadata.datapath.br_meta import lease_store
-from ovn_metadata.datapath.br_meta.meta_pool import QUARANTINE_S, Lease, MetaPool, lease_for
-from ovn_metadata.datapath.br_meta.meta_range import MetaRange
+from ovn_metadata.datapath.br_meta.addresses import MetaRange
+from ovn_metadata.datapath.br_meta.pool import QUARANTINE_S, Lease, MetaPool, lease_for
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import Address, Port
 

@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from ovn_metadata.datapath.br_meta.meta_pool import QUARANTINE_S
+from ovn_metadata.datapath.br_meta.pool import QUARANTINE_S
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import Port
-from tests.functional.meta import sights
-from tests.functional.meta.sights import NAMESPACE
+from tests.functional.br_meta import sights
+from tests.functional.br_meta.sights import NAMESPACE
 from tests.functional.traffic import SteadyRequests
 
 

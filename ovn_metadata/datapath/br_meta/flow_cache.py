@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from ovn_metadata.datapath.br_meta import flow_tables, meta_flows
+from ovn_metadata.datapath.br_meta import flow_mods, flow_tables
+from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import COMMON_KEY, Group
-from ovn_metadata.datapath.br_meta.meta_range import MetaRange
 
 
 class BridgeFlows:
@@ -32,7 +32,7 @@ class BridgeFlows:
     def change(self, groups: Sequence[Group], drop: Collection[int] = ()) -> set[int]:
         """Make these groups match and delete others, in one bundle. Return the keys of the put."""
         if self._counts is None:
-            self._counts = dict(meta_flows.prune_flows(self._bridge, [COMMON_KEY, *self._leased()]))
+            self._counts = dict(flow_mods.prune_flows(self._bridge, [COMMON_KEY, *self._leased()]))
         counts = self._counts
         doubtful = [group for group in groups if self._verified.get(group.key) != group]
         sizes = {group.key: len(flow_tables.render(group, self._meta)) for group in doubtful}
@@ -44,11 +44,11 @@ class BridgeFlows:
         ]
         right = {group.key for group in plausible}
         if plausible:
-            right -= set(meta_flows.differing_flows(self._bridge, meta_flows.pack(plausible)))
+            right -= set(flow_mods.differing_flows(self._bridge, flow_mods.pack(plausible)))
         put = [group for group in doubtful if group.key not in right]
         self.distrust([*drop, *sizes])
         if put or drop:
-            meta_flows.change_flows(self._bridge, meta_flows.pack(put), list(drop))
+            flow_mods.change_flows(self._bridge, flow_mods.pack(put), list(drop))
         for key in drop:
             counts.pop(key, None)
         counts.update(sizes)

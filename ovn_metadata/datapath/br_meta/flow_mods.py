@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ovn_metadata.datapath.br_meta import flow_tables
+from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, COOKIE, COOKIE_MASK, Group
-from ovn_metadata.datapath.br_meta.meta_range import MetaRange
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import checks, helper, openflow
 from ovn_metadata.host.helper import privileged

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from ovn_metadata.datapath.br_meta.meta_range import IPV6_PREFIX, MetaRange
+from ovn_metadata.datapath.br_meta.addresses import IPV6_PREFIX, MetaRange
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import drift, helper, links, netns, rtnetlink, static_neighbours
 from ovn_metadata.host.checks import number

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from ovn_metadata.config import Flow
-from ovn_metadata.datapath.br_meta import meta_flows
+from ovn_metadata.datapath.br_meta import flow_mods
+from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import (
     Common,
     Diversion,
@@ -14,7 +15,6 @@ from ovn_metadata.datapath.br_meta.flow_tables import (
     PlainPort,
     render,
 )
-from ovn_metadata.datapath.br_meta.meta_range import MetaRange
 from ovn_metadata.datapath.flow import driver
 from ovn_metadata.errors import HostError
 from ovn_metadata.model import Address, Localport, Network, Port
@@ -61,11 +61,11 @@ def test_a_port_is_given_the_next_hops_of_its_own_subnets_and_none_that_a_guest_
 
 @pytest.mark.parametrize("bridge", GROUPS)
 def test_the_helper_takes_a_group_only_for_its_kind_of_bridge(bridge):
-    for group, packed in zip(GROUPS[bridge], meta_flows.pack(GROUPS[bridge]), strict=True):
-        assert meta_flows.unpack(bridge, packed, ["br0"]) == group
+    for group, packed in zip(GROUPS[bridge], flow_mods.pack(GROUPS[bridge]), strict=True):
+        assert flow_mods.unpack(bridge, packed, ["br0"]) == group
         for elsewhere in {"br-meta", "br0", "br-int"} - {bridge}:
             with pytest.raises(HostError, match="do not belong"):
-                meta_flows.unpack(elsewhere, packed, ["br0"])
+                flow_mods.unpack(elsewhere, packed, ["br0"])
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_the_helper_takes_a_group_only_for_its_kind_of_bridge(bridge):
 )
 def test_the_helper_takes_nothing_but_numbers_and_addresses_in_any_field(bad):
     for bridge, groups in GROUPS.items():
-        for packed in meta_flows.pack(groups):
+        for packed in flow_mods.pack(groups):
             for index in range(len(packed)):
                 with pytest.raises(HostError):
-                    meta_flows.unpack(bridge, (*packed[:index], bad, *packed[index + 1 :]), ["br0"])
+                    flow_mods.unpack(bridge, (*packed[:index], bad, *packed[index + 1 :]), ["br0"])

@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import LookAgain, Provisioned
-from ovn_metadata.datapath.br_meta import flow_tables, lease_store, meta_flows, meta_listener
-from ovn_metadata.datapath.br_meta.bridge_flows import BridgeFlows
+from ovn_metadata.datapath.br_meta import flow_mods, flow_tables, lease_store, listener
+from ovn_metadata.datapath.br_meta.addresses import MetaRange
+from ovn_metadata.datapath.br_meta.bridge import SCOPE, MetaBridge
+from ovn_metadata.datapath.br_meta.flow_cache import BridgeFlows
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, COMMON_KEY, Group
-from ovn_metadata.datapath.br_meta.meta_bridge import SCOPE, MetaBridge
-from ovn_metadata.datapath.br_meta.meta_pool import QUARANTINE_S, Lease, MetaPool, lease_for
-from ovn_metadata.datapath.br_meta.meta_range import MetaRange
+from ovn_metadata.datapath.br_meta.pool import QUARANTINE_S, Lease, MetaPool, lease_for
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.host import drift
@@ -65,7 +65,7 @@ class MetaSwitch:
         self._lock = threading.RLock()
         self._woken = threading.Event()
         self.bridge = MetaBridge(config, vswitch, drift_watch, self._woken.set)
-        self._pool = MetaPool(self.range.keys, meta_listener.connected_keys)
+        self._pool = MetaPool(self.range.keys, listener.connected_keys)
         self._flows: dict[str, BridgeFlows] = {}
         self._users: dict[str, LookAgain] = {}  # by attachment, from `enter` until `leave`
         self._short: dict[
@@ -91,8 +91,8 @@ class MetaSwitch:
             return attachments or ({COMMON} if has_common and not self._is_in_use() else set())
 
     def _load(self, has_common: bool) -> None:
-        listener = self._vswitch.interface(meta_listener.OUTER)
-        issued = lease_store.read_issued(self.range, listener.external_ids if listener else {})
+        port = self._vswitch.interface(listener.OUTER)
+        issued = lease_store.read_issued(self.range, port.external_ids if port else {})
         if issued is not None:
             links = [link.external_ids for link in list(self.bridge.links.values())]
             self._pool.restore(lease_store.read_leases(self.range, links), issued)
@@ -145,7 +145,7 @@ class MetaSwitch:
                     else:
                         lost[lease] = key
             if lost:  # while there are flows to carry the reset, so that no client waits in vain
-                meta_listener.hang_up_meta_ips(list(lost.values()))
+                listener.hang_up_meta_ips(list(lost.values()))
             self._store(stored, lost)
             groups = [nic.groups(key) for nics in kept.values() for key, nic in nics.items()]
             put: set[int] = set()
@@ -166,7 +166,7 @@ class MetaSwitch:
     ) -> None:
         """Put these leases in the database, each on its link, or take them out if `lost`."""
         labels: dict[str, dict[str, str | None]] = {link: {} for link, _ in held}
-        labels[meta_listener.OUTER] = {**lease_store.issued_label(self.range, self._pool.issued)}
+        labels[listener.OUTER] = {**lease_store.issued_label(self.range, self._pool.issued)}
         for link, leases in held:
             for lease, key in leases.items():
                 if lease in lost:
@@ -183,7 +183,7 @@ class MetaSwitch:
 
     def _free(self, leases: Mapping[Lease, int]) -> None:
         if leases:
-            meta_listener.hang_up_meta_ips(list(leases.values()))
+            listener.hang_up_meta_ips(list(leases.values()))
         for lease in leases:
             self._pool.free(lease)
 
@@ -216,7 +216,7 @@ class MetaSwitch:
         with self._lock:
             if not (held := self._pool.held(attachment)):
                 return
-            meta_listener.hang_up_meta_ips(list(held.values()))  # while flows carry the reset
+            listener.hang_up_meta_ips(list(held.values()))  # while flows carry the reset
             for bridge in [*bridges, *([BRIDGE] if self.bridge.exists else [])]:
                 self._flows_on(bridge).change([], held.values())
             if link in self.bridge.links:
@@ -231,7 +231,7 @@ class MetaSwitch:
                 self._remove_common()
             self._flows.pop(bridge, None)
             if self._vswitch.bridge(bridge):
-                meta_flows.prune_flows(bridge, [])
+                flow_mods.prune_flows(bridge, [])
 
     def leave(self, attachment: str) -> None:
         """Call this when nothing else is left of an attachment."""
@@ -288,7 +288,7 @@ class MetaSwitch:
             self._users[attachment] = look_again = self._users.pop(attachment)
             look_again(attachment)
         read = {name: flows for name, flows in self._flows.items() if flows.expected is not None}
-        counts = meta_flows.count_flows(list(read)) if read else ()
+        counts = flow_mods.count_flows(list(read)) if read else ()
         for (name, flows), count in zip(read.items(), counts, strict=True):
             if count not in (None, flows.expected):
                 LOG.warning("%s has %d flows of ours instead of %d", name, count, flows.expected)
@@ -299,7 +299,7 @@ class MetaSwitch:
 
 def _inspect_flows(bridge: str, groups: Sequence[Group]) -> Finding:
     try:
-        wrong = meta_flows.differing_flows(bridge, meta_flows.pack(groups))
+        wrong = flow_mods.differing_flows(bridge, flow_mods.pack(groups))
     except HostError as error:
         return Finding(f"flows on {bridge}", False, str(error))
     cookies = ", ".join(f"{flow_tables.COOKIE | key:#x}" for key in wrong[:4])

@@ -7,7 +7,7 @@ import pytest
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import new_mac
-from tests.functional.meta import sights
+from tests.functional.br_meta import sights
 
 
 def route(guest, via):
