@@ -15,12 +15,28 @@ from typing import NamedTuple, TypeVar
 METADATA_IPV4 = "169.254.169.254"
 METADATA_IPV6 = "fe80::a9fe:a9fe"
 
-_MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
+def parse_mac(text: str) -> str:
+    """Return a MAC in canonical form, however people or programs spell it; of other text, ""."""
+    octets = re.split("[:-]", text.lower())
+    digits = (
+        "".join(octet.zfill(2) for octet in octets)
+        if len(octets) == 6 and all(octets)
+        else re.sub("[.-]", "", text.lower())
+    )
+    return bytes.fromhex(digits).hex(":") if re.fullmatch("[0-9a-f]{12}", digits) else ""
+
+
 def is_mac(text: str) -> bool:
-    return bool(_MAC.fullmatch(text))
+    """Whether it is a MAC in canonical form."""
+    return bool(text) and parse_mac(text) == text
+
+
+def is_unicast(mac: str) -> bool:
+    """Whether `parse_mac` found one NIC's address. What is sent to a group reaches everyone."""
+    return bool(mac) and not int(mac[:2], 16) & 1
 
 
 def is_uuid(text: str) -> bool:

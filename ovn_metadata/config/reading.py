@@ -26,7 +26,7 @@ from ovn_metadata.config import (
     options,
 )
 from ovn_metadata.errors import InputError
-from ovn_metadata.model import is_mac
+from ovn_metadata.model import parse_mac
 
 _OVSDB_ADDRESS = re.compile(r"unix:.+|(tcp|ssl):(\[[^\]]+\]|[^:\s]+):\d{1,5}")
 
@@ -237,7 +237,8 @@ def _flow(flow: SimpleNamespace) -> Flow:
         cidr = ipaddress.IPv4Network(flow.provider_cidr)
     except ValueError as error:
         raise InputError(f"[flow] provider_cidr: {error}") from None
-    mac = flow.provider_base_mac.lower()
-    if not is_mac(mac):
-        raise InputError(f"[flow] provider_base_mac: {mac!r} is not a MAC address")
+    if not (mac := parse_mac(flow.provider_base_mac)):
+        raise InputError(
+            f"[flow] provider_base_mac: {flow.provider_base_mac!r} is not a MAC address"
+        )
     return Flow(str(cidr), mac, tuple(flow.bridges), tuple(flow.next_hops))

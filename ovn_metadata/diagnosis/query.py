@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ovn_metadata.errors import InputError
+from ovn_metadata.model import parse_mac
 from ovn_metadata.ovs.vswitch import Interface
 from ovn_metadata.store.instance import Instance, Nic, canonical_id, fold_uuid
 
@@ -19,11 +19,7 @@ def canonical_address(text: str) -> str:
     """Return an IP or MAC as `model` has it, however it was spelt; of other text, nothing."""
     with contextlib.suppress(ValueError):
         return str(ipaddress.ip_interface(text.strip("[]").partition("%")[0]).ip)
-    if re.fullmatch(r"(?i)[0-9a-f]{1,2}([:-][0-9a-f]{1,2}){5}", text):
-        return ":".join(octet.zfill(2) for octet in re.split("[:-]", text.lower()))
-    if re.fullmatch(r"(?i)[0-9a-f]{4}(\.[0-9a-f]{4}){2}", text):
-        return bytes.fromhex(text.replace(".", "")).hex(":")
-    return ""
+    return parse_mac(text)
 
 
 class Query:
@@ -51,7 +47,7 @@ class Query:
     def learn_from_vswitch(self, interfaces: Iterable[Interface]) -> None:
         portless = {nic.mac for _, nic in self.nics if not nic.port and not nic.macvtap}
         for interface in interfaces:
-            mac = interface.external_ids.get("attached-mac", "").lower()
+            mac = parse_mac(interface.external_ids.get("attached-mac", ""))
             if (
                 self.text == interface.name
                 or interface.iface_id in self.ports

@@ -6,6 +6,7 @@ import ipaddress
 
 from ovn_metadata.config import Flow
 from ovn_metadata.errors import InputError
+from ovn_metadata.model import is_unicast
 
 IPV6_PREFIX = "fe80:ffff:a9fe:a9fe::"
 
@@ -25,7 +26,7 @@ class MetaRange:
         for unusable in _UNUSABLE:
             if network.overlaps(ipaddress.IPv4Network(unusable)):
                 raise InputError(f"[flow] provider_cidr: {network} must not overlap {unusable}")
-        if int(flow.provider_base_mac[:2], 16) & 1 or flow.provider_base_mac[:11] == "00:00:00:00":
+        if not is_unicast(flow.provider_base_mac) or flow.provider_base_mac[:11] == "00:00:00:00":
             raise InputError(
                 f"[flow] provider_base_mac: {flow.provider_base_mac} is not a unicast address"
             )

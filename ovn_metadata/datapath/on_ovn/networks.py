@@ -51,9 +51,8 @@ def _refusal(binding: Binding, macs: Sequence[str], instance: str, project: str)
 
 def _parse_entry(entry: str) -> tuple[str, list[str]]:
     """Split `MAC IP...`. There is no MAC in `unknown`, nor in an entry that OVN would reject."""
-    first, *rest = entry.lower().split() or [""]
-    mac = ":".join(octet.zfill(2) for octet in first.split(":"))
-    if not model.is_mac(mac) or int(mac[:2], 16) & 1:  # replies to a group address reach everyone
+    first, *rest = entry.split() or [""]
+    if first.count(":") != 5 or not model.is_unicast(mac := model.parse_mac(first)):
         return "", []
     return mac, [str(found.ip) for found in _interfaces(rest)]
 

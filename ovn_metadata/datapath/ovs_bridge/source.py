@@ -45,8 +45,8 @@ def port_of(
     # An Interface row has no project, so only a file can tell it.
     described = named_by or (by_id(instance) if instance else None)
     filed = (nic.mac for nic in (named_by.nics if named_by else ()) if nic.port == fold_uuid(name))
-    mac = ids.get("attached-mac", "").lower() or next(filed, "")
-    is_usable = model.is_mac(mac) and not int(mac[:2], 16) & 1
+    mac = model.parse_mac(ids.get("attached-mac") or next(filed, ""))
+    is_usable = model.is_unicast(mac)
     if not instance:
         refusal = "it has no external_ids:vm-id, and no instance file names its iface-id"
     elif not instance.isprintable():

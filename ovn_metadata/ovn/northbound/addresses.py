@@ -11,14 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
-from ovn_metadata.model import METADATA_IPV4, link_local
+from ovn_metadata.model import METADATA_IPV4, is_unicast, link_local, parse_mac
 
 Ip = IPv4Address | IPv6Address
 Subnet = IPv4Network | IPv6Network
 
 # Each pass reads every port again, and parsing is most of its cost.
 _CACHED_TEXTS = 1 << 16
-_MAC = re.compile(r"(?<![\w:])[0-9a-f]{1,2}(?::[0-9a-f]{1,2}){5}(?![\w:])")
 
 
 @functools.lru_cache(_CACHED_TEXTS)
@@ -34,9 +33,7 @@ def ips_in(text: str) -> tuple[Ip, ...]:
 
 
 def macs_in(text: str) -> list[str]:
-    return [
-        ":".join(octet.zfill(2) for octet in mac.split(":")) for mac in _MAC.findall(text.lower())
-    ]
+    return list(filter(None, map(parse_mac, re.findall(r"\w*:[\w:]*", text))))
 
 
 def _ip(text: str) -> Ip | None:
@@ -103,9 +100,7 @@ def choose_mac(seed: str, current: Sequence[str], taken: set[str]) -> str:
         for attempt in itertools.count()
     )
     return next(
-        mac
-        for mac in itertools.chain(current, derived)
-        if mac not in taken and not int(mac[:2], 16) & 1
+        mac for mac in itertools.chain(current, derived) if mac not in taken and is_unicast(mac)
     )
 
 

@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ovn_metadata.model import parse_mac
 from ovn_metadata.store.format.document import Fault, Node, quote
 from ovn_metadata.store.instance import canonical_id, fold_uuid
 
@@ -197,15 +198,9 @@ def _project(text: str) -> str:
 
 
 def mac(text: str) -> str:
-    octets = re.split("[:-]", text.lower())
-    digits = (
-        "".join(octet.zfill(2) for octet in octets)
-        if len(octets) == 6 and all(octets)
-        else re.sub("[.-]", "", text.lower())
-    )
-    if not re.fullmatch("[0-9a-f]{12}", digits):
+    if not (parsed := parse_mac(text)):
         raise ValueError("is not a MAC address, such as fa:16:3e:00:00:01")
-    return bytes.fromhex(digits).hex(":")
+    return parsed
 
 
 def _link(text: str) -> str:
