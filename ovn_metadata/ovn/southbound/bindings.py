@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -19,6 +19,7 @@ from ovn_metadata.config import Remote
 from ovn_metadata.ovn.northbound.rows import DYNAMIC_ADDRESSES
 from ovn_metadata.ovs.database import Changes, Database, Tables, references
 
+SCHEMA = "OVN_Southbound"
 COLUMNS = {
     "SB_Global": ["nb_cfg"],
     "Chassis": ["name", "external_ids"],
@@ -36,6 +37,7 @@ COLUMNS = {
     ],
 }
 GUEST_TYPES = ("", "external")
+_CHASSIS_COLUMNS = ("chassis", "additional_chassis")
 
 
 class Binding(NamedTuple):
@@ -77,6 +79,25 @@ def network_id_of(row: Any) -> str:
     return network if model.is_uuid(network) else ""
 
 
+def holders_of(row: Any) -> list[str]:
+    """Return the UUIDs of a Port_Binding's chassis and, during a live migration, of its target."""
+    columns = (column for column in _CHASSIS_COLUMNS if hasattr(row, column))
+    return [str(uuid) for column in columns for uuid in references(row, column)]
+
+
+def by_uuid(column: str, uuids: Iterable[object]) -> list[Any]:
+    return [[column, "==", ["uuid", str(uuid)]] for uuid in uuids]
+
+
+def by_key(column: str, key: str, value: str) -> list[Any]:
+    """Return one clause, for rows whose map has this pair."""
+    return [column, "includes", ["map", [[key, value]]]]
+
+
+def by_localport(network: str) -> list[Any]:
+    return by_key("external_ids", "neutron:device_id", model.namespace_of(network))
+
+
 @dataclass
 class News:
     """What has changed, by row UUID; None for a row that is gone."""
@@ -92,7 +113,7 @@ class Replica:
     def __init__(self, remote: Remote, on_change: Callable[[], None]) -> None:
         self.database = Database(
             remote,
-            "OVN_Southbound",
+            SCHEMA,
             COLUMNS,
             on_change=self._copy,
             conditions={table: [] for table in COLUMNS if table != "SB_Global"},
@@ -171,46 +192,22 @@ class Replica:
             if not self._guests[binding.datapath]:
                 del self._guests[binding.datapath]
 
-    def _chassis_columns(self) -> list[str]:
-        return [
-            column
-            for column in ("chassis", "additional_chassis")
-            if self.database.has_column("Port_Binding", column)
-        ]
-
     def _concerns_us(self, row: Any) -> bool:
-        return bool(
-            row.type == "localport"
-            or (
-                row.type in GUEST_TYPES
-                and any(
-                    str(chassis) == self._chassis
-                    for column in self._chassis_columns()
-                    for chassis in references(row, column)
-                )
-            )
+        return row.type == "localport" or (
+            row.type in GUEST_TYPES and self._chassis in holders_of(row)
         )
 
     def _watch(self) -> None:
         for table in ("Chassis", "Chassis_Private"):
             self.database.watch(table, [["name", "==", self._watched_name]])
         datapaths = sorted(self._guests)
-        self.database.watch(
-            "Datapath_Binding", [["_uuid", "==", ["uuid", each]] for each in datapaths]
-        )
+        self.database.watch("Datapath_Binding", by_uuid("_uuid", datapaths))
         ours = [
             [column, "==" if column == "chassis" else "includes", ["uuid", self._chassis]]
-            for column in self._chassis_columns()
-            if self._chassis
+            for column in _CHASSIS_COLUMNS
+            if self._chassis and self.database.has_column("Port_Binding", column)
         ]
-        localports = [
-            [
-                "external_ids",
-                "includes",
-                ["map", [["neutron:device_id", model.namespace_of(network)]]],
-            ]
-            for network in filter(None, map(self._networks.get, datapaths))
-        ]
+        localports = map(by_localport, filter(None, map(self._networks.get, datapaths)))
         self.database.watch("Port_Binding", [*ours, *localports])
 
 
