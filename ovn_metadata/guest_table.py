@@ -1,8 +1,12 @@
 """The guest table: all that the proxy knows of OVN and the host.
 
-The agent writes it, and replaces it atomically. The first line is a header with the format and
-the `Certainty`; each further line is one JSON array: scope, address, and the fields of a `Guest`.
-A line to an entry lets both sides do work for the changed entries alone.
+It lies in memory that the agent writes and the proxy reads, so no disk can keep a revoked guest in
+it. It is true only as of the moment for which the sync loop last vouched; the proxy asks for a
+later one when it needs it, so a host at rest does nothing.
+
+After a page of numbers comes the text. Its first line has the format and the `Certainty`; each
+further line is one JSON array: scope, address, and the fields of a `Guest`. A line to an entry
+lets both sides do work for the changed entries alone.
 """
 
 from __future__ import annotations
@@ -10,16 +14,32 @@ from __future__ import annotations
 import contextlib
 import enum
 import json
+import mmap
 import os
+import select
 import threading
-from collections.abc import Mapping
-from pathlib import Path
+import time
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ovn_metadata.model import Port
-from ovn_metadata.system import files
 
-FORMAT = 1
+FORMAT = 2
+LOOK_AGAIN_S = 0.05  # a proxy that is retiring may take the signal that was meant for us
+
+_TEXT_AT = mmap.PAGESIZE
+_VERSION, _LENGTH = 2, 3  # among the numbers, after a time for each proof. Odd: being written.
+
+
+class Proof(enum.IntEnum):
+    """What the sync loop makes sure of before it vouches."""
+
+    NEWS = 0  # it has taken in all that has reached the agent
+    OFPORTS = 1  # it has asked Open vSwitch's database, which moves no port before saying so
+
+
+DESCRIPTORS = 1 + 2 * len(Proof)  # how many a `Reader` takes
 
 
 class Key(NamedTuple):
@@ -35,11 +55,16 @@ class Owner(NamedTuple):
 
 
 class Guest(NamedTuple):
+    """It differs once the port has been plugged in again, or has changed hands."""
+
     attachment: str
     port: str
     instance: str
     project: str
     refusal: str  # if not empty, why this address is answered 404
+    plug_id: str = ""
+    in_doubt: bool = False  # then the refusal is a 503
+    needs_ofport_check: bool = False
 
 
 class Entry(NamedTuple):
@@ -60,11 +85,20 @@ class Certainty(str, enum.Enum):
 class Writer:
     """The agent's side. Changes take effect at `flush`."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self) -> None:
         self._entries: dict[Owner, dict[Key, Entry]] = {}
         self._lines: dict[Key, bytes] = {}
-        self._written: Certainty | None = None  # None: the file is out of date
+        self._written: Certainty | None = None  # None: the text is out of date
+        self._memory = os.memfd_create("guest-table")
+        os.ftruncate(self._memory, _TEXT_AT)
+        self._numbers = memoryview(mmap.mmap(self._memory, _TEXT_AT)).cast("d")
+        self._asked = [os.eventfd(0) for _ in Proof]
+        self._vouched = [os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in Proof]
+        read_only = os.open(f"/proc/self/fd/{self._memory}", os.O_RDONLY)
+        os.fchmod(self._memory, 0)  # or a reader could open it again, to write
+        self.descriptors = [read_only, *self._asked, *self._vouched]  # for a `Reader`
+        for descriptor in (self._memory, *self.descriptors):
+            weakref.finalize(self, os.close, descriptor).atexit = False
 
     def entries(self, owner: Owner) -> Mapping[Key, Entry]:
         return self._entries.get(owner, {})
@@ -76,83 +110,124 @@ class Writer:
             self._lines.pop(key, None)
             self._written = None
             if entry := entries.get(key):
-                port = entry.port
-                refusal = entry.refusal or port.refusal
-                guest = Guest(owner.attachment, port.name, port.instance, port.project, refusal)
-                self._lines[key] = json.dumps([*key, *guest]).encode()
+                self._lines[key] = json.dumps([*key, *_guest(owner, entry)]).encode()
         if entries:
             self._entries[owner] = dict(entries)
 
     def flush(self, certainty: Certainty) -> None:
-        """Write the table if it changed. If that fails, leave none rather than a stale one."""
-        if self._written == certainty and self._path.exists():
+        if self._written == certainty:
             return
-        self._written = None
         header = json.dumps({"format": FORMAT, "certainty": certainty}).encode()
-        try:
-            files.replace(self._path, b"\n".join([header, *self._lines.values()]))
-        except OSError:
-            self._path.unlink(missing_ok=True)
-            raise
+        text = b"\n".join([header, *self._lines.values()])
+        self._numbers[_VERSION] += 1
+        with open(self._memory, "wb", closefd=False) as memory:
+            memory.seek(_TEXT_AT)
+            memory.write(text)
+        self._numbers[_LENGTH] = len(text)
+        self._numbers[_VERSION] += 1
         self._written = certainty
+
+    def wait_until_asked(self, proof: Proof) -> None:
+        os.eventfd_read(self._asked[proof])
+
+    def vouch(self, proof: Proof, as_of: float) -> None:
+        """Say that what was flushed lacks nothing from before `as_of`, by `time.monotonic`."""
+        self._numbers[proof] = as_of
+        os.eventfd_write(self._vouched[proof], 1)
+
+
+def _guest(owner: Owner, entry: Entry) -> Guest:
+    port = entry.port
+    return Guest(
+        owner.attachment,
+        port.name,
+        port.instance,
+        port.project,
+        entry.refusal or port.refusal,
+        port.plug_id,
+        port.in_doubt,
+        port.needs_ofport_check,
+    )
 
 
 class Reader:
-    """The proxy's side. Every look-up sees the file as it is at that moment."""
+    """The proxy's side. What a look-up finds counts only after `is_vouched_for`."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = str(path)
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        self._memory, *signals = descriptors
+        self._asked, self._vouched = signals[: len(Proof)], signals[len(Proof) :]
+        self._numbers = memoryview(mmap.mmap(self._memory, _TEXT_AT, prot=mmap.PROT_READ)).cast("d")
         self._lock = threading.Lock()
-        # The file stays open, so that its inode number cannot be given to a later table.
-        self._descriptor: int | None = None
-        self._inode: int | None = None
+        self._asking = [threading.Lock() for _ in Proof]
+        self._version = 0.0
         self._body = b""
         self._keys: dict[bytes, Key] = {}
         self._guests: dict[Key, Guest] = {}
         self._certainty = Certainty.STARTING
 
     def look_up(self, key: Key) -> tuple[Guest | None, Certainty]:
-        inode = self._current_inode()
+        """While the table is being written, it knows nobody."""
         with self._lock:
-            if inode != self._inode:
-                self._reload()
+            if not self._refresh():
+                return None, Certainty.STARTING
             return self._guests.get(key), self._certainty
 
     def guests(self) -> dict[Key, Guest]:
-        self.look_up(Key("", ""))
         with self._lock:
+            self._refresh()
             return dict(self._guests)
 
-    def _current_inode(self) -> int | None:
-        try:
-            return os.stat(self._path).st_ino
-        except OSError:
-            return None
+    def vouched_at(self, proof: Proof) -> float:
+        return self._numbers[proof]
 
-    def _reload(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-        self._descriptor = self._inode = None
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            self._descriptor = os.open(self._path, os.O_RDONLY)
-            self._inode = os.fstat(self._descriptor).st_ino
-            with open(self._descriptor, "rb", closefd=False) as file:
-                header, body = json.loads(file.readline()), file.read()
-            if header["format"] == FORMAT:
-                self._update(body)
-                self._certainty = Certainty(header["certainty"])
-                return
-        self._body, self._keys, self._guests, self._certainty = b"", {}, {}, Certainty.STARTING
+    def ask(self, proof: Proof) -> None:
+        os.eventfd_write(self._asked[proof], 1)
 
-    def _update(self, body: bytes) -> None:
+    def is_vouched_for(self, proof: Proof, as_of: float) -> bool:
+        """Return whether the table lacks nothing from before `as_of`. This may wait a moment."""
+        asking = self._asking[proof]  # one thread asks, and the answer serves all that waited
+        if self._numbers[proof] < as_of and asking.acquire(timeout=LOOK_AGAIN_S):
+            try:
+                if self._numbers[proof] < as_of:
+                    self._ask_and_wait(proof)
+            finally:
+                asking.release()
+        return self._numbers[proof] >= as_of
+
+    def _ask_and_wait(self, proof: Proof) -> None:
+        self.ask(proof)
+        waiting = select.poll()
+        waiting.register(self._vouched[proof], select.POLLIN)
+        waiting.poll(LOOK_AGAIN_S * 1000)
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._vouched[proof])
+
+    def _refresh(self) -> bool:
+        give_up_at = 0.0
+        while (version := self._numbers[_VERSION]) != self._version:
+            text = os.pread(self._memory, int(self._numbers[_LENGTH]), _TEXT_AT)
+            if version % 2 == 0 and version == self._numbers[_VERSION]:
+                self._take(text)
+                self._version = version
+                break
+            if time.monotonic() > (give_up_at := give_up_at or time.monotonic() + LOOK_AGAIN_S):
+                return False
+            time.sleep(0.0005)
+        return True
+
+    def _take(self, text: bytes) -> None:
+        first_line = text.partition(b"\n")[0]
+        header, body = json.loads(first_line), text[len(first_line) :]
+        if header["format"] != FORMAT:  # the agent is from before an upgrade, and we from after
+            return
         # New entries are written last, so an arrival does not need the other lines looked at.
         if body.startswith(self._body) and body[len(self._body) :][:1] in (b"", b"\n"):
             lines = set(body[len(self._body) :].splitlines()[1:])
         else:
-            lines = set(body.splitlines())
+            lines = set(body.splitlines()[1:])
             for line in self._keys.keys() - lines:
                 del self._guests[self._keys.pop(line)]
-        self._body = body
+        self._body, self._certainty = body, Certainty(header["certainty"])
         for line in lines.difference(self._keys):
             scope, address, *fields = json.loads(line)
             self._keys[line] = key = Key(scope, address)

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ovn_metadata import ofport_check
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import Datapath, LookAgain
 from ovn_metadata.datapath.br_meta import bridge as meta_bridge
@@ -20,6 +19,8 @@ from ovn_metadata.datapath.on_ovn.source import Southbound
 from ovn_metadata.datapath.ovs_bridge import driver
 from ovn_metadata.datapath.ovs_bridge.source import Interfaces
 from ovn_metadata.datapath.source import Nobody, Publisher, Source
+from ovn_metadata.errors import Error
+from ovn_metadata.guest_table import Proof
 from ovn_metadata.host import drift
 from ovn_metadata.ovn.southbound.bindings import Replica
 from ovn_metadata.ovn.southbound.chassis import Registration
@@ -45,6 +46,16 @@ class Parts:
         for start in [*(database.start for database in self.databases.values()), *self._starts]:
             start()
 
+    def catch_up(self, proof: Proof) -> None:
+        """Return once the sources have been told of all that `proof` covers."""
+        if proof is Proof.OFPORTS:
+            self.vswitch.database.catch_up_with_server()
+            return
+        for database in self.databases.values():
+            database.catch_up()
+        if not self.instances.catch_up():
+            raise Error("the instance files are still being read")
+
     def at_start(self, start: Callable[[], None]) -> None:
         self._starts.append(start)
 
@@ -67,12 +78,8 @@ class Parts:
         return MetaSwitch(self.config, self.vswitch, self.drift)
 
     def plain_bridges(self) -> tuple[Source, None]:
-        def doubt_about(attachment: str, address: str) -> str:
-            return driver.doubt_about(self.meta_switch, source.as_of_now(attachment), address)
-
         source = Interfaces(self.config, self.vswitch, self.instances, self.wake)
         self.on_instance_change.append(source.instance_files_changed)
-        self.at_start(lambda: ofport_check.serve(self.config.state.shared, doubt_about))
         return source, None
 
     def southbound(self) -> tuple[Source, Publisher]:

@@ -12,6 +12,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Sequence
 
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error
@@ -41,10 +42,11 @@ def socket_mode(config: Config) -> int:
 
 
 class ProxyProcess:
-    def __init__(self, config: Config, settings: Settings) -> None:
+    def __init__(self, config: Config, settings: Settings, table: Sequence[int]) -> None:
+        """`table` has the guest table's descriptors."""
         self.pid: int | None = None
         self.restarts = 0
-        self._config, self._settings = config, settings
+        self._config, self._settings, self._table = config, settings, table
         self._lock = threading.Lock()
         self._channel: socket.socket | None = None
         self._stopping = threading.Event()
@@ -68,6 +70,11 @@ class ProxyProcess:
             self._settings = settings
             if self._channel:
                 self._channel.sendall(settings.encode())
+
+    def ping(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._channel:
+                self._channel.send(log_relay.PING, socket.MSG_DONTWAIT)
 
     def repair_sockets(self) -> None:
         """Replace the proxy if one of its sockets was deleted."""
@@ -123,7 +130,9 @@ class ProxyProcess:
         directory = os.open(self._config.state.shared, os.O_PATH)
         try:
             with self._lock:
-                socket.send_fds(channel, [b"x"], [directory, *(s.fileno() for s in handed_over)])
+                socket.send_fds(
+                    channel, [b"x"], [directory, *self._table, *(s.fileno() for s in handed_over)]
+                )
                 channel.sendall(self._settings.encode())
                 self._channel, self.pid = channel, pid
         finally:
@@ -139,7 +148,7 @@ def _relay_log(channel: socket.socket, pid: int, retired: threading.Event) -> No
             for line in lines:
                 if line == log_relay.RETIRING:
                     retired.set()
-                else:
+                elif line != log_relay.PING:
                     log_relay.replay(line, pid)
     finally:
         retired.set()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import signal
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +20,7 @@ from ovn_metadata.errors import Error
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.sync.loop import Loop
 from ovn_metadata.sync.reconciler import Reconciler
-from ovn_metadata.system import control, unix_socket
+from ovn_metadata.system import control, threads, unix_socket
 
 backend.init_backend(backend.BackendType.THREADING)  # or the next import would ask for eventlet
 
@@ -40,10 +39,8 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
             from ovn_metadata.agent.metrics import Metrics  # prometheus_client is slow to import
 
             self.metrics = Metrics(config.metrics_listen, config.state, self.status)
-        # The guests in an earlier agent's table may have left since.
-        config.state.guest_table.unlink(missing_ok=True)
-        self.proxy = ProxyProcess(config, Settings.of(config))
-        self.loop = Loop(guest_table.Writer(config.state.guest_table))
+        self.loop = Loop(guest_table.Writer())
+        self.proxy = ProxyProcess(config, Settings.of(config), self.loop.table.descriptors)
         self.parts = parts.Parts(config, self.loop.wake)
         parts.add_reconcilers(self.loop, self.parts)
         self.northbound = None
@@ -64,7 +61,7 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
             ",".join(self.config.datapaths),
             self.config.backend,
         )
-        threading.excepthook = _crash
+        threads.end_process_on_failure()
         # oslo.service's own handler would end the agent over a typing error in the config file.
         signal.signal(signal.SIGHUP, lambda *_: self.reset())
         self.proxy.start()
@@ -76,13 +73,14 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
                 reconciler.on_served = self.metrics.served_timer(reconciler.name)
             self.metrics.start()
         control.serve(self._control, {"status": self.status, "inspect": self.inspect})
-        threading.Thread(target=self.loop.run, name="sync", daemon=True).start()
+        self.loop.start(self.parts.catch_up)
         systemd.notify_once()  # older versions of oslo.service leave that out without a fork
 
     def wait(self) -> None:
         while True:
             time.sleep(1)
             self.proxy.repair_sockets()
+            self.proxy.ping()
 
     def stop(self, graceful: bool = True) -> None:
         """Remove nothing: haproxy holds the requests until the next agent's proxy is there."""
@@ -150,9 +148,3 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
                 and progress.wanted
             ]
         return [finding._asdict() for owner, wanted in found for finding in owner.inspect(wanted)]
-
-
-def _crash(failure: threading.ExceptHookArgs) -> None:
-    """Without one of its threads the agent would go on serving what may no longer be true."""
-    LOG.critical("ending after an internal error", exc_info=failure.exc_value)
-    os._exit(1)

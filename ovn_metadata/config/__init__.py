@@ -106,10 +106,6 @@ class State:
         return self.private / "shared"
 
     @property
-    def guest_table(self) -> Path:
-        return self.shared / "guests.jsonl"
-
-    @property
     def proxy_socket(self) -> Path:
         return self.shared / "proxy.sock"
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ovn_metadata import guest_table
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import backend, overview
 from ovn_metadata.diagnosis.overview import Json
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
+from ovn_metadata.system import control
 
 Inspect = Callable[..., list[dict[str, Any]]]  # takes `datapath` and `attachment`
 
@@ -78,7 +78,7 @@ def service(config: Config, agent: Json | None, port: Json | None) -> Iterator[V
         yield fault("proxy", "it does not answer", "read the agent's log")
     if not port or not port["instance"]:
         return
-    if agent:
+    if proxy:
         yield _guest_table(config, port)
     caller = overview.caller_of(port)
     ask = backend.through_proxy if proxy else backend.directly
@@ -88,10 +88,8 @@ def service(config: Config, agent: Json | None, port: Json | None) -> Iterator[V
 
 
 def _guest_table(config: Config, port: Json) -> Verdict:
-    """Read the file itself, as the proxy does."""
-    keys = {guest_table.Key(*key) for key in port["keys"]}
-    table = guest_table.Reader(config.state.guest_table).guests()
-    if found := sorted(key.address for key in keys & table.keys()):
+    table = [key for key, _ in control.ask(config.state.proxy_control, "guests")]
+    if found := sorted(address for scope, address in port["keys"] if [scope, address] in table):
         return ok("guest table", f"the proxy knows it by {', '.join(found)}")
     return fault(
         "guest table",

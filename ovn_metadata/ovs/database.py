@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 from uuid import UUID
@@ -25,6 +26,7 @@ LOG = logging.getLogger(__name__)
 # The IDL can be stuck for good: on a schema that lost a column, or on a rebuilt raft cluster,
 # whose low log index it takes for stale data. After this long it is replaced by a new one.
 START_AFRESH_AFTER_S = 15
+CATCH_UP_S = 1
 
 _NOT_YET = "not connected yet"
 
@@ -142,6 +144,25 @@ class Database:
         """Ask for a reply, which advances `heard_at` to now or later, and calls `on_change`."""
         if self._link:
             self._link.idl.ping()
+
+    def catch_up(self) -> None:
+        """Return once `on_change` has seen all that had reached us before this call."""
+        if self.live:
+            idl, asked_at = self._link.idl, time.monotonic()
+            idl.wake()
+            self._await(idl, lambda: idl.drained_at >= asked_at or not self.live)
+
+    def catch_up_with_server(self) -> None:
+        """Return once `on_change` has seen all that was committed before this call."""
+        self.wait_until_settled(CATCH_UP_S)
+        idl, asked_at = self._link.idl, time.monotonic()
+        idl.ping()
+        self._await(idl, lambda: idl.answered_at >= asked_at)
+
+    def _await(self, idl: session.Idl, is_done: Callable[[], bool]) -> None:
+        with idl.progress:
+            if not idl.progress.wait_for(is_done, CATCH_UP_S):
+                raise DatabaseError(f"no answer from {self}: {self.problem or 'timed out'}")
 
     def transact(self, edit: Callable[[Any, Tables], T]) -> T:
         """Run `edit(txn, tables)` on the rows, commit, and return its result.

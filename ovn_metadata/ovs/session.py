@@ -141,6 +141,9 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
         self._library_run, self._session.run = self._session.run, self._run_session
         self._library_recv, self._session.recv = self._session.recv, self._receive
         self.heard_at = 0.0
+        self._is_drained = False
+        self.progress = threading.Condition()  # on the next two, which `after_run` has covered
+        self.drained_at = self.answered_at = 0.0
         self.writers: set[object] = set()  # transactions that a caller waits for
         self._after_run, self._retired = after_run, False
         self._was_live, self._received = False, 0
@@ -184,6 +187,7 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
             elif "canceled" in str(message.error):  # a relay has reconnected to its source
                 self._ping_wanted = True
             self._pinged_at = None
+        self._is_drained = not message
         return message
 
     def retire(self) -> None:
@@ -205,13 +209,13 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
         if table in self.tables:
             self.cond_change(table, [list(clause) for clause in clauses])
             if self.cond_changed:
-                self._wake()
+                self.wake()
 
     def ping(self) -> None:
         self._ping_wanted = True
-        self._wake()
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         with contextlib.suppress(OSError):  # already awake, or closed
             self._alarm_sender.send(b"x")
 
@@ -230,7 +234,7 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
             return False
         with contextlib.suppress(BlockingIOError):
             self._alarm.recv(4096)
-        seqno = self._session.get_seqno()
+        seqno, began, self._is_drained = self._session.get_seqno(), time.monotonic(), False
         changed = bool(super().run())
         # `state` stays MONITORING during an outage.
         live = (
@@ -254,6 +258,10 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
             except Exception:
                 self._changes = None  # or those that it took would be lost
                 raise
+        with self.progress:
+            self.drained_at = began if self._is_drained else self.drained_at
+            self.answered_at = self.heard_at
+            self.progress.notify_all()
         return changed
 
     def wait(self, waiting: Any) -> None:

@@ -72,8 +72,6 @@ class Vswitch:
         self._by_uuid: dict[UUID, Interface] = {}
         self._bridges: dict[UUID, tuple[Bridge, set[Any]]] = {}  # each with its ports
         self._loaded = threading.Event()
-        self._barrier = threading.Lock()
-        self._caught_up_at = 0.0
         self._bridge_of: dict[UUID, UUID] = {}  # by port
         self._port_of: dict[UUID, UUID] = {}  # by interface
 
@@ -100,17 +98,6 @@ class Vswitch:
     def wait_until_loaded(self) -> None:
         if not self._loaded.wait(APPLY_TIMEOUT_S):
             raise DatabaseError(f"no answer from {self.database}: {self.database.problem}")
-
-    def catch_up(self) -> None:
-        """Return once subscribers have been told of all that was committed before this call."""
-        asked_at = time.monotonic()
-        self.database.wait_until_settled(APPLY_TIMEOUT_S)
-        with self._barrier:
-            if self._caught_up_at < asked_at:  # else another caller's round trip did it
-                began_at = time.monotonic()
-                # The server sends the updates that it owes us before its reply.
-                self.database.transact(lambda _, tables: _root(tables).fetch("cur_cfg"))
-                self._caught_up_at = began_at
 
     def wait_until_opened(self, names: Collection[str]) -> None:
         """Wait until ovs-vswitchd has given each of these interfaces an ofport, or failed to."""

@@ -1,8 +1,8 @@
 """The proxy's process: `python -m ovn_metadata.proxy BACKEND UID GID`, started by the helper.
 
 Standard input is a socket to the agent. It brings the descriptors of the shared state directory,
-the control socket and the listeners, and then a line of `Settings` at the start and at every
-reload. When it closes, the proxy finishes its requests and ends: nobody would revoke a guest.
+the guest table, the control socket and the listeners. Then come a line of `Settings` at the start
+and at every reload, and a ping every few seconds. When it closes, the proxy ends.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ from ovn_metadata.proxy.app import Application
 from ovn_metadata.proxy.backend import Backend
 from ovn_metadata.proxy.server import Server
 from ovn_metadata.proxy.settings import Settings
-from ovn_metadata.system import control, descriptors
+from ovn_metadata.proxy.stage import Context
+from ovn_metadata.system import control, descriptors, threads
 
 DRAIN_S = 30
 _PR_SET_NO_NEW_PRIVS = 38
@@ -68,27 +69,44 @@ def _give_up_root(uid: int, gid: int) -> None:
         sys.exit("cannot set no-new-privs")
 
 
-def _control_handlers(kind: str, app: Application, activity: Activity) -> control.Handlers:
+def _control_handlers(kind: str, app: Application) -> control.Handlers:
+    context = app.context
+
     def status() -> dict[str, Any]:
         return {
             "pid": os.getpid(),
-            "backend": {"name": kind, **app.backend.status()},
-            **activity.status(),
+            "backend": {"name": kind, **context.backend.status()},
+            **context.activity.status(),
+            **app.status(),
         }
 
-    return {"status": status, "probe": lambda **caller: probe.ask(app.backend, Caller(**caller))}
+    return {
+        "status": status,
+        "guests": lambda: list(context.table.guests().items()),
+        "probe": lambda **caller: probe.ask(context.backend, Caller(**caller)),
+    }
 
 
-def _follow_settings(
-    lines: BinaryIO, app: Application, make_backend: Callable[[Settings], Backend], server: Server
+def _follow_agent(
+    lines: BinaryIO,
+    relay: log_relay.Relay,
+    app: Application,
+    make_backend: Callable[[Settings], Backend],
+    server: Server,
 ) -> None:
     try:
-        for settings in map(Settings.decode, lines):
-            app.backend = make_backend(settings)
-            app.limit_rate(settings.rate_limit)
+        for line in lines:
+            if line == log_relay.PING:
+                app.tidy()
+                relay.send(log_relay.PING)
+            else:
+                settings = Settings.decode(line)
+                app.context.backend = make_backend(settings)
+                app.configure(settings)
     except ConnectionError:
         pass
     finally:
+        app.context.has_agent = False
         server.stop()
 
 
@@ -98,27 +116,29 @@ def main(kind: str, uid: str, gid: str) -> None:
     channel = socket.socket(fileno=0)
     relay = log_relay.Relay(channel)
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[relay])
-    _, received, _, _ = socket.recv_fds(channel, 1, 8)
+    threads.end_process_on_failure()
+    _, (directory, *received), _, _ = socket.recv_fds(channel, 1, 16)
     lines = channel.makefile("rb")
     if not (first := lines.readline()):
         return
-    os.fchdir(received[0])
-    control_socket, *listeners = (socket.socket(fileno=each) for each in received[1:])
-    settings, activity = Settings.decode(first), Activity(relay.access)
-    app = Application(
-        guest_table.Reader(Path(_NAMES.guest_table.name)), make_backend(settings), activity
+    os.fchdir(directory)
+    table = guest_table.Reader(received[: guest_table.DESCRIPTORS])
+    control_socket, *listeners = (
+        socket.socket(fileno=each) for each in received[guest_table.DESCRIPTORS :]
     )
-    app.limit_rate(settings.rate_limit)
+    settings = Settings.decode(first)
+    app = Application(Context(table, make_backend(settings), Activity(relay.access)))
+    app.configure(settings)
     server = Server(app, listeners)
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
-    control.serve(control_socket, _control_handlers(kind, app, activity))
+    control.serve(control_socket, _control_handlers(kind, app))
     threading.Thread(
-        target=_follow_settings, args=[lines, app, make_backend, server], daemon=True
+        target=_follow_agent, args=[lines, relay, app, make_backend, server], daemon=True
     ).start()
     server.run()
     for listener in listeners:
         listener.close()
-    relay.announce_retirement()
+    relay.send(log_relay.RETIRING)
     server.drain(DRAIN_S)
     relay.flush()
     os._exit(0)  # other threads are blocked in reads

@@ -18,6 +18,7 @@ ACCESS_LOGGER = "ovn_metadata.access"
 MOST_WAITING = 20000  # records; beyond that the newest are dropped, and counted
 GATHER_S = 0.05
 RETIRING = b"\n"  # a line that says: this proxy takes no more connections
+PING = b"?\n"  # a line that the agent sends, and a proxy in good health sends back
 
 
 class Relay(logging.Handler):
@@ -45,10 +46,10 @@ class Relay(logging.Handler):
         if not self._any.is_set():
             self._any.set()
 
-    def announce_retirement(self) -> None:
+    def send(self, line: bytes) -> None:
         self.flush()
         with self._sending, contextlib.suppress(OSError):
-            self._channel.sendall(RETIRING)
+            self._channel.sendall(line)
 
     def flush(self) -> None:
         with self._sending, contextlib.suppress(OSError):  # the agent has gone

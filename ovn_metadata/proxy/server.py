@@ -224,6 +224,8 @@ class Server:
             if not environ["server.keep_alive"]:
                 head.append("Connection: close")
             return "\r\n".join(head).encode("latin-1") + b"\r\n\r\n" + body
+        except ConnectionAbortedError:  # the application's way to hang up
+            raise
         except Exception:
             LOG.exception("failed to answer %r", environ["PATH_INFO"])
             raise _Refused(500) from None

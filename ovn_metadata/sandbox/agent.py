@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ovn_metadata.config import State
+from ovn_metadata.guest_table import Guest
 from ovn_metadata.sandbox import nova, processes
 from ovn_metadata.sandbox.host import Host
 from ovn_metadata.sandbox.machine import Daemon, wait
@@ -77,6 +78,12 @@ class Agent(Daemon):
         """Return what the agent says on its control socket."""
         status: dict[str, Any] = control.ask(self.state.agent_control, "status")
         return status
+
+    def listed(self) -> set[str]:
+        """Return the instances in the guest table, as the proxy has it."""
+        return {
+            Guest(*guest).instance for _, guest in control.ask(self.state.proxy_control, "guests")
+        }
 
     def write_instance(self, instance: Mapping[str, Any]) -> Path:
         """Add or replace an instance file, atomically."""

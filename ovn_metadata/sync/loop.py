@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import logging
+import contextlib
 import threading
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
 from ovn_metadata import guest_table
-from ovn_metadata.guest_table import Certainty
+from ovn_metadata.errors import Error
+from ovn_metadata.guest_table import Certainty, Proof
 from ovn_metadata.sync.reconciler import Reconciler
-
-LOG = logging.getLogger(__name__)
 
 TICK_S = 1  # sources count time in polls no further apart than this
 
@@ -26,28 +25,43 @@ class Loop:
         self.lock = threading.Lock()  # held during a pass; take it to read the reconcilers
         self._clock = clock
         self._woken = threading.Event()
-        self._write_error = ""
+
+    def start(self, catch_up: Callable[[Proof], None]) -> None:
+        """`catch_up` returns once a pass would see all that the proof covers, or raises Error."""
+        threading.Thread(target=self._run, name="sync", daemon=True).start()
+        for proof in Proof:
+            threading.Thread(
+                target=self._vouch, args=[proof, catch_up], name="vouch", daemon=True
+            ).start()
 
     def wake(self) -> None:
         self._woken.set()
 
-    def run(self) -> NoReturn:
+    def step(self) -> float:
+        """Make one pass, and return the seconds until the next is due."""
+        now = self._observe()
+        return min(TICK_S, *(reconciler.act(now) - now for reconciler in self.reconcilers))
+
+    def _observe(self) -> float:
+        now = self._clock()
+        certainties = [reconciler.observe(now) for reconciler in self.reconcilers]
+        self.table.flush(min(certainties, key=list(Certainty).index))
+        return now
+
+    def _run(self) -> NoReturn:
         while True:
             self._woken.clear()  # before reading, so that a change during the pass causes another
             with self.lock:
                 pause_s = self.step()
             self._woken.wait(pause_s)
 
-    def step(self) -> float:
-        """Make one pass, and return the seconds until the next is due."""
-        now = self._clock()
-        certainties = [reconciler.observe(now) for reconciler in self.reconcilers]
-        try:
-            self.table.flush(min(certainties, key=list(Certainty).index))
-        except OSError as error:
-            if error.strerror != self._write_error:
-                LOG.error("cannot write the guest table, so no guest is answered: %s", error)
-            self._write_error = error.strerror or ""
-            return TICK_S
-        self._write_error = ""
-        return min(TICK_S, *(reconciler.act(now) - now for reconciler in self.reconcilers))
+    def _vouch(self, proof: Proof, catch_up: Callable[[Proof], None]) -> NoReturn:
+        """An agent that has been frozen wakes up with news unread, so a pass alone is no proof."""
+        while True:
+            self.table.wait_until_asked(proof)
+            began = self._clock()
+            with contextlib.suppress(Error):  # the proxy asks again, and says why it refuses
+                catch_up(proof)
+                with self.lock:
+                    self._observe()
+                    self.table.vouch(proof, began)

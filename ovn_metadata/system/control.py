@@ -7,6 +7,7 @@ import json
 import logging
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ LOG = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 64 * 1024
 TIMEOUT_S = 20
+RETRY_S = 0.2
 STATUS_TIMEOUT_S = 5  # it waits for no I/O, and a scrape of the metrics is given up after 10 s
 
 Handlers = Mapping[str, Callable[..., Any]]
@@ -32,9 +34,11 @@ def serve(listener: socket.socket, handlers: Handlers) -> None:
 
     def accept() -> None:
         while True:
-            with contextlib.suppress(ConnectionError):
+            try:
                 client, _ = listener.accept()
                 threading.Thread(target=_answer, args=[client, handlers], daemon=True).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                time.sleep(RETRY_S)
 
     threading.Thread(target=accept, name="control", daemon=True).start()
 

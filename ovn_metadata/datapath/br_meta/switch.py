@@ -30,7 +30,6 @@ from ovn_metadata.ovs.vswitch import Vswitch
 LOG = logging.getLogger(__name__)
 
 COMMON = "common"  # an attachment that stands for br-meta and its listener, when no link is left
-LOAD_TIMEOUT_S = 8
 WATCH_INTERVAL_S = 0.75  # flows are to be back within 2 s
 
 Groups = Mapping[str, Group]  # by bridge
@@ -71,7 +70,7 @@ class MetaSwitch:
         self._short: dict[
             str, tuple[Attachment, int]
         ] = {}  # attachments that lack keys: how many they have
-        self._loaded = threading.Event()
+        self._is_loaded = False
         self._is_watching = False
         self._is_inherited = False  # what is on the host was made for leases that we do not have
 
@@ -80,7 +79,7 @@ class MetaSwitch:
         self._vswitch.wait_until_loaded()
         with self._lock:
             has_common = self.bridge.resync()
-            if not self._loaded.is_set():
+            if not self._is_loaded:
                 self._load(has_common)
             attachments = {*found, *filter(is_mine, self._pool.attachments())}
             keys = [
@@ -97,7 +96,7 @@ class MetaSwitch:
             links = [link.external_ids for link in list(self.bridge.links.values())]
             self._pool.restore(lease_store.read_leases(self.range, links), issued)
         self._is_inherited = has_common and issued is None
-        self._loaded.set()
+        self._is_loaded = True
 
     def _is_in_use(self) -> bool:
         return bool(self._users or self.bridge.links)
@@ -245,13 +244,6 @@ class MetaSwitch:
         self._flows.pop(BRIDGE, None)
         self.bridge.remove()
         self._is_inherited = False
-
-    def is_leased(self, attachment: str, address: str, port: Port) -> bool:
-        """Return whether a Meta IP is leased to this very port, without waiting for other work."""
-        self._loaded.wait(LOAD_TIMEOUT_S)
-        held = self._pool.held(attachment)
-        keys = (held.get(lease_for(attachment, port, mac)) for mac in port.macs)
-        return any(key and address in self.range.ips(key) for key in keys)
 
     def inspect(self, plan: Plan, shared: Groups) -> list[Finding]:
         held, leases = self._pool.held(plan.attachment.id), plan.leases()

@@ -10,7 +10,6 @@ import contextlib
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ovn_metadata import ofport_check
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import LookAgain, Provisioned
 from ovn_metadata.datapath.br_meta.bridge import MARK, NOT_SWITCHED, is_open
@@ -22,6 +21,7 @@ from ovn_metadata.datapath.br_meta.flow_tables import (
     PlainPort,
 )
 from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, MetaSwitch, Nic, Plan
+from ovn_metadata.datapath.ovs_bridge.source import attachment_id, place_of
 from ovn_metadata.errors import Error, HostError
 from ovn_metadata.host import localports
 from ovn_metadata.model import Attachment, Finding
@@ -42,7 +42,7 @@ def their_end(bridge: str) -> str:
 
 
 def _place(attachment: str) -> tuple[str, int]:
-    place = ofport_check.place_of(attachment)
+    place = place_of(attachment)
     assert place, attachment
     return place
 
@@ -58,15 +58,6 @@ def plan(attachment: Attachment, ends: tuple[int, int], next_hops: tuple[str, ..
         }
 
     return Plan(attachment, our_end(bridge), [Nic(port, port.macs[0], groups)])
-
-
-def doubt_about(switch: MetaSwitch, attachment: Attachment | None, address: str) -> str:
-    """Return why a request from a Meta IP may not be from the guest that now has its ofport."""
-    if not attachment or attachment.ports[0].refusal:
-        return f"the port of {address} has left Open vSwitch, or is no longer answered"
-    if not switch.is_leased(attachment.id, address, attachment.ports[0]):
-        return f"port {attachment.id} has changed hands since it was given {address}"
-    return ""
 
 
 class BridgeDatapath:
@@ -101,14 +92,13 @@ class BridgeDatapath:
             if port.name == end(bridge := port.external_ids.get(mark, ""))
         }
         with self._lock:
-            attachments = self._switch.resync(ofport_check.place_of, ()) - {COMMON}
+            attachments = self._switch.resync(place_of, ()) - {COMMON}
             for attachment in attachments:
                 self._attachments.setdefault(_place(attachment)[0], set()).add(attachment)
             idle = {
-                ofport_check.attachment_id(bridge, _NO_OFPORT)
-                for bridge in patched - self._attachments.keys()
+                attachment_id(bridge, _NO_OFPORT) for bridge in patched - self._attachments.keys()
             }
-        return attachments | idle or self._switch.resync(ofport_check.place_of, ())
+        return attachments | idle or self._switch.resync(place_of, ())
 
     def provision(self, attachments: Sequence[Attachment]) -> Mapping[str, Provisioned | Exception]:
         batches: dict[str, list[Attachment]] = {}

@@ -6,11 +6,12 @@ An attachment is one ofport of one bridge, with the one port that has it.
 from __future__ import annotations
 
 import logging
+import re
 import threading
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
-from ovn_metadata import model, ofport_check
+from ovn_metadata import model
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.source import View
 from ovn_metadata.host.openflow import HIGHEST_OFPORT
@@ -22,6 +23,19 @@ from ovn_metadata.store.instance import Instance, fold_uuid
 LOG = logging.getLogger(__name__)
 
 V = TypeVar("V")
+
+
+_ATTACHMENT = re.compile(r"(.+):(\d{1,5})", re.ASCII)
+
+
+def attachment_id(bridge: str, ofport: int) -> str:
+    return f"{bridge}:{ofport}"
+
+
+def place_of(attachment: str) -> tuple[str, int] | None:
+    """Return the bridge and the ofport of an attachment, if it is a port of a plain bridge."""
+    found = _ATTACHMENT.fullmatch(attachment)
+    return (found[1], int(found[2])) if found else None
 
 
 def is_guest(interface: Interface) -> bool:
@@ -66,6 +80,7 @@ def port_of(
         interface.uuid,
         (mac,) if is_usable else (),
         refusal=refusal,
+        needs_ofport_check=True,
     )
 
 
@@ -119,12 +134,6 @@ class Interfaces:
             self._dirty, expecting = set(), bool(self._unopened)
         self._report_missing_project(filter(None, changed.values()))
         return View(changed, complete=self._vswitch.database.live, expecting=expecting)
-
-    def as_of_now(self, attachment: str) -> Attachment | None:
-        """Return an attachment as the database has it now. This blocks, in any thread."""
-        self._vswitch.catch_up()
-        with self._lock:
-            return self._attachment(attachment)
 
     def _attachment(self, attachment: str) -> Attachment | None:
         claimants = self._claims.get(attachment, {}).values()
@@ -186,7 +195,7 @@ class Interfaces:
 
 def _attachment_at(interface: Interface, ofport: int | None) -> str:
     is_usable = ofport is not None and 0 < ofport <= HIGHEST_OFPORT
-    return ofport_check.attachment_id(interface.bridge, ofport or 0) if is_usable else ""
+    return attachment_id(interface.bridge, ofport or 0) if is_usable else ""
 
 
 def _put(index: dict[str, dict[str, V]], key: str, row: str, value: V | None) -> None:

@@ -98,12 +98,21 @@ class InstanceDirectory:
         if reading and reading.is_current():
             return instance
         with self._lock:
-            if self._watches:
-                self._asked.update([name] if name else [])
-                self._watches.wake()
-                awaited = self._passes_begun + 1
-                self._lock.wait_for(lambda: self._passes_done >= awaited, CATCH_UP_S)
+            self._asked.update([name] if name else [])
+            self._await_pass()
             return self.get(id)
+
+    def catch_up(self) -> bool:
+        """Return whether `on_change` has been called for each change that was complete before."""
+        with self._lock:
+            return self._await_pass()
+
+    def _await_pass(self) -> bool:
+        if not self._watches:
+            return True
+        self._watches.wake()
+        awaited = self._passes_begun + 1
+        return self._lock.wait_for(lambda: self._passes_done >= awaited, CATCH_UP_S)
 
     def find(self, id_or_name: str) -> Instance:
         """Return the instance that an operator means, or raise InputError."""

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ovn_metadata import ofport_check
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
@@ -166,10 +165,8 @@ def test_the_operators_flows_the_guests_traffic_and_the_hosts_own_network_are_un
     assert hosts_own()[1] == before[1]
 
 
-def test_guests_are_served_again_after_the_database_or_the_witness_was_lost(bridge):
+def test_guests_are_served_again_after_the_database_was_lost(bridge):
     [guest] = bridge.serve(10)
-    (bridge.agent.state.shared / ofport_check.SOCKET).unlink()
-    guest.wait_served()
     bridge.host.ovsdb.kill()
     bridge.host.ovsdb.start()
     guest.wait_served()

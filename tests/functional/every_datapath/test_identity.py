@@ -47,6 +47,6 @@ def test_an_unplugged_guest_is_not_served_until_it_is_back(rig):
     guest, neighbour = rig.serve(10, 11)
     rig.unplug(guest)
     assert neighbour.get().instance == neighbour.instance
-    wait(lambda: guest.instance not in rig.agent.state.guest_table.read_text(), "its revocation")
+    wait(lambda: guest.instance not in rig.agent.listed(), "its revocation")
     rig.plug(guest)
     guest.wait_served()

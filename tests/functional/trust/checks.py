@@ -1,11 +1,9 @@
 """Steps and observations that several of these files share."""
 
 import dataclasses
-import json
 import os
 import signal
 
-from ovn_metadata import guest_table
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import new_id
 
@@ -25,9 +23,7 @@ def kill(processes):
 
 def listed(agent):
     """Return the instances in the guest table."""
-    with open(agent.state.guest_table) as table:
-        next(table)
-        return {guest_table.Guest(*json.loads(line)[2:]).instance for line in table}
+    return agent.listed()
 
 
 def warnings(agent, about=""):

@@ -3,52 +3,15 @@
 import threading
 
 import pytest
-import webob
 
-from ovn_metadata import guest_table, wire
+from ovn_metadata import wire
 from ovn_metadata.config import RateLimit
-from ovn_metadata.guest_table import Certainty, Entry, Key, Owner
-from ovn_metadata.model import Caller, Port
-from ovn_metadata.proxy import app, limits
-from ovn_metadata.proxy.activity import Activity
-
-NETWORK = "0b0c7c5e-6f0a-4c47-9d1b-1f2a3b4c5d6e"
-V4, V6 = Key(NETWORK, "10.0.0.5"), Key(NETWORK, "fe80::5")
-
-
-class Proxy:
-    def __init__(self, path):
-        self.writer, self.access_log = guest_table.Writer(path), []
-        self.meanwhile = lambda: None
-        self.app = app.Application(guest_table.Reader(path), self, Activity(self.access_log.append))
-
-    def answer(self, request, caller):
-        self.meanwhile()
-        return webob.Response(json=caller)
-
-    def table(self, owners, certainty=Certainty.SETTLED, refusal=""):
-        self.writer.put(
-            Owner("namespace", NETWORK),
-            {
-                key: Entry(Port("port", instance, "project"), refusal)
-                for key, instance in owners.items()
-            },
-        )
-        self.writer.flush(certainty)
-
-    def ask(self, key, **headers):
-        request = webob.Request.blank(
-            "/a",
-            {"REQUEST_URI": "/a?secret"},
-            headers={wire.SCOPE: key.scope, wire.SOURCE: key.address, **headers},
-        )
-        return request.get_response(self.app)
-
-
-@pytest.fixture
-def proxy(tmp_path, monkeypatch):
-    monkeypatch.setattr(app, "PATIENCE_S", dict.fromkeys(Certainty, 0.02))
-    return Proxy(tmp_path / "guests.jsonl")
+from ovn_metadata.guest_table import Certainty, Key, Proof
+from ovn_metadata.model import Caller
+from ovn_metadata.proxy.backend import BackendError
+from ovn_metadata.proxy.stages import identify, limits
+from ovn_metadata.system import warnings
+from tests.unit.proxy.conftest import NETWORK, V4, V6
 
 
 def test_a_known_guest_is_answered_and_logged(proxy):
@@ -86,7 +49,7 @@ def test_an_unknown_address_is_told_whether_to_ask_again(proxy, certainty, statu
 
 
 def test_a_request_waits_for_its_guest_to_be_added(proxy):
-    app.PATIENCE_S[Certainty.STARTING] = 20
+    identify.PATIENCE_S[Certainty.STARTING] = 20
     threading.Timer(0.05, proxy.table, [{V4: "vm"}]).start()
     assert proxy.ask(V4).json[0] == "vm"
 
@@ -102,6 +65,66 @@ def test_an_answer_is_dropped_if_the_address_has_changed_hands_meanwhile(proxy):
     proxy.meanwhile = lambda: proxy.table({V4: "second"})
     reply = proxy.ask(V4)
     assert reply.status_code == 503 and b"first" not in reply.body
+
+
+def test_a_refusal_that_may_pass_is_not_final(proxy):
+    proxy.table({V4: "vm"}, refusal="its file is not read yet", in_doubt=True)
+    assert proxy.ask(V4).status_code == 503
+
+
+@pytest.mark.parametrize("proof", Proof)
+def test_nothing_is_answered_unless_the_agent_vouches(proxy, monkeypatch, proof):
+    monkeypatch.setattr(identify, "AGENT_PATIENCE_S", 0.1)
+    proxy.table({V4: "secret-vm"}, needs_ofport_check=True)
+    proxy.before_vouching[proof] = lambda: False
+    reply = proxy.ask(V4)
+    assert reply.status_code == 503 and b"secret-vm" not in reply.body
+
+
+def test_an_answer_is_dropped_if_the_agent_stalls_while_the_backend_is_asked(proxy, monkeypatch):
+    def stall():
+        monkeypatch.setattr(identify, "AGENT_PATIENCE_S", 0.1)
+        monkeypatch.setattr(identify, "VOUCHED_FOR_S", 0)
+        proxy.before_vouching[Proof.NEWS] = lambda: False
+
+    proxy.table({V4: "vm"})
+    proxy.meanwhile = stall
+    assert proxy.ask(V4).status_code == 503
+
+
+def test_a_post_is_never_made_for_the_next_owner_of_its_address(proxy):
+    proxy.table({V4: "first"})
+    proxy.before_vouching[Proof.NEWS] = lambda: not proxy.table({V4: "second"})
+    proxy.meanwhile = lambda: pytest.fail("the backend was asked")
+    assert proxy.ask(V4, method="POST").status_code == 503
+
+
+def test_a_guest_known_by_its_ofport_is_checked_for_each_request(proxy):
+    proxy.table({V4: "first"}, needs_ofport_check=True)
+    assert proxy.ask(V4).json[0] == "first"
+    proxy.before_vouching[Proof.OFPORTS] = lambda: not proxy.table({})
+    assert proxy.ask(V4).status_code == 503
+
+
+def test_a_proxy_whose_agent_has_gone_hangs_up_so_that_haproxy_asks_the_next(proxy):
+    proxy.table({V4: "vm"})
+    proxy.before_vouching[Proof.NEWS] = lambda: False
+    proxy.app.context.has_agent = False
+    with pytest.raises(ConnectionAbortedError):
+        proxy.ask(V4)
+
+
+def test_a_flood_of_unknown_addresses_does_not_hide_a_backend_outage(proxy, caplog):
+    def fail():
+        raise BackendError(503, "Nova is down")
+
+    identify.PATIENCE_S[Certainty.SETTLED] = 0
+    proxy.table({V4: "vm"})
+    for number in range(2 * warnings.MOST_OF_A_KIND):
+        proxy.ask(Key(NETWORK, f"10.1.0.{number}"))
+    proxy.meanwhile = fail
+    proxy.ask(V4)
+    assert len(caplog.records) == warnings.MOST_OF_A_KIND + 1 and "Nova is down" in caplog.text
 
 
 def test_a_health_probe_gets_404_and_no_log(proxy, caplog):

@@ -61,21 +61,21 @@ class Host:
 
     batch_size = 2
 
-    def __init__(self, table):
+    def __init__(self):
         self.parts = {}  # by network: the steps that are done
         self.neighbours = {}  # by network: MAC by IP
         self.failing = set()  # of network and step
         self.calls = []
         self.published = set()
         self.broken_promises = []
-        self._table, self._layouts = table, {}
+        self.table, self._layouts = None, {}
 
     def _step(self, network, step):
         if (network, step) in self.failing:
             raise HostError(f"{step} fails")
 
     def _set_neighbours(self, network, neighbours):
-        for key, guest in self._table.guests().items():
+        for key, guest in self.table.guests().items():
             changes = self.neighbours.get(network, {}).get(key.address, neighbours.get(key.address))
             if (
                 key.scope == network
@@ -160,19 +160,17 @@ class Worker(Executor):
 
 
 class World:
-    def __init__(self, directory):
+    def __init__(self):
         self.now = 0.0
-        self.path = directory / "guests.jsonl"
-        self.table = guest_table.Reader(self.path)
-        self.cloud, self.host = Cloud(), Host(self.table)
+        self.cloud, self.host = Cloud(), Host()
         self.restart()
 
     def restart(self):
         """Lose all that the agent had in memory, and the jobs that it had begun."""
-        self.path.unlink(missing_ok=True)
         self.cloud.forget_what_was_told()
         self.workers = []
-        self.loop = Loop(guest_table.Writer(self.path), lambda: self.now)
+        self.loop = Loop(guest_table.Writer(), lambda: self.now)
+        self.table = self.host.table = guest_table.Reader(self.loop.table.descriptors)
         self.reconciler = Reconciler(
             "fake",
             self.cloud,

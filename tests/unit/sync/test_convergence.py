@@ -1,7 +1,5 @@
 """Whatever happens, in whatever order: no identity is ever wrong, and the host converges."""
 
-import tempfile
-from pathlib import Path
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -20,8 +18,7 @@ MOVES = st.lists(st.integers(0, 2), max_size=8)
 class Hypervisor(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.directory = tempfile.TemporaryDirectory()
-        self.world = World(Path(self.directory.name))
+        self.world = World()
 
     def owners(self):
         """Worked out apart from the product: an address with exactly one claim."""
@@ -84,19 +81,18 @@ class Hypervisor(RuleBasedStateMachine):
         assert not self.world.host.broken_promises
 
     def teardown(self):
-        with self.directory:
-            world = self.world
-            world.host.failing, world.cloud.complete = set(), True
-            world.reconciler.look_again()  # as the timer does, for the drift that nobody noticed
-            world.run_for(20)
-            self.no_identity_is_wrong()
-            assert world.served() == {key: each.instance for key, each in self.owners().items()}
-            assert world.host.parts == {each: set(STEPS) for each in world.cloud.attachments()}
-            assert (
-                world.host.published
-                == world.reconciler.attachments.keys()
-                == world.cloud.attachments().keys()
-            )
+        world = self.world
+        world.host.failing, world.cloud.complete = set(), True
+        world.reconciler.look_again()  # as the timer does, for the drift that nobody noticed
+        world.run_for(20)
+        self.no_identity_is_wrong()
+        assert world.served() == {key: each.instance for key, each in self.owners().items()}
+        assert world.host.parts == {each: set(STEPS) for each in world.cloud.attachments()}
+        assert (
+            world.host.published
+            == world.reconciler.attachments.keys()
+            == world.cloud.attachments().keys()
+        )
 
 
 TestHypervisor = Hypervisor.TestCase

@@ -2,15 +2,14 @@ import pytest
 
 from ovn_metadata.guest_table import Certainty, Key
 from ovn_metadata.sync import reconciler
-from ovn_metadata.system import files
 from tests.unit.sync.fakes import STEPS, World, port
 
 RED, BLUE = Key("red", "10.0.0.1"), Key("blue", "10.0.0.1")
 
 
 @pytest.fixture
-def world(tmp_path):
-    world = World(tmp_path)
+def world():
+    world = World()
     world.cloud.ports["a"] = ("red", port("a", RED.address))
     world.run_for(1)
     world.host.calls.clear()
@@ -77,16 +76,3 @@ def test_a_missing_address_is_in_doubt_only_while_work_is_under_way(world):
     assert world.table.look_up(BLUE) == (None, Certainty.EXPECTING)
     world.run_for(1)
     assert world.table.look_up(Key("red", "10.0.0.9")) == (None, Certainty.SETTLED)
-
-
-def test_a_full_disk_leaves_no_stale_identity_and_no_work_is_begun(world, monkeypatch):
-    def full(*arguments):
-        raise OSError(28, "No space left on device")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(files, "replace", full)
-        world.cloud.ports = {"b": ("red", port("b", RED.address))}
-        world.run_for(5)
-        assert (world.served(), world.host.calls) == ({}, [])
-    world.run_for(5)
-    assert world.served() == {RED: "vm-b"}

@@ -2,9 +2,7 @@
 
 import pytest
 
-from ovn_metadata import ofport_check
 from ovn_metadata.datapath.ovs_bridge.source import port_of, rival_of
-from ovn_metadata.guest_table import Guest, Key
 from ovn_metadata.ovs.vswitch import Interface
 from ovn_metadata.store.instance import Instance, Nic
 
@@ -63,16 +61,3 @@ def test_a_port_that_requests_an_ofport_casts_doubt_on_its_holder(
     holder = interface(requested=holder_requests)
     other = interface(name="tap1", ofport=other_has, requested=5)
     assert rival_of(holder, [holder, other]) == ("tap1" if is_rival else "")
-
-
-def test_the_proxy_doubts_a_guest_of_a_plain_bridge_unless_the_agent_vouches(tmp_path, monkeypatch):
-    def doubt(attachment, address="100.100.0.2"):
-        return ofport_check.doubt(
-            Key("flow", address), Guest(attachment, "p", "i", "", ""), tmp_path
-        )
-
-    monkeypatch.setattr(ofport_check, "PATIENCE_S", 0)
-    assert doubt(VM_ID) == doubt("if7") == ""
-    assert "cannot vouch" in doubt("br0:5")
-    ofport_check.serve(tmp_path, lambda *asked: "" if asked == ("br0:5", "100.100.0.2") else "gone")
-    assert (doubt("br0:5"), doubt("br0:5", "100.100.0.3")) == ("", "gone")

@@ -4,12 +4,46 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, deque
-from collections.abc import Container
+from collections.abc import Container, Mapping
+
+import webob
 
 from ovn_metadata.config import RateLimit
-from ovn_metadata.guest_table import Key
+from ovn_metadata.guest_table import Guest, Key
+from ovn_metadata.proxy.settings import Settings
+from ovn_metadata.proxy.stage import Context, Exchange, Proceed, Refusal, Stage
 
 REQUESTS_IN_FLIGHT = 32  # for one instance, over all its addresses
+
+
+class Limits(Stage):
+    def __init__(self, context: Context, proceed: Proceed) -> None:
+        super().__init__(context, proceed)
+        self._in_flight = InFlight()
+        self._rates: Rates | None = None
+
+    def configure(self, settings: Settings) -> None:
+        if (limit := settings.rate_limit) != (self._rates and self._rates.limit):
+            self._rates = Rates(limit) if limit else None
+
+    def tidy(self, guests: Mapping[Key, Guest]) -> None:
+        if self._rates:
+            self._rates.keep_only(guests)
+
+    def answer(self, exchange: Exchange) -> webob.Response:
+        instance = exchange.guest.instance
+        if self._rates and not self._rates.admit(exchange.key, instance, exchange.began):
+            raise Refusal(429, "limit", f"instance {instance} is over its rate limit")
+        if not self._in_flight.enter(instance):
+            raise Refusal(
+                429,
+                "limit",
+                f"instance {instance} has more than {REQUESTS_IN_FLIGHT} requests in flight",
+            )
+        try:
+            return self.proceed(exchange)
+        finally:
+            self._in_flight.leave(instance)
 
 
 class InFlight:

@@ -1,0 +1,108 @@
+"""Who is asking. No answer passes back unless the sync loop has just vouched for that guest."""
+
+from __future__ import annotations
+
+import time
+
+import webob
+
+from ovn_metadata import model, wire
+from ovn_metadata.guest_table import Certainty, Guest, Key, Proof
+from ovn_metadata.model import Caller
+from ovn_metadata.proxy.stage import Exchange, Refusal, Stage, last_value
+
+VOUCHED_FOR_S = 1.0
+# How long a request waits for the agent, or for its address to be added. cloud-init gives up after
+# 10 s. Even a settled table may be a moment behind ovn-controller.
+AGENT_PATIENCE_S = 8.0
+PATIENCE_S = {Certainty.STARTING: 8.0, Certainty.EXPECTING: 2.0, Certainty.SETTLED: 0.5}
+POLL_S = 0.005
+
+_HARMLESS = ("GET", "HEAD")  # any other method may change something
+
+
+class Identify(Stage):
+    _asked_at = 0.0
+
+    def answer(self, exchange: Exchange) -> webob.Response:
+        key, request = exchange.key, exchange.request
+        is_harmless = request.method in _HARMLESS
+        # What was sent from a free address must not change anything for its next owner.
+        sender = None if is_harmless else self.context.table.look_up(key)[0]
+        exchange.guest = guest = self._look_up(key, waits=is_harmless)
+        if guest.refusal:
+            raise Refusal(
+                503 if guest.in_doubt else 404,
+                "refused port",
+                f"refusing {key.address} on {key.scope}, port {guest.port!r}: {guest.refusal}",
+                unidentified=True,
+            )
+        if not is_harmless:
+            self._confirm(key, sender)
+        # The haproxy of Neutron's agent would let a guest's own copy of this header through.
+        swapped = not model.is_uuid(key.scope) and last_value(request, wire.GUEST_ADDRESS)
+        exchange.caller = Caller(guest.instance, guest.project, swapped or key.address)
+        response = self.proceed(exchange)
+        self._confirm(key, guest)
+        return response
+
+    def _confirm(self, key: Key, guest: Guest | None) -> None:
+        """Flows outlive their port, so whoever is given its ofport next travels under its key."""
+        if guest and guest.needs_ofport_check:
+            self._wait_for(Proof.OFPORTS, time.monotonic())
+        try:
+            if guest and self._look_up(key) == guest:
+                return
+        except Refusal as refusal:
+            if refusal.kind == "unvouched":
+                raise
+        raise Refusal(
+            503,
+            "changed hands",
+            f"address {key.address} on {key.scope} changed hands during a request",
+            unidentified=True,
+        )
+
+    def _look_up(self, key: Key, *, waits: bool = True) -> Guest:
+        table, began, patience_s = self.context.table, time.monotonic(), 0.0
+        while True:
+            now = time.monotonic()
+            if table.vouched_at(Proof.NEWS) < now - VOUCHED_FOR_S:
+                self._wait_for(Proof.NEWS, began, VOUCHED_FOR_S)
+            elif now > self._asked_at + VOUCHED_FOR_S / 2:  # early, so that a busy host never waits
+                self._asked_at = now
+                table.ask(Proof.NEWS)
+            guest, certainty = table.look_up(key)
+            if guest and not guest.in_doubt:
+                return guest
+            patience_s = max(patience_s, PATIENCE_S[Certainty.STARTING if guest else certainty])
+            if not waits or now > began + patience_s:
+                if guest:
+                    return guest
+                raise _unknown(key, certainty)
+            time.sleep(POLL_S + (now - began) / 10)
+
+    def _wait_for(self, proof: Proof, began: float, age_s: float | None = None) -> None:
+        """Wait until the table is at most `age_s` old or, without that, newer than `began`."""
+        while not self.context.table.is_vouched_for(
+            proof, began if age_s is None else time.monotonic() - age_s
+        ):
+            if not self.context.has_agent:  # haproxy then asks the next proxy
+                raise ConnectionAbortedError
+            if time.monotonic() > began + AGENT_PATIENCE_S:
+                raise Refusal(503, "unvouched", _UNVOUCHED[proof], unidentified=True)
+
+
+_UNVOUCHED = {
+    Proof.NEWS: "the sync loop does not vouch for the guest table; the agent has stalled",
+    Proof.OFPORTS: "the agent cannot check ofports; Open vSwitch's database does not answer",
+}
+
+
+def _unknown(key: Key, certainty: Certainty) -> Refusal:
+    address = f"address {key.address} on {key.scope}"
+    if certainty is Certainty.SETTLED:
+        status, cause = 404, f"no port that is bound and plugged in here has {address}"
+    else:
+        status, cause = 503, f"{address} is not known yet"
+    return Refusal(status, "unknown address", cause, unidentified=True)

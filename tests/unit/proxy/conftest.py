@@ -1,0 +1,67 @@
+import dataclasses
+import threading
+import time
+
+import pytest
+import webob
+
+from ovn_metadata import guest_table, wire
+from ovn_metadata.guest_table import Certainty, Entry, Key, Owner, Proof
+from ovn_metadata.model import Port
+from ovn_metadata.proxy.activity import Activity
+from ovn_metadata.proxy.app import Application
+from ovn_metadata.proxy.stage import Context
+from ovn_metadata.proxy.stages import identify
+
+NETWORK = "0b0c7c5e-6f0a-4c47-9d1b-1f2a3b4c5d6e"
+V4, V6 = Key(NETWORK, "10.0.0.5"), Key(NETWORK, "fe80::5")
+
+
+class Proxy:
+    """All the stages and a real guest table, with no sockets. It is its own backend and agent."""
+
+    def __init__(self):
+        self.writer, self.access_log = guest_table.Writer(), []
+        self.meanwhile = lambda: None
+        self.before_vouching = dict.fromkeys(Proof, lambda: True)  # false: it does not
+        table = guest_table.Reader(self.writer.descriptors)
+        self.app = Application(Context(table, self, Activity(self.access_log.append)))
+        for proof in Proof:
+            threading.Thread(target=self._vouch, args=[proof], daemon=True).start()
+
+    def _vouch(self, proof):
+        while True:
+            self.writer.wait_until_asked(proof)
+            began = time.monotonic()
+            if self.before_vouching[proof]():
+                self.writer.vouch(proof, began)
+
+    def answer(self, request, caller):
+        self.meanwhile()
+        return webob.Response(json=caller)
+
+    def table(self, owners, certainty=Certainty.SETTLED, refusal="", **fields):
+        self.writer.put(
+            Owner("namespace", NETWORK),
+            {
+                key: Entry(
+                    dataclasses.replace(Port("port", instance, "project"), **fields), refusal
+                )
+                for key, instance in owners.items()
+            },
+        )
+        self.writer.flush(certainty)
+
+    def ask(self, key, path="/a?secret", method="GET", **headers):
+        request = webob.Request.blank(
+            path,
+            {"REQUEST_URI": path, "REQUEST_METHOD": method},
+            headers={wire.SCOPE: key.scope, wire.SOURCE: key.address, **headers},
+        )
+        return request.get_response(self.app)
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    monkeypatch.setattr(identify, "PATIENCE_S", dict.fromkeys(Certainty, 0.02))
+    return Proxy()
