@@ -1,6 +1,5 @@
 """Whatever happens, in whatever order: no identity is ever wrong, and the host converges."""
 
-
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
