@@ -1,121 +1,47 @@
-"""A WSGI server for small requests: a thread per connection, parsed by llhttp.
+"""A WSGI server for small requests, with a thread for each connection.
 
-haproxy keeps its connections open and has already read the whole request, so a general server's
-event loop and its hand-over to a thread pool would cost several times what the application does.
+It is our own because waitress was measured at 2.5 to 4 times the CPU. haproxy keeps its
+connections open and has already read the whole request, so a general server's event loop and its
+hand-over to a thread pool cost several times what the application does.
+
+Beyond WSGI, an environment has `REQUEST_URI`, the target as it was sent; `server.send_continue`,
+which sends an interim reply and is for HTTP/1.1 alone; and with TLS, `server.peer_certificate`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import http
-import io
 import logging
 import select
 import socket
 import threading
 import time
-import urllib.parse
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
+from wsgiref.handlers import format_date_time
 
-import httptools
-
-from ovn_metadata.wire import MAX_BODY_BYTES
+from ovn_metadata.proxy.framing import Refused, Requests
 
 if TYPE_CHECKING:
     import ssl
 
 LOG = logging.getLogger(__name__)
 
-MAX_HEADER_BYTES = 32 * 1024  # above what haproxy lets through, with its own additions
 MAX_CONNECTIONS = 8192
 REQUEST_TIMEOUT_S = 60  # from the last reply, or the connect, to the end of the next request
+LINGER_S = 2
+_READ_BYTES = 65536
+_CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 Application = Callable[[dict[str, Any], Any], Iterable[bytes]]
 
-
-class _Refused(Exception):
-    def __init__(self, status: int) -> None:
-        self.status = http.HTTPStatus(status)
-
-
-class _Requests:
-    """The requests on one connection, as WSGI environments. The `on_` methods are llhttp's."""
-
-    def __init__(self, client: socket.socket, base: dict[str, Any]) -> None:
-        self._client, self._base = client, base
-        self._parser = httptools.HttpRequestParser(self)
-        self._complete: list[dict[str, Any]] = []
-        self._environ = dict(base)
-        self._url = self._body = b""
-        self._header_bytes = 0
-
-    def on_url(self, part: bytes) -> None:
-        self._url += part
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._header_bytes += len(name) + len(value)
-        # WSGI would spell X_Forwarded_For as it does X-Forwarded-For. Of a repeated header the
-        # last counts: that is the one which the haproxy of Neutron's agent appends.
-        if b"_" not in name:
-            key = name.decode("latin-1").upper().replace("-", "_")
-            self._environ[key if key == "CONTENT_TYPE" else f"HTTP_{key}"] = value.decode("latin-1")
-
-    def on_headers_complete(self) -> None:
-        self._head, self._environ = self._environ, {}  # trailers land in the latter, unread
-
-    def on_body(self, part: bytes) -> None:
-        self._body += part
-
-    def on_message_complete(self) -> None:
-        self._check_size()
-        target = self._url.decode("latin-1")
-        if not target.startswith("/"):  # the absolute form, which a client sends to a web proxy
-            target = "/" + target.partition("://")[2].partition("/")[2]
-        path, _, query = target.partition("?")
-        self._head.update(
-            {
-                "REQUEST_METHOD": self._parser.get_method().decode(),
-                "REQUEST_URI": target,
-                "PATH_INFO": urllib.parse.unquote(path, "latin-1"),
-                "QUERY_STRING": query,
-                "CONTENT_LENGTH": str(len(self._body)),
-                "wsgi.input": io.BytesIO(self._body),
-                "server.keep_alive": self._parser.should_keep_alive(),
-            }
-        )
-        self._complete.append(self._head)
-        self._environ, self._url, self._body, self._header_bytes = dict(self._base), b"", b"", 0
-
-    def _check_size(self) -> None:
-        if len(self._url) + self._header_bytes > MAX_HEADER_BYTES:
-            raise _Refused(431)
-        if len(self._body) > MAX_BODY_BYTES:
-            raise _Refused(413)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        received, deadline = 0, time.monotonic() + REQUEST_TIMEOUT_S
-        while data := self._client.recv(65536):
-            try:
-                self._parser.feed_data(data)
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-                self._check_size()
-                raise _Refused(400) from None
-            if self._complete:
-                yield from self._complete
-                self._complete.clear()
-                received, deadline = 0, time.monotonic() + REQUEST_TIMEOUT_S
-                continue
-            self._check_size()
-            received += len(data)
-            if received > 2 * (MAX_HEADER_BYTES + MAX_BODY_BYTES):  # such as one endless header
-                raise _Refused(431)
-            if time.monotonic() > deadline:
-                raise _Refused(408)
+_date = functools.lru_cache(1)(format_date_time)
 
 
 class Server:
-    """Serves `application` on listening sockets. `REQUEST_URI` holds the target as it was sent."""
+    """Serves `application` on listening sockets."""
 
     def __init__(
         self,
@@ -189,43 +115,91 @@ class Server:
             "SCRIPT_NAME": "",
             "SERVER_NAME": "metadata",
             "SERVER_PORT": "80",
-            "SERVER_PROTOCOL": "HTTP/1.1",
-            "wsgi.version": (1, 0),
             "REMOTE_ADDR": peer[0] if isinstance(peer, tuple) else "",
+            "wsgi.version": (1, 0),
             "wsgi.url_scheme": "https" if self._tls else "http",
+            "server.send_continue": lambda: client.sendall(_CONTINUE),
         }
+        # A UNIX socket has haproxy before it, which admits a guest's script that names no host.
+        requests = Requests(base, needs_host=client.family != socket.AF_UNIX)
         try:
             try:
-                for environ in _Requests(client, base):
-                    client.sendall(self._answer(environ))
-                    if not environ["server.keep_alive"]:
-                        break
-            except _Refused as refused:
-                client.sendall(
-                    f"HTTP/1.1 {refused.status.value} {refused.status.phrase}\r\n"
-                    "Content-Length: 0\r\nConnection: close\r\n\r\n".encode()
-                )
+                self._serve(client, requests)
+            except Refused as refused:
+                status = http.HTTPStatus(refused.status)
+                headers = [("Content-Length", "0"), ("Connection", "close")]
+                client.sendall(_head(f"{status.value} {status.phrase}", headers))
+            _linger(client)
         except OSError:
             pass  # the client left, or fell silent
         finally:
+            requests.close()
             self._close(client)
 
-    def _answer(self, environ: dict[str, Any]) -> bytes:
-        """Return the whole reply. The application sets Content-Length, as webob does."""
-        head: list[str] = []
+    def _serve(self, client: socket.socket, requests: Requests) -> None:
+        deadline = time.monotonic() + REQUEST_TIMEOUT_S
+        while True:
+            try:
+                if not (data := client.recv(_READ_BYTES)):
+                    return
+                requests.feed(data)
+            except TimeoutError:
+                if not requests.has_begun:
+                    raise
+            while requests.complete:
+                environ = requests.complete.popleft()
+                self._answer(client, environ)
+                if not environ["server.keep_alive"]:
+                    return
+                deadline = time.monotonic() + REQUEST_TIMEOUT_S
+            if requests.refusal or time.monotonic() > deadline:
+                raise Refused(requests.refusal or 408)
+            if requests.expects_continue:
+                requests.expects_continue = False
+                client.sendall(_CONTINUE)
+
+    def _answer(self, client: socket.socket, environ: dict[str, Any]) -> None:
+        """The application sets Content-Length and leaves out a HEAD's body, as webob does."""
+        head = b""
 
         def start_response(status: str, headers: list[tuple[str, str]], _: Any = None) -> None:
-            head[:] = [f"HTTP/1.1 {status}", *(f"{name}: {value}" for name, value in headers)]
-
-        try:
-            body = b"".join(self._application(environ, start_response))
-            if any("\r" in line or "\n" in line for line in head):
-                raise ValueError("a header of the reply holds a line break")
+            nonlocal head
             if not environ["server.keep_alive"]:
-                head.append("Connection: close")
-            return "\r\n".join(head).encode("latin-1") + b"\r\n\r\n" + body
+                headers = [*headers, ("Connection", "close")]
+            elif environ["SERVER_PROTOCOL"] == "HTTP/1.0":
+                headers = [*headers, ("Connection", "keep-alive")]
+            head = _head(status, headers)
+
+        if self._tls:
+            environ["server.peer_certificate"] = client.getpeercert()  # type: ignore[attr-defined]
+        try:
+            body = self._application(environ, start_response)
+            parts = list(body)
         except ConnectionAbortedError:  # the application's way to hang up
             raise
         except Exception:
             LOG.exception("failed to answer %r", environ["PATH_INFO"])
-            raise _Refused(500) from None
+            raise Refused(500) from None
+        if sum(map(len, parts)) <= _READ_BYTES:
+            client.sendall(b"".join([head, *parts]))
+        else:  # no copy, which a slow reader would make us keep
+            for part in [head, *parts]:
+                client.sendall(part)
+
+
+def _head(status: str, headers: list[tuple[str, str]]) -> bytes:
+    text = "".join([f"HTTP/1.1 {status}\r\n", *[f"{name}: {value}\r\n" for name, value in headers]])
+    if not text.count("\r") == text.count("\n") == len(headers) + 1:
+        raise ValueError("a header of the reply holds a line break")
+    if "\ndate:" not in text.lower():
+        text += f"Date: {_date(int(time.time()))}\r\n"
+    return (text + "\r\n").encode("latin-1")
+
+
+def _linger(client: socket.socket) -> None:
+    """Closing over unread bytes resets the connection, which may cost the client our reply."""
+    client.shutdown(socket.SHUT_WR)
+    client.settimeout(LINGER_S)
+    deadline = time.monotonic() + LINGER_S
+    while client.recv(_READ_BYTES) and time.monotonic() < deadline:
+        pass
