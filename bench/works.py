@@ -11,7 +11,7 @@ from typing import NamedTuple
 from bench import meters
 from bench.meters import Figures
 from bench.stages import OvnStage, Stage, Subject
-from ovn_metadata.config.options import DATAPATHS
+from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.machine import wait

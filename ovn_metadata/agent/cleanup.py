@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ovn_metadata.agent import parts, preflight
 from ovn_metadata.config import Config
+from ovn_metadata.datapath import registry
+from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error
 from ovn_metadata.ovn.southbound import chassis
 from ovn_metadata.ovs.database import Database
@@ -65,18 +66,18 @@ class Cleanup:
         self.kept: list[str] = []
         self.problems: list[str] = []
         self._config, self._dry_run = config, dry_run
-        self._parts = parts.Parts(config, lambda: None)
+        self._parts = Parts(config, lambda: None)
 
     def run(self) -> None:
         datapaths = {
-            name: parts.DATAPATHS[name](self._parts, lambda _: None)
-            for name in dict.fromkeys([*self._config.datapaths, *parts.retired(self._config)])
+            name: registry.get(name).driver(self._parts, lambda _: None)
+            for name in [*self._config.datapaths, *registry.retired(self._config, thorough=True)]
         }
         for database in self._parts.databases.values():
             database.start()
         for database in self._parts.databases.values():
             database.wait_until_settled(CONNECT_TIMEOUT_S)
-        if preflight.uses_southbound(self._config):
+        if registry.uses(self._config, "southbound"):
             with self._noting_failure("the chassis rows"):
                 self._unregister()
         problems_elsewhere = len(self.problems)

@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import os
 import ssl
-from collections.abc import Callable
 
 from ovn_metadata.config import Config, Remote
-from ovn_metadata.datapath.br_meta import bridge as meta_bridge
+from ovn_metadata.datapath import registry
+from ovn_metadata.datapath.descriptor import Check
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.system import programs
 
-PROGRAMS = {
-    "namespace": ["ss"],
-    "flow": ["ovs-ofctl", "ss"],
-    "bridge": ["ovs-ofctl", "ss"],
-    "macvtap": ["nft", "ss", "tc"],
-}
+
+def check(config: Config) -> None:
+    registry.check_options(config)
+    for each in checks(config).values():
+        each(config)
+    for name in config.datapaths:  # before the helper is forked, so that it shares these pages
+        registry.module(name, "driver")
 
 
-def uses_southbound(config: Config) -> bool:
-    return not {"namespace", "flow"}.isdisjoint(config.datapaths)
+def checks(config: Config) -> dict[str, Check]:
+    return {
+        "programs": check_programs,
+        **{name: each for owner in registry.in_use(config) for name, each in owner.checks.items()},
+        "proxy's user": check_account,
+        "backend's files": check_backend_files,
+        "databases' files": check_database_files,
+    }
 
 
 def check_programs(config: Config) -> None:
-    needed = [name for datapath in config.datapaths for name in PROGRAMS[datapath]]
+    needed = [name for datapath in registry.in_use(config) for name in datapath.programs]
     for name in ["haproxy", "setpriv", *needed]:
         programs.find(name)
 
@@ -45,7 +52,7 @@ def check_backend_files(config: Config) -> None:
 
 
 def check_database_files(config: Config) -> None:
-    if uses_southbound(config):
+    if registry.uses(config, "southbound"):
         _check_tls_files(config.southbound, "ovn_sb")
     if config.manage_northbound:
         _check_tls_files(config.northbound, "ovn_nb")
@@ -71,12 +78,3 @@ def _check_tls_files(remote: Remote, prefix: str) -> None:
         context.load_cert_chain(remote.certificate, remote.private_key, password="")
     except ssl.SSLError as error:
         raise InputError(f"[ovn] {options}: not usable: {error.reason or 'not PEM'}") from None
-
-
-CHECKS: dict[str, Callable[[Config], None]] = {
-    "programs": check_programs,
-    "flow options": meta_bridge.check_options,
-    "proxy's user": check_account,
-    "backend's files": check_backend_files,
-    "databases' files": check_database_files,
-}

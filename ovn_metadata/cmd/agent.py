@@ -19,8 +19,7 @@ from ovn_metadata.system import agent_lock, descriptors
 def _configure(conf: Any, argv: Sequence[str]) -> Config:
     logs.register_options(conf)
     config = reading.build(reading.parse(conf, argv))
-    for check in preflight.CHECKS.values():
-        check(config)
+    preflight.check(config)
     logs.set_up(conf)
     return config
 

@@ -14,13 +14,15 @@ import sys
 import time
 
 from ovn_metadata.cmd import output
-from ovn_metadata.config.options import DATAPATHS
+from ovn_metadata.config.datapaths import DATAPATHS
+from ovn_metadata.datapath import registry
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.sandbox import seal
 from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.demo import shell, topology
+from ovn_metadata.sandbox.demo import shell
 from ovn_metadata.sandbox.demo.narrator import Narrator
 from ovn_metadata.sandbox.demo.story import Story
+from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.host import Host
 
 _PROGRAMS = {"ip": "iproute2", "ethtool": "ethtool", "haproxy": "haproxy"}
@@ -31,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--datapath",
         choices=DATAPATHS,
-        default="namespace",
-        help="how requests reach the agent (default: namespace)",
+        default=next(iter(DATAPATHS)),
+        help="how requests reach the agent (default: %(default)s)",
     )
     parser.add_argument(
         "--shell", action="store_true", help="afterwards, stay in a shell inside the cloud"
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    topology_class = topology.load(args.datapath)
+    topology_class: type[Topology] = registry.module(args.datapath, "demo").TOPOLOGY
     _check_needs({**_PROGRAMS, **topology_class.programs})
     started = time.monotonic()
     seal.enter()

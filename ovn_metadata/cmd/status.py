@@ -14,6 +14,7 @@ from ovn_metadata.cmd import output
 from ovn_metadata.cmd.verdicts import printable
 from ovn_metadata.config import reading
 from ovn_metadata.diagnosis import overview
+from ovn_metadata.model import is_uuid
 
 _UNITS_S = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 
@@ -77,7 +78,7 @@ def _guest(guest: dict[str, Any]) -> list[str]:
     return [
         guest["port"],
         guest["instance"],
-        guest["network"][:8] if guest["datapath"] in ("namespace", "flow") else guest["network"],
+        guest["network"][:8] if is_uuid(guest["network"]) else guest["network"],
         " ".join(guest["addresses"] or guest["macs"]),
         guest["state"],
         f"{request['status']}, {_age(request['time'])}" if request else "",

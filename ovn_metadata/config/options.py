@@ -6,7 +6,8 @@ from typing import Any
 
 from oslo_config import cfg, types
 
-DATAPATHS = ("namespace", "flow", "bridge", "macvtap")
+from ovn_metadata.config.datapaths import DATAPATHS
+
 MACVTAP_MODES = ("bridge", "vepa", "private", "passthru")
 
 
@@ -110,7 +111,7 @@ SECTIONS: dict[str, list[Any]] = {
         cfg.ListOpt(
             "datapaths",
             default=["namespace"],
-            item_type=types.String(choices=DATAPATHS),
+            item_type=types.String(choices=list(DATAPATHS)),
             help="How requests reach the proxy: namespace or flow on OVN, bridge on plain "
             "Open vSwitch, macvtap. namespace and flow exclude each other.",
         ),

@@ -91,11 +91,6 @@ def build(conf: Any) -> Config:
         _section(conf, name)
         for name in ["DEFAULT", "metadata", "ovn", "ovs", "macvtap", "metadata_haproxy"]
     )
-    if {"namespace", "flow"} <= set(metadata.datapaths):
-        raise InputError("[metadata] datapaths: namespace and flow exclude each other; keep one")
-    flow = _flow(_section(conf, "flow"))
-    if "bridge" in metadata.datapaths and not flow.bridges:
-        raise InputError("[flow] bridges: empty, but the bridge datapath needs at least one")
     return Config(
         state_path=Path(main.state_path).absolute(),
         external_pids=Path(main.external_pids).absolute(),
@@ -136,7 +131,7 @@ def build(conf: Any) -> Config:
         timeouts=Timeouts(
             **{name.removeprefix("timeout_"): seconds for name, seconds in vars(haproxy).items()}
         ),
-        flow=flow,
+        flow=_flow(_section(conf, "flow")),
         macvtap=Macvtap(macvtap.default_link, macvtap.default_mode),
     )
 

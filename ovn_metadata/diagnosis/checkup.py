@@ -9,6 +9,7 @@ from typing import Any
 
 from ovn_metadata.agent import logs, preflight
 from ovn_metadata.config import Config, Remote, ini, reading, spelling
+from ovn_metadata.datapath import registry
 from ovn_metadata.diagnosis import access, backend, overview
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
@@ -30,6 +31,7 @@ def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
             verdict = remark if mistake.is_harmless else fault
             yield verdict("spelling", mistake.detail, mistake.advice)
         config = reading.build(conf)
+        registry.check_options(config)
         logs.check_options(conf)
     except Error as error:
         yield fault(OPTIONS, str(error))
@@ -40,7 +42,7 @@ def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
         yield remark(OPTIONS, "found no config file, so all are defaults", "give --config-file")
     if config.backend == "nova" and not config.shared_secret:
         yield remark("secret", "metadata_proxy_shared_secret is empty, so anybody can sign")
-    for name, step in preflight.CHECKS.items():
+    for name, step in preflight.checks(config).items():
         try:
             step(config)
             yield ok(name, "usable")
@@ -56,9 +58,9 @@ def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
 def _remotes(config: Config) -> dict[str, tuple[Remote, str, str]]:
     """Return the databases in use, each with its schema and its option."""
     remotes = {}
-    if config.datapaths != ("macvtap",):
+    if registry.uses(config, "vswitch"):
         remotes["vswitch"] = config.vswitch, "Open_vSwitch", "[ovs] ovsdb_connection"
-    if preflight.uses_southbound(config):
+    if registry.uses(config, "southbound"):
         remotes["southbound"] = config.southbound, "OVN_Southbound", "[ovn] ovn_sb_connection"
     if config.manage_northbound:
         remotes["northbound"] = config.northbound, "OVN_Northbound", "[ovn] ovn_nb_connection"

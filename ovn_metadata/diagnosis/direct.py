@@ -8,26 +8,21 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata.agent import parts, report
+from ovn_metadata.agent import report
 from ovn_metadata.config import Config, State
+from ovn_metadata.datapath import registry
+from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.datapath.source import Source
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Attachment
-from ovn_metadata.ovn.southbound.chassis import Registration
 from ovn_metadata.sync.reconciler import Progress
 
 LOAD_TIMEOUT_S = 10
 QUIET_S = 0.3  # a source admits a port only after a further round trip to its database
-
-
-class _Onlooker(parts.Parts):
-    def at_start(self, start: Callable[[], None]) -> None:
-        if not isinstance(getattr(start, "__self__", None), Registration):  # which writes
-            super().at_start(start)
 
 
 class Host:
@@ -36,9 +31,10 @@ class Host:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._attachments: dict[tuple[str, str], Attachment] = {}
-        self._parts = parts.Parts(config, lambda: None)
+        self._parts = Parts(config, lambda: None)
         self._datapaths = {
-            name: parts.DATAPATHS[name](self._parts, lambda _: None) for name in config.datapaths
+            name: registry.get(name).driver(self._parts, lambda _: None)
+            for name in config.datapaths
         }
         self._resynced: set[str] = set()
         for database in self._parts.databases.values():
@@ -47,8 +43,8 @@ class Host:
     def attachments(self) -> list[dict[str, Any]]:
         woken = threading.Event()
         with _scratch_state(self._config) as config:
-            onlooker = _Onlooker(config, woken.set)
-            sources = {name: parts.SOURCES[name](onlooker)[0] for name in config.datapaths}
+            onlooker = Parts(config, woken.set, look_only=True)
+            sources = {name: registry.get(name).source(onlooker)[0] for name in config.datapaths}
             onlooker.start()
             deadline = time.monotonic() + LOAD_TIMEOUT_S
             while time.monotonic() < deadline:

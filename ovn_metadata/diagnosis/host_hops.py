@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ovn_metadata.config import Config
@@ -19,7 +19,6 @@ _REPAIR = "the agent repairs this within seconds; if it lasts, the agent's log s
 _STEPS = {
     "flows": "check that ovs-vswitchd and, with OVN, ovn-controller run; then read the agent's log",
     "OVS port": f"check that ovs-vswitchd runs; {_REPAIR}",
-    "macvtap link": "bring the link and its lower link up",
 }
 
 
@@ -46,7 +45,9 @@ def identity(attachment: Json, port: Json) -> Verdict:
     return ok("identity", f"instance {port['instance']}, at {addresses}")
 
 
-def resources(attachment: Json, inspect: Inspect, *, agent_runs: bool) -> Iterator[Verdict]:
+def resources(
+    attachment: Json, inspect: Inspect, next_steps: Mapping[str, str], *, agent_runs: bool
+) -> Iterator[Verdict]:
     if attachment["unservable"]:
         yield fault("set-up", attachment["error"], "mend that; the agent then follows by itself")
         return
@@ -62,7 +63,7 @@ def resources(attachment: Json, inspect: Inspect, *, agent_runs: bool) -> Iterat
         if finding["ok"]:
             yield ok(hop, detail)
         elif agent_runs:
-            yield fault(hop, detail, _STEPS.get(hop, _REPAIR))
+            yield fault(hop, detail, {**_STEPS, **next_steps}.get(hop, _REPAIR))
         else:
             yield fault(
                 hop, detail, "the agent, which builds this, is not running or is stuck; start it"

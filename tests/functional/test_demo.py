@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ovn_metadata.config.options import DATAPATHS
+from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.sandbox import processes
 from ovn_metadata.sandbox.machine import wait
 

@@ -10,7 +10,7 @@ from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, LISTENER_OFPORT
 from ovn_metadata.datapath.br_meta.listener import NAMESPACE, OUTER
 from ovn_metadata.errors import HostError, InputError
-from ovn_metadata.host import checks, drift, localports, netns, processes
+from ovn_metadata.host import checks, drift, localports, netns
 from ovn_metadata.host.haproxy import Haproxies
 from ovn_metadata.model import Finding
 from ovn_metadata.ovs.vswitch import Interface, Vswitch
@@ -22,11 +22,6 @@ MARK = "ovn-metadata:meta"  # on br-meta and its ports. On a link, its value say
 _PROTECTED = {"protected": True}
 # A NORMAL flow neither floods to a trunk of a VLAN that nobody has, nor takes frames from it.
 NOT_SWITCHED = {"vlan_mode": "trunk", "trunks": [4095]}
-
-
-def has_run(config: Config) -> bool:
-    """Return whether an agent with this state directory has left br-meta's haproxy behind."""
-    return (config.state.shared / processes.haproxy_config_file(NAMESPACE)).exists()
 
 
 def check_options(config: Config) -> None:

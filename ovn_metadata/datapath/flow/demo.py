@@ -4,14 +4,8 @@ from __future__ import annotations
 
 from types import MappingProxyType
 
+from ovn_metadata.datapath.br_meta.demo import show_meta_ips
 from ovn_metadata.datapath.on_ovn.demo import OvnTopology
-from ovn_metadata.sandbox.demo.narrator import Narrator
-
-
-def show_meta_ips(narrator: Narrator) -> None:
-    narrator.say("Each port has a Meta IP that is unique on this host. One haproxy serves all.")
-    narrator.run("ovs-vsctl --columns=external_ids list Interface | grep -o 'lease:[0-9.]*' | sort")
-    narrator.run("ip netns | grep -o 'ovn-metadata-[^ ]*'")
 
 
 class FlowTopology(OvnTopology):

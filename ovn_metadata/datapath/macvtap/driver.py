@@ -17,7 +17,7 @@ from ovn_metadata.datapath.redirect import link_events, macvtap_wiring, nft
 from ovn_metadata.datapath.redirect.macvtap_namespace import NAME as NAMESPACE
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
-from ovn_metadata.host import drift, links, netns, processes, rtnetlink
+from ovn_metadata.host import drift, links, netns, rtnetlink
 from ovn_metadata.host.haproxy import Haproxies
 from ovn_metadata.model import Attachment, Finding, macvtap_attachment_id, macvtap_ifindex
 
@@ -63,11 +63,6 @@ class MacvtapDatapath:
         self._is_watching = self._has_drifted = False
         self._haproxies = Haproxies(config, NAMESPACE.__eq__, lambda _: self._look_at_all())
         drift_watch.subscribe(self._namespace_drifted)
-
-    @staticmethod
-    def has_run(config: Config) -> bool:
-        """Return whether an agent with this state directory, and no other, has served NICs."""
-        return (config.state.shared / processes.haproxy_config_file(NAMESPACE)).exists()
 
     def resync(self) -> set[str]:
         with self._lock:

@@ -1,1 +1,36 @@
 """What the namespace and flow datapaths share: the networks that have a guest here."""
+
+from ovn_metadata.datapath.parts import Parts
+from ovn_metadata.datapath.source import Publisher, Source
+
+
+def networks_here(parts: Parts) -> tuple[Source, Publisher]:
+    from ovn_metadata.datapath.on_ovn.last_bindings import LastBindings
+    from ovn_metadata.datapath.on_ovn.source import Southbound
+    from ovn_metadata.ovn.southbound.bindings import Replica
+    from ovn_metadata.ovn.southbound.chassis import Registration
+
+    def on_change() -> None:
+        registration.wake()
+        parts.wake()
+
+    def instance_of_port(port: str) -> tuple[str, str] | None:
+        instance = instances.by_port(port)
+        return (instance.id, instance.project) if instance else None
+
+    config, vswitch, instances = parts.config, parts.vswitch, parts.instances
+    replica = Replica(config.southbound, on_change)
+    registration = Registration(
+        replica.database,
+        lambda: (vswitch.system_id, vswitch.integration_bridge),
+        config.agent_down_time_s,
+        config.publish_networks,
+        parts.wake,
+    )
+    last_bindings = LastBindings(config.state.last_bindings)
+    source = Southbound(replica, vswitch, last_bindings, instance_of_port, parts.wake)
+    parts.databases["southbound"] = replica.database
+    parts.on_instance_change.append(source.instance_files_changed)
+    if not parts.look_only:
+        parts.at_start.append(registration.start)
+    return source, registration

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from ovn_metadata.datapath.flow.demo import show_meta_ips
+from ovn_metadata.datapath.br_meta.demo import show_meta_ips
 from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.ports import Port

@@ -1,9 +1,8 @@
-"""The part of the demo that differs by datapath. The module named after one has its `TOPOLOGY`."""
+"""The part of the demo that differs by datapath. Each one's `demo.py` has a `TOPOLOGY`."""
 
 from __future__ import annotations
 
 import abc
-import importlib
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -35,10 +34,3 @@ class Topology(abc.ABC):
     @abc.abstractmethod
     def boot(self) -> dict[str, Guest]:
         """Return the guests, by name, once they would be served; show what the agent made."""
-
-
-def load(datapath: str) -> type[Topology]:
-    topology: type[Topology] = importlib.import_module(
-        f"ovn_metadata.datapath.{datapath.replace('bridge', 'ovs_bridge')}.demo"
-    ).TOPOLOGY
-    return topology

@@ -1,0 +1,79 @@
+"""What the sources and drivers of one agent share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from ovn_metadata.config import Config
+from ovn_metadata.errors import Error
+from ovn_metadata.guest_table import Proof
+
+if TYPE_CHECKING:
+    from ovn_metadata.host.drift import Watch
+    from ovn_metadata.ovs.database import Database
+    from ovn_metadata.ovs.vswitch import Vswitch
+    from ovn_metadata.store.directory.instances import InstanceDirectory
+
+T = TypeVar("T")
+
+
+class Parts:
+    """Each part is imported and made when it is first asked for. Nothing runs until `start`."""
+
+    def __init__(self, config: Config, wake: Callable[[], None], *, look_only: bool = False):
+        self.config, self.wake = config, wake
+        self.look_only = look_only  # for `explain`: a source must then write nothing outside
+        self.databases: dict[str, Database] = {}
+        self.on_instance_change: list[Callable[[], None]] = []
+        self.at_start: list[Callable[[], object]] = []
+        self._shared: dict[object, Any] = {}
+
+    def start(self) -> None:
+        for start in [*(database.start for database in self.databases.values()), *self.at_start]:
+            start()
+
+    def catch_up(self, proof: Proof) -> None:
+        """Return once the sources have been told of all that `proof` covers."""
+        if proof is Proof.OFPORTS:
+            self.vswitch.database.catch_up_with_server()
+            return
+        for database in self.databases.values():
+            database.catch_up()
+        if not self.instances.catch_up():
+            raise Error("the instance files are still being read")
+
+    def shared(self, make: Callable[[Parts], T]) -> T:
+        """Return `make(self)`, which is called once however many datapaths ask."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        return cast(T, self._shared[make])
+
+    @functools.cached_property
+    def instances(self) -> InstanceDirectory:
+        from ovn_metadata.store.directory.instances import InstanceDirectory
+
+        def changed() -> None:
+            for callback in self.on_instance_change:
+                callback()
+
+        instances = InstanceDirectory(self.config.instance_dir, changed)
+        self.at_start.append(instances.watch)
+        return instances
+
+    @functools.cached_property
+    def drift(self) -> Watch:
+        from ovn_metadata.host.drift import Watch
+
+        watch = Watch()
+        self.at_start.append(watch.start)
+        return watch
+
+    @functools.cached_property
+    def vswitch(self) -> Vswitch:
+        from ovn_metadata.ovs.vswitch import Vswitch
+
+        vswitch = Vswitch(self.config.vswitch)
+        self.databases["vswitch"] = vswitch.database
+        return vswitch

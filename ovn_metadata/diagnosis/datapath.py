@@ -1,0 +1,34 @@
+"""The part of `explain` that differs by datapath. Each one's `diagnosis.py` has a `DIAGNOSIS`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from ovn_metadata.diagnosis.explanation import Explanation, Search
+    from ovn_metadata.diagnosis.verdicts import Verdict
+    from ovn_metadata.ovs.vswitch import Interface
+    from ovn_metadata.store.instance import Instance, Nic
+
+
+class Diagnosis:
+    """One is made for each datapath, also for one that is off: that may be the very fault."""
+
+    next_steps: ClassVar[Mapping[str, str]] = {}  # by hop, for faults that its driver finds
+
+    def __init__(self, name: str, search: Search) -> None:
+        self.name, self.search, self.config = name, search, search.config
+        self.is_on = name in self.config.datapaths
+
+    def explanations(self) -> Iterable[Explanation]:
+        """Explain the ports that have hops before this host, whether the agent has them or not."""
+        return ()
+
+    def stray(self, interface: Interface) -> Verdict | None:
+        """Say why an Open vSwitch port leads to no guest, if it is this datapath's business."""
+        return None
+
+    def unplugged(self, instance: Instance, nic: Nic) -> Verdict | None:
+        """Say why a NIC of an instance file is not here, if it is this datapath's business."""
+        return None
