@@ -13,4 +13,6 @@ def _driver(parts: Parts, look_again: LookAgain) -> Datapath[Network]:
     return NamespaceDatapath(parts.config, parts.vswitch, parts.drift, look_again)
 
 
-DESCRIPTOR = Descriptor(on_ovn.networks_here, _driver, ("ss",), ("vswitch", "southbound"))
+DESCRIPTOR = Descriptor(
+    on_ovn.networks_here, _driver, programs=("ovs-ofctl", "ss"), databases=("vswitch", "southbound")
+)
