@@ -9,39 +9,25 @@ from __future__ import annotations
 
 import argparse
 import hmac
-import logging
-import signal
-import socket
 import ssl
 from collections.abc import Iterable
 from typing import Any
 
 import webob
 
+from ovn_metadata.cmd import listening
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy.backends import signing
 from ovn_metadata.proxy.backends.local import backend
 from ovn_metadata.proxy.backends.local.backend import LocalBackend
-from ovn_metadata.proxy.server import Server
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.views import trees
-from ovn_metadata.system import tcp_socket
-
-LOG = logging.getLogger(__name__)
-
-DRAIN_S = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--listen",
-        required=True,
-        action="append",
-        metavar="HOST:PORT",
-        help="where to listen, such as 0.0.0.0:8775 or [::]:8775; may be repeated",
-    )
+    listening.add_listen(parser, 8775)
     parser.add_argument(
         "--tls-cert", metavar="FILE", help="speak HTTPS with this certificate chain, in PEM"
     )
@@ -87,52 +73,6 @@ class SignedStore:
         return self._store.answer(request, Caller(instance, project, address))
 
 
-def _load_tls(context: ssl.SSLContext, args: argparse.Namespace) -> None:
-    what = f"--tls-cert {args.tls_cert}" + (f" --tls-key {args.tls_key}" if args.tls_key else "")
-    try:
-        context.load_cert_chain(args.tls_cert, args.tls_key, password="")  # never prompt
-        if args.tls_client_ca:
-            what = f"--tls-client-ca {args.tls_client_ca}"
-            context.load_verify_locations(args.tls_client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
-    except ssl.SSLError as error:
-        raise InputError(
-            f"{what}: not PEM, or the key is missing, encrypted or another "
-            f"certificate's ({error.reason or 'unreadable'})"
-        ) from None
-    except OSError as error:
-        raise InputError(f"{what}: {error.strerror}") from None
-
-
-def _tls(args: argparse.Namespace) -> ssl.SSLContext | None:
-    if args.tls_cert is None:
-        if args.tls_key or args.tls_client_ca:
-            raise InputError("--tls-key and --tls-client-ca need --tls-cert")
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    _load_tls(context, args)
-    return context
-
-
-def _reload(context: ssl.SSLContext | None, args: argparse.Namespace) -> None:
-    try:
-        if context:
-            _tls(args)  # a load that fails half-way would spoil the context that is in use
-            _load_tls(context, args)
-            LOG.info("read the TLS files again")
-    except InputError as error:
-        LOG.error("keeping the old certificate: %s", error)
-
-
-def _listen(text: str, backlog: int, *, is_alone: bool) -> socket.socket:
-    host, port = reading.host_and_port(text, "--listen")
-    try:
-        return tcp_socket.listen(host, port, backlog, dual_stack=is_alone)
-    except InputError as error:
-        raise InputError(f"--listen: {error}") from None
-
-
 def run(args: argparse.Namespace) -> int:
     config = reading.load(args.config_flags)
     if not config.shared_secret.strip():
@@ -140,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
             "[DEFAULT] metadata_proxy_shared_secret is empty, so anybody could ask "
             "for any instance's data; set it here and on each hypervisor"
         )
-    tls = _tls(args)
+    tls = listening.tls(args, ssl.CERT_REQUIRED)
     try:
         config.state.create()
     except OSError as error:
@@ -148,28 +88,11 @@ def run(args: argparse.Namespace) -> int:
             f"cannot keep passwords in {config.state.passwords}: {error.strerror}; set "
             "[DEFAULT] state_path to a directory that this user owns"
         ) from None
-    listeners = [
-        _listen(text, config.backlog, is_alone=len(args.listen) == 1) for text in args.listen
-    ]
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    service = listening.Service(args, config.backlog, tls)
     # After listening, so that a request during a restart waits instead of being turned away.
     directory = InstanceDirectory(config.instance_dir).watch()
-    store = LocalBackend(directory, config.state.passwords)
-    server = Server(SignedStore(store, config.shared_secret), listeners, tls)
-    for number in [signal.SIGTERM, signal.SIGINT]:
-        signal.signal(number, lambda *_: server.stop())
-    signal.signal(signal.SIGHUP, lambda *_: _reload(tls, args))
-    for host, port, *_ in (listener.getsockname() for listener in listeners):
-        LOG.info(
-            "serving %d instances from %s at %s://%s:%d",
-            len(directory.instances()),
-            directory.path,
-            "https" if tls else "http",
-            f"[{host}]" if ":" in host else host,
-            port,
-        )
-    server.run()
-    for listener in listeners:
-        listener.close()
-    server.drain(DRAIN_S)
+    service.run(
+        SignedStore(LocalBackend(directory, config.state.passwords), config.shared_secret),
+        f"{len(directory.instances())} instances from {directory.path}",
+    )
     return 0

@@ -1,0 +1,102 @@
+"""What the commands that are HTTP servers share: their addresses, TLS files, log and signals."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import signal
+import socket
+import ssl
+
+from ovn_metadata.config import reading
+from ovn_metadata.errors import InputError
+from ovn_metadata.proxy.server import Application, Server
+from ovn_metadata.system import descriptors, tcp_socket, threads
+
+LOG = logging.getLogger(__name__)
+
+DRAIN_S = 5
+
+
+def add_listen(parser: argparse.ArgumentParser, usual_port: int) -> None:
+    parser.add_argument(
+        "--listen",
+        required=True,
+        action="append",
+        metavar="HOST:PORT",
+        help=f"where to listen, such as 0.0.0.0:{usual_port} or [::]:{usual_port}; may be repeated",
+    )
+
+
+def _load_tls(context: ssl.SSLContext, args: argparse.Namespace) -> None:
+    what = f"--tls-cert {args.tls_cert}" + (f" --tls-key {args.tls_key}" if args.tls_key else "")
+    try:
+        context.load_cert_chain(args.tls_cert, args.tls_key, password="")  # never prompt
+        if args.tls_client_ca:
+            what = f"--tls-client-ca {args.tls_client_ca}"
+            context.load_verify_locations(args.tls_client_ca)
+    except ssl.SSLError as error:
+        raise InputError(
+            f"{what}: not PEM, or the key is missing, encrypted or another "
+            f"certificate's ({error.reason or 'unreadable'})"
+        ) from None
+    except OSError as error:
+        raise InputError(f"{what}: {error.strerror}") from None
+
+
+def tls(args: argparse.Namespace, clients: ssl.VerifyMode) -> ssl.SSLContext | None:
+    """`clients` says whether, with --tls-client-ca, a client must have a certificate."""
+    if args.tls_cert is None:
+        if args.tls_key or args.tls_client_ca:
+            raise InputError("--tls-key and --tls-client-ca need --tls-cert")
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.verify_mode = clients if args.tls_client_ca else ssl.CERT_NONE
+    _load_tls(context, args)
+    return context
+
+
+def _reload(context: ssl.SSLContext | None, args: argparse.Namespace) -> None:
+    try:
+        if context:
+            tls(args, context.verify_mode)  # a load that fails half-way would spoil `context`
+            _load_tls(context, args)
+            LOG.info("read the TLS files again")
+    except InputError as error:
+        LOG.error("keeping the old certificate: %s", error)
+
+
+def _listen(text: str, backlog: int, *, is_alone: bool) -> socket.socket:
+    host, port = reading.host_and_port(text, "--listen")
+    try:
+        return tcp_socket.listen(host, port, backlog, dual_stack=is_alone)
+    except InputError as error:
+        raise InputError(f"--listen: {error}") from None
+
+
+class Service:
+    """Listens from its creation on; requests wait in the queue until `run`."""
+
+    def __init__(self, args: argparse.Namespace, backlog: int, tls: ssl.SSLContext | None) -> None:
+        self._args, self._tls = args, tls
+        self._listeners = [
+            _listen(text, backlog, is_alone=len(args.listen) == 1) for text in args.listen
+        ]
+        descriptors.raise_limit()
+        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+        threads.end_process_on_failure()
+
+    def run(self, application: Application, what: str) -> None:
+        """Serve until a signal says to stop."""
+        server = Server(application, self._listeners, self._tls)
+        for number in [signal.SIGTERM, signal.SIGINT]:
+            signal.signal(number, lambda *_: server.stop())
+        signal.signal(signal.SIGHUP, lambda *_: _reload(self._tls, self._args))
+        for host, port, *_ in (listener.getsockname() for listener in self._listeners):
+            place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            LOG.info("serving %s at %s://%s", what, "https" if self._tls else "http", place)
+        server.run()
+        for listener in self._listeners:
+            listener.close()
+        server.drain(DRAIN_S)
