@@ -72,6 +72,13 @@ class Address(NamedTuple):
     mac: str
 
 
+class Guard(NamedTuple):
+    """What keeps a program that only passes requests on from reading a guest's data."""
+
+    hop_limit: int = 0  # of our replies; 0: not set
+    refuse_forwarded: bool = False
+
+
 @dataclass(frozen=True)
 class Port:
     """A guest's NIC. Any change to it withdraws its identity until the host has followed."""
