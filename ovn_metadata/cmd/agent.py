@@ -12,7 +12,7 @@ from oslo_config import cfg
 from ovn_metadata.agent import logs, preflight, service
 from ovn_metadata.config import Config, reading
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.host import helper
+from ovn_metadata.host import haproxy, helper
 from ovn_metadata.system import agent_lock, descriptors
 
 
@@ -36,6 +36,7 @@ def _prepare(argv: Sequence[str]) -> service.Agent:
     descriptors.raise_limit()  # one for each haproxy
     gc.freeze()  # or the collector would write to the pages that a forked helper shares with us
     helper.start(config, reading.flags(cfg.CONF))
+    haproxy.hold_ports(config)
     return service.Agent(config, reload=lambda: _configure(cfg.ConfigOpts(), argv))
 
 

@@ -14,6 +14,7 @@ from oslo_privsep import daemon
 
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error
+from ovn_metadata.host import helper
 
 # Its log goes to the agent. Root must not create the agent's log file, nor follow a link there.
 _NO_LOG_OF_ITS_OWN = {
@@ -26,6 +27,7 @@ def main() -> int:
     log.register_options(cfg.CONF)
     for name, value in _NO_LOG_OF_ITS_OWN.items():
         cfg.CONF.set_override(name, value)
+    cfg.CONF.set_default("thread_pool_size", 8, helper.SECTION)  # some calls wait
     try:
         with reading.one_line_errors():
             daemon.helper_main()

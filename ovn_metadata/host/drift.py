@@ -1,14 +1,17 @@
 """Notices when something inside one of our namespaces, or the namespace itself, is changed.
 
 One netlink socket in the helper hears all of them. Only the type and the origin of an event are
-read: it says "look again", no more. The agent collects the news once a second.
+read: it says "look again", no more. The agent's call for the news waits until there is some.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import logging
+import os
+import select
 import socket
 import struct
 import threading
@@ -22,7 +25,9 @@ from ovn_metadata.host.rtnetlink import NUD_NOARP, NUD_PERMANENT
 
 LOG = logging.getLogger(__name__)
 
-INTERVAL_S = 1
+LONGEST_WAIT_S = 10
+GATHER_S = 0.5  # for the rest of a change, and for our own work to be known as such
+RETRY_S = 1
 
 _SOL_NETLINK, _LISTEN_ALL_NSID, _SO_RCVBUFFORCE = 270, 8, 33
 # Links, neighbours, tc, IPv4 addresses, routes and rules, IPv6 addresses, routes and rules.
@@ -49,15 +54,28 @@ class _Events:
         self.followed: dict[str, tuple[int | None, int | None]] = {}  # name: nsid, identity
         self.heard: dict[int, set[int]] = {}  # nsid: types of event
         self.lost = True  # a new helper knows nothing of what its predecessor followed
-        self._socket: socket.socket | None = None
+
+    @functools.cached_property
+    def _socket(self) -> socket.socket:
+        events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+        events.setsockopt(_SOL_NETLINK, _LISTEN_ALL_NSID, 1)
+        events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 8 << 20)
+        events.bind((0, _GROUPS))
+        return events
+
+    @functools.cached_property
+    def _mounts(self) -> int:
+        """Signals any change of the mounts, and a named namespace is one."""
+        return os.open("/proc/self/mountinfo", os.O_RDONLY)
+
+    def wait(self, timeout_s: float) -> bool:
+        """Wait for an event of either kind, and return whether a mount has changed."""
+        waiting = select.poll()
+        waiting.register(self._mounts, select.POLLPRI)
+        waiting.register(self._socket, select.POLLIN)
+        return self._mounts in dict(waiting.poll(max(0, timeout_s) * 1000))
 
     def read(self) -> None:
-        if not self._socket:
-            events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
-            events.setsockopt(_SOL_NETLINK, _LISTEN_ALL_NSID, 1)
-            events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 8 << 20)
-            events.bind((0, _GROUPS))
-            self._socket = events
         while True:
             try:
                 header, origins, _, _ = self._socket.recvmsg(26, 64)
@@ -98,18 +116,23 @@ def unfollow(namespace: str) -> None:
 @privileged
 def changed_namespaces() -> Sequence[str] | None:
     """Return those that were touched since the last call, or None if any may have been."""
-    with _events.lock:
-        _events.read()
-        heard, lost, _events.heard, _events.lost = _events.heard, _events.lost, {}, False
-        return (
-            None
-            if lost
-            else [
+    deadline = time.monotonic() + LONGEST_WAIT_S
+    remounted = _events.wait(0)
+    while True:
+        with _events.lock:
+            _events.read()
+            heard, lost, _events.heard, _events.lost = _events.heard, _events.lost, {}, False
+            changed = [
                 name
                 for name, (nsid, identity) in _events.followed.items()
-                if (nsid is not None and heard.get(nsid)) or netns.identity(name) != identity
+                if (nsid is not None and heard.get(nsid))
+                or (remounted and netns.identity(name) != identity)
             ]
-        )
+        if lost or changed or time.monotonic() >= deadline:
+            return None if lost else changed
+        remounted = _events.wait(deadline - time.monotonic())
+        if time.monotonic() < deadline:
+            time.sleep(GATHER_S)
 
 
 class Watch:
@@ -129,12 +152,14 @@ class Watch:
         with contextlib.suppress(Error, OSError):
             helper.warm_up()  # while the databases' first rows arrive
         while True:
-            time.sleep(INTERVAL_S)
             try:
                 changed = changed_namespaces()
             except Exception as error:
                 LOG.debug("cannot ask the helper for drift: %s", error)
+                time.sleep(RETRY_S)
                 continue
             for name in [None] if changed is None else changed:
                 for callback in self._subscribers:
                     callback(name)
+            if changed:
+                time.sleep(GATHER_S)

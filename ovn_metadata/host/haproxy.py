@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import os
 import select
 import threading
+import time
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ovn_metadata import model
 from ovn_metadata.config import Config
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import accounts, haproxy_config, netns, processes
+from ovn_metadata.host import accounts, haproxy_config, haproxy_process, listeners, netns, processes
 from ovn_metadata.model import Finding
 from ovn_metadata.system import files
+
+LOG = logging.getLogger(__name__)
+
+CHECK_INTERVAL_S = 6
+PATIENCE_S = 4  # for one that is not idle, to answer in
+UNSEEN = (
+    "a haproxy that this agent cannot see listens beside its own in {0}; stop the container "
+    "whose name ends in {0}, or give the agent the host's process namespace"
+)
 
 
 class _Process(NamedTuple):
@@ -24,12 +36,44 @@ class _Process(NamedTuple):
     digest: str
 
 
+def hold_ports(config: Config) -> None:
+    """At the agent's start: have guests wait where a container's end took the haproxy along."""
+    uses_networks = "namespace" in config.datapaths  # else they may be another agent's
+    listeners.hold_ports(
+        [name for name in netns.names() if uses_networks or not model.network_of(name)], False
+    )
+
+
+def status() -> dict[str, Any]:
+    """Describe the haproxies of all datapaths, from memory."""
+    return {
+        "hangs": sum(each.hangs for each in _all),
+        "unseen": sorted(namespace for each in _all for namespace in each.unseen),
+        "unrecorded": next((each.unrecorded for each in _all if each.unrecorded), ""),
+    }
+
+
+def silent() -> list[dict[str, Any]]:
+    """Ask the helper which are stopped or hang at this moment. If any is, that takes a second."""
+    return [
+        {"pid": process.pid, "namespace": process.namespace}
+        for each in _all
+        for process in each.silent(1)
+    ]
+
+
 class Haproxies:
-    """Those in the namespaces that `is_mine` accepts. `on_exit(namespace)` reports a death."""
+    """Those in the namespaces that `is_mine` accepts.
+
+    `on_exit(namespace)` reports one that has died or hangs, and is to lead to `start` or `stop`.
+    """
 
     def __init__(
         self, config: Config, is_mine: Callable[[str], object], on_exit: Callable[[str], None]
     ) -> None:
+        self.hangs = 0
+        self.unseen: frozenset[str] = frozenset()  # where one listens whose process is out of sight
+        self.unrecorded = ""  # why the last one's files could not be written
         self._config, self._is_mine, self._on_exit = config, is_mine, on_exit
         self._account = accounts.guest_facing(config, os.geteuid())
         self._lock = threading.Lock()
@@ -37,23 +81,24 @@ class Haproxies:
         self._by_namespace: dict[str, set[_Process]] = {}
         self._starting: dict[str, _Process] = {}
         self._current: dict[str, tuple[_Process, frozenset[str] | None]] = {}  # and its guests
+        self._hung: frozenset[_Process] = frozenset()  # `start` kills them
         self._deaths = select.epoll()
         threading.Thread(target=self._watch, name="haproxies", daemon=True).start()
+        _all.append(self)
 
     def resync(self) -> set[str]:
         """Find the processes of earlier agents. Return the namespaces with a process or a file."""
-        for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-            if found := processes.recognise_haproxy(self._config, pid):
-                namespace, digest = found
-                with contextlib.suppress(OSError):  # it has just ended
-                    # Anybody can run a program with such arguments, but not as that user.
-                    genuine = os.stat(f"/proc/{pid}").st_uid == self._account.uid
-                    if self._is_mine(namespace):
-                        self._follow(_Process(pid, namespace, digest if genuine else ""))
-        config_files = (self._config.state.shared / "haproxy").glob("*.conf")
-        with_files = filter(self._is_mine, map(processes.namespace_of_config_file, config_files))
+        found = [_Process(*each) for each in haproxy_process.find_haproxies()]
+        for process in found:
+            if self._is_mine(process.namespace):
+                with contextlib.suppress(ProcessLookupError):  # it has just ended
+                    self._follow(process)
+        explained = {process.namespace for process in found if not process.digest}
+        self._look_for_unseen(set(filter(self._is_mine, netns.names())) - explained)
+        records = (self._config.state.shared / "haproxy").glob("*.conf")
+        recorded = filter(self._is_mine, (processes.namespace_of_label(p.stem) for p in records))
         with self._lock:
-            return {*self._by_namespace, *with_files}
+            return {*self._by_namespace, *recorded}
 
     def start(self, namespace: str, scope: str) -> bool:
         """Start a haproxy, unless the right one runs, and say which. Call `confirm` next.
@@ -62,28 +107,31 @@ class Haproxies:
         many can start at the same time.
         """
         text = haproxy_config.render(self._config, scope, shared=not model.network_of(namespace))
-        inputs = f"{netns.identity(namespace)} {self._account} {self._shared_inode()} {text}"
-        digest = hashlib.sha256(inputs.encode()).hexdigest()[:16]
-        if current := [each for each in self._running(namespace) if each.digest == digest]:
-            self._make_current(current[0])
-            return False
-        config_file = self._config.state.shared / processes.haproxy_config_file(namespace)
-        config_file.parent.mkdir(exist_ok=True)
-        config_file.parent.chmod(0o755)
-        files.replace(config_file, text.encode())
-        process = _Process(processes.start_haproxy(namespace, digest), namespace, digest)
-        self._starting[namespace] = process
-        return True
+        shared = self._config.state.shared.stat()  # haproxy has it open, and it may be replaced
+        inputs = (netns.identity(namespace), self._account, shared.st_dev, shared.st_ino, text)
+        digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+        for hung in self._hung.intersection(self._running(namespace)):
+            if hung.digest == digest:  # the guests in its queue are to get the next one's answer
+                listeners.hold_ports([namespace], True)
+            self._kill(hung)
+        process = next((each for each in self._running(namespace) if each.digest == digest), None)
+        if process:
+            self._make_current(process)
+        else:
+            pid = haproxy_process.start_haproxy(namespace, scope, digest)
+            process = self._starting[namespace] = _Process(pid, namespace, digest)
+        self._record(process, text)
+        return namespace in self._starting
 
     def confirm(self, namespace: str) -> None:
         """Wait until a haproxy that was just started answers, then retire its predecessors."""
         if not (process := self._starting.pop(namespace, None)):
             return
         try:
-            processes.probe_haproxy(namespace)
+            haproxy_process.probe_haproxy(namespace)
             self._follow(process)
         except (HostError, OSError):
-            processes.stop_haproxy(process.pid, False)
+            haproxy_process.stop_haproxy(process.pid, False)
             raise
         self._make_current(process)
 
@@ -95,54 +143,76 @@ class Haproxies:
         if told != wanted:
             drop = None if told is None else list(told - wanted)
             add = list(wanted - (told or frozenset()))
-            processes.tell_haproxy_of_guests(namespace, process.digest, add, drop)
+            haproxy_process.tell_haproxy_of_guests(namespace, process.digest, add, drop)
         self._current[namespace] = (process, wanted)
 
     def stop(self, namespace: str) -> None:
         self._current.pop(namespace, None)
         for process in self._running(namespace):
-            processes.stop_haproxy(process.pid, False)
-            self._drop(process)
-        for path in [
-            processes.haproxy_pid_file(self._config, namespace),
-            processes.neutron_config_file(self._config, namespace),
-            self._config.state.shared / processes.haproxy_config_file(namespace),
-        ]:
-            path.unlink(missing_ok=True)
+            self._kill(process)
+        listeners.release_port(namespace)
+        self._write(dict.fromkeys(self._files(namespace)))
 
     def is_running(self, namespace: str) -> bool:
         return bool(self._running(namespace))
+
+    def silent(self, patience_s: int) -> list[_Process]:
+        with self._lock:
+            ours = [process for process in self._by_pidfd.values() if process.digest]
+        pids = haproxy_process.silent_haproxies(ours, patience_s) if ours else ()
+        return [process for process in ours if process.pid in pids]
 
     def inspect(self, namespace: str) -> Finding:
         if not (running := self._running(namespace)):
             return Finding("haproxy", False, f"none runs in namespace {namespace}")
         try:
-            processes.probe_haproxy(namespace)
+            haproxy_process.probe_haproxy(namespace)
         except HostError as error:
             return Finding("haproxy", False, str(error))
+        if namespace in self.unseen:
+            return Finding("haproxy", False, UNSEEN.format(namespace))
         return Finding("haproxy", True, f"pid {running[-1].pid} answers on port 80")
 
-    def _shared_inode(self) -> int:
-        """haproxy finds the proxy through an open directory, which may have been replaced."""
-        return self._config.state.shared.stat().st_ino
+    def _files(self, namespace: str) -> list[Path]:
+        return [
+            self._config.state.shared / processes.haproxy_config_file(namespace),
+            haproxy_process.pid_file(self._config, namespace),
+            haproxy_process.neutron_config_file(self._config, namespace),
+        ]
+
+    def _record(self, process: _Process, text: str) -> None:
+        """Neutron's agent, should it return, finds the process by its pid file, and replaces it."""
+        contents = [text.encode(), b"%d\n" % process.pid, None]
+        self._write(dict(zip(self._files(process.namespace), contents, strict=True)))
+
+    def _write(self, contents: dict[Path, bytes | None]) -> None:
+        """No haproxy needs these files, so a failure waits for the next resync."""
+        try:
+            for path, content in contents.items():
+                if content == (path.read_bytes() if path.exists() else None):
+                    continue
+                if content is None:
+                    path.unlink()
+                else:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    files.replace(path, content)
+        except OSError as error:
+            if not self.unrecorded:
+                LOG.warning("cannot write %s: %s; haproxy does without", path, error.strerror)
+            self.unrecorded = f"{path}: {error.strerror}"
+        else:
+            self.unrecorded = ""
 
     def _running(self, namespace: str) -> list[_Process]:
         with self._lock:
             return sorted(self._by_namespace.get(namespace, ()))
 
     def _make_current(self, keeper: _Process) -> None:
-        namespace = keeper.namespace
-        if self._current.get(namespace, [None])[0] != keeper:
-            # Neutron's agent, should it return, finds the process by this file, and replaces it.
-            pid_file = processes.haproxy_pid_file(self._config, namespace)
-            pid_file.parent.mkdir(parents=True, exist_ok=True)
-            if not pid_file.exists() or pid_file.read_bytes() != b"%d\n" % keeper.pid:
-                files.replace(pid_file, b"%d\n" % keeper.pid)
-            processes.neutron_config_file(self._config, namespace).unlink(missing_ok=True)
-            self._current[namespace] = (keeper, None)
-        for process in self._running(namespace):
+        if self._current.get(keeper.namespace, [None])[0] != keeper:
+            self._current[keeper.namespace] = (keeper, None)
+        for process in self._running(keeper.namespace):
             if process != keeper:
-                processes.stop_haproxy(process.pid, True)
+                haproxy_process.stop_haproxy(process.pid, True)
 
     def _follow(self, process: _Process) -> None:
         with self._lock:
@@ -152,18 +222,46 @@ class Haproxies:
                 self._by_namespace.setdefault(process.namespace, set()).add(process)
                 self._deaths.register(pidfd, select.EPOLLIN)
 
+    def _kill(self, process: _Process) -> None:
+        haproxy_process.stop_haproxy(process.pid, False)
+        self._drop(process)
+
     def _drop(self, process: _Process) -> None:
         with self._lock:
             remaining = self._by_namespace.pop(process.namespace, set()) - {process}
             if remaining:
                 self._by_namespace[process.namespace] = remaining
 
+    def _look_for_unseen(self, namespaces: Collection[str]) -> None:
+        found = frozenset(listeners.with_other_listeners(list(namespaces)) if namespaces else ())
+        for namespace in sorted(found - self.unseen):
+            LOG.warning("%s", UNSEEN.format(namespace))
+        self.unseen = found
+
+    def _look_for_hung(self) -> None:
+        known, self._hung = self._hung, frozenset(self.silent(PATIENCE_S))
+        for pid, namespace, _ in self._hung - known:
+            LOG.warning("haproxy %d in %s is stopped or hangs; replacing it", pid, namespace)
+            self.hangs += 1
+            self._on_exit(namespace)
+
     def _watch(self) -> None:
+        due = time.monotonic() + CHECK_INTERVAL_S
         while True:
-            for pidfd, _ in self._deaths.poll():
+            for pidfd, _ in self._deaths.poll(max(0, due - time.monotonic())):
                 with self._lock:
                     process = self._by_pidfd.pop(pidfd)
                     self._deaths.unregister(pidfd)
                     os.close(pidfd)
                 self._drop(process)
                 self._on_exit(process.namespace)
+            if time.monotonic() >= due:
+                due = time.monotonic() + CHECK_INTERVAL_S
+                try:
+                    self._look_for_hung()
+                    self._look_for_unseen(self.unseen)
+                except Exception as error:  # such as a helper that is being replaced
+                    LOG.debug("cannot check the haproxies: %s", error)
+
+
+_all: list[Haproxies] = []

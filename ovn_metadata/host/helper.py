@@ -38,6 +38,7 @@ CONTEXT = priv_context.PrivContext(
         capabilities.CAP_NET_BROADCAST,  # netlink events from our namespaces
         capabilities.CAP_KILL,  # haproxy is another user's
         capabilities.CAP_DAC_OVERRIDE,  # and so is the state directory
+        capabilities.CAP_SYS_PTRACE,  # to see haproxy in /proc, and in which namespace it runs
     ],
 )
 

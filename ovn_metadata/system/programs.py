@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -14,10 +15,19 @@ TIMEOUT_S = 30
 
 
 def find(name: str) -> str:
-    path = shutil.which(name, path=f"{os.environ.get('PATH', '/bin')}:{_SYSTEM_PATH}")
+    directories = f"{os.environ.get('PATH', '/bin')}:{_SYSTEM_PATH}".split(":")
+    found = filter(None, (shutil.which(name, path=directory) for directory in directories))
+    # kolla-ansible and edpm-ansible put a script of this name first, which starts a container.
+    path = min(found, key=_is_script, default=None) if name == "haproxy" else next(found, None)
     if not path:
         raise HostError(f"cannot find the program {name}; install it")
     return path
+
+
+def _is_script(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(2) == b"#!"
+    return False
 
 
 def run(name: str, *arguments: str, stdin: str = "") -> str:

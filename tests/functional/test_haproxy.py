@@ -1,0 +1,52 @@
+"""One working haproxy in each namespace, whatever happens to it, to the disk or to /proc."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ovn_metadata.sandbox.machine import wait
+from tests.functional.trust.checks import serve
+
+
+@pytest.fixture
+def guest(cloud):
+    return cloud.add_guest(cloud.add_network())
+
+
+def test_a_stopped_one_is_replaced_and_a_guest_that_asked_it_is_answered(cloud, agent, guest):
+    unasked, bystander = (cloud.add_guest(cloud.add_network()) for _ in range(2))
+    serve(agent, guest, unasked, bystander)
+    [spared] = [each for each in agent.haproxies() if bystander.port.network.id in each.command]
+    stopped = set(agent.haproxies()) - {spared}
+    for haproxy in stopped:
+        os.kill(haproxy.pid, signal.SIGSTOP)
+    assert guest.get().instance == guest.instance
+    unasked.wait_served()
+    assert len(agent.haproxies()) == 3 and stopped.isdisjoint(agent.haproxies())
+    assert spared.is_alive()
+    assert agent.log().count("is stopped or hangs") == 2
+
+
+def test_a_changed_state_path_leaves_no_second_one(agent, guest):
+    serve(agent, guest)
+    [old] = agent.haproxies()
+    agent.stop()
+    agent.start({"state_path": agent.state_path.with_name("elsewhere")})
+    wait(lambda: not old.is_alive(), "the old haproxy to end")
+    guest.wait_served()
+    assert len(agent.haproxies()) == 1
+
+
+def test_after_a_containers_restart_a_guest_waits_for_its_answer(host, agent, guest):
+    serve(agent, guest)
+    agent.kill_all()
+    listening = ["ss", "-N", guest.port.network.namespace, "-Hltn"]
+    with ThreadPoolExecutor() as pool:
+        with host.ovsdb.freeze():  # so that the agent gets no further than its start
+            agent.start()
+            agent.wait_for(lambda: host.run(listening), "port 80 to be held")
+            reply = pool.submit(guest.get)
+            wait(lambda: "LISTEN 1 " in host.run(listening), "the guest to be in the queue")
+        assert reply.result().instance == guest.instance
