@@ -24,11 +24,6 @@ from ovn_metadata.system import agent_lock, unix_socket
 CONNECT_TIMEOUT_S = 10
 LAST_BREATH_S = 2  # a proxy listens for a moment after its agent has gone
 
-_KEYS = {
-    "Chassis": [chassis.NETWORKS_KEY],
-    "Chassis_Private": [chassis.AGENT_ID_KEY, chassis.HEARTBEAT_KEY, chassis.BRIDGE_KEY],
-}
-
 
 class Item(NamedTuple):
     kind: str  # a table, a datapath, or "file"
@@ -104,17 +99,17 @@ class Cleanup:
             self.removed.append(item)
 
     def _unregister(self) -> None:
-        name = self._parts.vswitch.system_id
+        name, own_keys = self._parts.vswitch.system_id, chassis.own_keys(self._config)
         southbound = Database(
             self._config.southbound,
             "OVN_Southbound",
-            {table: ["name", "external_ids"] for table in _KEYS},
-            conditions={table: [["name", "==", name]] for table in _KEYS},
+            {table: ["name", "external_ids"] for table in own_keys},
+            conditions={table: [["name", "==", name]] for table in own_keys},
         )
         with contextlib.closing(southbound):
             southbound.start()
             southbound.wait_until_settled(CONNECT_TIMEOUT_S)
-            for table, ours in _KEYS.items():
+            for table, ours in own_keys.items():
                 with southbound.read() as tables:
                     row = chassis.own_row(tables, table, name)
                     keys = [key for key in ours if row and key in row.external_ids]

@@ -134,7 +134,8 @@ class Config:
     datapaths: tuple[str, ...]
     backend: str
     instance_dir: Path
-    publish_networks: bool
+    publish_networks: str  # true, private or false
+    register_as: str
     metrics_listen: tuple[str, int] | None
     manage_northbound: bool
     nova: Nova

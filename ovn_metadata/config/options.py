@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from oslo_config import cfg, types
@@ -9,6 +10,15 @@ from oslo_config import cfg, types
 from ovn_metadata.config.datapaths import DATAPATHS
 
 MACVTAP_MODES = ("bridge", "vepa", "private", "passthru")
+
+
+class _Publishing(types.String):  # type: ignore[misc]
+    """Takes every spelling of a boolean too."""
+
+    def __call__(self, value: Any) -> Any:
+        with contextlib.suppress(ValueError):
+            value = types.Boolean()(value)
+        return super().__call__(str(value).lower())
 
 
 def _tls_files(database: str, prefix: str) -> list[Any]:
@@ -124,11 +134,20 @@ SECTIONS: dict[str, list[Any]] = {
         cfg.StrOpt(
             "instance_dir", default="$state_path/instances", help="Directory of instance files."
         ),
-        cfg.BoolOpt(
+        cfg.Opt(
             "publish_networks",
-            default=True,
-            help="List the served networks in this host's Chassis row, for 'ovn-metadata "
-            "wait'. Every hypervisor is sent each change to that row.",
+            type=_Publishing(choices=["true", "private", "false"]),
+            default="true",
+            help="Where the served networks are listed, for 'ovn-metadata wait'. true: in this "
+            "host's Chassis and Chassis_Private rows. private: in the latter alone, which costs "
+            "ovn-northd and the other hypervisors nothing.",
+        ),
+        cfg.StrOpt(
+            "register_as",
+            default="metadata-agent",
+            choices=["metadata-agent", "ovn-agent"],
+            help="Which of Neutron's agents this is to neutron-server. Choose ovn-agent only "
+            "where it replaces neutron-ovn-agent, not beside one.",
         ),
         cfg.StrOpt(
             "metrics_listen",

@@ -105,6 +105,7 @@ def build(conf: Any) -> Config:
         backend=metadata.backend,
         instance_dir=Path(metadata.instance_dir).absolute(),
         publish_networks=metadata.publish_networks,
+        register_as=metadata.register_as,
         metrics_listen=(
             host_and_port(metadata.metrics_listen, "[metadata] metrics_listen")
             if metadata.metrics_listen not in ("", "off")

@@ -19,6 +19,7 @@ from ovn_metadata.config.ini import Assignment
 LIKENESS = 0.85  # one slip in a name of seven letters
 
 _OURS_ALONE = ("metadata", "northbound", "flow", "metadata_rate_limiting", "metadata_haproxy")
+_EXTENSIONS = ("agent", "extensions")  # neutron-ovn-agent's
 _RENAMED = {"nova_metadata_ip": "nova_metadata_host"}
 
 
@@ -26,6 +27,7 @@ class Mistake(NamedTuple):
     detail: str
     advice: str
     is_harmless: bool = False
+    is_logged: bool = False  # even if it is harmless
 
 
 def _known() -> dict[str, set[str]]:
@@ -56,6 +58,12 @@ def review(assignments: list[Assignment]) -> Iterator[Mistake]:
             yield Mistake(f"{each} is ignored", advice, is_harmless=meant in present)
         elif each.section in _OURS_ALONE:
             yield Mistake(f"{each} is no option", "see ovn-metadata-agent.conf.sample")
+    extensions = [each for each in assignments if (each.section, each.name) == _EXTENSIONS]
+    for each in extensions[-1:]:
+        if lacking := sorted(set(re.findall(r"[\w-]+", each.text)) - {"metadata"}):
+            detail = f"{each} names {', '.join(lacking)}, but this agent serves metadata alone"
+            advice = "keep neutron-ovn-agent running for the others, without 'metadata'"
+            yield Mistake(detail, advice, is_harmless=True, is_logged=True)
 
 
 def _meant(assignment: Assignment, known: dict[str, set[str]]) -> tuple[str, str] | None:

@@ -2,7 +2,7 @@
 
 import uuid
 
-from ovn_metadata.ovn.southbound.chassis import NETWORKS_KEY
+from ovn_metadata.ovn.southbound.chassis import METADATA_AGENT, NETWORKS_KEY, OVN_AGENT
 from ovn_metadata.sandbox.machine import wait
 
 
@@ -39,12 +39,47 @@ def test_a_network_is_not_published_while_ovn_has_no_flow_for_its_localport(clou
     agent.wait_for(cloud.published, "the network to be published")
 
 
-def test_publishing_can_be_turned_off(cloud, agent):
+def test_each_mode_lists_the_network_in_its_rows_and_in_no_other(cloud, agent):
+    def rows_that_list():
+        tables = ("Chassis", "Chassis_Private")
+        listed = {table: cloud.sb.row(table)["external_ids"].get(NETWORKS_KEY) for table in tables}
+        return {table: networks for table, networks in listed.items() if networks is not None}
+
     guest = cloud.add_guest(cloud.add_network())
-    agent.start({"metadata.publish_networks": False})
-    guest.wait_served()
-    cloud.add_guest(cloud.add_network()).wait_served()
-    assert NETWORKS_KEY not in cloud.sb.row("Chassis")["external_ids"]
+    agent.start()
+    for mode, tables in [
+        ("Yes", ["Chassis", "Chassis_Private"]),
+        ("off", []),
+        ("private", ["Chassis_Private"]),
+    ]:
+        agent.stop()
+        agent.start({"metadata.publish_networks": mode})
+        wanted = dict.fromkeys(tables, guest.port.network.id)
+        agent.wait_for(lambda wanted=wanted: rows_that_list() == wanted, f"the rows of {mode}")
+        guest.wait_served()
+    assert agent.tool("wait", guest.port.name).returncode == 0
+    version = cloud.sb.row("Chassis")["_version"]
+    cloud.host.unplug(guest)
+    wait(lambda: not rows_that_list() and not cloud.host.namespaces(), "the network to go")
+    assert cloud.sb.row("Chassis")["_version"] == version
+
+
+def test_it_stands_in_for_either_agent_and_removes_what_the_other_left(cloud, agent):
+    def registered():
+        keys = private_keys(cloud)
+        return [kind for kind in (METADATA_AGENT, OVN_AGENT) if kind.id_key in keys]
+
+    agent.start({"agent_down_time": 1, "agent.extensions": "metadata, ovn-bgp"})
+    agent.wait_for(lambda: registered() == [METADATA_AGENT], "its registration")
+    agent.wait_for_log("extensions names ovn-bgp, but")
+    agent.stop()
+    agent.start({"metadata.register_as": "ovn-agent"})
+    agent.wait_for(lambda: registered() == [OVN_AGENT], "its other registration")
+    agent.stop()
+    agent.start({"metadata.register_as": None})
+    agent.wait_for(lambda: registered() == [METADATA_AGENT, OVN_AGENT], "both")
+    cloud.settle()  # a ping, which only we echo
+    agent.wait_for(lambda: registered() == [METADATA_AGENT], "the silent agent's keys to go")
 
 
 def test_neutron_sees_the_agent_alive(cloud, agent):

@@ -23,8 +23,7 @@ def networks_here(parts: Parts) -> tuple[Source, Publisher]:
     registration = Registration(
         replica.database,
         lambda: (vswitch.system_id, vswitch.integration_bridge),
-        config.agent_down_time_s,
-        config.publish_networks,
+        config,
         parts.wake,
     )
     last_bindings = LastBindings(config.state.last_bindings)

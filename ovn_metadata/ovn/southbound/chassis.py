@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import logging
+import math
 import random
 import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping, Set
-from typing import Any
+from typing import Any, NamedTuple
 
+from ovn_metadata.config import Config
 from ovn_metadata.errors import DatabaseError
 from ovn_metadata.ovs.database import Database, Tables
 
 LOG = logging.getLogger(__name__)
 
 NETWORKS_KEY = "neutron-metadata-proxy-networks"
-AGENT_ID_KEY = "neutron:ovn-metadata-id"
-HEARTBEAT_KEY = "neutron:ovn-metadata-sb-cfg"
 BRIDGE_KEY = "neutron:ovn-bridge"
-# Those of Neutron's newer, combined agent. Its server looks at them first, and would miss ours.
-_MASKING_KEYS = (
-    "neutron:ovn-neutron-agent-id",
-    "neutron:ovn-neutron-agent-sb-cfg",
-    "neutron:description-neutron-agent",
-)
-_CHASSIS_NAMES = uuid.UUID("d34bf9f6-da32-4871-9af8-15a4626b41ab")
 
 _RBAC_HINT = "RBAC forbids it; the common name of ovn_sb_certificate must be the chassis's name"
 
@@ -35,13 +28,44 @@ PAUSE_AFTER_FAILURE_S = 5
 Edits = Mapping[str, str | None]  # None deletes the key
 
 
-def agent_id(chassis: str) -> str:
-    """Return the id by which Neutron knows the metadata agent of a chassis."""
-    try:
-        base = uuid.UUID(chassis)
-    except ValueError:
-        base = uuid.uuid5(_CHASSIS_NAMES, chassis)
-    return str(uuid.uuid5(base, "metadata_agent"))
+class AgentKind(NamedTuple):
+    """How neutron-server knows one of Neutron's agents."""
+
+    id_key: str
+    heartbeat_key: str
+    seed: str
+    chassis_names: str  # the UUID namespace for a chassis whose name is no UUID
+
+    def id_on(self, chassis: str) -> str:
+        try:
+            base = uuid.UUID(chassis)
+        except ValueError:
+            base = uuid.uuid5(uuid.UUID(self.chassis_names), chassis)
+        return str(uuid.uuid5(base, self.seed))
+
+
+METADATA_AGENT = AgentKind(
+    "neutron:ovn-metadata-id",
+    "neutron:ovn-metadata-sb-cfg",
+    "metadata_agent",
+    "d34bf9f6-da32-4871-9af8-15a4626b41ab",
+)
+OVN_AGENT = AgentKind(
+    "neutron:ovn-neutron-agent-id",
+    "neutron:ovn-neutron-agent-sb-cfg",
+    "ovn_agent",
+    "fd7e0970-7164-11ed-80f0-00000003158a",
+)
+_KINDS = {"metadata-agent": METADATA_AGENT, "ovn-agent": OVN_AGENT}
+
+
+def own_keys(config: Config) -> dict[str, list[str]]:
+    """Return the external ids that we write, by table."""
+    kind = _KINDS[config.register_as]
+    return {
+        "Chassis": [NETWORKS_KEY],
+        "Chassis_Private": [kind.id_key, kind.heartbeat_key, BRIDGE_KEY, NETWORKS_KEY],
+    }
 
 
 def published_networks(external_ids: Mapping[str, str]) -> frozenset[str]:
@@ -67,6 +91,47 @@ def edit_external_ids(database: Database, table: str, chassis: str, edits: Edits
     database.transact(edit)
 
 
+class Heartbeat:
+    """Our agent's keys. neutron-server pings by raising nb_cfg, and an agent echoes the number."""
+
+    def __init__(self, register_as: str, agent_down_time_s: int) -> None:
+        self._kind, self._down_time_s = _KINDS[register_as], agent_down_time_s
+        self._echo_at = 0.0  # the first is sent at once
+        self._their_echo: str | None = None
+        self._they_are_down_at = math.inf
+
+    def next_at(self, now: float) -> float:
+        """Return when `edits` will differ, though the row has not changed."""
+        return min(at for at in (self._echo_at, self._they_are_down_at, math.inf) if at > now)
+
+    def edits(self, ids: Mapping[str, str], chassis: str, ping: int, now: float) -> Edits:
+        echo = ids.get(self._kind.heartbeat_key)
+        if echo == str(ping):
+            self._echo_at = math.inf
+        elif self._echo_at == math.inf:  # or every hypervisor would answer in the same instant
+            self._echo_at = now + random.uniform(0, max(3, min(10, self._down_time_s // 3)))
+        return {
+            self._kind.id_key: ids.get(self._kind.id_key) or self._kind.id_on(chassis),
+            self._kind.heartbeat_key: str(ping) if echo is None or now >= self._echo_at else echo,
+            **dict.fromkeys(self._leftovers(ids, ping, now)),
+        }
+
+    def _leftovers(self, ids: Mapping[str, str], ping: int, now: float) -> list[str]:
+        """neutron-server sees no metadata agent on a row that has neutron-ovn-agent's keys.
+
+        That agent may run beside us, for its other extensions, so they stay while it echoes.
+        """
+        if self._kind == OVN_AGENT:
+            return [METADATA_AGENT.id_key, METADATA_AGENT.heartbeat_key]
+        theirs, echo = [OVN_AGENT.id_key, OVN_AGENT.heartbeat_key], ids.get(OVN_AGENT.heartbeat_key)
+        if echo == str(ping) or ids.keys().isdisjoint(theirs):
+            self._they_are_down_at = math.inf
+        elif echo != self._their_echo or self._they_are_down_at == math.inf:
+            self._they_are_down_at = now + self._down_time_s
+        self._their_echo = echo
+        return theirs if now >= self._they_are_down_at else []
+
+
 class Registration:
     """Keeps both rows right, in a thread of its own. `identity` returns our name and bridge."""
 
@@ -74,16 +139,14 @@ class Registration:
         self,
         database: Database,
         identity: Callable[[], tuple[str, str]],
-        agent_down_time_s: int,
-        publishes: bool,
+        config: Config,
         on_change: Callable[[], None],
     ) -> None:
         self._database, self._identity, self._on_change = database, identity, on_change
-        self._publishes = publishes
-        self._spread_s = max(3, min(10, agent_down_time_s // 3))
+        self._mode = config.publish_networks
+        self._heartbeat = Heartbeat(config.register_as, config.agent_down_time_s)
         self._wanted: tuple[Set[str], Set[str] | None] = (frozenset(), None)
-        self._published: frozenset[str] = frozenset()
-        self._heartbeat_at: float | None = 0.0  # the first is sent at once
+        self._published: dict[str, frozenset[str]] = {}  # by table
         self._errors: dict[str, str] = {}
         self._woken = threading.Event()
 
@@ -100,75 +163,50 @@ class Registration:
 
     def is_published(self, attachment: str) -> bool:
         # A row that we may not write must not keep a namespace for ever.
-        return attachment in self._published and "Chassis" not in self._errors
+        return any(
+            attachment in networks and table not in self._errors
+            for table, networks in self._published.items()
+        )
 
     def _run(self) -> None:
         while True:
             self._woken.clear()
-            if self._database.live and self._write_what_differs():
+            now = time.monotonic()
+            if self._database.live and self._write_what_differs(now):
                 time.sleep(PAUSE_AFTER_FAILURE_S if self._errors else PAUSE_AFTER_WRITE_S)
-                continue
-            waits = self._heartbeat_at and self._database.live
-            self._woken.wait(
-                max(0, (self._heartbeat_at or 0) - time.monotonic()) if waits else None
-            )
+            else:
+                self._woken.wait(min(self._heartbeat.next_at(now) - now, threading.TIMEOUT_MAX))
 
-    def _write_what_differs(self) -> bool:
+    def _write_what_differs(self, now: float) -> bool:
         chassis, bridge = self._identity()
         with self._database.read() as tables:
             found = {
                 table: row.external_ids
-                for table in ("Chassis", "Chassis_Private")
+                for table in ("Chassis_Private", "Chassis")
                 if (row := own_row(tables, table, chassis))
             }
-            heartbeat_table = "Chassis_Private" if "Chassis_Private" in tables else "Chassis"
+            private = "Chassis_Private" if "Chassis_Private" in tables else "Chassis"
             ping = max((row.nb_cfg for row in tables["SB_Global"].rows.values()), default=0)
-        published = published_networks(found.get("Chassis", {}))
-        networks = self._networks(published)
-        self._note_published(published | networks if "Chassis" in found else frozenset())
-        wanted = {"Chassis": {NETWORKS_KEY: ",".join(sorted(networks)) or None}}
-        wanted.setdefault(heartbeat_table, {}).update(
-            self._heartbeat(found.get(heartbeat_table), chassis, bridge, ping)
-        )
+        served, undecided = self._wanted
+        listed = {table: published_networks(ids) for table, ids in found.items()}
+        kept = frozenset().union(*listed.values())
+        networks = (kept if undecided is None else kept & undecided) | served
+        shown_in = {"true": found.keys(), "private": [private], "false": []}[self._mode]
+        wanted = {table: networks if table in shown_in else frozenset() for table in found}
+        if (published := {each: listed[each] | wanted[each] for each in found}) != self._published:
+            self._published = published
+            self._on_change()
         wrote = False
         for table, ids in found.items():
-            if edits := {
-                key: value for key, value in wanted[table].items() if ids.get(key) != value
-            }:
+            keys = {NETWORKS_KEY: ",".join(sorted(wanted[table])) or None}
+            if table == private:
+                keys |= {BRIDGE_KEY: bridge, **self._heartbeat.edits(ids, chassis, ping, now)}
+            if edits := {key: value for key, value in keys.items() if ids.get(key) != value}:
                 self._write(table, chassis, edits)
                 wrote = True
             else:
                 self._errors.pop(table, None)
         return wrote
-
-    def _note_published(self, networks: frozenset[str]) -> None:
-        if networks != self._published:
-            self._published = networks
-            self._on_change()
-
-    def _networks(self, published: frozenset[str]) -> frozenset[str]:
-        served, undecided = self._wanted
-        kept = published if undecided is None else published & undecided
-        return kept | served if self._publishes else frozenset()
-
-    def _heartbeat(
-        self, ids: Mapping[str, str] | None, chassis: str, bridge: str, ping: int
-    ) -> Edits:
-        if ids is None:
-            self._heartbeat_at = 0.0
-            return {}
-        echo, now = ids.get(HEARTBEAT_KEY), time.monotonic()
-        if echo == str(ping):
-            self._heartbeat_at = None
-        elif self._heartbeat_at is None:  # or every hypervisor would answer in the same instant
-            self._heartbeat_at = now + random.uniform(0, self._spread_s)
-        due = echo is None or (self._heartbeat_at is not None and now >= self._heartbeat_at)
-        return {
-            AGENT_ID_KEY: ids.get(AGENT_ID_KEY) or agent_id(chassis),
-            BRIDGE_KEY: bridge,
-            HEARTBEAT_KEY: str(ping) if due else echo,
-            **dict.fromkeys(_MASKING_KEYS),
-        }
 
     def _write(self, table: str, chassis: str, edits: Edits) -> None:
         try:

@@ -85,7 +85,6 @@ def test_it_adopts_what_neutrons_agent_left_and_removes_what_is_unneeded(
         host.chassis,
         f'external_ids:"neutron:ovn-metadata-id"={AGENT_ID}',
         'external_ids:"neutron:description-metadata"=kept',
-        'external_ids:"neutron:ovn-neutron-agent-id"=masking',
     )
     before, old = work.identities(), [work.haproxy(), unneeded.haproxy()]
     with host.ovsdb.freeze():  # so that the old haproxy is what brings the first request
@@ -108,7 +107,6 @@ def test_it_adopts_what_neutrons_agent_left_and_removes_what_is_unneeded(
     keys = cloud.sb.row("Chassis_Private")["external_ids"]
     assert keys["neutron:ovn-metadata-id"] == AGENT_ID
     assert keys["neutron:description-metadata"] == "kept"
-    assert "neutron:ovn-neutron-agent-id" not in keys
 
 
 def test_it_leaves_what_neutrons_agent_needs_to_return(cloud, host, agent, guest, work):

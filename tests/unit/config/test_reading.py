@@ -110,6 +110,13 @@ def test_a_mistake_is_named_with_its_line_and_without_the_secret(check, text, st
     assert (found_status, message in found) == (status, True), found
 
 
+@pytest.mark.parametrize(
+    "text, mode", [("1", "true"), ("ON", "true"), ("No", "false"), ("Private", "private")]
+)
+def test_publish_networks_takes_every_spelling_of_a_boolean(path, text, mode):
+    assert load(path, f"[metadata]\npublish_networks = {text}").publish_networks == mode
+
+
 def test_options_of_neutron_are_no_mistakes(check):
     assert not check("""\
 [DEFAULT]
@@ -120,6 +127,7 @@ metadata_proxy_shared_secret = hunter2#1
 [cache]
 backend = dogpile.cache.memcached
 [agent]
+extensions = metadata,qos_hwol
 root_helper = sudo neutron-rootwrap /etc/neutron/rootwrap.conf
 [OVS]
 ovsdb_timeout = 10

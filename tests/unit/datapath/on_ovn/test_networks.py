@@ -7,7 +7,6 @@ from ovn_metadata.datapath.on_ovn import networks
 from ovn_metadata.datapath.on_ovn.binding_index import Claims
 from ovn_metadata.model import Localport, Unservable
 from ovn_metadata.ovn.southbound.bindings import Binding
-from ovn_metadata.ovn.southbound.chassis import agent_id
 
 NETWORK = "0b0c7c5e-6f0a-4c47-9d1b-1f2a3b4c5d6e"
 A, B, VRRP = "fa:16:3e:00:00:0a", "fa:16:3e:00:00:0b", "00:00:5e:00:01:01"
@@ -117,7 +116,3 @@ def test_a_health_check_localport_is_not_taken_for_ours():
 )
 def test_only_neutron_s_switch_names_hold_an_id(name, network):
     assert model.network_id(name, "uuid") == network
-
-
-def test_the_agent_s_id_is_the_one_that_neutron_expects():
-    assert agent_id("compute-0") == "eca540f8-aa0d-50f2-baf6-185d2a9cb948"
