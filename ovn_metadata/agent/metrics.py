@@ -97,6 +97,7 @@ def _of_agent(status: Mapping[str, Any]) -> Iterator[Metric]:
         (attachment["datapath"], port["state"])
         for attachment in attachments
         for port in attachment["ports"]
+        if port["state"] != "unused"  # no guest, and alert rules count every state but served
     ]
     networks = [(attachment["datapath"], attachment["state"]) for attachment in attachments]
     for name, found, states in [

@@ -52,7 +52,7 @@ def attachment(
 def _port(port: Port, keys: list[Key], state: str, error: str) -> dict[str, Any]:
     fixed = [ip for ip, _ in port.addresses if not ip.startswith("fe80:")]
     if port.refusal:
-        state, error = "refused", port.refusal
+        state, error = "unused" if port.is_unused else "refused", port.refusal
     elif port.disputed:
         state, error = "refused", f"another port claims {', '.join(port.disputed)} too"
     elif state == "served" and not keys:

@@ -23,6 +23,8 @@ _STEPS = {
 
 
 def identity(attachment: Json, port: Json) -> Verdict:
+    if port["state"] == "unused":
+        return fault("identity", port["error"], "nothing needs mending; explain the parent port")
     if port["disputed"]:
         rivals = [
             other["name"]

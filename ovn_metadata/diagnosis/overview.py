@@ -79,7 +79,7 @@ def _fill(found: Json, config: Config) -> Iterator[str]:
     for attachment in attachments:
         if attachment["error"]:
             yield f"{attachment['datapath']} {attachment['id']}: {attachment['error']}"
-    if unserved := [guest["port"] for guest in found["guests"] if guest["state"] != "served"]:
+    if unserved := [g["port"] for g in found["guests"] if g["state"] not in ("served", "unused")]:
         yield (
             f"{len(unserved)} of {len(found['guests'])} guests not served; "
             f"see 'ovn-metadata explain {unserved[0]}'"

@@ -372,7 +372,7 @@ def _names(attachment: Attachment | None) -> set[str]:
 def _problems(attachment: Attachment) -> Iterable[str]:
     if isinstance(attachment, Unservable):
         yield attachment.problem
-    for port in attachment.ports:
+    for port in (port for port in attachment.ports if not port.is_unused):
         if port.refusal:
             yield f"port {port.name!r} is not answered: {port.refusal}"
         for address in port.disputed:

@@ -55,11 +55,13 @@ def _claims(port: Port | None) -> set[str]:
 def _without(port: Port, shared: set[str]) -> Port:
     lost = [address for address in port.addresses if not shared.isdisjoint(address)]
     macs = tuple(mac for mac in port.macs if mac not in shared)
+    # A further MAC that ports share is VRRP's, and nothing to mend: each asks under its own.
+    disputed = [ip for ip, mac in lost if mac in macs or not macs]
     return dataclasses.replace(
         port,
         macs=macs,
         addresses=tuple(each for each in port.addresses if each not in lost),
-        disputed=(*(mac for mac in port.macs if mac in shared), *(ip for ip, _ in lost)),
+        disputed=(*(() if macs else port.macs), *disputed),
         refusal=port.refusal or ("" if macs else "another port has the same MAC address"),
     )
 

@@ -31,10 +31,13 @@ def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | None) -
         tuple(dict.fromkeys(macs)),
         tuple(addresses.values()),
         refusal=_refusal(binding, macs, instance, project),
+        is_unused=bool(binding.parent) and not instance,  # Neutron gives a subport no device id
     )
 
 
 def _refusal(binding: Binding, macs: Sequence[str], instance: str, project: str) -> str:
+    if binding.parent and not instance:
+        return "it is a trunk's subport with no instance; the guest asks through the parent port"
     if not macs and any("dynamic" in entry.split() for entry in binding.macs):
         return (
             "its address is 'dynamic', which the southbound does not resolve; "

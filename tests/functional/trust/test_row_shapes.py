@@ -14,6 +14,11 @@ from tests.functional.trust.checks import listed, serve, wait_bound, warnings
 VRRP_MAC = "00:00:5e:00:01:07"  # sorts before any of Neutron's
 
 
+def assert_is_quiet(agent):
+    wait(lambda: agent.tool("status").returncode == 0, "status to find nothing wrong")
+    assert not warnings(agent, "is not answered")
+
+
 def test_several_mac_entries_address_pairs_and_virtual_ports(cloud, agent):
     network = cloud.add_network()
     active, standby, double = (cloud.add_guest(network, number) for number in (10, 11, 12))
@@ -42,6 +47,7 @@ def test_several_mac_entries_address_pairs_and_virtual_ports(cloud, agent):
     active.wait_status(404, source="10.0.0.101")
     assert not active.probe(source=vip.ips[0]).instance
     assert listed(agent) == {active.instance, standby.instance, double.instance}
+    assert_is_quiet(agent)
 
 
 def test_a_port_whose_only_address_is_unknown_is_refused(cloud, agent):
@@ -126,6 +132,7 @@ def test_a_trunks_subport_is_not_taken_for_its_parent_nor_the_parents_twin(cloud
     )
     serve(agent, parent, twin)
     tagged.wait_status(404)
+    assert_is_quiet(agent)
 
     subport.instance = parent.instance
     cloud.update_port(subport)

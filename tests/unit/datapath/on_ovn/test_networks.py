@@ -87,8 +87,9 @@ def test_an_address_that_two_ports_claim_is_neither_s():
 
 
 def test_a_shared_vrrp_mac_costs_nothing_but_itself():
-    one, _ = without_disputes([port(VRRP, f"{A} 10.0.0.5"), port(VRRP, f"{B} 10.0.0.6")])
-    assert (one.macs, fixed(one), one.refusal) == ((A,), {"10.0.0.5": A}, "")
+    vip = f"{VRRP} 10.0.0.100"
+    one, _ = without_disputes([port(vip, f"{A} 10.0.0.5"), port(vip, f"{B} 10.0.0.6")])
+    assert (one.macs, fixed(one), one.refusal, one.disputed) == ((A,), {"10.0.0.5": A}, "", ())
 
 
 def test_no_reply_goes_to_a_mac_that_a_neighbour_has_as_an_address_pair():
