@@ -9,7 +9,6 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Collection, Iterable
-from typing import TypeVar
 
 from ovn_metadata import model
 from ovn_metadata.config import Config
@@ -21,9 +20,6 @@ from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Instance, fold_uuid
 
 LOG = logging.getLogger(__name__)
-
-V = TypeVar("V")
-
 
 _ATTACHMENT = re.compile(r"(.+):(\d{1,5})", re.ASCII)
 
@@ -42,32 +38,41 @@ def is_guest(interface: Interface) -> bool:
     return bool(interface.iface_id or interface.external_ids.get("vm-id"))
 
 
+def _mac_of(interface: Interface, filed_mac: str) -> str:
+    return model.parse_mac(interface.external_ids.get("attached-mac") or filed_mac)
+
+
 def port_of(
     interface: Interface,
     named_by: Instance | None,
     by_id: Callable[[str], Instance | None],
     *,
-    has_twin: bool = False,
+    twins: Iterable[Interface] = (),
     rival: str = "",
 ) -> Port:
     """Return a guest's port. `named_by` is the instance whose file names its iface-id.
 
-    `has_twin` says that another port has the same iface-id; `rival` has a claim on its ofport.
+    `twins` are other ports with the same iface-id; `rival` has a claim on its ofport.
     """
-    ids, name = interface.external_ids, interface.iface_id or interface.name
-    instance = named_by.id if named_by else fold_uuid(ids.get("vm-id", ""))
+    name = interface.iface_id or interface.name
+    instance = named_by.id if named_by else fold_uuid(interface.external_ids.get("vm-id", ""))
     # An Interface row has no project, so only a file can tell it.
     described = named_by or (by_id(instance) if instance else None)
-    filed = (nic.mac for nic in (named_by.nics if named_by else ()) if nic.port == fold_uuid(name))
-    mac = model.parse_mac(ids.get("attached-mac") or next(filed, ""))
-    is_usable = model.is_unicast(mac)
+    nics = named_by.nics if named_by else ()
+    filed_mac = next((nic.mac for nic in nics if nic.port == fold_uuid(name)), "")
+    is_usable = model.is_unicast(mac := _mac_of(interface, filed_mac))
     if not instance:
         refusal = "it has no external_ids:vm-id, and no instance file names its iface-id"
     elif not instance.isprintable():
         refusal = "its vm-id holds a control character"
     elif not is_usable:
         refusal = "its external_ids:attached-mac is missing, or is no unicast MAC address"
-    elif named_by and has_twin:
+    elif named_by and mac != filed_mac:
+        refusal = (
+            f"its attached-mac is {mac}, but {named_by.file} gives that port {filed_mac}; "
+            "a clone keeps the original's interfaceid, and needs one of its own"
+        )
+    elif named_by and any(_mac_of(twin, filed_mac) == mac for twin in twins):
         refusal = "another port has the same iface-id"
     elif rival:
         refusal = f"port {rival!r} asks for its ofport, and may have got it"
@@ -113,7 +118,7 @@ class Interfaces:
         self._lock = threading.Lock()
         # By attachment, and then by row: the interfaces that have that ofport, or request it.
         self._claims: dict[str, dict[str, Interface]] = {}
-        self._attachments_by_iface_id: dict[str, dict[str, str]] = {}  # and then by row
+        self._by_iface_id: dict[str, dict[str, Interface]] = {}  # and then by row
         self._unopened: set[str] = set()  # rows of guests that have no ofport yet
         self._dirty: set[str] = set()
         self._missing: set[str] = set()  # bridges
@@ -140,11 +145,12 @@ class Interfaces:
         holders = [each for each in claimants if _attachment_at(each, each.ofport) == attachment]
         if not (holder := next(filter(is_guest, holders), None)):
             return None
+        same_id = self._by_iface_id.get(fold_uuid(holder.iface_id), {}).values()
         port = port_of(
             holder,
             self._instances.by_port(holder.iface_id) if holder.iface_id else None,
             self._instances.get,
-            has_twin=len(self._attachments_by_iface_id.get(fold_uuid(holder.iface_id), ())) > 1,
+            twins=[each for each in same_id if each.uuid != holder.uuid],
             rival=rival_of(holder, claimants),
         )
         return Attachment(attachment, (port,))
@@ -166,8 +172,9 @@ class Interfaces:
             _put(self._claims, attachment, row, interface if is_present else None)
             self._dirty.add(attachment)
         if held and (iface_id := fold_uuid(interface.iface_id)):
-            _put(self._attachments_by_iface_id, iface_id, row, held if is_present else None)
-            self._dirty.update(self._attachments_by_iface_id.get(iface_id, {}).values())
+            _put(self._by_iface_id, iface_id, row, interface if is_present else None)
+            twins = self._by_iface_id.get(iface_id, {}).values()
+            self._dirty.update(_attachment_at(twin, twin.ofport) for twin in twins)
         if is_present and interface.ofport is None and is_guest(interface):
             self._unopened.add(row)
         else:
@@ -198,7 +205,9 @@ def _attachment_at(interface: Interface, ofport: int | None) -> str:
     return attachment_id(interface.bridge, ofport or 0) if is_usable else ""
 
 
-def _put(index: dict[str, dict[str, V]], key: str, row: str, value: V | None) -> None:
+def _put(
+    index: dict[str, dict[str, Interface]], key: str, row: str, value: Interface | None
+) -> None:
     if value is not None:
         index.setdefault(key, {})[row] = value
         return

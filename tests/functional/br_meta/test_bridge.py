@@ -143,6 +143,13 @@ def test_the_instance_comes_from_a_file_else_from_vm_id_and_an_unknown_port_gets
     host.vsctl("set", "Interface", guest.tap, f"external_ids:vm-id={unknown.instance}")
     assert guest.get().instance == guest.instance
 
+    clone = host.add_guest(Port(["10.0.0.12/24"], name=guest.port.name))
+    host.plug(clone, bridge="br-a")
+    agent.wait_for_log(f"its attached-mac is {clone.mac}, but")
+    assert guest.get().instance == guest.instance
+    host.unplug(guest)
+    assert clone.get(timeout_s=0.5).status == 0
+
 
 def test_the_operators_flows_the_guests_traffic_and_the_hosts_own_network_are_untouched(bridge):
     host = bridge.host

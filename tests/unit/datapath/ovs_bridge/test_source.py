@@ -6,9 +6,9 @@ from ovn_metadata.datapath.ovs_bridge.source import port_of, rival_of
 from ovn_metadata.ovs.vswitch import Interface
 from ovn_metadata.store.instance import Instance, Nic
 
-MAC, FILED_MAC = "fa:16:3e:00:00:01", "fa:16:3e:00:00:02"
+MAC, CLONES_MAC = "fa:16:3e:00:00:01", "fa:16:3e:00:00:02"
 VM_ID = "aaaaaaaa-1111-4111-8111-111111111111"
-FILED = Instance("filed", project="its project", nics=(Nic(FILED_MAC, "eth"),))
+FILED = Instance("filed", project="its project", nics=(Nic(MAC, "eth"),), file="web.yaml")
 KEYS = {"iface-id": "eth", "attached-mac": MAC.upper(), "vm-id": VM_ID.upper()}
 
 
@@ -23,7 +23,8 @@ def without(key):
 def test_a_file_that_names_the_port_wins_and_can_supply_the_mac():
     port = port_of(interface(), FILED, {}.get)
     assert (port.instance, port.project, port.macs) == ("filed", "its project", (MAC,))
-    assert port_of(interface(without("attached-mac")), FILED, {}.get).macs == (FILED_MAC,)
+    assert not port.refusal, "a vm-id that is not the file's refuses nothing"
+    assert port_of(interface(without("attached-mac")), FILED, {}.get).macs == (MAC,)
 
 
 def test_otherwise_vm_id_is_the_instance_and_a_file_with_that_id_gives_the_project():
@@ -47,15 +48,23 @@ def test_a_port_with_unusable_keys_is_refused(keys, cause):
 
 
 def test_an_iface_id_on_two_ports_matters_only_if_it_is_what_names_the_instance():
-    assert "same iface-id" in port_of(interface(), FILED, {}.get, has_twin=True).refusal
-    assert not port_of(interface(), None, {}.get, has_twin=True).refusal
+    assert "same iface-id" in port_of(interface(), FILED, {}.get, twins=[interface()]).refusal
+    assert not port_of(interface(), None, {}.get, twins=[interface()]).refusal
+
+
+def test_a_clone_with_the_originals_iface_id_is_refused_and_the_original_is_not():
+    clone = interface(KEYS | {"attached-mac": CLONES_MAC})
+    assert (
+        f"{CLONES_MAC}, but web.yaml gives that port {MAC}" in port_of(clone, FILED, {}.get).refusal
+    )
+    assert not port_of(interface(), FILED, {}.get, twins=[clone]).refusal
 
 
 @pytest.mark.parametrize(
     "holder_requests, other_has, is_rival",
     [(None, 9, True), (None, None, True), (7, 9, True), (5, None, True), (5, 9, False)],
 )
-def test_a_port_that_requests_an_ofport_casts_doubt_on_its_holder(
+def test_a_port_that_requests_an_ofport_has_its_holder_refused(
     holder_requests, other_has, is_rival
 ):
     holder = interface(requested=holder_requests)
