@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -56,15 +56,13 @@ def _mistake(value: list[str]) -> str:
 
 
 def lines(path: str) -> list[str]:
-    """Return a file's lines. It is UTF-8, or UTF-16 with a mark; a comment may be anything."""
+    """Return a file's lines. It is UTF-8, UTF-16 or UTF-32; a comment may be anything."""
     with open(path, "rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{path}: over {MAX_FILE_BYTES} bytes, which is no config file")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", "replace")
-    else:
-        text = content.decode("utf-8", "surrogateescape")
+    codec = json.detect_encoding(content)
+    text = content.decode(codec, "surrogateescape" if codec.startswith("utf-8") else "replace")
     # Files that were joined into one have a mark in the middle.
     found = [line.lstrip("\ufeff") for line in re.split(r"\r*\n|\r", text)]
     for number, line in enumerate(found, 1):

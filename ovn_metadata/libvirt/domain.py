@@ -87,7 +87,7 @@ def _root(content: bytes, source: str) -> Element:
     document: str | bytes = content  # if it is not Unicode, its declaration must say what it is
     skipped = 0
     with contextlib.suppress(InputError):  # a shell's redirection may have re-encoded it
-        text = encoding.decode(content, source)[0]
+        text = encoding.text_of(content, source)
         document = text.lstrip()
         skipped = text.count("\n", 0, len(text) - len(document))
     if not document:

@@ -44,7 +44,7 @@ def take(path: str, previous: Reading | None = None) -> Reading | None:
         if previous and previous.digest == digest:  # a deploy tool rewrites all, and changes few
             return previous._replace(stamps=stamps)
         instance = instance_file.parse(
-            encoding.decode(content, path)[0],
+            encoding.text_of(content, path),
             path,
             lambda other: stamps.setdefault(other, stamp(other)),
         )

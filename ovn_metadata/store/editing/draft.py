@@ -1,6 +1,7 @@
 """Changes values in the text of a document, and leaves every other character where it is.
 
-A loader that dumps its data again would re-indent and re-quote the operator's lines. Each change
+This editor is our own because YAML libraries load and dump: even a round-trip one such as
+ruamel.yaml re-indents the operator's lines, and takes no JSON with comments. Each change
 here is a splice, after which the text is parsed again and must say exactly what was meant.
 """
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import shutil
 import stat
 import time
 from collections.abc import Iterator
@@ -67,11 +68,13 @@ class Edit:
     def __init__(self, path: str, new_text: str | None = None) -> None:
         """Start from the file at `path`, or from `new_text` if it is to be created."""
         self.path, self.is_new = path, new_text is not None
-        self._original, self._encoding = (
-            instance_file.read_text(path) if new_text is None else (new_text, encoding.Encoding())
-        )
+        self._saved = self._read() if new_text is None else new_text.encode()
+        self._original = encoding.text_of(self._saved, path)
         self.before = instance_file.parse(self._original, path)
         self.draft = Draft(self._original, is_json=instance_file.is_json(path))
+
+    def _read(self) -> bytes:
+        return encoding.read_bytes(self.path, instance_file.MAX_FILE_BYTES)
 
     @property
     def is_changed(self) -> bool:
@@ -97,7 +100,7 @@ class Edit:
             after = instance_file.parse(self.draft.text, self.path)
         except InputError as error:
             raise InputError(f"{error}; nothing was changed") from None
-        if len(self._encoding.encode(self.draft.text)) > instance_file.MAX_FILE_BYTES:
+        if len(encoding.encode_like(self._saved, self.draft.text)) > instance_file.MAX_FILE_BYTES:
             raise InputError(f"{self.path}: would grow past the limit of its size")
         new = set(catalog.claims(after)) - set(catalog.claims(self.before))
         if new:
@@ -113,10 +116,11 @@ class Edit:
     def save(self) -> Instance:
         after = self.result()
         if self.is_changed:
-            if not self.is_new and instance_file.read_text(self.path)[0] != self._original:
+            if not self.is_new and self._read() != self._saved:
                 raise Error(f"{self.path}: was changed by another program meanwhile; try again")
+            content = encoding.encode_like(self._saved, self.draft.text)
             try:
-                _write(Path(os.path.realpath(self.path)), self._encoding.encode(self.draft.text))
+                _write(Path(os.path.realpath(self.path)), content)
             except OSError as error:
                 raise Error(f"{self.path}: cannot be written: {error.strerror}") from None
         return after
@@ -130,10 +134,11 @@ def _write(path: Path, content: bytes) -> None:
     try:
         files.replace(staged, content, 0o600, durable=True)
         _give(staged, like, is_new=is_new)
-        for name in [] if is_new else _attributes(path):  # ACLs and security labels
-            with contextlib.suppress(PermissionError):
-                os.setxattr(staged, name, os.getxattr(path, name))
-        staged.chmod(stat.S_IMODE(like.st_mode) & (0o664 if is_new else 0o777))
+        if is_new:
+            staged.chmod(like.st_mode & 0o664)
+        else:
+            shutil.copystat(path, staged)  # with ACLs and security labels
+            staged.touch()
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
@@ -150,10 +155,3 @@ def _give(path: Path, like: os.stat_result, *, is_new: bool) -> None:
     )
     if not (is_new or is_kept or like.st_mode & stat.S_IROTH):
         raise PermissionError(0, "its owner and group cannot be kept; run this as root")
-
-
-def _attributes(path: Path) -> list[str]:
-    try:
-        return os.listxattr(path)
-    except OSError:  # the file system has none
-        return []

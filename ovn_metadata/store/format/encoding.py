@@ -1,34 +1,18 @@
-"""Reads an operator's file as text, and remembers how to write it back the same way."""
+"""Reads an operator's file as text, and writes text back as that file was saved."""
 
 from __future__ import annotations
 
 import codecs
+import json
 import os
 import pwd
+import re
 import stat
-from typing import NamedTuple
 
 from ovn_metadata.errors import InputError
 
-# Looked up now, because the proxy may be unable to import a codec once it has given up root.
-# UTF-32 goes first: its little-endian mark starts like that of UTF-16.
-_CODECS = [
-    codecs.lookup(name) for name in ["utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8"]
-]
-_BOM = "\ufeff"
-_BOMS = [(codec.encode(_BOM)[0], codec) for codec in _CODECS]
-_CODEC_BY_ZEROS: dict[tuple[int, ...], codecs.CodecInfo] = dict(
-    zip([(0, 1, 1, 1), (1, 1, 1, 0), (0, 1, 0, 1), (1, 0, 1, 0)], _CODECS, strict=False)
-)
-
-
-class Encoding(NamedTuple):
-    codec: str = "utf-8"
-    bom: str = ""
-    newline: str = "\n"
-
-    def encode(self, text: str) -> bytes:
-        return (self.bom + text.replace("\n", self.newline)).encode(self.codec)
+for _codec in ["8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be"]:
+    codecs.lookup(f"utf-{_codec}")  # an import, which the proxy cannot do once it has given up root
 
 
 def read_bytes(path: str, max_bytes: int) -> bytes:
@@ -63,22 +47,23 @@ def unreadable(path: str, error: OSError) -> str:
     )
 
 
-def decode(content: bytes, path: str) -> tuple[str, Encoding]:
-    """Return the text, with no byte-order mark and with line feeds, and how it was stored."""
-    codec = next(
-        (codec for bom, codec in _BOMS if content.startswith(bom)), None
-    ) or _CODEC_BY_ZEROS.get(tuple(int(not byte) for byte in content[:4]), _CODECS[-1])
+def text_of(content: bytes, path: str) -> str:
+    """Return the text, with no byte-order mark and with line feeds."""
     try:
-        text = codec.decode(content)[0]
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        line = codec.decode(content[: error.start], "replace")[0].count("\n") + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{path}:{line}: not {codec.name.upper()} text; save the file as UTF-8"
+            f"{path}:{line}: not {error.encoding.upper()} text; save the file as UTF-8"
         ) from None
-    newline = max(["\n", "\r\n", "\r"], key=lambda ending: _count(text, ending))
-    stored = Encoding(codec.name, _BOM if text.startswith(_BOM) else "", newline)
-    return text.lstrip(_BOM).replace("\r\n", "\n").replace("\r", "\n"), stored
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _count(text: str, ending: str) -> int:
-    return text.count(ending) - (0 if ending == "\r\n" else text.count("\r\n"))
+def encode_like(original: bytes, text: str) -> bytes:
+    """Return `text` with the encoding, byte-order mark and line ending of `original`."""
+    codec = json.detect_encoding(original)
+    endings = re.findall(r"\r\n?|\n", original.decode(codec))
+    text = text.replace("\n", max(["\n", "\r\n", "\r"], key=endings.count))
+    if original.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return f"\ufeff{text}".encode(f"{codec}-be")
+    return text.encode(codec)

@@ -182,12 +182,8 @@ def schema() -> dict[str, Any]:
     }
 
 
-def read_text(path: str) -> tuple[str, encoding.Encoding]:
-    return encoding.decode(encoding.read_bytes(path, MAX_FILE_BYTES), path)
-
-
 def read(path: str) -> Instance:
-    return parse(read_text(path)[0], path)
+    return parse(encoding.text_of(encoding.read_bytes(path, MAX_FILE_BYTES), path), path)
 
 
 def parse(text: str, path: str, before_reading: Callable[[str], object] = str) -> Instance:

@@ -10,6 +10,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from configparser import ConfigParser
 from typing import Any, NamedTuple
 
 from ovn_metadata.model import parse_mac
@@ -20,16 +21,6 @@ MAX_NAME_CHARACTERS = 255
 MAX_ITEMS = 1024  # in one list
 
 _SCALAR = ["string", "number", "boolean"]  # to an editor, unquoted text can look like any of these
-_BOOLEANS = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -210,9 +201,9 @@ def _link(text: str) -> str:
 
 
 def _boolean(text: str) -> bool:
-    if text.lower() not in _BOOLEANS:
+    if text.lower() not in ConfigParser.BOOLEAN_STATES:
         raise ValueError("is neither true nor false")
-    return _BOOLEANS[text.lower()]
+    return ConfigParser.BOOLEAN_STATES[text.lower()]
 
 
 def _ip(parse: Callable[[str], object], what: str) -> Callable[[str], str]:

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import io
 import json
-import os
 import re
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
@@ -17,6 +14,7 @@ import pycdlib
 from ovn_metadata.errors import HostError
 from ovn_metadata.store.instance import Instance
 from ovn_metadata.store.views import trees
+from ovn_metadata.system import programs
 
 LABEL = "config-2"
 
@@ -69,37 +67,13 @@ def vfat(files: Mapping[str, bytes]) -> bytes:
         for name, body in files.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(body)
-        _run(
-            "dosfstools",
-            root,
-            "mkfs.vfat",
-            "-n",
-            LABEL,
-            "-C",
-            "../image",
-            str(max(_VFAT_KIB, needed_kib)),
-        )
-        _run("mtools", root, "mcopy", "-s", "-Q", "-i", "../image", *sorted(os.listdir(root)), "::")
+        size_kib = str(max(_VFAT_KIB, needed_kib))
+        try:
+            programs.run("mkfs.vfat", "-n", LABEL, "-C", str(image), size_kib)
+            programs.run("mcopy", "-sQ", "-i", str(image), *map(str, sorted(root.iterdir())), "::")
+        except HostError as error:
+            raise HostError(f"{error} (a vfat drive needs dosfstools and mtools)") from None
         return image.read_bytes()
-
-
-def _run(package: str, directory: Path, program: str, *arguments: str) -> None:
-    # An ordinary user's PATH often lacks sbin.
-    found = shutil.which(program, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
-    if not found:
-        raise HostError(f"a vfat drive needs {program}: install {package}, or use iso9660")
-    done = subprocess.run(
-        [os.path.abspath(found), *arguments],
-        cwd=directory,
-        check=False,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        env={**os.environ, "MTOOLS_SKIP_CHECK": "1"},
-    )
-    if done.returncode:
-        raise HostError(f"{program} failed: {' '.join(done.stderr.split())}")
 
 
 BUILDERS = {"iso9660": iso9660, "vfat": vfat}

@@ -55,6 +55,7 @@ def check(path, capsys):
         codecs.BOM_UTF8 + PLAIN.encode(),
         PLAIN.replace("[metadata]", "\ufeff[metadata]"),
         PLAIN.replace("\n", "\r\n").encode("utf-16"),
+        PLAIN.encode("utf-32-be"),
         PLAIN.replace("\n", "\r\n"),
         PLAIN.replace("\n", "\r"),
         PLAIN.encode().replace("ü".encode(), b"\xfc"),
@@ -62,7 +63,7 @@ def check(path, capsys):
         PLAIN + "backend =\npublish_networks =\n[ovn]\novsdb_probe_interval = ''\n",
         PLAIN + "[database]\nconnection = mysql://neutron:pa$word@db/neutron\n",
     ],
-    ids=["bom", "joined", "utf-16", "crlf", "cr", "latin-1", "quoted", "empty", "others"],
+    ids=["bom", "joined", "utf-16", "32", "crlf", "cr", "latin-1", "quoted", "empty", "others"],
 )
 def test_a_file_means_the_same_however_it_was_saved(path, content):
     config = load(path, content)

@@ -101,6 +101,6 @@ def test_a_mistake_is_named_and_nothing_is_written(write, tmp_path, instance, ou
 
 
 def test_a_missing_program_is_named_with_its_package(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(config_drive.shutil, "which", lambda *arguments, **options: None)
+    monkeypatch.setattr("shutil.which", lambda *arguments, **options: None)
     status, _, errors = write("web1", tmp_path / "drive", "--filesystem", "vfat")
-    assert status == 1 and "install dosfstools" in errors
+    assert status == 1 and "needs dosfstools" in errors

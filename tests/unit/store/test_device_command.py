@@ -109,9 +109,11 @@ def test_a_refused_change_leaves_the_file_alone(tool, file, words, cause):
     assert cause in result.err
 
 
-def test_encoding_mode_owner_and_link_are_kept(tool, folder, tmp_path):
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize(("bom", "newline"), [("", "\r"), ("\ufeff", "\r\n")])
+def test_encoding_mode_owner_and_link_are_kept(tool, folder, tmp_path, codec, bom, newline):
     def stored(text):
-        return text.replace("\n", "\r\n").encode("utf-16")
+        return (bom + text.replace("\n", newline)).encode(codec)
 
     target = tmp_path / "real"
     target.write_bytes(stored(WEB1))
