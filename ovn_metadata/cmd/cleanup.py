@@ -47,5 +47,5 @@ def run(args: argparse.Namespace) -> int:
         "kept": done.kept,
         "problems": done.problems,
     }
-    output.report(args, data, "\n".join(lines) or "nothing to remove")
+    output.report(args, data, lines or ["nothing to remove"])
     return int(bool(done.problems))

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     found = explain(config, query, start_helper)
     is_fine = not any(first_fault(each.hops) for each in found)
     data = {"query": query.text, "ok": is_fine, "ports": [_as_data(each) for each in found]}
-    output.report(args, data, "\n\n".join("\n".join(_lines(each)) for each in found))
+    output.report(args, data, [line for each in found for line in ("", *_lines(each))][1:])
     return int(not is_fine)
 
 
@@ -61,7 +61,7 @@ def _lines(explanation: Explanation) -> Iterator[str]:
         for name, value in explanation._asdict().items()
         if name != "hops" and value
     ]
-    yield output.paint(verdicts.printable(", ".join(facts)), "bold")
+    yield output.paint(", ".join(facts), "bold")
     broken = first_fault(explanation.hops)
     # One next step is enough: a later fault often follows from the first.
     yield from verdicts.lines(
@@ -69,7 +69,7 @@ def _lines(explanation: Explanation) -> Iterator[str]:
     )
     if broken:
         yield f"{output.paint('First broken hop', 'red')}: {broken.name}"
-        yield f"Cause: {verdicts.printable(broken.detail)}"
-        yield f"Next step: {verdicts.printable(broken.next_step)}"
+        yield f"Cause: {broken.detail}"
+        yield f"Next step: {broken.next_step}"
     else:
         yield output.paint("Every hop holds: this guest is served.", "green")

@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 import ovn_metadata
+from ovn_metadata.cmd import output
 from ovn_metadata.errors import Error
 
 COMMANDS = {
@@ -85,6 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@output.escaping()
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = build_parser().parse_args(argv)
@@ -94,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit would flush again
         return 128 + signal.SIGPIPE
     except (Error, OSError) as error:
-        print(f"ovn-metadata: {error}", file=sys.stderr)
+        print(f"ovn-metadata: {output.printable(str(error))}", file=sys.stderr)
         return error.exit_status if isinstance(error, Error) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

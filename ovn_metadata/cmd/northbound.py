@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.closing(northbound.database):
         northbound.connect()
         done = (northbound.preview if args.dry_run else northbound.converge)(args.planner)
-    output.report(args, _as_data(args, done), "\n".join([*_lines(done), _summary(args, done)]))
+    output.report(args, _as_data(args, done), [*_lines(done), _summary(args, done)])
     return int(any(problem.level == "error" for problem in done.problems))
 
 

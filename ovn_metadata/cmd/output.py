@@ -1,17 +1,53 @@
-"""How commands print: text for people, JSON for programs."""
+"""How commands print: text for people, JSON for programs.
+
+Names come from files and databases, and paths from guests, and none of them may steer a terminal.
+So all that a command prints passes through `escaping`.
+"""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TextIO, cast
 
 import prettytable
 
 _COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_OUR_ESCAPE = os.urandom(8).hex()  # stands for one until it is written; no other text can know it
+
+
+def printable(text: str) -> str:
+    """Return `text` as one line, with each control character written as Python would."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+class _Escaping:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        lines = "\n".join(map(printable, text.split("\n")))
+        self._stream.write(lines.replace(_OUR_ESCAPE, "\033"))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def escaping() -> Iterator[None]:
+    """Let no control character but a line's end and our colours reach standard output or error."""
+    with (
+        contextlib.redirect_stdout(cast(TextIO, _Escaping(sys.stdout))),
+        contextlib.redirect_stderr(cast(TextIO, _Escaping(sys.stderr))),
+    ):
+        yield
 
 
 def add_format(parser: argparse.ArgumentParser) -> None:
@@ -23,16 +59,16 @@ def add_format(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def report(args: argparse.Namespace, data: Any, text: str) -> None:
-    """Print `data` or `text`, as `--format` says."""
+def report(args: argparse.Namespace, data: Any, text: str | Iterable[str]) -> None:
+    """Print `data` or `text`, as `--format` says. Given as lines, no name in it can add one."""
     if args.format == "json":
         print(json.dumps(data, indent=2))
-    elif text:
+    elif text := text if isinstance(text, str) else "\n".join(map(printable, text)):
         print(text)
 
 
 def warn(message: str) -> None:
-    print(f"ovn-metadata: warning: {message}", file=sys.stderr, flush=True)
+    print(f"ovn-metadata: warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -43,7 +79,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         left_padding_width=0,
         right_padding_width=2,
     )
-    drawn.add_rows([list(row) for row in rows])
+    drawn.add_rows([[printable(str(cell)) for cell in row] for row in rows])
     # Each line starts with a space, in the place of the border.
     return "\n".join(line[1:].rstrip() for line in drawn.get_string().splitlines())
 
@@ -52,4 +88,4 @@ def paint(text: str, colour: str) -> str:
     """Return `text` in colour if standard output is a terminal."""
     if not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
         return text
-    return f"\033[{_COLOURS[colour]}m{text}\033[0m"
+    return f"{_OUR_ESCAPE}[{_COLOURS[colour]}m{text}{_OUR_ESCAPE}[0m"

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from ovn_metadata.cmd import output
-from ovn_metadata.cmd.verdicts import printable
 from ovn_metadata.config import reading
 from ovn_metadata.diagnosis import overview
 from ovn_metadata.model import is_uuid
@@ -46,7 +45,7 @@ def _paragraphs(found: dict[str, Any]) -> Iterator[str]:
             [_guest(guest) for guest in guests],
         )
     problems = [
-        f"{output.paint('problem', 'red')}: {printable(each)}" for each in found["problems"]
+        f"{output.paint('problem', 'red')}: {output.printable(each)}" for each in found["problems"]
     ]
     yield "\n".join(problems) or output.paint(
         "Every guest is served." if guests else "No guest is plugged in here.", "green"
@@ -54,7 +53,7 @@ def _paragraphs(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _table(columns: list[str], rows: list[list[Any]]) -> str:
-    return output.table(columns, [[printable(str(cell)) or "-" for cell in row] for row in rows])
+    return output.table(columns, [[str(cell) or "-" for cell in row] for row in rows])
 
 
 def _parts(found: dict[str, Any]) -> Iterator[list[str]]:
