@@ -23,7 +23,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ovn_metadata.model import Port
+from ovn_metadata.model import Port, is_uuid
 
 FORMAT = 2
 LOOK_AGAIN_S = 0.05  # a proxy that is retiring may take the signal that was meant for us
@@ -89,6 +89,7 @@ class Writer:
         self._entries: dict[Owner, dict[Key, Entry]] = {}
         self._lines: dict[Key, bytes] = {}
         self._written: Certainty | None = None  # None: the text is out of date
+        self._summary = -1.0, ""
         self._memory = os.memfd_create("guest-table")
         os.ftruncate(self._memory, _TEXT_AT)
         self._numbers = memoryview(mmap.mmap(self._memory, _TEXT_AT)).cast("d")
@@ -127,6 +128,21 @@ class Writer:
         self._numbers[_VERSION] += 1
         self._written = certainty
 
+    def summary(self) -> str:
+        """Such as "12 guests on 3 networks". Safe in any thread."""
+        if self._summary[0] != (version := self._numbers[_VERSION]):
+            served = {
+                (entry.port.instance, owner.attachment)
+                for owner, entries in self._entries.copy().items()
+                for entry in entries.values()
+                if not (entry.refusal or entry.port.refusal)
+            }
+            text = _count(len({instance for instance, _ in served}), "guest")
+            if networks := sum(map(is_uuid, {attachment for _, attachment in served})):
+                text += f" on {_count(networks, 'network')}"
+            self._summary = version, text
+        return self._summary[1]
+
     def wait_until_asked(self, proof: Proof) -> None:
         os.eventfd_read(self._asked[proof])
 
@@ -134,6 +150,10 @@ class Writer:
         """Say that what was flushed lacks nothing from before `as_of`, by `time.monotonic`."""
         self._numbers[proof] = as_of
         os.eventfd_write(self._vouched[proof], 1)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _guest(owner: Owner, entry: Entry) -> Guest:

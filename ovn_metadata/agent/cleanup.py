@@ -32,9 +32,11 @@ class Item(NamedTuple):
 
 def claim(config: Config, *, dry_run: bool) -> None:
     """Refuse while an agent runs, and keep one from starting."""
-    if not dry_run and config.state.private.is_dir():
+    if not dry_run:
         try:
-            agent_lock.hold(config.state.lock)
+            agent_lock.hold_host()
+            if config.state.private.is_dir():
+                agent_lock.hold(config.state.lock)
         except agent_lock.Locked as error:
             raise Error(f"{error}; stop it first") from None
     # Neutron's agent takes no lock of ours, and would lose its namespaces.

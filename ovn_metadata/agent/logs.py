@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import configparser
 import logging
 from pathlib import Path
 from typing import Any
 
 from oslo_config import cfg
-from oslo_log import _options, formatters, handlers, log
+from oslo_log import _options, handlers, log
 from ovsdbapp.backend.ovs_idl import vlog
 
 import ovn_metadata
-from ovn_metadata.agent import journal
+from ovn_metadata.agent import journal, log_queue
 from ovn_metadata.config import ini, reading, spelling
-from ovn_metadata.errors import InputError
+from ovn_metadata.errors import Error, InputError
 
 LOG = logging.getLogger(__name__)
 
@@ -23,14 +22,6 @@ _QUIET = {
     "oslo_service": logging.ERROR,
     **dict.fromkeys(["oslo.privsep", "oslo_privsep", "pyroute2", "asyncio"], logging.WARNING),
 }
-# TypeError is for an unknown syslog facility, ImportError for publish_errors.
-_REFUSALS = (OSError, ValueError, TypeError, ImportError, configparser.Error, log.LogConfigError)
-_summarise_error = formatters._get_error_summary
-
-
-def _summarise_given_error(record: logging.LogRecord) -> str:
-    """oslo.log appends the exception being handled to any warning, and ours name their cause."""
-    return str(_summarise_error(record)) if record.exc_info else ""
 
 
 def register_options(conf: Any) -> None:
@@ -56,14 +47,18 @@ def log_file(conf: Any) -> Path | None:
 def set_up(conf: Any) -> None:
     """Start logging as the ConfigOpts `conf` says, or change to that. Then log its misspellings."""
     check_options(conf)
-    formatters._get_error_summary = _summarise_given_error
     handlers.journal = handlers.journal or journal
+    before = [(each, [*each.handlers], each.level, each.propagate) for each in log_queue.loggers()]
     for name, level in _QUIET.items():  # first, so that default_log_levels can say otherwise
         logging.getLogger(name).setLevel(level)
     try:
         log.setup(conf, "ovn-metadata-agent", ovn_metadata.__version__, fix_eventlet=False)
-    except _REFUSALS as error:
-        raise InputError(f"cannot set up logging: {error}") from None
+    except Exception as error:  # a log config is evaluated, so it can raise anything
+        for logger, its_handlers, level, propagates in before:
+            logger.handlers, logger.propagate = its_handlers, propagates
+            logger.setLevel(level)
+        may_pass = isinstance(error, OSError)  # such as a directory that is not there yet
+        raise (Error if may_pass else InputError)(f"cannot set up logging: {error}") from None
     verbose = conf.ovn.ovsdb_log_level == "DEBUG"
     vlog.use_python_logger(max_level=vlog.DEBUG if verbose else vlog.ERROR)
     log.getLogger("ovsdbapp").logger.setLevel("DEBUG" if verbose else "ERROR")

@@ -14,9 +14,10 @@ import threading
 import time
 from collections.abc import Sequence
 
+from ovn_metadata.agent.heartbeat import Heartbeat
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error
-from ovn_metadata.host import accounts, processes
+from ovn_metadata.host import accounts, hung, processes
 from ovn_metadata.proxy import log_relay
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.system import unix_socket
@@ -26,6 +27,7 @@ LOG = logging.getLogger(__name__)
 LONGEST_PAUSE_S = 5
 STEADY_AFTER_S = 2  # a proxy that ends sooner is started again only after a pause
 LAST_WORDS_S = 0.3
+LONGEST_START_S = 60  # it may have many instance files to read
 
 
 def socket_mode(config: Config) -> int:
@@ -49,8 +51,10 @@ class ProxyProcess:
         self._config, self._settings, self._table = config, settings, table
         self._lock = threading.Lock()
         self._channel: socket.socket | None = None
+        self._heartbeat = Heartbeat("proxy")
+        self._hung: list[int] = []  # pids, to be killed
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._supervise, name="proxy", daemon=True)
+        self._thread = threading.Thread(target=self._keep_running, name="proxy", daemon=True)
         state = config.state
         # Only those who were handed the shared directory can reach what lies there.
         self._modes = {
@@ -71,25 +75,33 @@ class ProxyProcess:
             if self._channel:
                 self._channel.sendall(settings.encode())
 
-    def ping(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            if self._channel:
-                self._channel.send(log_relay.PING, socket.MSG_DONTWAIT)
+    def supervise(self) -> None:
+        """Call once a heartbeat's period. Replace the proxy if it hangs, or has lost a socket."""
+        if not self.pid:
+            return
+        if self._heartbeat.is_lost():
+            self._hung.append(self.pid)
+            self._hang_up(socket.SHUT_RDWR)
+        elif not all(map(os.path.lexists, self._modes)):
+            self._hang_up()
+        else:
+            self._ping()
 
-    def repair_sockets(self) -> None:
-        """Replace the proxy if one of its sockets was deleted."""
-        if not all(map(os.path.lexists, self._modes)):
-            self._dismiss()
+    def _ping(self) -> None:
+        if self._channel and self._lock.acquire(blocking=False):  # else it is not reading anyway
+            with contextlib.suppress(OSError):
+                self._channel.send(log_relay.PING, socket.MSG_DONTWAIT)
+            self._lock.release()
 
     def stop(self) -> None:
         self._stopping.set()
-        self._dismiss()
+        self._hang_up()
         self._thread.join(LAST_WORDS_S)
 
-    def _dismiss(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            if self._channel:
-                self._channel.shutdown(socket.SHUT_WR)
+    def _hang_up(self, how: int = socket.SHUT_WR) -> None:
+        with contextlib.suppress(OSError):
+            if channel := self._channel:
+                channel.shutdown(how)
 
     def _bind(self) -> None:
         self._config.state.create()
@@ -101,7 +113,7 @@ class ProxyProcess:
             for path, mode in self._modes.items()
         ]
 
-    def _supervise(self) -> None:
+    def _keep_running(self) -> None:
         pause_s, reported = 0.0, ""
         while not self._stopping.wait(pause_s):
             began = time.monotonic()
@@ -119,6 +131,9 @@ class ProxyProcess:
             pause_s = 0 if steady else min(2 * pause_s + 0.05, LONGEST_PAUSE_S)
 
     def _run_one(self) -> None:
+        while self._hung:
+            hung.kill(self._hung[-1])
+            self._hung.pop()
         if not all(map(os.path.lexists, self._modes)):
             self._bind()
         launch, *handed_over = self._sockets
@@ -126,7 +141,8 @@ class ProxyProcess:
         launch.settimeout(1)  # the helper has already connected
         channel, _ = launch.accept()
         retired = threading.Event()
-        threading.Thread(target=_relay_log, args=[channel, pid, retired], daemon=True).start()
+        self._heartbeat.allow(LONGEST_START_S)
+        threading.Thread(target=self._listen, args=[channel, pid, retired], daemon=True).start()
         directory = os.open(self._config.state.shared, os.O_PATH)
         try:
             with self._lock:
@@ -137,18 +153,20 @@ class ProxyProcess:
                 self._channel, self.pid = channel, pid
         finally:
             os.close(directory)
+        self._ping()
         retired.wait()
 
-
-def _relay_log(channel: socket.socket, pid: int, retired: threading.Event) -> None:
-    """Log for one proxy. Its successor starts while it finishes its last requests."""
-    try:
-        # A proxy that is killed may leave half a line.
-        with contextlib.suppress(OSError, ValueError), channel, channel.makefile("rb") as lines:
-            for line in lines:
-                if line == log_relay.RETIRING:
-                    retired.set()
-                elif line != log_relay.PING:
-                    log_relay.replay(line, pid)
-    finally:
-        retired.set()
+    def _listen(self, channel: socket.socket, pid: int, retired: threading.Event) -> None:
+        """Log for one proxy. Its successor starts while it finishes its last requests."""
+        try:
+            # A proxy that is killed may leave half a line.
+            with contextlib.suppress(OSError, ValueError), channel, channel.makefile("rb") as lines:
+                for line in lines:
+                    if line == log_relay.RETIRING:
+                        retired.set()
+                    elif line == log_relay.PING:
+                        self._heartbeat.beat()
+                    else:
+                        log_relay.replay(line, pid)
+        finally:
+            retired.set()

@@ -4,36 +4,40 @@ from __future__ import annotations
 
 import logging
 import os
-import signal
-import time
-from collections.abc import Callable
+import threading
+from collections.abc import Sequence
 from typing import Any
 
+from oslo_config import cfg
 from oslo_service import backend
 
 import ovn_metadata
 from ovn_metadata import guest_table
-from ovn_metadata.agent import parts, report
+from ovn_metadata.agent import heartbeat, parts, report, state_directory
+from ovn_metadata.agent.helper_process import HelperProcess
+from ovn_metadata.agent.log_queue import LogQueue
 from ovn_metadata.agent.proxy_process import ProxyProcess
+from ovn_metadata.agent.reloading import Reloader
+from ovn_metadata.agent.service_manager import ServiceManager
 from ovn_metadata.config import Config
-from ovn_metadata.errors import Error
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.sync.loop import Loop
 from ovn_metadata.sync.reconciler import Reconciler
-from ovn_metadata.system import control, threads, unix_socket
+from ovn_metadata.system import conditions, control, threads, unix_socket
 
 backend.init_backend(backend.BackendType.THREADING)  # or the next import would ask for eventlet
 
-from oslo_service import service, systemd  # noqa: E402
+from oslo_service import loopingcall, service, systemd  # noqa: E402
 
 LOG = logging.getLogger(__name__)
 
 
 class Agent(service.ServiceBase):  # type: ignore[misc]
-    """`reload` reads the config files again, applies their log options, and returns the rest."""
-
-    def __init__(self, config: Config, reload: Callable[[], Config]) -> None:
-        self.config, self._reload = config, reload
+    def __init__(self, config: Config, argv: Sequence[str]) -> None:
+        threads.end_process_on_failure()
+        self.config, self.log, self.service_manager = config, LogQueue(), ServiceManager()
+        self.log.take_over()
+        self.helper = HelperProcess()
         self.metrics = None
         if config.metrics_listen:
             from ovn_metadata.agent.metrics import Metrics  # prometheus_client is slow to import
@@ -49,10 +53,11 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
 
             self.northbound = watch.Watcher(config.northbound)
         self._control = unix_socket.listen(config.state.agent_control, 0o600)
+        self._reloader = Reloader(config, argv, self.log, self.proxy.reconfigure, self._resync)
 
-    def run(self, conf: Any) -> None:
+    def run(self) -> None:
         """Run in this process until a signal ends it."""
-        service.launch(conf, self, restart_method="mutate", no_fork=True)
+        service.launch(cfg.CONF, self, no_fork=True)
 
     def start(self) -> None:
         LOG.info(
@@ -61,9 +66,6 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
             ",".join(self.config.datapaths),
             self.config.backend,
         )
-        threads.end_process_on_failure()
-        # oslo.service's own handler would end the agent over a typing error in the config file.
-        signal.signal(signal.SIGHUP, lambda *_: self.reset())
         self.proxy.start()
         self.parts.start()
         if self.northbound:
@@ -72,29 +74,40 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
             for reconciler in self._reconcilers_in_use():
                 reconciler.on_served = self.metrics.served_timer(reconciler.name)
             self.metrics.start()
-        control.serve(self._control, {"status": self.status, "inspect": self.inspect})
+        control.serve(
+            self._control, {"status": self.status, "inspect": self.inspect, "reload": self.reset}
+        )
         self.loop.start(self.parts.catch_up)
+        threading.Thread(target=self._reloader.follow_signals, name="reload", daemon=True).start()
         systemd.notify_once()  # older versions of oslo.service leave that out without a fork
 
     def wait(self) -> None:
-        while True:
-            time.sleep(1)
-            self.proxy.repair_sockets()
-            self.proxy.ping()
+        timer = loopingcall.FixedIntervalLoopingCall(self._supervise)
+        try:
+            timer.start(heartbeat.PERIOD_S).wait()
+        except Exception as error:
+            threads.end_process(error)
 
     def stop(self, graceful: bool = True) -> None:
         """Remove nothing: haproxy holds the requests until the next agent's proxy is there."""
         LOG.info("stopping; the host stays as it is")
         self.proxy.stop()
+        self.log.flush()
 
     def reset(self) -> None:
-        try:
-            self.proxy.reconfigure(Settings.of(self._reload()))
-            LOG.info("reloaded the log options, the secret, Nova's address and the rate limits")
-        except Error as error:
-            LOG.error("keeping the configuration as it was: %s", error)
+        self._reloader.reload()
+
+    def _resync(self) -> None:
         for reconciler in self.loop.reconcilers:
             reconciler.look_again()
+
+    def _supervise(self) -> None:
+        self.helper.supervise()
+        self.proxy.supervise()
+        self.log.look()
+        if self.service_manager and not self.loop.has_stalled():
+            troubles = [condition["detail"] for condition in conditions.status()]
+            self.service_manager.still_alive("; ".join([self.loop.table.summary(), *troubles]))
 
     def _reconcilers_in_use(self) -> list[Reconciler]:
         return [
@@ -104,6 +117,7 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         ]
 
     def status(self) -> dict[str, Any]:
+        state_directory.look(self.config.state.private)
         connections = {
             name: {
                 "remote": str(database.remote),
@@ -119,7 +133,7 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
                 "connected": northbound["connected"],
                 "problem": "" if northbound["connected"] else "not connected",
             }
-        with self.loop.lock:
+        with self.loop.paused():
             attachments = [
                 attachment
                 for reconciler in self.loop.reconcilers
@@ -134,12 +148,15 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
                 "loaded": all(reconciler.view.loaded for reconciler in in_use),
                 "northbound": northbound,
                 "proxy": {"pid": self.proxy.pid, "restarts": self.proxy.restarts},
+                "helper": {"pid": self.helper.pid, "restarts": self.helper.restarts},
+                "log": {"dropped": self.log.dropped},
+                "conditions": conditions.status(),
                 "repairs": {reconciler.name: reconciler.repairs for reconciler in in_use},
                 "sites": attachments,
             }
 
     def inspect(self, datapath: str, attachment: str) -> list[dict[str, Any]]:
-        with self.loop.lock:
+        with self.loop.paused():
             found = [
                 (reconciler.datapath, progress.wanted)
                 for reconciler in self.loop.reconcilers

@@ -2,51 +2,25 @@
 
 from __future__ import annotations
 
-import gc
+import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
 
-from oslo_config import cfg
-
-from ovn_metadata.agent import logs, preflight, service
-from ovn_metadata.config import Config, reading
-from ovn_metadata.errors import Error, InputError
-from ovn_metadata.host import haproxy, helper
-from ovn_metadata.system import agent_lock, descriptors
-
-
-def _configure(conf: Any, argv: Sequence[str]) -> Config:
-    logs.register_options(conf)
-    config = reading.build(reading.parse(conf, argv))
-    preflight.check(config)
-    logs.set_up(conf)
-    return config
-
-
-def _prepare(argv: Sequence[str]) -> service.Agent:
-    config = _configure(cfg.CONF, argv)  # oslo.privsep reads the global one
-    try:
-        config.state.create()
-    except OSError as error:
-        raise InputError(
-            f"[DEFAULT] state_path: cannot use {error.filename}: {error.strerror}"
-        ) from None
-    agent_lock.hold(config.state.lock)
-    descriptors.raise_limit()  # one for each haproxy
-    gc.freeze()  # or the collector would write to the pages that a forked helper shares with us
-    helper.start(config, reading.flags(cfg.CONF))
-    haproxy.hold_ports(config)
-    return service.Agent(config, reload=lambda: _configure(cfg.ConfigOpts(), argv))
+from ovn_metadata.errors import Error
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Before the slow imports: it would end us now, and stays pending until we can follow it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    from ovn_metadata.agent import start
+
     try:
-        agent = _prepare(sys.argv[1:] if argv is None else argv)
+        agent = start.prepare(sys.argv[1:] if argv is None else argv)
     except (Error, OSError) as error:
         print(f"ovn-metadata-agent: {error}", file=sys.stderr)
-        return InputError.exit_status
-    agent.run(cfg.CONF)
+        # After status 2 the unit does not try again, so that is for a config that cannot work.
+        return error.exit_status if isinstance(error, Error) else 1
+    agent.run()
     return 0
 
 

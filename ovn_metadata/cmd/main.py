@@ -24,6 +24,7 @@ COMMANDS = {
     "status": "show the connections, and which networks and guests are served",
     "explain": "follow one guest's request hop by hop, and name the first that is broken",
     "check-config": "validate the options, files, programs and connections",
+    "reload": "have the running agent read its config again, and fail if it refuses it",
     "cleanup": "remove all that the agent made",
     "install": "put the user, unit, sudoers line, rootwrap files and a config in place",
     "wait": "block until ports can be answered",

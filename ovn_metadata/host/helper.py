@@ -6,10 +6,12 @@ validate, and never a command, a path or config text. What else they need comes 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import shlex
 import signal
+import socket
 import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -83,7 +85,7 @@ def start(config: Config, config_flags: Sequence[str]) -> None:
     global _inherited
     # oslo.privsep also uses this command to replace a helper that has died.
     cfg.CONF.set_default("helper_command", shlex.join([*_command(config), *config_flags]), SECTION)
-    cfg.CONF.set_default("thread_pool_size", 8, SECTION)
+    cfg.CONF.set_default("thread_pool_size", 16, SECTION)
     if os.geteuid() == 0:
         _inherited = Settings(config, 0)
         interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback in the fork
@@ -102,6 +104,13 @@ def start(config: Config, config_flags: Sequence[str]) -> None:
             "state_path must be set in a config file: the privileged helper reads "
             "no flag or environment variable of an agent that is not root"
         )
+
+
+def hang_up() -> None:
+    """Fail the calls that wait for the helper. The next call starts a new one."""
+    with contextlib.suppress(OSError):
+        if channel := CONTEXT.channel:  # CONTEXT.stop() would wait for the helper to agree
+            channel.writer.writesock.shutdown(socket.SHUT_RDWR)
 
 
 def _command(config: Config) -> list[str]:

@@ -29,7 +29,7 @@ from ovn_metadata.proxy.backend import Backend
 from ovn_metadata.proxy.server import Server
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Context
-from ovn_metadata.system import control, descriptors, threads
+from ovn_metadata.system import conditions, control, descriptors, process_name, threads
 
 DRAIN_S = 30
 _PR_SET_NO_NEW_PRIVS = 38
@@ -78,6 +78,7 @@ def _control_handlers(kind: str, app: Application) -> control.Handlers:
             "backend": {"name": kind, **context.backend.status()},
             **context.activity.status(),
             **app.status(),
+            "conditions": conditions.status(),
         }
 
     return {
@@ -112,6 +113,8 @@ def _follow_agent(
 
 def main(kind: str, uid: str, gid: str) -> None:
     make_backend = _backend_maker(kind)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    process_name.take(process_name.PROXY)
     _give_up_root(int(uid), int(gid))
     channel = socket.socket(fileno=0)
     relay = log_relay.Relay(channel)

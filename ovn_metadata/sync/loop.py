@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from ovn_metadata import guest_table
@@ -14,6 +14,7 @@ from ovn_metadata.guest_table import Certainty, Proof
 from ovn_metadata.sync.reconciler import Reconciler
 
 TICK_S = 1  # sources count time in polls no further apart than this
+STALLED_AFTER_S = 3
 
 
 class Loop:
@@ -22,7 +23,8 @@ class Loop:
     ) -> None:
         self.table = table
         self.reconcilers: list[Reconciler] = []
-        self.lock = threading.Lock()  # held during a pass; take it to read the reconcilers
+        self._lock = threading.Lock()  # held during a pass
+        self._passed_at = clock()
         self._clock = clock
         self._woken = threading.Event()
 
@@ -37,9 +39,22 @@ class Loop:
     def wake(self) -> None:
         self._woken.set()
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Hold the reconcilers still, to read them."""
+        if not self._lock.acquire(timeout=STALLED_AFTER_S):
+            raise Error("the sync loop has stalled, so no guest is answered")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def has_stalled(self) -> bool:
+        return self._clock() > self._passed_at + TICK_S + STALLED_AFTER_S
+
     def step(self) -> float:
         """Make one pass, and return the seconds until the next is due."""
-        now = self._observe()
+        self._passed_at = now = self._observe()
         return min(TICK_S, *(reconciler.act(now) - now for reconciler in self.reconcilers))
 
     def _observe(self) -> float:
@@ -51,7 +66,7 @@ class Loop:
     def _run(self) -> NoReturn:
         while True:
             self._woken.clear()  # before reading, so that a change during the pass causes another
-            with self.lock:
+            with self._lock:
                 pause_s = self.step()
             self._woken.wait(pause_s)
 
@@ -62,6 +77,6 @@ class Loop:
             began = self._clock()
             with contextlib.suppress(Error):  # the proxy asks again, and says why it refuses
                 catch_up(proof)
-                with self.lock:
+                with self._lock:
                     self._observe()
                     self.table.vouch(proof, began)

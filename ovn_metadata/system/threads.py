@@ -5,19 +5,20 @@ from __future__ import annotations
 import logging
 import os
 import threading
+from typing import NoReturn
 
 LOG = logging.getLogger(__name__)
 
 
 def end_process_on_failure() -> None:
     """Without one of its threads a process would go on, and do only part of its job."""
+    threading.excepthook = lambda failure: end_process(failure.exc_value)
 
-    def crash(failure: threading.ExceptHookArgs) -> None:
-        try:
-            LOG.critical("ending after an internal error", exc_info=failure.exc_value)
-            for handler in logging.getLogger().handlers:
-                handler.flush()
-        finally:
-            os._exit(1)
 
-    threading.excepthook = crash
+def end_process(error: BaseException | None) -> NoReturn:
+    try:
+        LOG.critical("ending after an internal error", exc_info=error)
+        for handler in logging.getLogger().handlers:
+            handler.flush()
+    finally:
+        os._exit(1)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 
 import webob
 
 from ovn_metadata import model, wire
 from ovn_metadata.guest_table import Certainty, Guest, Key, Proof
 from ovn_metadata.model import Caller
-from ovn_metadata.proxy.stage import Exchange, Refusal, Stage, last_value
+from ovn_metadata.proxy.stage import Context, Exchange, Proceed, Refusal, Stage, last_value
+from ovn_metadata.system import conditions
 
 VOUCHED_FOR_S = 1.0
 # How long a request waits for the agent, or for its address to be added. cloud-init gives up after
@@ -22,23 +24,30 @@ _HARMLESS = ("GET", "HEAD")  # any other method may change something
 
 
 class Identify(Stage):
-    _asked_at = 0.0
+    def __init__(self, context: Context, proceed: Proceed) -> None:
+        super().__init__(context, proceed)
+        self._asked_at = 0.0
+        self._refused_at: dict[Proof, float] = {}  # for the lack of that proof
+
+    def tidy(self, guests: Mapping[Key, Guest]) -> None:
+        for proof, refused_at in self._refused_at.copy().items():
+            if self.context.table.is_vouched_for(proof, refused_at):
+                del self._refused_at[proof]
+                conditions.clear("unvouched", proof.name)
 
     def answer(self, exchange: Exchange) -> webob.Response:
         key, request = exchange.key, exchange.request
+        guest, _ = self.context.table.look_up(key)
         is_harmless = request.method in _HARMLESS
-        # What was sent from a free address must not change anything for its next owner.
-        sender = None if is_harmless else self.context.table.look_up(key)[0]
-        exchange.guest = guest = self._look_up(key, waits=is_harmless)
-        if guest.refusal:
-            raise Refusal(
-                503 if guest.in_doubt else 404,
-                "refused port",
-                f"refusing {key.address} on {key.scope}, port {guest.port!r}: {guest.refusal}",
-                unidentified=True,
-            )
-        if not is_harmless:
-            self._confirm(key, sender)
+        if guest and not guest.refusal:
+            exchange.guest = guest
+            self._confirm(key, guest, checks_ofport=not is_harmless)
+        else:
+            exchange.guest = guest = self._look_up(key, waits=is_harmless)
+            if guest.refusal:
+                raise _refused(key, guest)
+            if not is_harmless:  # what a free address sent must change nothing for its next owner
+                raise _changed_hands(key)
         # The haproxy of Neutron's agent would let a guest's own copy of this header through.
         swapped = not model.is_uuid(key.scope) and last_value(request, wire.GUEST_ADDRESS)
         exchange.caller = Caller(guest.instance, guest.project, swapped or key.address)
@@ -46,22 +55,17 @@ class Identify(Stage):
         self._confirm(key, guest)
         return response
 
-    def _confirm(self, key: Key, guest: Guest | None) -> None:
-        """Flows outlive their port, so whoever is given its ofport next travels under its key."""
-        if guest and guest.needs_ofport_check:
+    def _confirm(self, key: Key, guest: Guest, *, checks_ofport: bool = True) -> None:
+        # Flows outlive their port, so whoever is given its ofport next travels under its key.
+        if checks_ofport and guest.needs_ofport_check:
             self._wait_for(Proof.OFPORTS, time.monotonic())
         try:
-            if guest and self._look_up(key) == guest:
+            if self._look_up(key) == guest:
                 return
         except Refusal as refusal:
             if refusal.kind == "unvouched":
                 raise
-        raise Refusal(
-            503,
-            "changed hands",
-            f"address {key.address} on {key.scope} changed hands during a request",
-            unidentified=True,
-        )
+        raise _changed_hands(key)
 
     def _look_up(self, key: Key, *, waits: bool = True) -> Guest:
         table, began, patience_s = self.context.table, time.monotonic(), 0.0
@@ -90,6 +94,8 @@ class Identify(Stage):
             if not self.context.has_agent:  # haproxy then asks the next proxy
                 raise ConnectionAbortedError
             if time.monotonic() > began + AGENT_PATIENCE_S:
+                conditions.set("unvouched", _UNVOUCHED[proof], proof.name)
+                self._refused_at[proof] = began
                 raise Refusal(503, "unvouched", _UNVOUCHED[proof], unidentified=True)
 
 
@@ -106,3 +112,13 @@ def _unknown(key: Key, certainty: Certainty) -> Refusal:
     else:
         status, cause = 503, f"{address} is not known yet"
     return Refusal(status, "unknown address", cause, unidentified=True)
+
+
+def _refused(key: Key, guest: Guest) -> Refusal:
+    cause = f"refusing {key.address} on {key.scope}, port {guest.port!r}: {guest.refusal}"
+    return Refusal(503 if guest.in_doubt else 404, "refused port", cause, unidentified=True)
+
+
+def _changed_hands(key: Key) -> Refusal:
+    cause = f"address {key.address} on {key.scope} changed hands during a request"
+    return Refusal(503, "changed hands", cause, unidentified=True)
