@@ -7,7 +7,8 @@ from typing import Any
 
 from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.model import Port, Unservable
-from ovn_metadata.sync.reconciler import Progress, Reconciler
+from ovn_metadata.sync.progress import Progress
+from ovn_metadata.sync.reconciler import Reconciler
 
 ATTACHMENT_STATES = ("served", "starting", "failing", "leaving")
 PORT_STATES = ("served", "starting", "failing", "refused")

@@ -19,7 +19,7 @@ from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.datapath.source import Source
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Attachment
-from ovn_metadata.sync.reconciler import Progress
+from ovn_metadata.sync.progress import Progress
 
 LOAD_TIMEOUT_S = 10
 QUIET_S = 0.3  # a source admits a port only after a further round trip to its database

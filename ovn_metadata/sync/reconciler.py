@@ -4,8 +4,8 @@ A reconciler does no I/O of its own. `observe` takes in changes and finished wor
 guest table; once the loop has written that, `act` starts new work. So an identity is withdrawn
 before the host is touched, and added only after.
 
-An attachment is in at most one of three jobs, each with a worker of its own, so that set-up never
-queues behind teardown: setting up, checking readiness, and tearing down.
+Setting up, checking readiness and tearing down each have a worker, so that set-up never queues
+behind teardown. progress.py lists an attachment's states, and what moves it between them.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ import logging
 import queue
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 from ovn_metadata import guest_table
@@ -25,6 +24,7 @@ from ovn_metadata.datapath.source import Publisher, Source, View
 from ovn_metadata.errors import Error
 from ovn_metadata.guest_table import Certainty, Entry, Key, Owner
 from ovn_metadata.model import Attachment, Unservable, newcomers
+from ovn_metadata.sync.progress import Attachments, Progress, State
 
 LOG = logging.getLogger(__name__)
 
@@ -33,24 +33,6 @@ ROUTINE_BATCH_SIZE = 8  # a guest that arrives during a resync waits for one suc
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.25, 15
 FIRST_READY_CHECK_S, LONGEST_READY_CHECK_S = 0.05, 2
 LONGEST_START_S = 120  # cloud-init retries a 503 without end, so doubt must end
-
-
-@dataclass
-class Progress:
-    """How far one attachment has got."""
-
-    attachment: Attachment | None = None  # as the source last described it
-    built: Attachment | None = None  # what the host was last made to match
-    on_host: bool = False
-    ready: bool | None = None  # None: not checked yet
-    error: str = ""
-    failures: int = 0
-    waiting_since: float | None = None  # when a port arrived that is not served yet
-    reported: frozenset[str] = frozenset()
-
-    @property
-    def wanted(self) -> Attachment | None:
-        return None if isinstance(self.attachment, Unservable) else self.attachment
 
 
 class Reconciler:
@@ -66,18 +48,14 @@ class Reconciler:
         new_worker: Callable[[], Executor] = lambda: ThreadPoolExecutor(1),
     ) -> None:
         self.name, self.datapath = name, datapath
-        self.attachments: dict[str, Progress] = {}
+        self.attachments = Attachments()
         self.view = View({}, loaded=False, complete=False)
         self.repairs = 0
         self.on_served: Callable[[float], None] = lambda seconds: None
         self._source, self._table, self._wake, self._publisher = source, table, wake, publisher
         self._workers = {job: new_worker() for job in ("set up", "check", "tear down")}
         self._jobs: dict[str, tuple[Future[Any], Callable[[Any, float], None]]] = {}
-        self._busy: set[str] = set()
         self._drifted: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._dirty: dict[str, float] = {}  # by id, when work on it is due
-        self._routine: set[str] = set()  # to be verified when nothing is more urgent
-        self._unchecked: dict[str, tuple[float, float]] = {}  # by id: when, and the next pause
         self._unreported: set[str] = set()
         self._resync_at, self._resynced, self._resync_error = 0.0, False, ""
         self._started_at: float | None = None
@@ -106,7 +84,7 @@ class Reconciler:
             if (drifted := self._drifted.get()) is None:
                 self._resync_at = 0
             elif drifted in self.attachments:
-                self._dirty.setdefault(drifted, now)
+                self.attachments.outdate(drifted, keeps_back_off=True)
         if self.view.complete:
             self._report_problems()
         return self._certainty(now)
@@ -116,34 +94,26 @@ class Reconciler:
         if self._publisher:
             undecided = frozenset(self._undecided) if self.view.complete else None
             self._publisher.publish(frozenset(self._served), undecided)
-        due = [
-            attachment_id
-            for attachment_id, at in self._dirty.items()
-            if at <= now and attachment_id not in self._busy
-        ]
+        pending = self.attachments.due(State.PENDING, now)
         if "set up" not in self._jobs:
-            self._start_set_up(
-                [attachment_id for attachment_id in due if self.attachments[attachment_id].wanted],
-                now,
-            )
+            self._start_set_up([each for each in pending if self.attachments[each].wanted], now)
         if "check" not in self._jobs:
             self._start_check(now)
         # In a partial view, a missing attachment may just not have arrived yet.
         if "tear down" not in self._jobs and self.view.complete and self._resynced:
-            self._start_teardown(
-                attachment_id for attachment_id in due if not self.attachments[attachment_id].wanted
-            )
+            self._start_teardown(each for each in pending if not self.attachments[each].wanted)
+        due_at = self.attachments.due_at
         times = [
             self._resync_at,
-            *self._dirty.values(),
-            *(at for at, _ in self._unchecked.values()),
+            *due_at[State.PENDING].values(),
+            *due_at[State.UNCHECKED].values(),
         ]
         return min((at for at in times if at > now), default=now + RESYNC_INTERVAL_S)
 
     def _want(self, attachment_id: str, attachment: Attachment | None, now: float) -> None:
-        progress = self.attachments.get(attachment_id, Progress())
-        if progress.attachment == attachment:
+        if self.attachments.get(attachment_id, Progress()).attachment == attachment:
             return
+        progress = self.attachments.outdate(attachment_id)
         has_only_grown = attachment and newcomers(progress.attachment, attachment)
         if progress.waiting_since is None and (
             has_only_grown or _names(attachment) - _names(progress.attachment)
@@ -152,8 +122,6 @@ class Reconciler:
         progress.attachment, progress.failures = attachment, 0
         if not progress.wanted:
             progress.ready = False
-            self._unchecked.pop(attachment_id, None)
-        self.attachments[attachment_id], self._dirty[attachment_id] = progress, now
         if not has_only_grown:
             self._admit(attachment_id, self.entries(attachment_id))
         self._unreported.add(attachment_id)
@@ -179,7 +147,8 @@ class Reconciler:
             (progress := self.attachments[attachment_id]).wanted
             and progress.wanted != progress.built
             and not progress.failures
-            for attachment_id in itertools.chain(self._dirty, self._busy)
+            for state in (State.PENDING, State.SETTING_UP, State.TEARING_DOWN)
+            for attachment_id in self.attachments.due_at[state]
         )
         if (self.view.loaded and not arriving) or now > self._started_at + LONGEST_START_S:
             self._starting = False
@@ -212,19 +181,13 @@ class Reconciler:
         self._jobs[job] = (future, finish)
         future.add_done_callback(lambda _: self._wake())
 
-    def _claim(self, attachment_id: str) -> None:
-        self._busy.add(attachment_id)
-        self._dirty.pop(attachment_id, None)
-        self._routine.discard(attachment_id)
-        self._unchecked.pop(attachment_id, None)
-
     def _start_set_up(self, urgent: list[str], now: float) -> None:
         if now >= self._resync_at and not (urgent and self._resynced):
             self._resync_at = now + RESYNC_INTERVAL_S
             LOG.debug("%s: resyncing", self.name)
             self._start("set up", self.datapath.resync, self._finish_resync)
             return
-        ids: Iterable[str] = urgent or (self._routine - self._busy - self._dirty.keys())
+        ids: Iterable[str] = urgent or self.attachments.due_at[State.UNVERIFIED]
         wanted = (self.attachments[attachment_id].wanted for attachment_id in ids)
         size = self.datapath.batch_size if urgent else ROUTINE_BATCH_SIZE
         batch = list(itertools.islice(filter(None, wanted), size))
@@ -232,7 +195,7 @@ class Reconciler:
             return
         for attachment in batch:
             LOG.debug("%s %s: making the host match", self.name, attachment.id)
-            self._claim(attachment.id)
+            self.attachments.move(attachment.id, State.SETTING_UP)
             self.attachments[attachment.id].on_host = True
 
         def finish(results: Mapping[str, Provisioned | Exception] | Exception, now: float) -> None:
@@ -252,18 +215,20 @@ class Reconciler:
             self._resync_at, self._resync_error = now + 1, str(found)
             return
         self._resynced, self._resync_error = True, ""
-        for attachment_id in found:
-            self.attachments.setdefault(attachment_id, Progress()).on_host = True
         for attachment_id, progress in self.attachments.items():
-            if progress.wanted:
-                self._routine.add(attachment_id)
-            else:
-                self._dirty.setdefault(attachment_id, now)
+            if progress.wanted and progress.state is State.IDLE:
+                self.attachments.move(attachment_id, State.UNVERIFIED)
+            elif progress.state is not State.UNVERIFIED:
+                self.attachments.outdate(attachment_id, keeps_back_off=True)
+        for attachment_id in found:
+            progress = self.attachments.get(attachment_id) or self.attachments.outdate(
+                attachment_id
+            )
+            progress.on_host = True
 
     def _finish_set_up(
         self, attachment: Attachment, result: Provisioned | Exception, now: float
     ) -> None:
-        self._busy.discard(attachment.id)
         progress = self.attachments[attachment.id]
         if isinstance(result, Exception):
             self._fail(attachment.id, "cannot be set up", result, now)
@@ -280,9 +245,9 @@ class Reconciler:
             self._table.put(Owner(self.name, attachment.id), result.entries)
         else:
             self._admit(attachment.id, result.entries)
-        if progress.wanted:
-            pause_s = FIRST_READY_CHECK_S
-            self._unchecked[attachment.id] = (now + (pause_s if result.changes else 0), pause_s)
+        progress.check_pause_s = FIRST_READY_CHECK_S
+        due_at = now + (FIRST_READY_CHECK_S if result.changes else 0)
+        self.attachments.move(attachment.id, State.UNCHECKED, due_at)
 
     def _fail(self, attachment_id: str, what: str, error: Exception, now: float) -> None:
         progress = self.attachments[attachment_id]
@@ -292,29 +257,23 @@ class Reconciler:
         progress.error, progress.ready = str(error), False
         progress.failures += 1
         self._note_readiness(attachment_id)
-        self._dirty[attachment_id] = now + pause_s
+        progress.is_outdated = False  # the next try sees whatever has changed
+        self.attachments.move(attachment_id, State.PENDING, now + pause_s)
 
     def _start_check(self, now: float) -> None:
-        batch = {
-            attachment_id: check
-            for attachment_id, check in self._unchecked.items()
-            if check[0] <= now
-        }
-        if not batch:
+        if not (batch := self.attachments.due(State.UNCHECKED, now)):
             return
+        for attachment_id in batch:
+            self.attachments.move(attachment_id, State.CHECKING)
 
         def finish(ready: set[str] | Exception, now: float) -> None:
-            for attachment_id, check in batch.items():
-                if (
-                    self._unchecked.get(attachment_id) is check
-                ):  # else the attachment has changed meanwhile
-                    self._finish_check(attachment_id, ready, now)
+            for attachment_id in list(self.attachments.due_at[State.CHECKING]):  # the unchanged
+                self._finish_check(attachment_id, ready, now)
 
-        self._start("check", lambda: self.datapath.ready(batch.keys()), finish)
+        self._start("check", lambda: self.datapath.ready(batch), finish)
 
     def _finish_check(self, attachment_id: str, ready: set[str] | Exception, now: float) -> None:
         progress = self.attachments[attachment_id]
-        _, pause_s = self._unchecked.pop(attachment_id)
         error = str(ready) if isinstance(ready, Exception) else ""
         if isinstance(ready, Exception) and error != progress.error:
             _log_failure(f"{self.name} {attachment_id}: cannot tell whether it is served", ready)
@@ -322,11 +281,11 @@ class Reconciler:
         progress.ready = not isinstance(ready, Exception) and attachment_id in ready
         self._note_readiness(attachment_id)
         if not progress.ready:
-            self._unchecked[attachment_id] = (
-                now + pause_s,
-                min(1.5 * pause_s, LONGEST_READY_CHECK_S),
-            )
-        elif progress.waiting_since is not None and progress.built == progress.attachment:
+            self.attachments.move(attachment_id, State.UNCHECKED, now + progress.check_pause_s)
+            progress.check_pause_s = min(1.5 * progress.check_pause_s, LONGEST_READY_CHECK_S)
+            return
+        self.attachments.move(attachment_id, State.IDLE)
+        if progress.waiting_since is not None:
             self.on_served(now - progress.waiting_since)
             progress.waiting_since = None
 
@@ -334,10 +293,10 @@ class Reconciler:
         for attachment_id in unwanted:
             if self._publisher and self._publisher.is_published(attachment_id):
                 continue
-            self._claim(attachment_id)
             if not self.attachments[attachment_id].on_host:
                 self._forget(attachment_id)
                 continue
+            self.attachments.move(attachment_id, State.TEARING_DOWN)
             self._start(
                 "tear down",
                 functools.partial(self.datapath.remove, attachment_id),
@@ -348,7 +307,6 @@ class Reconciler:
     def _finish_teardown(self, attachment_id: str, error: Exception | None, now: float) -> None:
         self.attachments[attachment_id].built = None
         if error:
-            self._busy.discard(attachment_id)
             self._fail(attachment_id, "cannot be removed", error, now)
         else:
             LOG.info("%s %s: removed", self.name, attachment_id)
@@ -356,13 +314,9 @@ class Reconciler:
 
     def _forget(self, attachment_id: str) -> None:
         """Note that nothing of an attachment is on the host."""
-        self._busy.discard(attachment_id)
         progress = self.attachments[attachment_id]
         progress.on_host, progress.error, progress.failures = False, "", 0
-        if not progress.attachment:
-            del self.attachments[attachment_id]
-            self._dirty.pop(attachment_id, None)
-            self._routine.discard(attachment_id)
+        self.attachments.move(attachment_id, State.IDLE)
 
 
 def _names(attachment: Attachment | None) -> set[str]:
