@@ -5,7 +5,11 @@ Each module here has `RIGS`, which maps a test id to a function from pytest's re
 
 import abc
 import importlib
+import json
 import pkgutil
+import time
+
+from ovn_metadata.sandbox.ports import new_id
 
 
 class Rig(abc.ABC):
@@ -35,6 +39,24 @@ class Rig(abc.ABC):
     @abc.abstractmethod
     def remove(self, guest):
         """Delete a plugged guest's instance, so that its address is free."""
+
+    def hand_over(self, guest, boot_s):
+        """Give a guest's port, MAC and addresses to a new instance. The agent may be stalled."""
+        self.unplug(guest)
+        previous, guest.port.instance = guest.instance, new_id()
+        self.reassign(guest, previous)
+        time.sleep(boot_s)
+        self.plug_unaided(guest)
+
+    def reassign(self, guest, previous):
+        file = self.agent.instance_dir / f"{previous}.json"
+        described = json.loads(file.read_text())
+        file.unlink()
+        self.agent.write_instance(described | {"id": guest.instance})
+
+    def plug_unaided(self, guest):
+        """Like `plug`, but wait for nothing that the agent does."""
+        self.plug(guest)
 
     def settle(self):
         """Wait until nothing is left for the agent, or for the host's daemons, to do."""

@@ -31,6 +31,11 @@ class BridgeRig(Rig):
     def plug(self, guest):
         self.host.plug(guest, bridge=self.bridge_of[guest])
 
+    def plug_unaided(self, guest):
+        """At the ofport that the first guest was given, where its flows may still be."""
+        self.plug(guest)
+        self.host.vsctl("set", "Interface", guest.tap, "ofport_request=1")
+
     def remove(self, guest):
         self.host.unplug(guest)
         (self.agent.instance_dir / f"{guest.instance}.json").unlink()

@@ -51,13 +51,16 @@ class MacvtapRig(Rig):
         self.plug(guest)
         return guest
 
-    def plug(self, guest):
+    def plug_unaided(self, guest):
+        self.plug(guest, is_aided=False)
+
+    def plug(self, guest, is_aided=True):
         name = f"macvtap-{guest.name}"
         self.host.run(f"""
             ip link add link {self.lowers[guest]} name {name} type macvtap mode {self.mode}
             ip link set {name} up; ip link set {name} address {guest.mac}""")
         # A real guest takes seconds to boot, and this one asks at once.
-        if self.agent.is_running():
+        if is_aided and self.agent.is_running():
             self.agent.wait_for(lambda: tc.resync(name).ours >= set(tc.FENCE), f"a fence on {name}")
         else:
             tc.ensure(name, tc.FENCE)  # as `macvtap up` does

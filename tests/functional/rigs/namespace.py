@@ -26,6 +26,10 @@ class NamespaceRig(Rig):
         self.host.unplug(guest)
         self.cloud.remove_port(guest.port)
 
+    def reassign(self, guest, previous):
+        key = f'external_ids:"neutron:device_id"={guest.instance}'
+        self.cloud.nbctl("--wait=sb", "set", "Logical_Switch_Port", guest.port.name, key)
+
     def settle(self):
         super().settle()
         self.agent.wait_for(
