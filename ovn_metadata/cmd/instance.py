@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -18,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata.cmd import output
+from ovn_metadata.cmd import instance_lookup, output
 from ovn_metadata.config import Config, reading
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts
@@ -26,7 +27,7 @@ from ovn_metadata.libvirt import domain, importing
 from ovn_metadata.store.directory import search, validation
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.editing import edit
-from ovn_metadata.store.format import encoding, instance_file
+from ovn_metadata.store.format import encoding, instance_file, merging
 from ovn_metadata.store.instance import Disk, Instance, Nic
 
 
@@ -53,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="files or directories, or an instance's id or name (default: instance_dir)",
     )
+    validate.add_argument("--strict", action="store_true", help="exit 1 on a warning too")
     imports = action(
         "import-libvirt",
         _import,
@@ -123,7 +125,9 @@ def _list(args: argparse.Namespace, config: Config) -> int:
 
 def _show(args: argparse.Namespace, config: Config) -> int:
     instance = search.find_served(config.instance_dir, args.instance)
-    data = dataclasses.asdict(instance)
+    data = dataclasses.asdict(dataclasses.replace(instance, layers=()))
+    del data["layers"], data["refusal"]
+    data.update(guard=instance.guard._asdict(), origins=merging.origins(instance))
     if instance.user_data is not None:
         data["user_data"] = {
             "bytes": len(instance.user_data),
@@ -184,9 +188,10 @@ def _device_row(device: Nic | Disk) -> list[str]:
 
 def _validate(args: argparse.Namespace, config: Config) -> int:
     has_other_reader = config.backend == "local" and os.geteuid() == 0
-    found = validation.check(
-        args.paths, config, accounts.guest_facing(config, 0) if has_other_reader else None
-    )
+    reader = accounts.guest_facing(config, 0) if has_other_reader else None
+    fresh = functools.partial(instance_lookup.fresh, config)
+    found = validation.check(args.paths, config.instance_dir, fresh, reader)
+    is_valid = not (found.problems or (args.strict and found.warnings))
     count = len(found.instances)
     summary = (
         f"{count} valid instance{'s' * (count != 1)}, "
@@ -195,7 +200,7 @@ def _validate(args: argparse.Namespace, config: Config) -> int:
     output.report(
         args,
         {
-            "valid": not found.problems,
+            "valid": is_valid,
             "instances": count,
             "problems": found.problems,
             "warnings": found.warnings,
@@ -204,11 +209,11 @@ def _validate(args: argparse.Namespace, config: Config) -> int:
             [
                 *found.problems,
                 *(f"warning: {each}" for each in found.warnings),
-                output.paint(summary, "red" if found.problems else "green"),
+                output.paint(summary, "green" if is_valid else "red"),
             ]
         ),
     )
-    return 1 if found.problems else 0
+    return 0 if is_valid else 1
 
 
 def _read_xml(name: str) -> domain.Domain:

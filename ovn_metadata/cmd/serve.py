@@ -65,8 +65,9 @@ class SignedStore:
             signing.signature(self._secret, instance).encode(), signature.encode()
         ):
             self._store.warn(
+                "wrong signature",
                 f"refusing a wrong signature from {request.remote_addr}; it needs "
-                "the same metadata_proxy_shared_secret"
+                "the same metadata_proxy_shared_secret",
             )
             return backend.refusal(403, "Invalid proxy request signature.")
         address = request.headers.get("X-Forwarded-For", "").partition(",")[0].strip()

@@ -113,9 +113,14 @@ class State:
     def passwords(self) -> Path:
         return self.shared / "passwords"
 
+    @property
+    def boots(self) -> Path:
+        return self.shared / "boots"
+
     def create(self) -> None:
         self.private.parent.mkdir(parents=True, exist_ok=True)
-        for path, mode in [(self.private, 0o700), (self.shared, 0o755), (self.passwords, 0o777)]:
+        modes = {self.private: 0o700, self.shared: 0o755, self.passwords: 0o777, self.boots: 0o777}
+        for path, mode in modes.items():
             path.mkdir(mode=0o700, exist_ok=True)
             path.chmod(mode)
 

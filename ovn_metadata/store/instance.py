@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+from ovn_metadata.model import Guard
 
 DEFAULT_PROJECT = "default"
 
@@ -27,6 +29,10 @@ def fold_uuid(text: str) -> str:
     return text.lower() if _UUID.fullmatch(text) else text
 
 
+def is_ipv6(address: str) -> bool:
+    return ":" in address
+
+
 @dataclass(frozen=True, slots=True)
 class Macvtap:
     link: str = ""  # if left out, [macvtap] default_link
@@ -39,6 +45,19 @@ class Macvtap:
 class Route:
     to: str
     via: str
+
+
+@dataclass(frozen=True, slots=True)
+class Vlan:
+    """A tagged VLAN on a NIC. The other fields mean what a NIC's do."""
+
+    id: int
+    addresses: tuple[str, ...] = ()
+    gateway: tuple[str, ...] = ()
+    routes: tuple[Route, ...] = ()
+    dns: tuple[str, ...] = ()
+    mtu: int | None = None
+    dhcp: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +78,9 @@ class Nic:
     vlan: int | None = None
     vf_trusted: bool = False
     tags: tuple[str, ...] = ()
+    dhcp: bool = True  # counts only if there is no address
+    vlans: tuple[Vlan, ...] = ()
+    tap: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +95,30 @@ class Disk:
 
 
 @dataclass(frozen=True, slots=True)
-class Instance:
+class Domain:
+    """What libvirt says of a guest."""
+
     id: str
+    name: str
+    is_running: bool = True
+    nics: tuple[Nic, ...] = ()
+    disks: tuple[Disk, ...] = ()
+    keys: str = field(default="", repr=False)  # the YAML in its <metadata>
+    problem: str = ""  # why its XML cannot be used
+
+
+class Layer(NamedTuple):
+    """The keys that one profile, domain or instance file gives."""
+
+    source: str
+    values: Mapping[str, Any]
+    lines: Mapping[str, int]  # by key
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    id: str  # empty in a file that leaves it to a domain, while there is no such domain
     name: str = ""  # never empty when read from a file, and nor is `hostname`
     project: str = DEFAULT_PROJECT
     hostname: str = ""
@@ -85,7 +129,16 @@ class Instance:
     vendor_data: Any = field(default_factory=dict, hash=False, repr=False)
     nics: tuple[Nic, ...] = ()
     disks: tuple[Disk, ...] = ()
-    file: str = field(default="", compare=False)
+    file: str = field(default="", compare=False)  # empty if a domain has none
+    domain: str = ""  # its name
+    domain_id: str = ""  # its UUID, if libvirt has the domain
+    is_running: bool = False  # whether libvirt says so
+    profiles: tuple[str, ...] = ()
+    report_boot: bool = False
+    guard: Guard = field(default_factory=Guard)
+    hosts: tuple[str, ...] = ()
+    refusal: str = ""  # why it is not served
+    layers: tuple[Layer, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def devices(self) -> tuple[Nic | Disk, ...]:

@@ -1,4 +1,4 @@
-"""The instances of a set of files, indexed, with those that contradict each other left out."""
+"""A set of instances, indexed, with those that contradict each other left out."""
 
 from __future__ import annotations
 
@@ -10,24 +10,47 @@ Claim = tuple[str, str]  # such as ("port", "web1-eth0")
 _MAX_RIVALS_NAMED = 5
 
 
+def _is_libvirts(instance: Instance) -> bool:
+    """Return whether it has a domain, or waits for one."""
+    return bool(instance.domain_id or (instance.domain and instance.refusal))
+
+
 def claims(instance: Instance) -> list[Claim]:
+    """Return what no other instance may have."""
+    # A clone has its original's port, and that must not get the original refused.
+    nics = () if _is_libvirts(instance) else instance.nics
     return [
-        ("id", instance.id),
-        *(claim for nic in instance.nics for claim in instance_file.claims(nic)),
+        *(claim for claim in [("id", instance.id), ("domain", instance.domain)] if claim[1]),
+        *(claim for nic in nics for claim in instance_file.claims(nic)),
     ]
+
+
+def mac_ending(mac: str) -> Claim:
+    """A tap's MAC has only the last five octets of its guest's."""
+    return "MAC ending", mac[3:].lower()
+
+
+def _shared_claims(instance: Instance) -> set[Claim]:
+    """Return what else an instance is looked up by."""
+    found = {("domain id", instance.domain_id)} if instance.domain_id else set()
+    if instance.is_running or not _is_libvirts(instance):
+        found.update(mac_ending(nic.mac) for nic in instance.nics if not nic.port)
+    for nic in instance.nics if instance.is_running else ():
+        found.update((f"running {kind}", name) for kind, name in instance_file.claims(nic))
+    return found
 
 
 class Catalog:
     """Not thread-safe. A change or a look-up costs the same however many files there are."""
 
     def __init__(self) -> None:
-        self.by_file: dict[str, Instance] = {}
+        self.by_file: dict[str, Instance] = {}  # a domain with no file has a stand-in for the path
         self._files_by_claim: dict[Claim, list[str]] = {}
         self._disputed: set[Claim] = set()
 
     def put(self, file: str, instance: Instance | None) -> None:
         if old := self.by_file.pop(file, None):
-            for claim in claims(old):
+            for claim in {*claims(old), *_shared_claims(old)}:
                 files = self._files_by_claim[claim]
                 files.remove(file)
                 if len(files) < 2:
@@ -36,27 +59,29 @@ class Catalog:
                     del self._files_by_claim[claim]
         if instance:
             self.by_file[file] = instance
-            for claim in claims(instance):
-                files = self._files_by_claim.setdefault(claim, [])
-                files.append(file)
-                if len(files) > 1:
-                    self._disputed.add(claim)
+            exclusive = claims(instance)
+            self._disputed.update(filter(self._files_by_claim.__contains__, exclusive))
+            for claim in {*exclusive, *_shared_claims(instance)}:
+                self._files_by_claim.setdefault(claim, []).append(file)
 
     def claimants(self, claim: Claim) -> list[str]:
-        return self._files_by_claim.get(claim, [])
+        """libvirt's word goes first: a file may be that of a deleted domain with the same MAC."""
+        kind, name = claim
+        first = "domain id" if kind == "id" else f"running {kind}"
+        return self._files_by_claim.get((first, name)) or self._files_by_claim.get(claim, [])
 
     def owner(self, claim: Claim) -> Instance | None:
         files = self.claimants(claim)
-        return self.by_file[files[0]] if files and not self.is_refused(files[0]) else None
+        return self.by_file[files[0]] if len(files) == 1 and not self.refusal(files[0]) else None
 
-    def is_refused(self, file: str) -> bool:
+    def refusal(self, file: str) -> str:
         # To prefer one of the claimants would be a guess, and could hand out another's secrets.
-        return bool(self._disputed) and not self._disputed.isdisjoint(claims(self.by_file[file]))
+        return next(iter(self.disputes(file)), self.by_file[file].refusal)
 
     def disputes(self, file: str | None = None) -> list[str]:
         """Return a message for each claim that several files make, or that `file` shares."""
         disputed = self._disputed
-        if file is not None:
+        if file is not None and disputed:
             disputed = disputed.intersection(claims(self.by_file[file]))
         return [self._describe(claim) for claim in sorted(disputed)]
 

@@ -38,13 +38,14 @@ def _spellings(word: str) -> str:
 
 
 def find(directory: Path, id_or_name: str) -> Instance:
-    """Return the instance that an operator means, even if another file claims its port."""
+    """Return the instance that an operator means, even if it is refused."""
     with contextlib.suppress(InputError):
-        return mentioning(directory, id_or_name).find(id_or_name)
-    return InstanceDirectory(directory).load().find(id_or_name)
+        return mentioning(directory, id_or_name).find(id_or_name, even_refused=True)
+    return InstanceDirectory(directory).load().find(id_or_name, even_refused=True)
 
 
 def find_served(directory: Path, id_or_name: str) -> Instance:
     """Like `find`, but raise InputError if the instance is refused."""
     instance = find(directory, id_or_name)
-    return mentioning(directory, *(name for _, name in catalog.claims(instance))).find(instance.id)
+    rivals = mentioning(directory, *(name for _, name in catalog.claims(instance)))
+    return rivals.find(instance.id or id_or_name)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from ovn_metadata.config import Config
 from ovn_metadata.errors import InputError
-from ovn_metadata.store.directory import search
 from ovn_metadata.store.directory.catalog import Catalog
 from ovn_metadata.store.directory.instances import InstanceDirectory
-from ovn_metadata.store.format import devices, encoding, instance_file
+from ovn_metadata.store.format import encoding, instance_file, merging
 from ovn_metadata.store.instance import Instance
+
+_PROFILES = instance_file.PROFILES.rstrip("/")
 
 
 class Findings(NamedTuple):
@@ -22,37 +24,65 @@ class Findings(NamedTuple):
     warnings: list[str]
 
 
-def check(names: Sequence[str], config: Config, reader: tuple[int, int] | None) -> Findings:
+def check(
+    names: Sequence[str],
+    instance_dir: Path,
+    fresh: Callable[[Path], InstanceDirectory],
+    reader: tuple[int, int] | None,
+) -> Findings:
     """Check files, directories and instances together; with none named, `instance_dir`.
 
+    `fresh` returns a directory that is not loaded yet.
     `reader` is a user and group, other than ours, that must be able to read `instance_dir`.
     """
+    load = functools.cache(lambda path: fresh(path).load())
     catalog, problems, warnings = Catalog(), [], []
-    for name in names or [str(config.instance_dir)]:
-        if os.path.isdir(name):
-            directory = InstanceDirectory(name).load()
+    for name in names or [str(instance_dir)]:
+        path = Path(os.path.abspath(name))
+        is_profile = path.parent.name == _PROFILES
+        if path.is_dir() or not names:
+            directory = load(path.parent if path.name == _PROFILES else path)
+            found = directory.instances()
             problems += directory.problems()
-            if reader and directory.path == config.instance_dir:
+            warnings += [*directory.warnings(), *_shadowed(directory)]
+            if reader and directory.path == instance_dir:
                 warnings += _closed_to(*reader, directory)
-            for instance in directory.instances():
-                catalog.put(instance.file, instance)
-            continue
-        if not os.path.lexists(name) and ("/" in name or instance_file.is_instance_file(name)):
+        elif os.path.lexists(path):
+            # With the profiles beside it, if there are any, and else with the agent's.
+            home = path.parents[is_profile]
+            directory = fresh(home if (home / _PROFILES).exists() else instance_dir)
+            directory.load_file(path)
+            found = [each for each in directory.instances() if each.file == str(path)]
+            problems += directory.problems()
+            warnings += directory.warnings()
+        elif "/" in name or instance_file.is_instance_file(name):
             raise InputError(f"{name}: no such file or directory")
-        try:
-            instance = (
-                instance_file.read(os.path.abspath(name))
-                if os.path.lexists(name)
-                else search.find_served(config.instance_dir, name)
+        else:
+            found = [load(instance_dir).find(name)]
+            warnings += [
+                *(w for at in found[0].layers for w in at.warnings),
+                *merging.warnings(found[0]),
+            ]
+        for instance in found:
+            catalog.put(instance.file or instance.id, instance)
+    valid = [each for file, each in catalog.by_file.items() if not catalog.refusal(file)]
+    return Findings(valid, _unique(problems + catalog.disputes()), _unique(warnings))
+
+
+def _unique(lines: list[str]) -> list[str]:
+    return list(dict.fromkeys(lines))
+
+
+def _shadowed(directory: InstanceDirectory) -> Iterator[str]:
+    instances = directory.instances()
+    running = {nic.mac: each for each in instances if each.is_running for nic in each.nics}
+    for instance in (each for each in instances if not each.domain_id):
+        for nic in (nic for nic in instance.nics if nic.mac in running):
+            domain = running[nic.mac].domain
+            yield (
+                f"{instance.file}: is not given to domain {domain!r}, which has the MAC {nic.mac} "
+                f"but another UUID; if it is meant for it, add 'domain: {domain}'"
             )
-            catalog.put(instance.file, instance)
-        except InputError as error:
-            if not os.path.lexists(name):
-                raise
-            problems.append(str(error))
-    valid = [each for file, each in catalog.by_file.items() if not catalog.is_refused(file)]
-    warnings += [f"{each.file}: {doubt}" for each in valid for doubt in _doubts(each)]
-    return Findings(valid, problems + catalog.disputes(), warnings)
 
 
 def _closed_to(uid: int, gid: int, directory: InstanceDirectory) -> list[str]:
@@ -75,29 +105,3 @@ def _closed_to(uid: int, gid: int, directory: InstanceDirectory) -> list[str]:
         os.setegid(own_gid)
         with contextlib.suppress(OSError):
             os.setgroups(own_groups)
-
-
-def _doubts(instance: Instance) -> Iterator[str]:
-    by_slot: dict[tuple[str, ...], str] = {}
-    for device in instance.devices:
-        slot = devices.slot(device)
-        if slot in by_slot:
-            yield f"{devices.label(device)} has the address of {by_slot[slot]}"
-        elif slot:
-            by_slot[slot] = devices.label(device)
-    for nic in instance.nics:
-        static = {instance_file.is_ipv6(each) for each in nic.addresses if "/" in each}
-        for via in [*nic.gateway, *(route.via for route in nic.routes)]:
-            if instance_file.is_ipv6(via) not in static:
-                yield (
-                    f"{devices.label(nic)} is not told of its route via {via}, as it has no "
-                    "address with a prefix length in that IP version"
-                )
-    if instance.user_data and instance.user_data.startswith((b"\xef\xbb\xbf#", b"\xff\xfe#")):
-        yield "its user data starts with a byte-order mark, which cloud-init does not expect"
-    if (
-        instance.user_data
-        and instance.user_data.startswith(b"#!")
-        and (instance.user_data.partition(b"\n")[0].endswith(b"\r"))
-    ):
-        yield "its user data is a script with CRLF line endings, which Linux cannot start"

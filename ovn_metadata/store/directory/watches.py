@@ -30,7 +30,8 @@ _ENTRIES = (
 _CONTENTS = _ENTRIES | flags.MODIFY | flags.CLOSE_WRITE
 _EVERY_NAME = "/"
 
-DIRECTORY = ""  # the key that stands for the whole directory; any other key is a name in it
+# A key is a path below the directory. One that is empty or ends in "/" stands for a whole folder.
+DIRECTORY = ""
 
 _Entry = tuple[int, str]  # a watch descriptor, and a name in its directory
 
@@ -61,7 +62,10 @@ def _steps(directory: str, path: str) -> Iterator[tuple[str, str, bool]]:
 
 
 class Watches:
-    """For one thread, except `wake`. Keys that the kernel will not watch are kept in `blind`."""
+    """For one thread, except `wake` and `has_news`.
+
+    Keys that the kernel will not watch are kept in `blind`.
+    """
 
     def __init__(self, directory: str) -> None:
         self._directory = self._real_directory = directory
@@ -83,15 +87,18 @@ class Watches:
         if self._inotify:
             self._inotify.close()
 
-    def follow_directory(self) -> None:
+    def follow_folder(self, key: str) -> None:
+        """Report `key` when the folder is replaced, and the key of each entry that changes."""
+        path = os.path.join(self._directory, key)
+
         def steps() -> Iterator[tuple[str, str, bool]]:
             # Writes to the directory's neighbours, such as logs, are of no interest.
-            for directory, name, _ in _steps("/", self._directory):
+            for directory, name, _ in _steps("/", path):
                 yield directory, name, False
             self._real_directory = os.path.realpath(self._directory)
-            yield self._real_directory, _EVERY_NAME, True
+            yield os.path.realpath(path), _EVERY_NAME, True
 
-        self._watch(DIRECTORY, steps())
+        self._watch(key, steps())
 
     def follow(self, key: str, paths: Iterable[str]) -> None:
         """Report `key` whenever one of `paths` changes, in place of those given before."""
@@ -140,12 +147,20 @@ class Watches:
     def wake(self) -> None:
         os.eventfd_write(self._wakeup, 1)
 
+    def has_news(self) -> bool:
+        """Return whether `changed` may have something to tell."""
+        if not self._inotify:
+            return True
+        poller = select.poll()
+        poller.register(self._inotify, select.POLLIN)
+        return bool(poller.poll(0))
+
     def wait(self, timeout_s: float) -> None:
         if self._wakeup in dict(self._poller.poll(max(timeout_s, 0) * 1000)):
             os.eventfd_read(self._wakeup)
 
     def changed(self) -> set[str]:
-        """Return the keys, and the names in the directory, that were touched since last time."""
+        """Return the keys that were touched since last time."""
         keys, now = set(), time.monotonic()
         for watch, mask, _, name in self._inotify.read(0) if self._inotify else ():
             names = self._keys.get(watch, {})
@@ -155,7 +170,7 @@ class Watches:
             elif not name:  # the watched directory itself: its mode changed, or it is gone
                 keys.update(*names.values())
             elif name in names or _EVERY_NAME in names:
-                keys.update(names.get(name, ()), [name] if _EVERY_NAME in names else [])
+                keys.update(names.get(name, ()), (at + name for at in names.get(_EVERY_NAME, ())))
                 if mask & flags.MODIFY:
                     self._last_writes[watch, name] = now
                 elif not mask & flags.ATTRIB:

@@ -19,7 +19,7 @@ MAX_VALUES = 100_000  # this and the next count an alias as all that it stands f
 MAX_CHARACTERS = 8 * 2**20
 
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
-_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _JSON_TOKEN = re.compile(
     r""""[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\n]*'|//.*|#.*|/\*[\s\S]*?(?:\*/|\Z)"""
 )
@@ -58,7 +58,7 @@ def quote(text: str) -> str:
 
 
 def parse(text: str, *, is_json: bool = False) -> Node:
-    """Return the tree of the one document in `text`."""
+    """Return the tree of the one document in `text`; if there is none, a null."""
     if is_json:
         masked = _JSON_TOKEN.sub(_mask_json, text, count=2 * MAX_VALUES)  # more is refused anyway
         masked = masked.replace("\t", " ")
@@ -100,7 +100,7 @@ class _Builder:
 
     def build(self) -> Node:
         try:
-            self._events = yaml.parse(self._masked, _LOADER)
+            self._events = yaml.parse(self._masked, LOADER)
             roots = (
                 self._node(next(self._events), 0)
                 for event in self._events
@@ -116,11 +116,9 @@ class _Builder:
                 self._text.count("\n", 0, self._text.find(character)) + 1,
                 f"holds the control character {character!r}",
             ) from None
-        if first is None:
-            raise Fault(1, "is empty; an instance needs at least an id")
         if second is not None:
             raise Fault(second.line, "starts a second document; give each instance its own file")
-        return first
+        return first or Node("", 1, 0, 0, "plain")
 
     def _syntax_fault(self, error: Any) -> Fault:
         lines = self._text.rstrip("\n").split("\n")

@@ -1,23 +1,39 @@
-"""The format of an instance file. One table of keys gives both the reader and the JSON Schema."""
+"""The format of an instance file, and of the keys that a profile or a domain may have.
+
+One table of keys gives both the reader and the JSON Schema.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
-import re
-import unicodedata
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from ovn_metadata.errors import InputError
-from ovn_metadata.store.format import devices, document, encoding, kinds
+from ovn_metadata.model import Guard
+from ovn_metadata.store.format import devices, document, encoding, kinds, merging, review, ssh_keys
 from ovn_metadata.store.format.document import Fault, Node
 from ovn_metadata.store.format.kinds import Kind
-from ovn_metadata.store.instance import Disk, Instance, Macvtap, Nic, Route
+from ovn_metadata.store.instance import (
+    Disk,
+    Instance,
+    Layer,
+    Macvtap,
+    Nic,
+    Route,
+    Vlan,
+    is_ipv6,
+)
 
 FORMAT = 1
 MAX_FILE_BYTES = 4 * 2**20
 MAX_USER_DATA_BYTES = 16 * 2**20
+PROFILES = "profiles/"  # below the directory of instance files
+
+_OF_ONE_MACHINE = ("id", "name", "hostname", "domain", "nics", "disks", "profiles")
+_OF_FILES_ALONE = ("id", "domain", "hosts", "user_data_file", "public_keys_file")
 
 
 def is_instance_file(name: str) -> bool:
@@ -29,10 +45,6 @@ def is_instance_file(name: str) -> bool:
 
 def is_json(path: str) -> bool:
     return path.lower().endswith(".json")
-
-
-def is_ipv6(address: str) -> bool:
-    return ":" in address
 
 
 def _placed(values: dict[str, Any]) -> dict[str, Any]:
@@ -49,11 +61,21 @@ def _route(to: str, via: str) -> Route:
     return Route(to, via)
 
 
-def _nic(**values: Any) -> Nic:
-    nic = Nic(**_placed(values))
-    if len({is_ipv6(gateway) for gateway in nic.gateway}) < len(nic.gateway):
+def _addressed(link: Nic | Vlan) -> Nic | Vlan:
+    if len({is_ipv6(gateway) for gateway in link.gateway}) < len(link.gateway):
         raise ValueError("gateway: give at most one for IPv4 and one for IPv6")
-    return nic
+    if not link.dhcp and not all("/" in address for address in link.addresses):
+        raise ValueError("dhcp: is false, so each address needs a prefix length, such as /24")
+    return link
+
+
+def _nic(**values: Any) -> Nic | Vlan:
+    nic = Nic(**_placed(values))
+    if len({vlan.id for vlan in nic.vlans}) < len(nic.vlans):
+        raise ValueError("vlans: two have the same id")
+    if nic.tap and nic.macvtap:
+        raise ValueError("tap: a macvtap NIC has no tap device; keep one of the two")
+    return _addressed(nic)
 
 
 def _disk(**values: Any) -> Disk:
@@ -117,19 +139,37 @@ _DEVICE_KEYS = {
     ),
     "tags": (kinds.list_of(kinds.TAG), "Roles, each unique among devices of this type."),
 }
+_ADDRESS_KEYS = {
+    "addresses": (
+        kinds.list_of(kinds.ADDRESS, split=True),
+        "IP/PREFIX is configured statically. With none, or a bare IP, DHCP is used.",
+    ),
+    "dhcp": (kinds.BOOLEAN, "If false, with no address, the link is left unconfigured."),
+    "gateway": (kinds.list_of(kinds.IP, split=True), "The default router of each IP version."),
+    "routes": (kinds.list_of(_ROUTE), "Further routes, for static addresses."),
+    "dns": (kinds.list_of(kinds.IP, split=True), "Name servers."),
+    "mtu": (kinds.integer(68, 65535), "The link's MTU."),
+}
+_VLAN = kinds.record(
+    lambda **values: _addressed(Vlan(**values)),
+    {"id": (kinds.integer(1, 4094), "The tag."), **_ADDRESS_KEYS},
+    required=["id"],
+)
+_GUARD = kinds.record(
+    Guard,
+    {
+        "hop_limit": (kinds.integer(0, 255), "The TTL and hop limit of replies."),
+        "refuse_forwarded": (kinds.BOOLEAN, "Refuse what a proxy in the guest passed on."),
+    },
+)
 NIC = kinds.record(
     _nic,
     {
         "mac": (kinds.MAC, "The guest's MAC address."),
         "port": (kinds.PORT, "The OVN logical port, or the Open vSwitch iface-id."),
-        "addresses": (
-            kinds.list_of(kinds.ADDRESS, split=True),
-            "IP/PREFIX is configured statically. With none, or a bare IP, DHCP is used.",
-        ),
-        "gateway": (kinds.list_of(kinds.IP, split=True), "The default router of each IP version."),
-        "routes": (kinds.list_of(_ROUTE), "Further routes, for static addresses."),
-        "dns": (kinds.list_of(kinds.IP, split=True), "Name servers."),
-        "mtu": (kinds.integer(68, 65535), "The link's MTU."),
+        "tap": (kinds.TAP, "Its tap device's name, where the launcher chooses one."),
+        **_ADDRESS_KEYS,
+        "vlans": (kinds.list_of(_VLAN), "Tagged VLANs that the guest sets up on this NIC."),
         "macvtap": (
             Kind(_macvtap, {"anyOf": [_MACVTAP.schema, {"type": ["boolean", "string"]}]}),
             "Makes this a macvtap NIC.",
@@ -156,21 +196,32 @@ _INSTANCE = kinds.record(
             kinds.ID,
             "The instance's UUID. When it changes, cloud-init sets the guest up anew.",
         ),
-        "name": (kinds.NAME, "Default: the hostname's first label, or else the id."),
+        "domain": (kinds.NAME, "The libvirt domain's name. Its UUID is the default id."),
+        "name": (kinds.NAME, "Default: the domain's, the hostname's first label, or the id."),
+        "profiles": (
+            kinds.list_of(kinds.NAME, split=True),
+            "Files in profiles/, less their ending. They apply after 'default', in this order.",
+        ),
         "project": (kinds.PROJECT, "If given, a port of any other project is refused."),
         "hostname": (kinds.NAME, "Default: the name, made fit for DNS."),
         "availability_zone": (kinds.NAME, "Default: nova."),
         "public_keys": (kinds.PUBLIC_KEYS, "SSH public keys by name, or a list of them."),
+        "public_keys_file": (kinds.PATH, "An authorized_keys file, whose keys are added."),
         "meta": (kinds.META, "Free-form text by key."),
         "user_data": (kinds.USER_DATA, "User data, as text or as !!binary."),
         "user_data_file": (kinds.PATH, "A file of user data, relative to this file's directory."),
         "vendor_data": (kinds.JSON, "The content of vendor_data.json."),
+        "report_boot": (kinds.BOOLEAN, "Have cloud-init report the end of its first boot."),
+        "guard": (_GUARD, "Tightens the host's [guard] options."),
+        "hosts": (
+            kinds.list_of(kinds.NAME, split=True),
+            "The certificate names that may ask the issuer for this instance's identity.",
+        ),
         "nics": (_devices(NIC), "Network interfaces."),
         "disks": (_devices(DISK), "Disks."),
         "format": (kinds.scalar(_format, enum=[FORMAT, str(FORMAT)]), "This format's version."),
         "$schema": (kinds.PATH, "Where an editor finds this schema."),
     },
-    required=["id"],
 )
 
 
@@ -179,6 +230,7 @@ def schema() -> dict[str, Any]:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": f"ovn-metadata instance file, format {FORMAT}",
         **_INSTANCE.schema,
+        "anyOf": [{"required": ["id"]}, {"required": ["domain"]}],
     }
 
 
@@ -186,27 +238,64 @@ def read(path: str) -> Instance:
     return parse(encoding.text_of(encoding.read_bytes(path, MAX_FILE_BYTES), path), path)
 
 
-def parse(text: str, path: str, before_reading: Callable[[str], object] = str) -> Instance:
-    """Return the instance that `text` describes, or raise InputError with the file and line.
+def parse(text: str, path: str) -> Instance:
+    """Return the instance that this file describes by itself, with no profile or domain."""
+    return merging.merge([layer(text, path)], path)
 
-    `before_reading` is told the path of the user data, if that has a file of its own.
+
+def layer(
+    text: str, path: str, role: str = "instance", before_reading: Callable[[str], object] = str
+) -> Layer:
+    """Read the keys of an instance, a profile or a domain, or raise InputError with the line.
+
+    `before_reading` is told the path of each other file that they name.
     """
+
+    def named_file(key: str, max_bytes: int, convert: Callable[[bytes, str], Any]) -> Any:
+        other = _beside(path, values.pop(key))
+        before_reading(other)
+        try:
+            return convert(encoding.read_bytes(other, max_bytes), other)
+        except InputError as error:
+            raise Fault(lines[key], f"{key}: {error}") from None
+
     try:
-        root = document.parse(text, is_json=is_json(path))
+        root = document.parse(text, is_json=role != "domain" and is_json(path))
         entries = root.value if isinstance(root.value, dict) else {}
+        lines = {sys.intern(key): (node.key or node).line for key, node in entries.items()}
         if "format" in entries and not entries["format"].is_null:  # before keys that it may add
             kinds.scalar(_format).read(entries["format"], "format")
-        values = _INSTANCE.read(root, "the instance")
-        if name := values.pop("user_data_file", ""):
-            line = entries["user_data_file"].line
+        values = {} if root.is_null else _INSTANCE.read(root, f"the {role}")
+        _check_role(role, values, lines)
+        _check_claims(values.get("nics", ()), entries)
+        if values.get("user_data_file"):
+            line = lines["user_data"] = lines["user_data_file"]
             if "user_data" in values:
                 raise Fault(line, "user_data and user_data_file exclude each other; keep one")
-            values["user_data"] = _user_data(_beside(path, name), line, before_reading)
-        instance = _instance(values, path)
-        _check_claims(instance, entries)
+            values["user_data"] = named_file(
+                "user_data_file", MAX_USER_DATA_BYTES, lambda content, _: _shared(content)
+            )
+        if values.get("public_keys_file"):
+            keys = named_file("public_keys_file", MAX_FILE_BYTES, ssh_keys.in_file)
+            listed = ssh_keys.Listed("", keys, lines["public_keys_file"])
+            values["public_keys"] = [*values.get("public_keys", ()), listed]
     except Fault as fault:
         raise InputError(f"{path}:{fault.line}: {fault}") from None
-    return instance
+    warnings = sorted(review.warnings(values, entries, lines, text), key=lambda each: each[0])
+    return Layer(path, values, lines, tuple(f"{path}:{line}: {what}" for line, what in warnings))
+
+
+def _check_role(role: str, values: dict[str, Any], lines: dict[str, int]) -> None:
+    if role == "instance" and not (values.get("id") or values.get("domain")):
+        raise Fault(1, f"{'' if lines else 'is empty; '}an instance needs an 'id' or a 'domain'")
+    for key in values:
+        if role == "profile" and key in _OF_ONE_MACHINE:
+            raise Fault(lines[key], f"{key}: is for one machine, and so not for a profile")
+        if role == "domain" and (
+            key in _OF_FILES_ALONE or (key == "nics" and any(claims(nic) for nic in values["nics"]))
+        ):
+            what = "a NIC's port, tap or macvtap" if key == "nics" else repr(key)
+            raise Fault(lines[key], f"a domain cannot give {what}; use an instance file")
 
 
 def _beside(path: str, name: str) -> str:
@@ -217,36 +306,10 @@ def _beside(path: str, name: str) -> str:
     return near
 
 
-def _user_data(path: str, line: int, before_reading: Callable[[str], object]) -> bytes:
-    before_reading(path)
-    try:
-        return _shared(encoding.read_bytes(path, MAX_USER_DATA_BYTES))
-    except InputError as error:
-        raise Fault(line, f"user_data_file: {error}") from None
-
-
 @functools.lru_cache(maxsize=16)
 def _shared(content: bytes) -> bytes:
     """Return one object for equal contents: thousands of instances may name the same file."""
     return content
-
-
-def _instance(values: dict[str, Any], path: str) -> Instance:
-    given = {
-        key: value
-        for key, value in values.items()
-        if value not in ("", b"") and key not in ("format", "$schema")
-    }
-    given.setdefault("name", given.get("hostname", "").partition(".")[0] or given["id"])
-    if "hostname" not in given:
-        given["hostname"] = _hostname(given["name"]) or _hostname(given["id"])
-    return Instance(**given, file=path)
-
-
-def _hostname(name: str) -> str:
-    plain = re.sub(r"[ _]", "-", unicodedata.normalize("NFKD", name).lower())
-    labels = (label[:63].strip("-") for label in re.sub(r"[^a-z0-9.-]", "", plain).split("."))
-    return ".".join(filter(None, labels))
 
 
 def claims(nic: Nic) -> list[tuple[str, str]]:
@@ -254,12 +317,13 @@ def claims(nic: Nic) -> list[tuple[str, str]]:
     return [
         *([("port", nic.port)] if nic.port else []),
         *([("macvtap MAC", nic.mac)] if nic.macvtap else []),
+        *([("tap", nic.tap)] if nic.tap else []),
     ]
 
 
-def _check_claims(instance: Instance, entries: dict[str, Node]) -> None:
+def _check_claims(nics: tuple[Nic, ...], entries: dict[str, Node]) -> None:
     seen = set()
-    for index, nic in enumerate(instance.nics):
+    for index, nic in enumerate(nics):
         for claim in claims(nic):
             if claim in seen:
                 raise Fault(

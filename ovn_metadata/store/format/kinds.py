@@ -14,6 +14,7 @@ from configparser import ConfigParser
 from typing import Any, NamedTuple
 
 from ovn_metadata.model import parse_mac
+from ovn_metadata.store.format import ssh_keys
 from ovn_metadata.store.format.document import Fault, Node, quote
 from ovn_metadata.store.instance import canonical_id, fold_uuid
 
@@ -113,7 +114,9 @@ def list_of(item: Kind, *, split: bool = False) -> Kind:
 
 
 def record(
-    build: Callable[..., Any], keys: Mapping[str, tuple[Kind, str]], required: Sequence[str] = ()
+    build: Callable[..., Any],
+    keys: Mapping[str, tuple[Kind, str]],
+    required: Sequence[str] = (),
 ) -> Kind:
     """Return the kind of a mapping with fixed keys, each with its kind and its description.
 
@@ -200,6 +203,12 @@ def _link(text: str) -> str:
     return text
 
 
+def _tap(text: str) -> str:
+    if re.fullmatch("vnet[0-9]+", text):
+        raise ValueError("is a name that libvirt hands out again; leave 'tap' out")
+    return _link(text)
+
+
 def _boolean(text: str) -> bool:
     if text.lower() not in ConfigParser.BOOLEAN_STATES:
         raise ValueError("is neither true nor false")
@@ -229,18 +238,19 @@ def _meta(node: Node, key: str) -> dict[str, str]:
     return {name: text_of(value, f"{key} {quote(name)}") for name, value in node.value.items()}
 
 
-def _public_keys(node: Node, key: str) -> dict[str, str]:
-    """Read a mapping from names to keys. Keys that come without names are numbered."""
-    keys: dict[str, str] = {}
+def _public_keys(node: Node, key: str) -> list[ssh_keys.Listed]:
+    """Read keys by name, a list of keys, or one text. Any text may hold several keys."""
+    keys, names = [], set()
     for item in items_of(node):
-        named = item.value if isinstance(item.value, dict) else {f"key{len(keys)}": item}
-        for name, value in named.items():
+        named = item.value.items() if isinstance(item.value, dict) else [(None, item)]
+        for name, value in named:
             text = text_of(value, key).strip()
             if value.is_null or not text or "PRIVATE KEY-----" in text:
-                raise Fault(value.line, f"{key}: {quote(name)} is not a public key")
-            if not name or name in keys or _CONTROL.search(name):
+                raise Fault(value.line, f"{key}: {quote(name or 'this')} is not a public key")
+            if name is not None and (not name or name in names or _CONTROL.search(name)):
                 raise Fault(value.line, f"{key}: each key needs a name of its own, on one line")
-            keys[name] = text
+            names.add(name)
+            keys.append(ssh_keys.Listed(name or "", ssh_keys.split(text), value.line))
     return keys
 
 
@@ -284,6 +294,7 @@ PROJECT = scalar(_project, maxLength=MAX_NAME_CHARACTERS)
 PORT = scalar(lambda text: fold_uuid(_name(text)), maxLength=MAX_NAME_CHARACTERS)
 MAC = scalar(mac, pattern="^[0-9A-Fa-f:.-]{11,17}$")
 LINK = scalar(_link)
+TAP = scalar(_tap)
 PATH = scalar(lambda text: text if not _CONTROL.search(text) else _name(text))
 BOOLEAN = scalar(_boolean)
 IP = scalar(_ip(ipaddress.ip_address, "an IP address"))

@@ -4,44 +4,85 @@ from __future__ import annotations
 
 import ipaddress
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ovn_metadata.model import is_uuid
-from ovn_metadata.store.format.instance_file import is_ipv6
-from ovn_metadata.store.instance import Instance, Nic, Route
+from ovn_metadata.model import METADATA_IPV4, is_uuid
+from ovn_metadata.store.format.instance_file import claims
+from ovn_metadata.store.instance import Instance, Nic, Route, Vlan, is_ipv6
+
+# On-link, since a gateway need not lead there: an OVN router does not.
+_METADATA_ROUTE = Route(f"{METADATA_IPV4}/32", "0.0.0.0")
 
 
 def describe(instance: Instance) -> dict[str, Any]:
     links: dict[str, dict[str, Any]] = {}
     networks: list[dict[str, Any]] = []
-    for index, nic in enumerate(instance.nics):
-        vif = nic.port if is_uuid(nic.port) else _derived_id(instance.id, nic.port or nic.mac)
-        link = f"tap{vif[:11]}"
-        if link in links:  # a repeated MAC, or UUIDs that differ only further on
-            link = f"tap{_derived_id(vif, str(index))[:11]}"
-        # cloud-init takes both types for a plain interface; older releases refuse "macvtap".
-        links[link] = {
-            "id": link,
-            "vif_id": vif,
-            "type": "phy" if nic.macvtap else "ovs",
-            "mtu": nic.mtu,
-            "ethernet_mac_address": nic.mac,
-        }
-        for network in _networks(nic):
+
+    def add(link: dict[str, Any], config: Nic | Vlan) -> None:
+        links[link["id"]] = link
+        for network in _networks(config, [_METADATA_ROUTE] if config is asking else []):
             networks.append(
                 {
                     "id": f"network{len(networks)}",
-                    "link": link,
-                    "network_id": _derived_id(vif, "network"),
+                    "link": link["id"],
+                    "network_id": _derived_id(link["vif_id"], "network"),
                     **network,
                 }
             )
+
+    asking = _asking_nic(instance.nics)
+    for index, nic in enumerate(instance.nics):
+        vif = nic.port if is_uuid(nic.port) else _derived_id(instance.id, nic.port or nic.mac)
+        name = f"tap{vif[:11]}"
+        if name in links:  # a repeated MAC, or UUIDs that differ only further on
+            name = f"tap{_derived_id(vif, str(index))[:11]}"
+        # cloud-init takes both types for a plain interface; older releases refuse "macvtap".
+        type, mac = "phy" if nic.macvtap else "ovs", nic.mac
+        add(
+            {"id": name, "vif_id": vif, "type": type, "mtu": nic.mtu, "ethernet_mac_address": mac},
+            nic,
+        )
+        for vlan in nic.vlans:
+            link = {
+                "id": f"{name}.{vlan.id}",
+                "vif_id": _derived_id(vif, f"vlan{vlan.id}"),
+                "type": "vlan",
+                "mtu": vlan.mtu,
+                "ethernet_mac_address": mac,
+                "vlan_link": name,
+                "vlan_id": vlan.id,
+                "vlan_mac_address": mac,
+            }
+            add(link, vlan)
+    servers = [server for nic in instance.nics for each in _links(nic) for server in each.dns]
     return {
         "links": list(links.values()),
         "networks": networks,
-        "services": _services(server for nic in instance.nics for server in nic.dns),
+        "services": _services(servers),
     }
+
+
+def _links(nic: Nic) -> list[Nic | Vlan]:
+    return [nic, *nic.vlans]
+
+
+def _asking_nic(nics: Sequence[Nic]) -> Nic | None:
+    """Return the NIC that needs a route to the metadata address in place of its first lease's."""
+    if any(route.to == _METADATA_ROUTE.to for nic in nics for route in nic.routes):
+        return None
+    for nic in [nic for nic in nics if claims(nic)] or nics:
+        if _uses_dhcp4(nic):
+            return None
+        if not all(map(is_ipv6, nic.addresses)):
+            return nic
+    return None
+
+
+def _uses_dhcp4(link: Nic | Vlan) -> bool:
+    if not link.addresses:
+        return link.dhcp
+    return any("/" not in address and not is_ipv6(address) for address in link.addresses)
 
 
 def _derived_id(*parts: str) -> str:
@@ -52,14 +93,19 @@ def _services(servers: Iterable[str]) -> list[dict[str, str]]:
     return [{"type": "dns", "address": server} for server in dict.fromkeys(servers)]
 
 
-def _networks(nic: Nic) -> Iterator[dict[str, Any]]:
-    dynamic = {is_ipv6(address) for address in nic.addresses if "/" not in address}
-    if False in dynamic or not nic.addresses:
-        yield {"type": "ipv4_dhcp"}
-    static = [ipaddress.ip_interface(address) for address in nic.addresses if "/" in address]
+def _networks(link: Nic | Vlan, more: list[Route]) -> Iterator[dict[str, Any]]:
+    def name_servers(version: int) -> dict[str, Any]:
+        servers = [each for each in dict.fromkeys(link.dns) if is_ipv6(each) == (version == 6)]
+        # The second is not Nova's, but is all that older releases of cloud-init read here.
+        return {"services": _services(servers), **({"dns_nameservers": servers} if servers else {})}
+
+    if _uses_dhcp4(link):
+        yield {"type": "ipv4_dhcp", **name_servers(4)}
+    static = [ipaddress.ip_interface(address) for address in link.addresses if "/" in address]
     routes = [
-        *(Route("::/0" if is_ipv6(via) else "0.0.0.0/0", via) for via in nic.gateway),
-        *nic.routes,
+        *(Route("::/0" if is_ipv6(via) else "0.0.0.0/0", via) for via in link.gateway),
+        *link.routes,
+        *more,
     ]
     for interface in static:
         yield {
@@ -71,12 +117,10 @@ def _networks(nic: Nic) -> Iterator[dict[str, Any]]:
                 for route in dict.fromkeys(routes)
                 if _carrier(route, static) is interface
             ],
-            "services": _services(
-                server for server in nic.dns if is_ipv6(server) == (interface.version == 6)
-            ),
+            **name_servers(interface.version),
         }
-    if True in dynamic:
-        yield {"type": "ipv6_dhcp"}
+    if any("/" not in address and is_ipv6(address) for address in link.addresses):
+        yield {"type": "ipv6_dhcp", **name_servers(6)}
 
 
 def _carrier(route: Route, static: list[Any]) -> Any:

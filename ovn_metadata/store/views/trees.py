@@ -12,9 +12,8 @@ import os
 from typing import Any, NamedTuple
 
 from ovn_metadata.store.format import devices
-from ovn_metadata.store.format.instance_file import is_ipv6
-from ovn_metadata.store.instance import Instance
-from ovn_metadata.store.views import network_data
+from ovn_metadata.store.instance import Instance, is_ipv6
+from ovn_metadata.store.views import boot_report, network_data
 
 OPENSTACK_VERSIONS = (
     "2012-08-10",
@@ -65,7 +64,9 @@ def openstack_names(instance: Instance, version: str) -> list[str]:
     return [
         name
         for name, first in _FIRST_VERSION_BY_FILE.items()
-        if version >= first and (name != "user_data" or instance.user_data is not None)
+        if version >= first
+        and (name != "user_data" or instance.user_data is not None)
+        and (name != "network_data.json" or instance.nics)
     ]
 
 
@@ -79,19 +80,21 @@ def openstack_files(instance: Instance, version: str) -> dict[str, bytes]:
 
 
 def _openstack_file(instance: Instance, version: str, name: str) -> Page | None:
-    if name == "network_data.json":  # Nova serves it as text, and even where it does not list it
+    # Nova serves it as text, and even where it does not list it. With no NICs it must be absent:
+    # cloud-init takes empty lists for "configure no network".
+    if name == "network_data.json" and instance.nics:
         return Page(json.dumps(network_data.describe(instance)).encode())
     if name == "password" or name not in openstack_names(instance, version):
         return None
     if name == "user_data":
         return Page(instance.user_data or b"")
-    data = (
-        meta_data(instance, version)
-        if name == "meta_data.json"
-        else instance.vendor_data
-        if name == "vendor_data.json"
-        else {"static": instance.vendor_data}
-    )
+    data: Any = {"static": instance.vendor_data}
+    if name == "meta_data.json":
+        data = meta_data(instance, version)
+    elif name == "vendor_data.json":
+        data = instance.vendor_data
+    elif instance.report_boot:  # here, which leaves vendor_data.json to the operator
+        data["cloud-init"] = boot_report.CLOUD_CONFIG
     return Page(json.dumps(data).encode(), JSON)
 
 

@@ -1,5 +1,7 @@
 ID = "1111aaaa-1111-4111-8111-11111111beef"
 PORT = "0788a5dd-b794-5185-9e36-cfb333aa098c"
+KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAI" + "A" * 43
+OTHER_KEY = KEY[:-4] + "BBBB"
 
 WEB1 = f"""\
 # The shop's front end.
@@ -8,7 +10,7 @@ name: web1
 project: "2222222222224222822222222222abcd"
 hostname: web1.example.org
 availability_zone: rack1
-public_keys: {{ops: ssh-ed25519 AAAAC3Nza ops@example.org}}
+public_keys: {{ops: {KEY} ops@example.org}}
 meta: {{role: db}}
 user_data: |
   #cloud-config

@@ -224,10 +224,10 @@ def test_latest_sees_a_change_at_once_and_parses_no_unchanged_file(watch, folder
     monkeypatch.setattr(instances, "CATCH_UP_S", 30)
     for number in range(20):
         write(folder / f"{number}.yaml", "other", number)
-    store, parse, paths = watch(folder), instance_file.parse, set()
+    store, parse, paths = watch(folder), instance_file.layer, set()
     monkeypatch.setattr(
         instance_file,
-        "parse",
+        "layer",
         lambda text, path, *more: paths.add(path) or parse(text, path, *more),
     )
     write(folder / "0.yaml", "other", 0)

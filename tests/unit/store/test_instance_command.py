@@ -49,7 +49,7 @@ def test_validate_warns_of_what_is_allowed_but_will_not_work(tool, folder):
     result = tool("instance validate --format json")
     assert result.status == 0
     for warning, cause in zip(
-        result.json["warnings"], ["has the address of", "route via", "CRLF"], strict=True
+        result.json["warnings"], ["CRLF", "has the address of", "route via"], strict=True
     ):
         assert cause in warning
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from ovn_metadata.errors import InputError
 from ovn_metadata.store.format import document, instance_file
 from ovn_metadata.store.instance import Disk, Macvtap, Nic, Route
-from tests.unit.store.samples import ID, PORT, WEB1
+from tests.unit.store.samples import ID, KEY, PORT, WEB1
 
 MAC = "fa:16:3e:00:00:01"
 
@@ -95,8 +95,8 @@ def test_the_encoding_does_not_matter(tmp_path, codec, bom, newline):
         ("# The shop", "---\nformat: 1\n#"),
         ("# The end.", "---"),
         (
-            "{ops: ssh-ed25519 AAAAC3Nza ops@example.org}",
-            "\n- ops: |\n    ssh-ed25519 AAAAC3Nza ops@example.org",
+            f"{{ops: {KEY} ops@example.org}}",
+            f"\n- ops: |\n    {KEY} ops@example.org",
         ),
     ],
 )

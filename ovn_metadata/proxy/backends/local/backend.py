@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import http
 import logging
-import time
 from pathlib import Path
 from typing import Any
 
 import webob
 
-from ovn_metadata.errors import Error
+from ovn_metadata.errors import Error, InputError
 from ovn_metadata.model import Caller
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import DEFAULT_PROJECT, Instance, canonical_id
-from ovn_metadata.store.passwords import MAX_PASSWORD_BYTES, Passwords
-from ovn_metadata.store.views import trees
+from ovn_metadata.store.records import MAX_PASSWORD_BYTES, Boots, Passwords
+from ovn_metadata.store.views import boot_report, trees
+from ovn_metadata.system.warnings import Limiter
 
 LOG = logging.getLogger(__name__)
 
 _HTML = "text/html; charset=UTF-8"  # what Nova calls a password
-_QUIET_S = 60  # a guest may ask without end, so the same warning is not repeated sooner
-_MAX_WARNINGS = 1000  # in that time
+_BOOT = trees.split(boot_report.PATH)
 
 
 def reply(page: trees.Page, status: int = 200) -> webob.Response:
@@ -41,57 +40,70 @@ class LocalBackend:
     """Safe in any number of threads."""
 
     def __init__(self, directory: InstanceDirectory, passwords_dir: Path) -> None:
-        self._directory, self._passwords = directory, Passwords(passwords_dir)
-        self._warned: set[str] = set()
-        self._warned_since = time.monotonic()
+        self.directory, self._passwords = directory, Passwords(passwords_dir)
+        self._boots = Boots(passwords_dir.with_name("boots"))
+        self.warn = Limiter(LOG).warn
 
     def status(self) -> dict[str, Any]:
         return {
-            "directory": str(self._directory.path),
-            "instances": len(self._directory.instances()),
-            "problems": self._directory.problems(),
+            "directory": str(self.directory.path),
+            "instances": len(self.directory.instances()),
+            "problems": self.directory.problems(),
         }
 
     def answer(self, request: webob.Request, caller: Caller) -> webob.Response:
-        instance = self._instance(caller)
+        instance = self.directory.latest(caller.instance)
         if not instance:
-            return refusal(404)
-        parts = trees.split(request.environ["PATH_INFO"])  # as it came: it need not be UTF-8
-        if trees.is_password(parts):
-            try:
-                return self._password(request, instance)
-            except (Error, OSError) as error:
-                self.warn(f"cannot keep the password of instance {instance.id}: {error}")
-                return refusal(500, "The password could not be read or stored.")
-        page = trees.look_up(instance, parts, caller.address)
-        return reply(page) if page else refusal(404)
-
-    def warn(self, message: str) -> None:
-        """Log why a request was refused, unless that was said a moment ago."""
-        if time.monotonic() - self._warned_since > _QUIET_S:
-            self._warned, self._warned_since = set(), time.monotonic()
-        if message not in self._warned and len(self._warned) < _MAX_WARNINGS:
-            self._warned.add(message)
-            LOG.warning("%s", message)
-
-    def _instance(self, caller: Caller) -> Instance | None:
-        instance = self._directory.latest(caller.instance)
-        if not instance:
-            self.warn(
-                f"no usable file in {self._directory.path} has the id {caller.instance!r}; "
-                "see 'ovn-metadata instance validate'"
-            )
-        elif (
+            return self._missing(caller.instance)
+        if (
             caller.project
             and instance.project != DEFAULT_PROJECT
             and canonical_id(caller.project) != canonical_id(instance.project)
         ):
             self.warn(
+                "wrong project",
                 f"refusing instance {instance.id}: its port is in project "
-                f"{caller.project!r}, but {instance.file} says {instance.project!r}"
+                f"{caller.project!r}, but {instance.file} says {instance.project!r}",
             )
-            return None
-        return instance
+            return refusal(404)
+        parts = trees.split(request.environ["PATH_INFO"])  # as it came: it need not be UTF-8
+        try:
+            if trees.is_password(parts):
+                return self._password(request, instance)
+            if instance.report_boot and parts == _BOOT:
+                return self._boot(request, instance, caller)
+        except (Error, OSError) as error:
+            self.warn("records", f"cannot keep what instance {instance.id} posts: {error}")
+            return refusal(500, "That could not be read or stored.")
+        page = trees.look_up(instance, parts, caller.address)
+        return reply(page) if page else refusal(404)
+
+    def _missing(self, id: str) -> webob.Response:
+        """Clients take 404 as final, so it is for an instance that no file may be meant for."""
+        if doubt := self.directory.doubt(("id", id)) or (self.directory.get(id) and "it is new"):
+            self.warn("refused instance", f"instance {id!r} has to wait: {doubt}")
+            response = refusal(503, "The instance's file is refused, or not read yet.")
+            response.retry_after = 1
+            return response
+        self.warn("unknown instance", f"no file in {self.directory.path} has the id {id!r}")
+        return refusal(404)
+
+    def _boot(self, request: webob.Request, instance: Instance, caller: Caller) -> webob.Response:
+        if request.method != "POST":
+            response = refusal(405, "Only POST is supported.")
+            response.allow = ["POST"]
+            return response
+        if not self._boots.get(instance.id):
+            body = request.body_file.read(boot_report.MAX_BYTES + 1)
+            try:
+                boot = boot_report.parse(body, caller.address)
+            except InputError as error:
+                self.warn("bad report", f"refusing instance {instance.id}'s boot report: {error}")
+                return refusal(400, str(error))
+            if self._boots.add(instance, boot):
+                LOG.info("instance %s has finished its first boot", instance.id)
+                return reply(trees.Page(b""))
+        return refusal(409, "The first boot has been reported already.")
 
     def _password(self, request: webob.Request, instance: Instance) -> webob.Response:
         if request.method not in ("GET", "POST"):
@@ -104,6 +116,6 @@ class LocalBackend:
             posted = request.body_file.read(MAX_PASSWORD_BYTES + 1)
             if len(posted) > MAX_PASSWORD_BYTES:
                 return refusal(400, "Request is too large.")
-            if not posted or self._passwords.add(instance.id, posted):
+            if not posted or self._passwords.add(instance, posted):
                 return reply(trees.Page(b"", _HTML))
         return refusal(409, "There was a conflict when trying to complete your request.")

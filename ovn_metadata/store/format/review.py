@@ -1,0 +1,162 @@
+"""What a file may say, but a guest will ignore or choke on. No warning quotes a secret."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ovn_metadata.model import is_unicast
+from ovn_metadata.store.format import devices, kinds, merging, ssh_keys, user_data
+from ovn_metadata.store.format.document import Node, quote
+from ovn_metadata.store.instance import Disk, Nic, Vlan, is_ipv6
+
+Warnings = Iterator[tuple[int, str]]  # each with its line
+
+_LABEL = r"(?!-)[A-Za-z0-9-]{1,63}(?<!-)"
+_HOSTNAME = re.compile(rf"{_LABEL}(\.{_LABEL})*")
+_DSMODES = ("local", "net", "pass", "disabled")
+_CLOUD_CONFIG_KEYS = re.compile(  # the common ones
+    r"apt|bootcmd|ca_certs|chpasswd|disable_root|disk_setup|final_message|fqdn|fs_setup|growpart"
+    r"|keyboard|locale|manage_etc_hosts|mounts|ntp|packages?(_\w+)?|password|phone_home|power_state"
+    r"|resolv_conf|runcmd|snap|ssh_\w+|swap|timezone|users|write_files|yum_repos"
+)
+
+
+def is_hostname(text: str) -> bool:
+    return bool(_HOSTNAME.fullmatch(text))
+
+
+def warnings(
+    values: Mapping[str, Any], nodes: Mapping[str, Node], lines: Mapping[str, int], text: str
+) -> Warnings:
+    for key, check in _CHECKS.items():
+        if key in values:
+            yield from ((lines[key], f"{key}: {what}") for what in check(values[key]))
+    for key in ["user_data", "vendor_data"]:
+        if (node := nodes.get(key)) and node.key and _lacks_bar(node, text[node.key.end :][:200]):
+            yield lines[key], f"{key}: cloud-init wants text here; write '{key}: |'"
+    for listed in values.get("public_keys", ()):
+        yield from ((listed.line, f"public_keys: {what}") for what in _keys(listed))
+    yield from _devices(
+        [
+            (device, node)
+            for key in ["nics", "disks"]
+            if key in values
+            for device, node in zip(values[key], kinds.items_of(nodes[key]), strict=True)
+        ]
+    )
+
+
+def _lacks_bar(node: Node, after_key: str) -> bool:
+    """Return whether text for cloud-init was taken for a comment, or for YAML of our own."""
+    if isinstance(node.value, dict):
+        if "cloud-init" in node.value:
+            return False
+        if any(map(_CLOUD_CONFIG_KEYS.fullmatch, node.value)):
+            return True
+    elif not node.is_null:
+        return False
+    return bool(re.match(r":( *\n)* +#(cloud-config|!|include)", after_key))
+
+
+def _hostname(name: str) -> Iterator[str]:
+    if name and not is_hostname(name):
+        yield f"{quote(name)} is not one; use letters, digits and '-', up to 63 between dots"
+    elif len(name) > merging.MAX_HOSTNAME_BYTES:
+        yield f"Linux takes at most {merging.MAX_HOSTNAME_BYTES} characters; leave out the domain"
+
+
+def _meta(meta: Mapping[str, str]) -> Iterator[str]:
+    if meta.get("dsmode", "net") not in _DSMODES:
+        yield f"cloud-init reads 'dsmode' as one of {', '.join(_DSMODES)}; choose another key"
+
+
+def _vendor_data(data: Any) -> Iterator[str]:
+    if isinstance(data, bool | int | float):
+        yield "cloud-init drops all metadata over a number or a boolean here; give text"
+    elif isinstance(data := data.get("cloud-init") if isinstance(data, dict) else data, str):
+        yield from user_data.warnings(data.encode())
+    elif data and not isinstance(data, list):
+        yield "cloud-init wants text under 'cloud-init'; write 'cloud-init: |'"
+
+
+_CHECKS: dict[str, Any] = {
+    "hostname": _hostname,
+    "meta": _meta,
+    "user_data": user_data.warnings,
+    "vendor_data": _vendor_data,
+}
+
+
+def _keys(listed: ssh_keys.Listed) -> Iterator[str]:
+    if not listed.keys:
+        yield "there is no key here, only comments"
+    if "=" in listed.name or "/" in listed.name:
+        yield f"the name {quote(listed.name)} breaks the EC2 listing; leave out '=' and '/'"
+    for number, key in enumerate(listed.keys, 1):
+        which = f"key {number}" if len(listed.keys) > 1 else "this"
+        if re.search("PRIVATE KEY|^PuTTY-User-Key-File", key):
+            yield f"{which} is a private key, and is served; put the public one in its place"
+            return
+        if key.startswith("---- BEGIN SSH2"):
+            yield f"{which} is not in OpenSSH's form; convert it with 'ssh-keygen -i'"
+        elif key.endswith((".pub", "authorized_keys")) and not ssh_keys.KEY.search(key):
+            yield f"{which} looks like a path; name a file with 'public_keys_file'"
+        elif len(ssh_keys.KEY.findall(key)) > 1:
+            yield f"{which} has several keys on one line; write '|' above them, not '>'"
+        elif not (ssh_keys.checked(key) or key.startswith("-----BEGIN CERTIFICATE")):
+            yield f"{which} is not a whole public key; copy its .pub file again, as one line"
+
+
+def _devices(listed: list[tuple[Nic | Disk, Node]]) -> Warnings:
+    by_slot: dict[tuple[str, ...], str] = {}
+    macs = set()
+    for device, node in listed:
+        label, slot = devices.label(device), devices.slot(device)
+        if slot in by_slot:
+            yield node.line, f"{label} has the address of {by_slot[slot]}; correct one"
+        elif slot:
+            by_slot[slot] = label
+        if isinstance(device, Disk):
+            if device.tags and not (device.serial or device.address or device.path):
+                yield node.line, "a guest cannot find this disk by its tag; give it a serial"
+            continue
+        if device.mac in macs:
+            yield node.line, f"{label} is listed twice, and cloud-init tells NICs apart by MAC"
+        elif not is_unicast(device.mac):
+            yield node.line, f"{label} has a multicast MAC, which no NIC has; copy the guest's"
+        macs.add(device.mac)
+        yield from _link(device, node, label)
+        assert isinstance(node.value, dict)
+        for index, vlan in enumerate(device.vlans):
+            inner = kinds.items_of(node.value["vlans"])[index]
+            yield from _link(vlan, inner, f"VLAN {vlan.id} on {label}")
+            if vlan.mtu and vlan.mtu > (device.mtu or 1500):
+                yield inner.line, f"VLAN {vlan.id} has a larger MTU than {label}; raise the NIC's"
+
+
+def _link(link: Nic | Vlan, node: Node, label: str) -> Warnings:
+    assert isinstance(node.value, dict)
+    lines = {key: each.line for key, each in node.value.items() if not each.is_null}
+    hops = [*(("gateway", via) for via in link.gateway), *(("routes", r.via) for r in link.routes)]
+    static = [each for each in link.addresses if "/" in each]
+    for key, via in hops:
+        hop = ipaddress.ip_address(via)
+        subnets = [ipaddress.ip_interface(each) for each in static if is_ipv6(each) == is_ipv6(via)]
+        if not subnets:
+            what = "no address with a prefix length in that IP version; add one"
+            yield lines[key], f"{label} is not told of its route via {via}, as it has {what}"
+        elif not (
+            (hop.version == 6 and hop.is_link_local)
+            or hop.is_unspecified
+            or any(hop in each.network for each in subnets)
+        ):
+            yield lines[key], f"{via} is outside every subnet of {label}; check the prefix length"
+    if link.dhcp and "dhcp" in lines and static and len(static) == len(link.addresses):
+        yield lines["dhcp"], f"{label} has static addresses, and so uses no DHCP; remove 'dhcp'"
+    if link.dns and not (link.dhcp or link.addresses):
+        yield lines["dns"], f"{label} is unconfigured; put its name servers on another link"
+    if link.mtu and link.mtu < 1280 and any(map(is_ipv6, link.addresses)):
+        yield lines["mtu"], f"{label} has an IPv6 address, which needs an MTU of at least 1280"

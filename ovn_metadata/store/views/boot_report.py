@@ -1,0 +1,60 @@
+"""How a guest is asked to report the end of its first boot, and what it may say."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import time
+import urllib.parse
+
+from ovn_metadata.errors import InputError
+from ovn_metadata.model import METADATA_IPV4
+from ovn_metadata.store.format import ssh_keys
+from ovn_metadata.store.records import Boot
+
+PATH = "/ovn-metadata/boot"
+MAX_BYTES = 16 * 1024  # three keys need about 1 KiB; an RSA key of 16,384 bits has 3 KiB
+MAX_FIELDS = 32
+
+_TYPES = {
+    "pub_key_ed25519": "ssh-ed25519",
+    "pub_key_ecdsa": "ecdsa-sha2-",
+    "pub_key_rsa": "ssh-rsa",
+}
+
+CLOUD_CONFIG = f"""\
+#cloud-config
+phone_home:
+  url: http://{METADATA_IPV4}{PATH}
+  post: [instance_id, {", ".join(_TYPES)}]
+  tries: 20
+"""
+
+
+def parse(body: bytes, address: str) -> Boot:
+    """Read phone_home's form. Only its keys are kept: the names in it are the guest's word."""
+    if len(body) > MAX_BYTES:
+        raise InputError(f"The report is larger than {MAX_BYTES} bytes.")
+    try:
+        form = dict(
+            urllib.parse.parse_qsl(body.decode(), strict_parsing=True, max_num_fields=MAX_FIELDS)
+        )
+    except ValueError:
+        form = {}
+    if not form.keys() & {"instance_id", "hostname", "fqdn", *_TYPES}:
+        raise InputError("The report is not the form that cloud-init's phone_home sends.")
+    keys = []
+    for name, type in _TYPES.items():
+        if (text := form.get(name, "").strip()) not in ("", "N/A"):
+            key = ssh_keys.checked(text)
+            if (
+                not (text.startswith(type) and key.startswith(type))
+                or "-cert-" in key
+                or "\n" in text
+            ):
+                raise InputError(f"{name} is not one public key of that type.")
+            keys.append(key)
+    source = ""
+    with contextlib.suppress(ValueError):  # under `serve`, it comes from a header
+        source = str(ipaddress.ip_address(address.partition("%")[0]))
+    return Boot(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), source, keys)
