@@ -14,9 +14,9 @@ def networks_here(parts: Parts) -> tuple[Source, Publisher]:
         registration.wake()
         parts.wake()
 
-    def instance_of_port(port: str) -> tuple[str, str] | None:
+    def instance_of_port(port: str) -> tuple[str, str] | str:
         instance = instances.by_port(port)
-        return (instance.id, instance.project) if instance else None
+        return (instance.id, instance.project) if instance else instances.doubt(("port", port))
 
     config, vswitch, instances = parts.config, parts.vswitch, parts.instances
     replica = Replica(config.southbound, on_change)

@@ -12,7 +12,8 @@ from ovn_metadata.datapath.on_ovn.last_bindings import Remembered
 from ovn_metadata.model import Attachment, Port, Unservable
 from ovn_metadata.ovn.southbound.bindings import GUEST_TYPES, Binding
 
-FromFile = tuple[str, str] | None  # the id and project of the instance whose file names a port
+# The id and project of the instance whose file names a port, or why one may yet name it.
+FromFile = tuple[str, str] | str | None
 
 
 class Claims:

@@ -10,8 +10,11 @@ from ovn_metadata.model import Address, Attachment, Localport, Network, Port, Un
 from ovn_metadata.ovn.southbound.bindings import Binding
 
 
-def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | None) -> Port:
-    """Return a port with all that it claims. `from_file` is an instance file's id and project."""
+def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | str | None) -> Port:
+    """Return a port with all that it claims. `from_file` is an instance file's id and project.
+
+    As text, it says why a file may yet name the port.
+    """
     macs: list[str] = []
     addresses: dict[str, Address] = {}
     for entry in binding.macs:
@@ -20,8 +23,9 @@ def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | None) -
             macs.append(mac)
             for ip in [*ips, model.link_local(mac)]:
                 addresses.setdefault(ip, Address(ip, mac))
+    doubt, filed = (from_file, None) if isinstance(from_file, str) else ("", from_file)
     instance, project = (
-        (binding.device_id, binding.project) if binding.device_id else (from_file or ("", ""))
+        (binding.device_id, binding.project) if binding.device_id else (filed or ("", ""))
     )
     return Port(
         binding.name,
@@ -30,7 +34,8 @@ def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | None) -
         plug_id,
         tuple(dict.fromkeys(macs)),
         tuple(addresses.values()),
-        refusal=_refusal(binding, macs, instance, project),
+        refusal=doubt or _refusal(binding, macs, instance, project),
+        in_doubt=bool(doubt),
         is_unused=bool(binding.parent) and not instance,  # Neutron gives a subport no device id
     )
 

@@ -49,10 +49,12 @@ def port_of(
     *,
     twins: Iterable[Interface] = (),
     rival: str = "",
+    doubt: Callable[[tuple[str, str]], str] = lambda _: "",
 ) -> Port:
     """Return a guest's port. `named_by` is the instance whose file names its iface-id.
 
-    `twins` are other ports with the same iface-id; `rival` has a claim on its ofport.
+    `twins` are other ports with the same iface-id; `rival` has a claim on its ofport. `doubt`
+    says why a file may yet name a port or an id.
     """
     name = interface.iface_id or interface.name
     instance = named_by.id if named_by else fold_uuid(interface.external_ids.get("vm-id", ""))
@@ -61,7 +63,10 @@ def port_of(
     nics = named_by.nics if named_by else ()
     filed_mac = next((nic.mac for nic in nics if nic.port == fold_uuid(name)), "")
     is_usable = model.is_unicast(mac := _mac_of(interface, filed_mac))
-    if not instance:
+    unsure = "" if described else doubt(("port", name)) or (instance and doubt(("id", instance)))
+    if unsure:
+        refusal = unsure
+    elif not instance:
         refusal = "it has no external_ids:vm-id, and no instance file names its iface-id"
     elif not instance.isprintable():
         refusal = "its vm-id holds a control character"
@@ -85,6 +90,7 @@ def port_of(
         interface.uuid,
         (mac,) if is_usable else (),
         refusal=refusal,
+        in_doubt=bool(unsure),
         needs_ofport_check=True,
     )
 
@@ -152,6 +158,7 @@ class Interfaces:
             self._instances.get,
             twins=[each for each in same_id if each.uuid != holder.uuid],
             rival=rival_of(holder, claimants),
+            doubt=self._instances.doubt,
         )
         return Attachment(attachment, (port,))
 
@@ -193,8 +200,9 @@ class Interfaces:
             if not (port.project or port.refusal or self._has_warned):
                 self._has_warned = True
                 LOG.warning(
-                    "no instance file gives the project of instance %s, on port %r. Nova refuses "
-                    "such guests; 'ovn-metadata serve' does not. This is said only once",
+                    "no instance file gives the project of instance %s, on port %r. Nova and "
+                    "'ovn-metadata serve' refuse such guests; give this host a file with its id. "
+                    "This is said only once",
                     port.instance,
                     port.name,
                 )

@@ -117,3 +117,8 @@ def test_a_health_check_localport_is_not_taken_for_ours():
 )
 def test_only_neutron_s_switch_names_hold_an_id(name, network):
     assert model.network_id(name, "uuid") == network
+
+
+def test_a_port_is_in_doubt_while_a_file_may_yet_name_it():
+    found = port(f"{A} 10.0.0.5", device_id=None, from_file="not read yet")
+    assert (found.refusal, found.in_doubt) == ("not read yet", True)
