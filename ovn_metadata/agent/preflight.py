@@ -45,10 +45,10 @@ def check_account(config: Config) -> None:
 def check_backend_files(config: Config) -> None:
     if tls := Settings.of(config).tls:
         from ovn_metadata.proxy.backends.nova import (
-            client,  # it brings webob, which the agent can do without
+            connections,  # it brings webob, which the agent can do without
         )
 
-        client.tls_context(tls)
+        connections.tls_context(tls)
 
 
 def check_database_files(config: Config) -> None:

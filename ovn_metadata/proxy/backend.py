@@ -9,6 +9,8 @@ import webob
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Caller
 
+DEADLINE = "proxy.deadline"  # in a request's environment, if it is due early; by `time.monotonic`
+
 
 class BackendError(Error):
     """The backend gave no answer. `status` is what the guest is told."""
@@ -16,6 +18,14 @@ class BackendError(Error):
     def __init__(self, status: int, cause: str) -> None:
         super().__init__(cause)
         self.status = status
+
+
+class Unreachable(BackendError):
+    """No connection was made, so no other request would fare better."""
+
+
+class Declined(BackendError):
+    """We gave up for a reason of our own. It says nothing of the backend's health."""
 
 
 class Backend(Protocol):

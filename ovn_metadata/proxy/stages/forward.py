@@ -6,7 +6,8 @@ import time
 
 import webob
 
-from ovn_metadata.proxy.backend import BackendError
+from ovn_metadata.proxy import memory
+from ovn_metadata.proxy.backend import BackendError, Declined
 from ovn_metadata.proxy.stage import Exchange, Refusal, Stage
 
 
@@ -15,6 +16,10 @@ class Forward(Stage):
         began = time.monotonic()
         try:
             response = self.context.backend.answer(exchange.request, exchange.caller)
+            if not isinstance(response.app_iter, memory.Body):  # which was counted as it came
+                _count(response, exchange.caller.instance)
+        except Declined as error:
+            raise Refusal(error.status, "limit", str(error)) from None
         except BackendError as error:
             raise Refusal(error.status, "backend", str(error)) from None
         finally:
@@ -24,3 +29,11 @@ class Forward(Stage):
                 "the backend refused our signature; compare metadata_proxy_shared_secret"
             )
         return response
+
+
+def _count(response: webob.Response, instance: str) -> None:
+    if (size := sum(map(len, response.app_iter))) > memory.SMALL_BYTES:
+        body = memory.Body(response.app_iter)
+        body.reserve(instance, size)
+        response.app_iter = body
+        response.content_length = size

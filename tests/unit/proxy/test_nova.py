@@ -3,12 +3,15 @@
 import contextlib
 import socket
 import threading
+import time
 
 import pytest
 import webob
 
 from ovn_metadata.model import Caller
+from ovn_metadata.proxy import memory
 from ovn_metadata.proxy.backend import BackendError
+from ovn_metadata.proxy.backends.nova import connections
 from ovn_metadata.proxy.backends.nova.client import NovaBackend
 from ovn_metadata.proxy.settings import Settings
 
@@ -22,6 +25,7 @@ class Script:
 
     def __init__(self, listener, replies, timeout_s):
         self.replies, self.requests = list(replies), []  # of connection number and bytes
+        self.clients = []
         self.backend = NovaBackend(
             Settings("secret", *listener.getsockname(), None, timeout_s, "", None)
         )
@@ -35,7 +39,8 @@ class Script:
                 ).start()
 
     def _answer(self, client, number):
-        with client:
+        self.clients.append(client)
+        with client, contextlib.suppress(OSError):
             while request := client.recv(65536):
                 self.requests.append((number, request))
                 if (reply := self.replies.pop(0)) != SILENCE:
@@ -43,9 +48,9 @@ class Script:
                 if reply.endswith(CLOSE):
                     return
 
-    def ask(self, method="GET", caller=CALLER, **fields):
+    def ask(self, method="GET", caller=CALLER, target="/a%2f?b", **fields):
         request = webob.Request.blank(
-            "/a", {"REQUEST_URI": "/a%2f?b", "CONTENT_LENGTH": "0"}, method=method, **fields
+            "/a", {"REQUEST_URI": target, "CONTENT_LENGTH": "0"}, method=method, **fields
         )
         return self.backend.answer(request, caller)
 
@@ -143,3 +148,79 @@ def test_an_id_cannot_add_a_header(nova):
     with pytest.raises(BackendError):
         script.ask(caller=CALLER._replace(project="p\r\nX-Metadata-Provider: lb"))
     assert not script.requests
+
+
+def test_no_two_instances_share_a_connection(nova):
+    script = nova(*[OK] * 4)
+    for instance in "abab":
+        script.ask(caller=CALLER._replace(instance=instance))
+    assert [number for number, _ in script.requests] == [0, 1, 0, 1]
+
+
+def test_a_connection_with_unread_bytes_is_discarded(nova):
+    script = nova(OK, OK)
+    script.ask()
+    script.clients[0].sendall(OK.replace(b"ok", b"no"))
+    assert script.ask().body == b"ok"
+    assert [number for number, _ in script.requests] == [0, 1]
+
+
+def test_a_full_pool_closes_its_oldest_connection(nova, monkeypatch):
+    monkeypatch.setattr(connections, "MAX_IDLE_CONNECTIONS", 2)
+    script = nova(*[OK] * 5)
+    for instance in "abcba":
+        script.ask(caller=CALLER._replace(instance=instance))
+    assert [number for number, _ in script.requests] == [0, 1, 2, 1, 3]
+
+
+@pytest.mark.parametrize("death", ["refuses", "drops", "says nothing"])
+def test_a_dead_address_is_tried_once(nova, monkeypatch, death):
+    script, tried = nova(*[OK] * 3, timeout_s=2), []
+    with socket.socket() as dead, socket.socket() as filler:
+        dead.bind(("127.0.0.1", 0))
+        if death != "refuses":
+            dead.listen(0)
+        if death == "drops":  # a full queue leaves the next SYN unanswered
+            filler.connect(dead.getsockname())
+        resolve, start = socket.getaddrinfo, connections._start_connecting
+        first = resolve(*dead.getsockname(), type=socket.SOCK_STREAM)
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *a, **k: first + resolve(*a, **k))
+        monkeypatch.setattr(
+            connections, "_start_connecting", lambda *to: tried.append(to[1]) or start(*to)
+        )
+        if death == "says nothing":
+            with pytest.raises(BackendError):
+                script.ask()
+        assert [script.ask(caller=CALLER._replace(instance=n)).body for n in "abc"] == [b"ok"] * 3
+        assert tried.count(dead.getsockname()) == 1
+
+
+def test_the_status_says_since_when_nova_fails_but_not_for_a_500_that_a_guest_can_cause(nova):
+    script, began = nova(*[OK.replace(b"200", b"500")] * 3, OK), time.time()
+    since = []
+    for target in ["/latest/meta-data/hostname/x", "/openstack", "/openstack", "/"]:
+        script.ask(target=target)
+        since.append(script.backend.status()["failing_since"])
+    assert since == [None, since[1], since[1], None] and since[1] >= began
+
+
+@pytest.mark.parametrize("head", [b"Content-Length: 200000\r\n", b""])
+def test_a_large_reply_counts_against_its_instance_until_it_is_gone(nova, monkeypatch, head):
+    monkeypatch.setattr(memory, "BYTES_PER_INSTANCE", 300_000)
+    script = nova(*[b"HTTP/1.0 200 OK\r\n" + head + b"\r\n" + bytes(200_000) + CLOSE] * 4)
+    unread = script.ask()
+    with pytest.raises(BackendError) as raised:
+        script.ask()
+    assert (raised.value.status, script.backend.status()["problems"]) == (429, [])
+    assert script.ask(caller=CALLER._replace(instance="other")).content_length == 200_000
+    del unread
+    assert script.ask().body == bytes(200_000)
+
+
+def test_guests_that_hoard_leave_room_for_a_modest_one():
+    hoarded = [memory.Body() for _ in range(4)]
+    for number, body in enumerate(hoarded):
+        body.reserve(str(number), 48 * memory.MIB)
+    with pytest.raises(BackendError, match="guests have"):
+        memory.Body().reserve("late", memory.MIB + 1)
+    memory.Body().reserve("modest", memory.MIB)
