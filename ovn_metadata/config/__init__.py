@@ -43,6 +43,16 @@ class RateLimit:
 
 
 @dataclass(frozen=True)
+class Outages:
+    """How guests and the backend are spared each other's bad minutes. 0 turns each off."""
+
+    patience_s: float = 0
+    stale_for_s: float = 0
+    concurrency: int = 0
+    read_ahead: bool = False
+
+
+@dataclass(frozen=True)
 class Timeouts:
     """haproxy's, in seconds."""
 
@@ -148,6 +158,7 @@ class Config:
     northbound: Remote
     vswitch: Remote
     rate_limit: RateLimit | None
+    outages: Outages
     timeouts: Timeouts
     flow: Flow
     macvtap: Macvtap

@@ -131,6 +131,30 @@ SECTIONS: dict[str, list[Any]] = {
             choices=["nova", "local"],
             help="Who answers: Nova, or the built-in store of instance files.",
         ),
+        cfg.IntOpt(
+            "outage_patience",
+            default=120,
+            min=0,
+            help="Seconds that a booting guest is kept waiting for a failing backend. 0: none.",
+        ),
+        cfg.IntOpt(
+            "stale_for",
+            default=3600,
+            min=0,
+            help="Age in seconds of the oldest last good answer that a guest gets while Nova "
+            "fails. 0: none.",
+        ),
+        cfg.IntOpt(
+            "backend_concurrency",
+            default=16,
+            min=1,
+            help="Requests that this host has at Nova at once. One instance has at most half.",
+        ),
+        cfg.BoolOpt(
+            "read_ahead",
+            default=True,
+            help="At cloud-init's probe, fetch from Nova in parallel what it will ask for next.",
+        ),
         cfg.StrOpt(
             "instance_dir", default="$state_path/instances", help="Directory of instance files."
         ),

@@ -19,6 +19,7 @@ from ovn_metadata.config import (
     Flow,
     Macvtap,
     Nova,
+    Outages,
     RateLimit,
     Remote,
     Timeouts,
@@ -127,6 +128,12 @@ def build(conf: Any) -> Config:
             _addresses([ovs.ovsdb_connection], "[ovs] ovsdb_connection"),
             timeout_s=ovs.ovsdb_connection_timeout,
             retry_max_s=1,
+        ),
+        outages=Outages(
+            metadata.outage_patience,
+            metadata.stale_for,
+            metadata.backend_concurrency,
+            metadata.read_ahead,
         ),
         rate_limit=_rate_limit(_section(conf, "metadata_rate_limiting")),
         timeouts=Timeouts(

@@ -3,15 +3,78 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
-VERSIONS = "/openstack"
-META_DATA = "meta_data.json"
+import webob
+
+VERSIONS = "/openstack"  # cloud-init's probe, which it gives one try of 10 s
+META_DATA, USER_DATA, NETWORK_DATA = "meta_data.json", "user_data", "network_data.json"
+ANY_BACKENDS_VERSIONS = b"latest"
+
+# What cloud-init does, by its version.
+_RETRIES_A_503_SINCE = (24, 4, 1)  # to its probe, without end
+_READS_ALL_SINCE = (21, 1)
+_NEWEST_VERSION = "2018-08-27"
+_ALL = (META_DATA, USER_DATA, NETWORK_DATA, "vendor_data.json", "vendor_data2.json")
+_EC2 = "/latest/meta-data/"
 
 _STANDARD = re.compile(
-    r"/openstack(/|/[\w-]+/(user_data|(meta_data|network_data|vendor_data2?)\.json))?", re.ASCII
+    rf"/openstack(/|/[\w-]{{1,20}}/({'|'.join(map(re.escape, _ALL))}))?", re.ASCII
 )
+_FURTHER = re.compile(rf"(/openstack/content/|{_EC2})[\w/-]{{0,200}}", re.ASCII)
+_VERSION_LIST = re.compile(rb"(\d{4}-\d\d-\d\d\n){0,100}latest\n?")
+_CLOUD_INIT = re.compile(r"Cloud-Init/(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", re.ASCII)
 
 
 def is_standard(target: str) -> bool:
     """Return whether it is the list of versions, or one of a version's five documents."""
     return bool(_STANDARD.fullmatch(target))
+
+
+def is_read_at_boot(target: str) -> bool:
+    return is_standard(target) or bool(_FURTHER.fullmatch(target))
+
+
+def is_probe(target: str) -> bool:
+    return target in (VERSIONS, VERSIONS + "/")
+
+
+def is_version_list(body: bytes) -> bool:
+    """Return whether it holds versions alone, and so nothing of any instance."""
+    return bool(_VERSION_LIST.fullmatch(body))
+
+
+def version_list(body: bytes) -> webob.Response:
+    return webob.Response(body, content_type="text/plain")
+
+
+def cloud_init(environ: Mapping[str, Any]) -> tuple[int, ...]:
+    """Return the version of the cloud-init that is asking; nothing for any other client."""
+    found = _CLOUD_INIT.match(environ.get("HTTP_USER_AGENT", ""))
+    return tuple(map(int, found.groups("0"))) if found else ()
+
+
+def waits_on_503(environ: Mapping[str, Any]) -> bool:
+    """Return whether it is a probe that is repeated without end. An answer would end that."""
+    return is_probe(environ["REQUEST_URI"]) and cloud_init(environ) >= _RETRIES_A_503_SINCE
+
+
+def beside(target: str, *names: str) -> list[str]:
+    return [f"{target.rpartition('/')[0]}/{name}" for name in names]
+
+
+def read_next(client: tuple[int, ...], target: str, body: bytes) -> list[str]:
+    """Return what that version of cloud-init is sure to ask for, once it has this answer."""
+    if client < _READS_ALL_SINCE:
+        return []
+    if target.endswith("/" + META_DATA):
+        return [*beside(target, *_ALL), _EC2]
+    if is_probe(target) and _NEWEST_VERSION.encode() in body.split():
+        return read_next(client, f"{VERSIONS}/{_NEWEST_VERSION}/{META_DATA}", b"")
+    if not (target.startswith(_EC2) and target.endswith("/")):
+        return []
+    # A key is listed as 0=name. Directories come first, since more hangs on them.
+    names = re.sub(r"(?m)^(\d+)=.*", r"\1/openssh-key", body.decode("latin-1")).split()
+    names.sort(key=lambda name: not name.endswith("/"))
+    return [target + name for name in names if _FURTHER.fullmatch(target + name)]

@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ovn_metadata.config import Config, RateLimit
+from ovn_metadata.config import Config, Outages, RateLimit
 from ovn_metadata.errors import InputError
 
 
@@ -29,6 +29,7 @@ class Settings:
     timeout_s: float
     instance_dir: str
     rate_limit: RateLimit | None
+    outages: Outages = field(default_factory=Outages)
 
     @classmethod
     def of(cls, config: Config) -> Settings:
@@ -44,6 +45,7 @@ class Settings:
             timeout_s,
             str(config.instance_dir),
             config.rate_limit,
+            config.outages if config.backend == "nova" else Outages(config.outages.patience_s),
         )
 
     def encode(self) -> bytes:
@@ -52,7 +54,7 @@ class Settings:
     @classmethod
     def decode(cls, line: bytes) -> Settings:
         fields = json.loads(line)
-        for name, kind in [("tls", Tls), ("rate_limit", RateLimit)]:
+        for name, kind in [("tls", Tls), ("rate_limit", RateLimit), ("outages", Outages)]:
             fields[name] = fields[name] and kind(**fields[name])
         return cls(**fields)
 

@@ -28,6 +28,8 @@ class Exchange:
     guest: Guest = NOBODY
     caller: Caller = field(default=Caller("", "", ""))
     remark: str = ""  # what the operator is to be warned of, though the guest is answered
+    patience_s: float = 0  # if not 0, all the silence that is borne from the backend
+    is_for_boot: bool = False  # the request is our own, made for a booting guest
 
 
 class Refusal(Exception):

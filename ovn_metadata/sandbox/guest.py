@@ -37,8 +37,12 @@ class Reply:
 
     @property
     def instance(self) -> str | None:
-        """Whose data this is, by the stand-in Nova's echo or a real meta_data.json."""
-        return self.seen.get("instance") or self.seen.get("uuid")
+        """Whose data this is, by the stand-in Nova's echo or a real meta_data.json.
+
+        A last good answer is nobody's, or it would hide from a test that the backend is lost.
+        """
+        seen = {} if "age" in self.headers else self.seen
+        return seen.get("instance") or seen.get("uuid")
 
 
 class Guest(Machine):

@@ -69,7 +69,9 @@ def test_connections_to_nova_are_pooled_and_replaced_when_it_restarts(agent, nov
     nova.start()
     assert guest.get().instance == guest.instance
     nova.stop()
-    assert guest.get().status == 503
+    assert guest.get("/new").status == 503
+    stale = guest.get()
+    assert stale.seen["instance"] == guest.instance and "age" in stale.headers
     nova.start()
     assert guest.get().instance == guest.instance
 
@@ -91,7 +93,7 @@ def test_https_accepts_only_a_certificate_of_the_ca_for_novas_name(host, agent, 
     for wrong in [strangers.issue("127.0.0.1"), ours.issue("nova.example"), None]:
         nova.start(wrong)
         nova.requests.clear()
-        assert (guest.get().status, nova.requests) == (503, [])
+        assert (guest.get("/new").status, nova.requests) == (503, [])
     nova.start(right)
     assert guest.get().instance == guest.instance
 
@@ -122,7 +124,7 @@ def test_https_presents_a_client_certificate_whose_key_only_root_can_read(host, 
     )
     guest.wait_served()
     nova.start(authority.issue("127.0.0.1"), client_ca=Authority(host, "another-ca").certificate)
-    assert guest.get().status == 503
+    assert guest.get("/new").status == 503
 
 
 def test_the_local_backend_answers_from_an_instance_file_without_nova(agent, nova, guest):

@@ -7,8 +7,10 @@ import time
 import webob
 
 from ovn_metadata.proxy import memory
-from ovn_metadata.proxy.backend import BackendError, Declined
+from ovn_metadata.proxy.backend import BackendError, Declined, Unreachable
 from ovn_metadata.proxy.stage import Exchange, Refusal, Stage
+
+UNREACHABLE = "unreachable backend"  # a kind of refusal
 
 
 class Forward(Stage):
@@ -21,7 +23,8 @@ class Forward(Stage):
         except Declined as error:
             raise Refusal(error.status, "limit", str(error)) from None
         except BackendError as error:
-            raise Refusal(error.status, "backend", str(error)) from None
+            kind = UNREACHABLE if isinstance(error, Unreachable) else "backend"
+            raise Refusal(error.status, kind, str(error)) from None
         finally:
             self.context.activity.backend_took(time.monotonic() - began)
         if response.status_code == 403:

@@ -43,7 +43,7 @@ def chunked(size):
 
 
 def test_connections_and_requests_in_flight(agent, nova, guest, neighbour):
-    serve(agent, guest, neighbour)
+    serve(agent, guest, neighbour, settings={"metadata.backend_concurrency": 100})
     nova.answers["/never"] = Answer(delay_s=600)
     with contextlib.ExitStack() as held:
         clients = [held.enter_context(guest.connect()) for _ in range(CONNECTIONS)]
@@ -58,6 +58,27 @@ def test_connections_and_requests_in_flight(agent, nova, guest, neighbour):
         assert status(clients[-1], get()) == 429
         assert guest.get(v6=True).status == 429
         assert neighbour.get().instance == neighbour.instance
+
+
+def test_a_guest_that_reads_slowly_holds_little_of_our_memory(agent, nova, guest, neighbour):
+    def peak_mib():
+        return int(agent.proxies()[0].status["VmHWM"].split()[0]) / 1024
+
+    serve(agent, guest, neighbour)
+    nova.answers["/large"] = Answer(body=bytes(16 * 2**20))
+    before = peak_mib()
+    with contextlib.ExitStack() as held:
+        statuses = []
+        for _ in range(CONNECTIONS - 4):
+            (client := held.enter_context(guest.connect())).sendall(get("/large"))
+            statuses.append(client.recv(12)[-3:])
+        assert statuses == [b"200"] * 3 + [b"429"] * (CONNECTIONS - 7)
+        assert peak_mib() - before < 64
+        assert guest.get().status == 200
+        with neighbour.connect() as client:
+            client.sendall(get("/large"))
+            assert client.recv(12).endswith(b"200")
+    guest.wait_status(200, path="/large", timeout_s=60)
 
 
 def test_a_guest_cannot_use_up_its_networks_connections_with_invented_addresses(cloud, agent):

@@ -66,7 +66,7 @@ def test_nova_being_slow_or_down_costs_a_504_or_503_and_nothing_afterwards(agent
     assert guest.get("/next").seen["path"] == "/next"
 
     nova.stop()
-    replies = [guest.get(v6=v6) for v6 in (False, True) * 20]
+    replies = [guest.get("/new", v6=v6) for v6 in (False, True) * 20]
     assert {(reply.status, reply.headers.get("retry-after")) for reply in replies} == {(503, "1")}
     assert len(warnings(agent, "refused")) <= 1
     nova.start()
