@@ -137,7 +137,7 @@ class ProxyProcess:
         if not all(map(os.path.lexists, self._modes)):
             self._bind()
         launch, *handed_over = self._sockets
-        pid = processes.start_proxy()
+        pid = processes.start_proxy(self._config.backend)
         launch.settimeout(1)  # the helper has already connected
         channel, _ = launch.accept()
         retired = threading.Event()

@@ -25,6 +25,7 @@ def prepare(argv: Sequence[str]) -> service.Agent:
             f"[DEFAULT] state_path: cannot use {error.filename}: {error.strerror}"
         ) from None
     agent_lock.hold(config.state.lock)
+    (config.state.shared / "guests.jsonl").unlink(missing_ok=True)  # format 1 of the guest table
     descriptors.raise_limit()  # one for each haproxy
     gc.freeze()  # or the collector would write to the pages that a forked helper shares with us
     helper.start(config, reading.flags(cfg.CONF))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ovn_metadata import model
+from ovn_metadata.errors import HostError
 from ovn_metadata.host import accounts, helper
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.system import unix_socket
@@ -45,16 +46,19 @@ def reap() -> None:
 
 
 @privileged
-def start_proxy() -> int:
+def start_proxy(backend: str) -> int:
     """Start the proxy, connected to the agent's launch socket. Return its pid.
 
-    It starts as root only to import its code, which its own user may be unable to read.
+    It starts as root only to import its code, which its own user may be unable to read. The
+    agent names the backend, for a helper that was replaced has read the config files since.
     """
+    if not backend.isidentifier():  # the proxy looks it up among those that there are
+        raise HostError(f"there is no backend {backend!r}")
     config, agent_uid = helper.settings()
     account = accounts.guest_facing(config, agent_uid)
     with unix_socket.connect(config.state.proxy_launch, START_TIMEOUT_S) as channel:
         channel.setblocking(True)
-        command = [sys.executable, "-m", "ovn_metadata.proxy", config.backend]
+        command = [sys.executable, "-m", "ovn_metadata.proxy", backend]
         return spawn(
             [*command, str(account.uid), str(account.gid)], stdin=channel.fileno(), umask=0o022
         )
