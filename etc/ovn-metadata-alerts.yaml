@@ -32,9 +32,50 @@ groups:
         annotations:
           summary: "Over a tenth of the requests on {{ $labels.instance }} fail."
           description: "403 is a wrong shared secret; 503 and 504 are a backend that is away or slow."
+      - alert: MetadataBackendFailing
+        expr: ovn_metadata_backend_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The backend of {{ $labels.instance }} is failing."
+          description: "Running guests get their last good answers. See 'ovn-metadata status'."
+      - alert: MetadataBootsWait
+        expr: ovn_metadata_boots_waiting > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} booting guests on {{ $labels.instance }} wait for the backend."
+          description: "'ovn-metadata status' names them, and the cause."
+      - alert: MetadataBootsGivenUp
+        expr: increase(ovn_metadata_boots_given_up_total[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A guest on {{ $labels.instance }} has booted without its metadata."
+          description: "It waited for the backend in vain, and tries again at its next boot."
+      - alert: MetadataAgentInTrouble
+        expr: ovn_metadata_conditions > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} has the condition {{ $labels.kind }}."
+          description: "'ovn-metadata status' names the cause."
+      - alert: MetadataProcessesReplaced
+        expr: >
+          increase(ovn_metadata_proxy_restarts_total[30m]) > 2
+          or increase(ovn_metadata_helper_restarts_total[30m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "The proxy or the helper on {{ $labels.instance }} keeps ending or hanging."
+          description: "The agent's log says why each was replaced."
+      - alert: MetadataLogLinesDropped
+        expr: increase(ovn_metadata_log_lines_dropped_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} drops log lines."
+          description: "Guests are served. Look for a full disk, or a reader that has stopped."
       - alert: MetadataKeepsRepairing
         expr: increase(ovn_metadata_repairs_total[30m]) > 10
         labels: {severity: warning}
         annotations:
           summary: "Something on {{ $labels.instance }} keeps undoing the agent's work."
-          description: "The log says what was repaired. Look for a second metadata agent."
+          description: "The log says what was repaired. Look for a second agent, or a haproxy that hangs."

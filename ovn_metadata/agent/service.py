@@ -20,6 +20,7 @@ from ovn_metadata.agent.proxy_process import ProxyProcess
 from ovn_metadata.agent.reloading import Reloader
 from ovn_metadata.agent.service_manager import ServiceManager
 from ovn_metadata.config import Config
+from ovn_metadata.host import haproxy
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.sync.loop import Loop
 from ovn_metadata.sync.reconciler import Reconciler
@@ -75,7 +76,13 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
                 reconciler.on_served = self.metrics.served_timer(reconciler.name)
             self.metrics.start()
         control.serve(
-            self._control, {"status": self.status, "inspect": self.inspect, "reload": self.reset}
+            self._control,
+            {
+                "status": self.status,
+                "inspect": self.inspect,
+                "reload": self.reset,
+                "silent": haproxy.silent,
+            },
         )
         self.loop.start(self.parts.catch_up)
         threading.Thread(target=self._reloader.follow_signals, name="reload", daemon=True).start()

@@ -64,7 +64,7 @@ def _parts(found: dict[str, Any]) -> Iterator[list[str]]:
         yield [name, "connected" if connection["connected"] else "away", connection["remote"]]
     if backend:
         place = backend.get("url") or f"{backend['instances']} instances in {backend['directory']}"
-        state = "faulty" if backend["problems"] else "answers"
+        state = "faulty" if backend["problems"] or backend["failing_since"] else "answers"
         yield [
             "backend",
             state,

@@ -11,11 +11,13 @@ import argparse
 import dataclasses
 import logging
 import sys
+from collections.abc import Iterator
 
 from ovn_metadata.cmd import arguments, output
-from ovn_metadata.config import reading
-from ovn_metadata.errors import InputError
+from ovn_metadata.config import Config, reading
+from ovn_metadata.errors import Error, InputError
 from ovn_metadata.ovn.southbound import boot_gate
+from ovn_metadata.system import control
 
 DEFAULT_TIMEOUT_S = 30
 
@@ -36,9 +38,11 @@ def run(args: argparse.Namespace) -> int:
     for name in args.ports:
         if not name or not name.isprintable():
             raise InputError(f"{name!r} is not the name of a port")
-    remote = reading.load(args.config_flags).southbound
+    config = reading.load(args.config_flags)
     logging.getLogger().addHandler(logging.NullHandler())  # the result says what went wrong
-    ports = boot_gate.wait(remote, args.ports, args.timeout)
+    ports = boot_gate.wait(config.southbound, args.ports, args.timeout)
+    if any(port.missing for port in ports):
+        ports = list(_with_agents_word(config, ports))
     late = [port for port in ports if port.missing]
     output.report(
         args,
@@ -56,7 +60,22 @@ def run(args: argparse.Namespace) -> int:
         for port in late:
             print(
                 f"ovn-metadata: port {port.port} is not ready after {args.timeout:g} s: "
-                f"{port.missing}",
+                f"{output.printable(port.missing)}",
                 file=sys.stderr,
             )
     return int(bool(late))
+
+
+def _with_agents_word(
+    config: Config, ports: list[boot_gate.Readiness]
+) -> Iterator[boot_gate.Readiness]:
+    """The southbound only shows that a network is not published. Its agent, if here, knows why."""
+    try:
+        attachments = control.status(config.state.agent_control)["sites"]
+    except Error:
+        attachments = []
+    known = {port["name"]: port for attachment in attachments for port in attachment["ports"]}
+    for port in ports:
+        if port.missing and (error := known.get(port.port, {}).get("error")):
+            port = dataclasses.replace(port, missing=f"the agent here does not serve it: {error}")
+        yield port

@@ -48,11 +48,13 @@ class Search:
     def __init__(self, config: Config, query: Query, start_helper: Callable[[], None]) -> None:
         self.config, self.query = config, query
         self.obstacles: list[Verdict] = []  # what could not be looked at
-        self._absence = fault("agent", "it is not running, nor is the proxy", overview.START_IT)
         try:
             self._agent = overview.ask_agent(config)
         except overview.Unresponsive as error:
             self._agent, self._absence = None, fault("agent", str(error), "restart it")
+        else:
+            if not self._agent:
+                self._absence = fault("agent", *overview.absence(config))
         self._attachments: list[Json] = self._agent["sites"] if self._agent else []
         self._inspect: host_hops.Inspect = functools.partial(
             control.ask, config.state.agent_control, "inspect"

@@ -79,6 +79,9 @@ def service(config: Config, agent: Json | None, port: Json | None) -> Iterator[V
         yield ok("proxy", f"pid {proxy['pid']} answers")
     elif agent:
         yield fault("proxy", "it does not answer", "read the agent's log")
+    for condition in overview.conditions(agent, proxy):
+        verdict = fault if condition["kind"] == "unvouched" else remark
+        yield verdict("agent", condition["detail"], "read the agent's log")
     if not port or not port["instance"]:
         return
     if proxy:
@@ -86,8 +89,17 @@ def service(config: Config, agent: Json | None, port: Json | None) -> Iterator[V
     caller = overview.caller_of(port)
     ask = backend.through_proxy if proxy else backend.directly
     yield from backend.judge(config, caller, ask(config, caller))
-    if proxy:
+    if agent and proxy:
+        yield from _outage(overview.ask_proxy(config, agent) or proxy, port["name"])
         yield _last_request(proxy, port["name"])
+
+
+def _outage(proxy: Json, port: str) -> Iterator[Verdict]:
+    trouble = overview.outage(proxy)
+    waiting = [boot for boot in trouble["waiting"] if boot["port"] == port]
+    if detail := "; ".join(overview.describe_outage(trouble["failing_since"], waiting)):
+        step = "mend the backend; a boot that is kept waiting then goes on by itself"
+        yield fault("outage", detail, step)
 
 
 def _guest_table(config: Config, port: Json) -> Verdict:
@@ -107,7 +119,7 @@ def _last_request(proxy: Json, port: str) -> Verdict:
         return remark(
             "last request",
             "none has arrived since the proxy started",
-            "if the guest has asked, look at its address and routes, and at its egress rules",
+            "if the guest has asked, look at its address, routes and firewall",
         )
     age_s = max(0, time.time() - request["time"])
     detail = f"{request['path']!a} was answered {request['status']}, {age_s:.0f} s ago"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,8 +11,9 @@ from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import backend, verdicts
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Caller
-from ovn_metadata.system import control
+from ovn_metadata.system import agent_lock, control
 
+MOST_NAMED = 5  # causes or instances in a line; the tables and the JSON have them all
 START_IT = "start it, and if it does not stay up run 'ovn-metadata check-config'"
 
 Json = dict[str, Any]
@@ -33,6 +35,20 @@ def ask_agent(config: Config) -> Json | None:
         raise
 
 
+def absence(config: Config) -> tuple[str, str]:
+    """Return why nothing listens on the control socket, and the next step."""
+    try:
+        other = agent_lock.control_socket()
+    except Error:
+        return f"the agent is not running on {config.state_path}", START_IT
+    if other == config.state.agent_control:
+        return f"the agent runs, but {other} is gone or not there yet", "if that lasts, restart it"
+    return (
+        f"the agent is not running on {config.state_path}, but on {other.parent.parent}",
+        "a host has one agent: give its --config-file, or restart it with this one",
+    )
+
+
 def caller_of(port: Mapping[str, Any]) -> Caller:
     return Caller(
         port["instance"], port["project"], [*port["addresses"], backend.NOBODY.address][0]
@@ -40,7 +56,8 @@ def caller_of(port: Mapping[str, Any]) -> Caller:
 
 
 def gather(config: Config) -> Json:
-    found: Json = {"agent": None, "connections": {}, "backend": None, "networks": [], "guests": []}
+    found: Json = {"agent": None, "connections": {}, "backend": None}
+    found |= {"conditions": [], "networks": [], "guests": []}
     try:
         problems = list(_fill(found, config))
     except Error as error:
@@ -51,7 +68,7 @@ def gather(config: Config) -> Json:
 def _fill(found: Json, config: Config) -> Iterator[str]:
     """Fill in what can be learnt, and yield each reason why something is not served."""
     if not (agent := ask_agent(config)):
-        yield f"the agent is not running on {config.state_path}; {START_IT}"
+        yield "; ".join(absence(config))
         return
     found["agent"] = {
         key: agent[key] for key in ("version", "pid", "datapaths", "proxy", "repairs")
@@ -63,7 +80,10 @@ def _fill(found: Json, config: Config) -> Iterator[str]:
         if not connection["connected"]:
             yield f"{name} at {connection['remote']}: {connection['problem']}"
     yield from agent["northbound"]["problems"] if agent["northbound"] else ()
+    yield from _silent_processes(config, agent)
     proxy = ask_proxy(config, agent)
+    found["conditions"] = conditions(agent, proxy)
+    yield from (condition["detail"] for condition in found["conditions"])
     attachments = agent["sites"]
     found["networks"] = [_network(attachment) for attachment in attachments]
     found["guests"] = [
@@ -74,16 +94,66 @@ def _fill(found: Json, config: Config) -> Iterator[str]:
     if proxy:
         found["backend"] = {**proxy["backend"], "requests": proxy["requests"]}
         yield from _try_backend(config, found["backend"], found["guests"])
+        # Only now, for a good answer to that probe ends an outage.
+        found["backend"] |= (trouble := outage(ask_proxy(config, agent) or proxy))
+        yield from describe_outage(**trouble)
     else:
         yield "the proxy does not answer; the agent's log says why"
     for attachment in attachments:
-        if attachment["error"]:
+        if attachment["error"] and {port["state"] for port in attachment["ports"]} != {"unused"}:
             yield f"{attachment['datapath']} {attachment['id']}: {attachment['error']}"
-    if unserved := [g["port"] for g in found["guests"] if g["state"] not in ("served", "unused")]:
+    unserved: dict[str, list[str]] = {}  # by cause, the ports
+    for guest in found["guests"]:
+        if guest["state"] not in ("served", "unused"):
+            unserved.setdefault(guest["error"] or "still starting", []).append(guest["port"])
+    for cause, ports in list(unserved.items())[:MOST_NAMED]:
         yield (
-            f"{len(unserved)} of {len(found['guests'])} guests not served; "
-            f"see 'ovn-metadata explain {unserved[0]}'"
+            f"{len(ports)} of {len(found['guests'])} guests not served: {cause}; "
+            f"see 'ovn-metadata explain {ports[0]}'"
         )
+
+
+def _silent_processes(config: Config, agent: Json) -> Iterator[str]:
+    """The agent would take a few seconds to notice these by itself."""
+    if "helper" not in agent:
+        return  # an earlier release
+    try:
+        silent = control.ask(config.state.agent_control, "silent", control.STATUS_TIMEOUT_S)
+    except Error as error:
+        yield f"the helper does not answer, and will be replaced: {error}"
+        return
+    for each in silent:
+        yield f"haproxy {each['pid']} in {each['namespace']} does not answer, and will be replaced"
+
+
+def conditions(*accounts: Json | None) -> list[Json]:
+    """Return what processes say is wrong with them. One of an earlier release says nothing."""
+    return [each for account in accounts if account for each in account.get("conditions", [])]
+
+
+def outage(proxy: Json) -> Json:
+    return {
+        "failing_since": proxy["backend"].get("failing_since"),
+        "waiting": proxy.get("boots", {}).get("waiting", []),
+    }
+
+
+def describe_outage(failing_since: float | None, waiting: list[Json]) -> Iterator[str]:
+    if failing_since:
+        yield f"the backend has been failing since {_moment(failing_since)}"
+    if waiting:
+        first = min(waiting, key=lambda boot: boot["since"])
+        names = list(dict.fromkeys(boot["instance"] for boot in waiting))
+        more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+        yield (
+            f"kept waiting at boot since {_moment(first['since'])}, for {first['path']} "
+            f"({first['cause']}): instance {', '.join(names[:MOST_NAMED])}{more}"
+        )
+
+
+def _moment(unix_time: float) -> str:
+    local = time.strftime("%F %T %Z", time.localtime(unix_time))
+    return f"{local}, {max(0, time.time() - unix_time):.0f} s ago"
 
 
 def ask_proxy(config: Config, agent: Json) -> Json | None:

@@ -1,6 +1,9 @@
 """What the operator's tools say, as values."""
 
 import json
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import SECRET
@@ -12,6 +15,18 @@ def report(agent, *arguments):
     assert not done.stderr
     assert SECRET not in done.stdout
     return done.returncode, json.loads(done.stdout)
+
+
+def scrape(address="127.0.0.1:9469"):
+    """Return the metrics, by their short names and their labels' values."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{address}/metrics") as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    return {
+        (sample.name.removeprefix("ovn_metadata_"), *sample.labels.values()): sample.value
+        for family in families
+        for sample in family.samples
+    }
 
 
 def explain(agent, query):

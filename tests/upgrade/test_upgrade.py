@@ -84,6 +84,7 @@ def test_no_request_fails(request, cloud, host, service, names, backend):
         (wheel,) = WHEELS.glob("*.whl")
         host.run([*PIP_IN_PREFIX, "install", "--no-index", "--no-deps", "--force-reinstall", wheel])
         assert list(PREFIX.glob("lib/*/site-packages/ovn_metadata/datapath/registry.py"))
+        assert status()["ok"]  # the new tool, asking the old agent
         assert service.stop() == 0
         cloud.sb.stop()  # so the guest on OVN is known from the release's bindings.jsonl alone
         service.start()

@@ -63,13 +63,20 @@ def _missing(bound: Bound, *, has_localport: bool = True) -> str:
             "no chassis holds it; plug it into the integration bridge with its name as "
             "external_ids:iface-id, and check that ovn-controller runs"
         )
-    if silent := [each.name for each in bound.chassis if network not in each.networks]:
-        advice = (
-            "check there that the agent runs, with [metadata] publish_networks on"
-            if has_localport
-            else "it has no metadata localport; without Neutron, run 'ovn-metadata northbound sync'"
-        )
-        return f"chassis {', '.join(silent)} has not published network {network}: {advice}"
+    if silent := [each for each in bound.chassis if network not in each.networks]:
+        if not has_localport:
+            advice = (
+                "it has no metadata localport; without Neutron, run 'ovn-metadata northbound sync'"
+            )
+        elif not any(each.has_agent for each in silent):
+            advice = "check there that the agent runs, for none has registered"
+        else:
+            advice = (
+                f"check there that the agent runs, with [metadata] publish_networks on; "
+                f"'ovn-metadata explain {binding.name}' there names the cause"
+            )
+        names = ", ".join(each.name for each in silent)
+        return f"chassis {names} has not published network {network}: {advice}"
     if any("dynamic" in entry.split() for entry in binding.macs) and not binding.dynamic:
         return (
             "its dynamic address has not reached the southbound; check that it has one, "

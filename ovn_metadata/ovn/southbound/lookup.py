@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from ovn_metadata.config import Remote
 from ovn_metadata.ovn.southbound import bindings
 from ovn_metadata.ovn.southbound.bindings import Binding, by_uuid
-from ovn_metadata.ovn.southbound.chassis import published_networks
+from ovn_metadata.ovn.southbound.chassis import METADATA_AGENT, OVN_AGENT, published_networks
 from ovn_metadata.ovs.database import Clauses, Database
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ class Chassis(NamedTuple):
     name: str
     hostname: str
     networks: frozenset[str]  # what its agent has published, in either of its rows
+    has_agent: bool  # whether one has ever registered there
 
 
 class Bound(NamedTuple):
@@ -34,6 +35,12 @@ class Bound(NamedTuple):
     network: str  # empty if it is on no logical switch
     chassis: tuple[Chassis, ...]  # its holder and, during a live migration, the target
     requested_chassis: str
+
+
+def _chassis_of(name: str, hostname: str, *rows: Mapping[str, str]) -> Chassis:
+    networks = frozenset(each for ids in rows for each in published_networks(ids))
+    has_agent = any(kind.id_key in ids for ids in rows for kind in (METADATA_AGENT, OVN_AGENT))
+    return Chassis(name, hostname, networks, has_agent)
 
 
 class Lookup:
@@ -103,11 +110,11 @@ class Lookup:
             self.fetch(
                 "Chassis_Private",
                 sorted(["name", "==", name] for _, name, _, _ in found),
-                lambda row: (row.name, published_networks(row.external_ids)),
+                lambda row: (row.name, row.external_ids),
             )
         )
         return {
-            uuid: Chassis(name, hostname, published_networks(ids).union(private.get(name, ())))
+            uuid: _chassis_of(name, hostname, ids, private.get(name, {}))
             for uuid, name, hostname, ids in found
         }
 

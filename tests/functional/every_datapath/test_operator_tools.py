@@ -1,27 +1,13 @@
 import os
 import re
 import signal
-import urllib.request
 from pathlib import Path
-
-from prometheus_client.parser import text_string_to_metric_families
 
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
-from tests.functional.reports import assert_broken, explain, hop, report, wait_fine
+from tests.functional.reports import assert_broken, explain, hop, report, scrape, wait_fine
 
 ALERTS = Path(__file__).parents[3] / "etc/ovn-metadata-alerts.yaml"
-
-
-def scrape():
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open("http://127.0.0.1:9469/metrics") as reply:
-        families = text_string_to_metric_families(reply.read().decode())
-    return {
-        (sample.name.removeprefix("ovn_metadata_"), *sample.labels.values()): sample.value
-        for family in families
-        for sample in family.samples
-    }
 
 
 def host_state(rig):
@@ -63,7 +49,8 @@ def test_status_explain_and_metrics_describe_a_served_guest(rig):
     assert metrics["backend_latency_seconds_bucket", "+Inf"] >= 3
     assert guest.instance not in str(metrics)
     alerted = set(re.findall(r"ovn_metadata_(\w+)", ALERTS.read_text()))
-    assert alerted - {name for name, *_ in metrics} <= {"connection_up"}  # macvtap has no database
+    may_be_absent = {"connection_up", "conditions", "boots_waiting", "boots_given_up_total"}
+    assert alerted - {name for name, *_ in metrics} <= may_be_absent
 
     os.kill(agent.haproxies()[0].pid, signal.SIGKILL)
     wait(lambda: scrape()["repairs_total", rig.datapath], "the repair to be counted")

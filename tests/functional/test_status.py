@@ -1,0 +1,103 @@
+"""On a bad day `status` exits 1 and names the cause, and a metric that has an alert shows it."""
+
+import contextlib
+import os
+import signal
+
+import pytest
+
+from ovn_metadata.sandbox.machine import wait
+from tests.functional.reports import report, scrape, wait_fine
+
+METRICS = "192.0.2.7:9469"
+
+
+def assert_names(agent, cause):
+    def names_it():
+        status, found = report(agent, "status")
+        print(found["problems"])
+        return status == 1 and any(cause in problem for problem in found["problems"])
+
+    wait(names_it, f"status to say {cause!r}")
+
+
+def assert_shows(*metric):
+    wait(lambda: scrape(METRICS).get(metric), f"the metric {metric}")
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    yield
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGCONT)
+
+
+@pytest.fixture
+def guest(cloud, agent):
+    agent.configure({"metadata.metrics_listen": METRICS})
+    return cloud.add_guest(cloud.add_network())
+
+
+def test_troubles_of_the_agents_surroundings(cloud, host, agent, guest):
+    disk, log = agent.state_path, host.directory / "log" / "agent"
+    host.run(f"mkdir {log.parent}; mount -t tmpfs -o size=64k tmpfs {log.parent}")
+    agent.start({"log_file": log})
+    guest.wait_served()
+    assert_names(agent, "metrics_listen: cannot listen on 192.0.2.7")
+    host.run("ip address add 192.0.2.7/32 dev lo")
+    wait_fine(agent)
+    assert not [name for name, *_ in scrape(METRICS) if name == "conditions"]
+
+    host.run(f"mount --bind {disk} {disk}; mount -o remount,ro,bind {disk}")
+    assert_names(agent, "read-only")
+    assert_shows("conditions", "state_directory")
+    host.run(f"umount {disk}")
+
+    agent.config_path.write_text("[DEFAULT\n")
+    agent.send_signal(signal.SIGHUP)
+    assert_shows("conditions", "reload_refused")
+    assert_names(agent, "the last reload was refused")
+    agent.send_signal(signal.SIGHUP)
+    wait_fine(agent)
+
+    agent.configure({"state_path": host.directory / "elsewhere"})
+    assert_names(agent, f"but on {disk}")
+    agent.configure({"state_path": disk})
+
+    nameless = cloud.add_guest(cloud.add_network(), instance="")
+    assert_names(agent, "not served: it has no neutron:device_id")
+    assert_shows("guests", "namespace", "refused")
+    late = agent.tool("wait", nameless.port.name, "--timeout=0")
+    assert late.returncode == 1 and "does not serve it: it has no neutron:device_id" in late.stderr
+
+    host.run(f"cat /dev/zero >{log}.more || :")
+    wait(lambda: guest.get() and scrape(METRICS)["log_lines_dropped_total",], "a full log")
+    assert_names(agent, "the log cannot be written")
+    assert_shows("conditions", "log_blocked")
+
+
+def test_a_stopped_process_is_named_at_once(host, agent, guest):
+    def problems():
+        status, found = report(agent, "status")
+        assert status == 1
+        return " ".join(found["problems"])
+
+    host.run("ip address add 192.0.2.7/32 dev lo")
+    agent.start()
+    guest.wait_served()
+    wait_fine(agent)
+    (haproxy,), running = agent.haproxies(), agent.status()
+    with stopped(haproxy.pid):
+        # On a slow machine the agent may have replaced it before `status` asks.
+        _, found = report(agent, "status")
+        assert (
+            f"haproxy {haproxy.pid}" in str(found["problems"])
+            or found["agent"]["repairs"]["namespace"]
+        )
+    with stopped(running["helper"]["pid"]):
+        assert "the helper does not answer" in problems()
+        assert_shows("helper_restarts_total")
+    wait_fine(agent)
+    with stopped(running["proxy"]["pid"]):
+        assert "the proxy does not answer" in problems()
