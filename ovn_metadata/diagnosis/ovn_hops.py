@@ -6,11 +6,12 @@ import re
 from collections.abc import Sequence
 
 from ovn_metadata.diagnosis.query import canonical_address
-from ovn_metadata.diagnosis.southbound import Bound, Southbound
+from ovn_metadata.diagnosis.southbound import Southbound
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.ovn.northbound import classless_routes
 from ovn_metadata.ovn.southbound.bindings import GUEST_TYPES, Binding
+from ovn_metadata.ovn.southbound.lookup import Bound
 from ovn_metadata.ovs.vswitch import Vswitch
 
 _ADD_ROUTE = (
@@ -30,8 +31,8 @@ def binding(bound: Bound, southbound: Southbound, vswitch: Vswitch) -> Verdict:
     iface_id = port.parent or port.name
     plugs = [each for each in vswitch.interfaces() if each.iface_id == iface_id]
     plug = next((each for each in plugs if each.bridge == bridge), None)
-    if bound.chassis and vswitch.system_id not in bound.chassis:
-        name, host = next(iter(bound.chassis.items()))
+    if bound.chassis and vswitch.system_id not in [each.name for each in bound.chassis]:
+        name, host = bound.chassis[0].name, bound.chassis[0].hostname
         return fault(
             "binding",
             f"it is bound elsewhere, to chassis {name} (host {host})",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ovn_metadata.diagnosis import ovn_hops
+from ovn_metadata.diagnosis import acls, ovn_hops
 from ovn_metadata.diagnosis.datapath import Diagnosis
 from ovn_metadata.diagnosis.explanation import MOST_PORTS, Explanation
 from ovn_metadata.diagnosis.overview import Json
-from ovn_metadata.diagnosis.southbound import Bound, Southbound
+from ovn_metadata.diagnosis.southbound import Southbound
 from ovn_metadata.diagnosis.verdicts import Verdict, fault
 from ovn_metadata.errors import DatabaseError
+from ovn_metadata.ovn.southbound.lookup import Bound
 from ovn_metadata.ovs.vswitch import Interface, Vswitch
 
 
@@ -37,7 +38,7 @@ class OvnDiagnosis(Diagnosis):
             if attachment["datapath"] == self.name
         }
         local = {each.iface_id for each in vswitch.interfaces()}
-        for bound in southbound.find(search.query, local, MOST_PORTS):
+        for bound in southbound.find(search.query, local)[:MOST_PORTS]:
             known = ours.get(name := bound.binding.name)
             hops = list(self._hops(bound, southbound, vswitch, known))
             instance = known[1]["instance"] if known else bound.binding.device_id or ""
@@ -57,6 +58,9 @@ class OvnDiagnosis(Diagnosis):
         yield ovn_hops.localport(bound, localport)
         if localport:
             yield ovn_hops.route(bound.binding, localport, southbound, self.next_hops())
+            remote = self.config.vswitch
+            if traced := acls.judge(bound.binding, localport, southbound, vswitch, remote):
+                yield traced
             yield from self.search.host_hops(*known) if known else self.search.unseen()
 
     def stray(self, interface: Interface) -> Verdict | None:
