@@ -139,12 +139,14 @@ class MetaBridge:
         """Add links, by name with their external ids. Each must have `MARK` among those."""
         self._vswitch.plug(BRIDGE, links, columns, _PROTECTED)
 
-    def remove(self) -> None:
+    def steps_to_remove(self) -> list[Callable[[], None]]:
+        """`build` mends whatever the first few of them leave."""
         self.is_trusted = False
-        self._haproxies.stop(NAMESPACE)
-        if self.exists:
-            self._vswitch.delete_bridge(BRIDGE)
-        listener.remove_listener()
+        return [
+            lambda: self._haproxies.stop(NAMESPACE),
+            lambda: self._vswitch.delete_bridge(BRIDGE) if self.exists else None,
+            listener.remove_listener,
+        ]
 
     def inspect_ports(self, hop: str, names: Collection[str]) -> Finding:
         ports = {name: self._vswitch.interface(name) for name in names}

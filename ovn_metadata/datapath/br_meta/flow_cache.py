@@ -18,9 +18,16 @@ class BridgeFlows:
         self._verified: dict[int, Group] = {}
 
     @property
-    def expected(self) -> int | None:
-        """How many of our flows the bridge should have, if it has been read."""
-        return None if self._counts is None else sum(self._counts.values())
+    def is_read(self) -> bool:
+        return self._counts is not None
+
+    def count(self, without: Collection[int] = ()) -> int:
+        """Return how many of our flows the bridge should have."""
+        return sum(count for key, count in (self._counts or {}).items() if key not in without)
+
+    def note_dropped(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            (self._counts or {}).pop(key, None)
 
     def forget(self) -> None:
         self._counts, self._verified = None, {}
@@ -34,23 +41,22 @@ class BridgeFlows:
         if self._counts is None:
             self._counts = dict(flow_mods.prune_flows(self._bridge, [COMMON_KEY, *self._leased()]))
         counts = self._counts
-        doubtful = [group for group in groups if self._verified.get(group.key) != group]
-        sizes = {group.key: len(flow_tables.render(group, self._meta)) for group in doubtful}
+        unverified = [group for group in groups if self._verified.get(group.key) != group]
+        sizes = {group.key: len(flow_tables.render(group, self._meta)) for group in unverified}
         # What an earlier agent left may well be right. Then it stays, with its counters.
         plausible = [
             group
-            for group in doubtful
+            for group in unverified
             if group.key not in self._verified and counts.get(group.key) == sizes[group.key]
         ]
         right = {group.key for group in plausible}
         if plausible:
             right -= set(flow_mods.differing_flows(self._bridge, flow_mods.pack(plausible)))
-        put = [group for group in doubtful if group.key not in right]
+        put = [group for group in unverified if group.key not in right]
         self.distrust([*drop, *sizes])
         if put or drop:
             flow_mods.change_flows(self._bridge, flow_mods.pack(put), list(drop))
-        for key in drop:
-            counts.pop(key, None)
+        self.note_dropped(drop)
         counts.update(sizes)
-        self._verified.update({group.key: group for group in doubtful})
+        self._verified.update({group.key: group for group in unverified})
         return {group.key for group in put}

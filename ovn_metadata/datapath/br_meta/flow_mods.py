@@ -73,8 +73,10 @@ def _render(bridge: str, packed: Iterable[Packed]) -> dict[int, list[str]]:
     return {group.key: flow_tables.render(group, meta) for group in groups}
 
 
-def _commit(bridge: str, cookies_to_delete: Iterable[int], flows: Sequence[str] = ()) -> None:
-    lines = [f"delete cookie={cookie:#x}/-1" for cookie in cookies_to_delete]
+def _commit(
+    bridge: str, cookies_to_delete: Iterable[int], flows: Sequence[str] = (), where: str = ""
+) -> None:
+    lines = [f"delete {where}cookie={cookie:#x}/-1" for cookie in cookies_to_delete]
     if not (script := "\n".join([*lines, *(f"add {flow}" for flow in flows)])):
         return
     command = ("add-flows", openflow.target(bridge), "-")
@@ -96,6 +98,12 @@ def change_flows(bridge: str, put: Sequence[Packed], drop: Sequence[int]) -> Non
         [COOKIE | key for key in [*map(_key, drop), *flows]],
         [flow for group in flows.values() for flow in group],
     )
+
+
+@privileged
+def stop_admitting(keys: Sequence[int]) -> None:
+    """Delete the flows that recognise these ports' requests. Those for replies stay."""
+    _commit(BRIDGE, [COOKIE | _key(key) for key in keys], where="table=0,")
 
 
 @privileged

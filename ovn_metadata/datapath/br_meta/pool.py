@@ -74,7 +74,7 @@ class MetaPool:
             self._by_attachment.setdefault(lease.attachment, {})[lease] = key
 
     def free(self, lease: Lease) -> None:
-        """Call this once the lease has no flows, and its connections were aborted."""
+        """Call this once the lease has no flows."""
         self._freed_at[self._by_attachment[lease.attachment].pop(lease)] = self._clock()
         if not self._by_attachment[lease.attachment]:
             del self._by_attachment[lease.attachment]

@@ -47,16 +47,14 @@ class Plan(NamedTuple):
     attachment: Attachment
     link: str  # the port of br-meta by which its requests arrive
     nics: Sequence[Nic]
-    is_addition: bool = (
-        False  # these are further NICs: the attachment's other leases are left alone
-    )
+    is_addition: bool = False  # these are further NICs; the other leases are left alone
 
     def leases(self) -> dict[Lease, Nic]:
         return {lease_for(self.attachment.id, nic.port, nic.mac): nic for nic in self.nics}
 
 
 class MetaSwitch:
-    """Safe in any thread."""
+    """Safe in any thread. Set-up holds the lock throughout; teardown, only to keep the books."""
 
     def __init__(self, config: Config, vswitch: Vswitch, drift_watch: drift.Watch) -> None:
         self.range = MetaRange(config.flow)
@@ -67,11 +65,10 @@ class MetaSwitch:
         self._pool = MetaPool(self.range.keys, listener.connected_keys)
         self._flows: dict[str, BridgeFlows] = {}
         self._users: dict[str, LookAgain] = {}  # by attachment, from `enter` until `leave`
-        self._short: dict[
-            str, tuple[Attachment, int]
-        ] = {}  # attachments that lack keys: how many they have
+        self._short: dict[str, tuple[Attachment, int]] = {}  # those short of keys: how many got
         self._is_loaded = False
         self._is_watching = False
+        self._leaving: set[int] = set()  # keys whose flows a teardown is deleting
         self._is_inherited = False  # what is on the host was made for leases that we do not have
 
     def resync(self, is_mine: Callable[[str], object], found: Collection[str]) -> set[str]:
@@ -103,8 +100,8 @@ class MetaSwitch:
 
     def enter(self, attachments: Iterable[str], look_again: LookAgain) -> list[str]:
         """Make br-meta and the listener match, for these attachments. Return what did not."""
+        self._users.update(dict.fromkeys(attachments, look_again))  # which cuts a `leave` short
         with self._lock:
-            self._users.update(dict.fromkeys(attachments, look_again))
             if not self._is_watching:
                 threading.Thread(target=self._watch, name="flows", daemon=True).start()
                 self._is_watching = True
@@ -143,8 +140,7 @@ class MetaSwitch:
                         kept[attachment][key] = leases[lease]
                     else:
                         lost[lease] = key
-            if lost:  # while there are flows to carry the reset, so that no client waits in vain
-                listener.hang_up_meta_ips(list(lost.values()))
+            self._hang_up(list(lost.values()))
             self._store(stored, lost)
             groups = [nic.groups(key) for nics in kept.values() for key, nic in nics.items()]
             put: set[int] = set()
@@ -152,7 +148,8 @@ class MetaSwitch:
                 put |= self._flows_on(bridge).change(
                     [each[bridge] for each in [shared, *groups] if bridge in each], lost.values()
                 )
-            self._free(lost)
+            for lease in lost:
+                self._pool.free(lease)
             results = {}
             for plan in plans:
                 nics = kept[plan.attachment.id]
@@ -180,11 +177,15 @@ class MetaSwitch:
         stored = port.external_ids if (port := self._vswitch.interface(name)) else {}
         return {key: value for key, value in labels.items() if stored.get(key) != value}
 
-    def _free(self, leases: Mapping[Lease, int]) -> None:
-        if leases:
-            listener.hang_up_meta_ips(list(leases.values()))
-        for lease in leases:
-            self._pool.free(lease)
+    def _hang_up(self, keys: Sequence[int]) -> None:
+        """Admit no more, then abort the connections, while there are flows to carry the reset.
+
+        One that was made between the abort and the end of the flows would wait in vain.
+        """
+        if keys and self.bridge.exists:
+            flow_mods.stop_admitting(keys)
+        if keys:
+            listener.hang_up_meta_ips(keys)
 
     def _outcome(
         self, plan: Plan, nics: Mapping[int, Nic], changes: Sequence[str]
@@ -215,22 +216,32 @@ class MetaSwitch:
         with self._lock:
             if not (held := self._pool.held(attachment)):
                 return
-            listener.hang_up_meta_ips(list(held.values()))  # while flows carry the reset
+            self._leaving.update(keys := list(held.values()))
+            for flows in self._flows.values():
+                flows.distrust(keys)
+        try:
+            self._hang_up(keys)
             for bridge in [*bridges, *([BRIDGE] if self.bridge.exists else [])]:
-                self._flows_on(bridge).change([], held.values())
+                flow_mods.change_flows(bridge, [], keys)
             if link in self.bridge.links:
-                keys = [lease_store.lease_key(self.range, key) for key in held.values()]
-                self._vswitch.label({link: dict.fromkeys(keys)})
-            self._free(held)
+                names = [lease_store.lease_key(self.range, key) for key in keys]
+                self._vswitch.label({link: dict.fromkeys(names)})
+            with self._lock:
+                for flows in self._flows.values():
+                    flows.note_dropped(keys)
+                for lease in held:
+                    self._pool.free(lease)
+        finally:
+            self._leaving.difference_update(keys)
 
     def clear(self, bridge: str) -> None:
-        """Delete all our flows from a plain bridge."""
+        """Delete all our flows from a plain bridge, on which no set-up may run meanwhile."""
         with self._lock:
             if self._is_inherited:  # its clients are to hear of its end, which takes these flows
                 self._remove_common()
             self._flows.pop(bridge, None)
-            if self._vswitch.bridge(bridge):
-                flow_mods.prune_flows(bridge, [])
+        if self._vswitch.bridge(bridge):
+            flow_mods.prune_flows(bridge, [])
 
     def leave(self, attachment: str) -> None:
         """Call this when nothing else is left of an attachment."""
@@ -238,11 +249,15 @@ class MetaSwitch:
             self._users.pop(attachment, None)
             self._short.pop(attachment, None)
             if not self._is_in_use():
-                self._remove_common()
+                self._remove_common(is_wanted=self._is_in_use)
 
-    def _remove_common(self) -> None:
+    def _remove_common(self, is_wanted: Callable[[], bool] = bool) -> None:
+        """A guest that arrives meanwhile waits for one step, and the rest stays for it."""
         self._flows.pop(BRIDGE, None)
-        self.bridge.remove()
+        for step in self.bridge.steps_to_remove():
+            if is_wanted():
+                return
+            step()
         self._is_inherited = False
 
     def inspect(self, plan: Plan, shared: Groups) -> list[Finding]:
@@ -279,11 +294,12 @@ class MetaSwitch:
             attachment = next(iter(self._users))
             self._users[attachment] = look_again = self._users.pop(attachment)
             look_again(attachment)
-        read = {name: flows for name, flows in self._flows.items() if flows.expected is not None}
+        read = {name: flows for name, flows in self._flows.items() if flows.is_read}
+        leaving = set(self._leaving)
         counts = flow_mods.count_flows(list(read)) if read else ()
         for (name, flows), count in zip(read.items(), counts, strict=True):
-            if count not in (None, flows.expected):
-                LOG.warning("%s has %d flows of ours instead of %d", name, count, flows.expected)
+            if count is not None and not flows.count(leaving) <= count <= flows.count():
+                LOG.warning("%s has %d flows of ours instead of %d", name, count, flows.count())
                 flows.forget()
                 for look_again in set(self._users.values()):
                     look_again(None)

@@ -105,7 +105,7 @@ class FlowDatapath:
     def provision(self, attachments: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
         changes: dict[str, list[str]] = {network.id: [] for network in attachments}
         served = {network: self._served.pop(network, None) for network in changes}
-        doubtful = changes.keys() - self._trusted
+        unverified = changes.keys() - self._trusted
         self._trusted.update(changes)  # first, so that drift during the work is not forgotten
         common = self._switch.enter(changes, self._drifted)
         changes[attachments[0].id] += common
@@ -117,7 +117,7 @@ class FlowDatapath:
         for network in attachments:
             link = self._vswitch.interface(name := pair_of(network.id).meta_end)
             if link and (ofport := link.ofport or 0) > 0 and network.id not in failed:
-                is_intact = not (common or changes[network.id] or network.id in doubtful)
+                is_intact = not (common or changes[network.id] or network.id in unverified)
                 step, kept = self._plan(network, ofport, served[network.id] if is_intact else None)
                 plans.append(step)
                 now[network.id] = _Served(network, ofport, kept)

@@ -6,6 +6,7 @@ ofport of one bridge, so a guest that takes over an ofport changes it, and ends 
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -68,7 +69,9 @@ class BridgeDatapath:
     ) -> None:
         self._config, self._vswitch = config, vswitch
         self._switch, self._look_again = switch, look_again
-        self._lock = threading.Lock()  # held to change `_attachments`, and while a patch pair goes
+        self._lock = threading.Lock()  # held to change `_attachments`
+        # By bridge: held while its patch pair goes, so that no set-up there counts on it.
+        self._unpatching: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
         self._attachments: dict[str, set[str]] = {}  # by bridge, those that need its patch pair
         self._refused: set[str] = set()
         vswitch.subscribe(self._follow)
@@ -140,7 +143,7 @@ class BridgeDatapath:
             )
         ids = [attachment.id for attachment in attachments]
         self._refused.difference_update(ids)
-        with self._lock:
+        with self._unpatching[bridge], self._lock:
             self._attachments.setdefault(bridge, set()).update(ids)
         changes: dict[str, list[str]] = {attachment: [] for attachment in ids}
         changes[ids[0]] = self._switch.enter(ids, self._look_again) + self._patch(bridge)
@@ -196,10 +199,11 @@ class BridgeDatapath:
             bridge, _ = _place(attachment)
             has_flows = [bridge] if self._vswitch.bridge(bridge) else []
             self._switch.release(attachment, our_end(bridge), has_flows)
-            with self._lock:
-                self._attachments.get(bridge, set()).discard(attachment)
-                if not self._attachments.get(bridge):
-                    self._attachments.pop(bridge, None)
+            with self._unpatching[bridge]:
+                with self._lock:
+                    if others := self._attachments.pop(bridge, set()) - {attachment}:
+                        self._attachments[bridge] = others
+                if not others:
                     self._unpatch(bridge)
         self._switch.leave(attachment)
 

@@ -1,6 +1,7 @@
 """What holds on br-meta, whether its guests come from OVN or from a plain bridge."""
 
 import contextlib
+import os
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from ovn_metadata.datapath.br_meta.pool import QUARANTINE_S
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import Port
+from ovn_metadata.system import programs
 from tests.functional.br_meta import sights
 from tests.functional.br_meta.sights import NAMESPACE
 from tests.functional.traffic import SteadyRequests
@@ -43,6 +45,28 @@ def test_a_port_that_comes_and_goes_disturbs_no_other_and_its_meta_ip_rests(eith
         assert steady.get("/large").body == either.nova.answers["/large"].body
     assert len(used) == 3
     assert len(either.agent.haproxies()) == 1
+
+
+def test_a_teardown_that_hangs_holds_up_no_set_up_and_admits_no_connection(either):
+    ss, gate = either.host.directory / "ss", either.host.directory / "gate"
+    ss.write_text(f"""#!/bin/sh
+        {programs.find("ss")} "$@"; touch {gate}.reached
+        while [ -e {gate} ]; do sleep 0.1; done""")
+    ss.chmod(0o755)
+    either.agent.command = ["env", f"PATH={ss.parent}:{os.environ['PATH']}", *either.agent.command]
+    [leaving] = either.serve(10)
+    gate.touch()
+    either.host.unplug(leaving)
+    wait(gate.with_suffix(".reached").exists, "the teardown to abort the connections")
+    # One that was made now would outlive its flows, and its client would wait for ever.
+    flows = either.host.flows("br-meta")
+    assert not [flow for flow in flows if "goto_table:10" in flow]
+    assert [flow for flow in flows if "table=30" in flow], "the reset needs its flow"
+    either.add_guest(11, "b").wait_served(within_s=programs.TIMEOUT_S - 5)
+    assert leaving.port.name in sights.meta_ips(either.host)
+    gate.unlink()
+    wait(lambda: leaving.port.name not in sights.meta_ips(either.host), "the teardown to end")
+    assert "flows of ours instead of" not in either.agent.log()
 
 
 def test_whatever_is_damaged_is_mended(either):
