@@ -3,15 +3,47 @@
 A guest counts only while it is both bound here and plugged in here. Unplugging thus revokes it
 whatever the southbound says. A new OVS port counts once the southbound has been heard from since
 it appeared, because until then the port may have changed hands without our knowing.
+
+The source as a whole is in one `Phase`:
+
+    CONNECTING   There has been no full view of the southbound. Nobody is served.
+                 -> STANDING_IN  after PATIENCE_S, or once connecting has failed
+                 -> STARTING     at the first full view
+    STANDING_IN  The last known bindings are served, for the OVS ports that they had.
+                 -> STARTING     at the first full view
+    STARTING     All of OVN may have just started, so nothing is removed while a port is expected.
+                 -> FOLLOWING    after BINDING_TIME_S
+    FOLLOWING    What the southbound lacks is gone, once no port is AWAITED.
+    RESTORING    Nothing is removed, for the sake of external ports, which leave no sign here.
+                 -> FOLLOWING    after BINDING_TIME_S
+    The last three -> RESTORING  when our Chassis row, or the whole database, goes or is made again
+
+Each OVS port with an iface-id is in one `State`. Only a NEW one keeps its binding from counting.
+While a guest's port is NEW, UNBOUND or AWAITED it is expected, and unknown addresses wait.
+
+    NEW      The southbound has not been heard from since it appeared.
+             -> UNBOUND  once it has
+             -> CLAIMED  if the last known bindings stand in, and name this very port
+    UNBOUND  ovn-controller may be about to claim it.
+             -> CLAIMED  when it has a binding
+             -> IDLE     BINDING_TIME_S after it appeared
+    IDLE     It has never had a binding.
+             -> CLAIMED  when it has one
+    CLAIMED  It has a binding, or has had one.
+             -> AWAITED  when the source begins RESTORING
+    AWAITED  Its binding should come back, but ovn-northd may be slow.
+             -> CLAIMED  when it has, or after LONGEST_WAIT_S
 """
 
 from __future__ import annotations
 
+import enum
 import logging
 import queue
 import re
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ovn_metadata.datapath.on_ovn.binding_index import BindingIndex, FromFile
@@ -25,11 +57,21 @@ LOG = logging.getLogger(__name__)
 
 PATIENCE_S = 2  # at start, before the last known bindings stand in for the southbound's
 BINDING_TIME_S = 15  # for ovn-controller to claim a new port, or all ports for a new Chassis row
-LONGEST_DOUBT_S = 300  # for the southbound to come back, or be filled again; 404 is final
+LONGEST_WAIT_S = 300  # for the southbound to come back, or be filled again; 404 is final
 
 _NEUTRONS_VETH = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]0")
 
 V = TypeVar("V")
+
+Phase = enum.Enum("Phase", "CONNECTING STANDING_IN STARTING FOLLOWING RESTORING")
+State = enum.Enum("State", "NEW UNBOUND IDLE CLAIMED AWAITED")
+
+
+@dataclass
+class _Plug:
+    interface: Interface
+    state: State = State.NEW
+    expected_until: float = 0.0
 
 
 class _Index(Generic[V]):
@@ -62,26 +104,20 @@ class Southbound:
     ) -> None:
         self._replica, self._vswitch, self._last = replica, vswitch, last
         self._binding_index, self._wake, self._clock = BindingIndex(from_file), wake, clock
-        self._started_at = clock()
+        self._phase, self._phase_ends_at = Phase.CONNECTING, clock() + PATIENCE_S
         self._interface_changes: queue.SimpleQueue[tuple[Interface | None, Interface | None]] = (
             queue.SimpleQueue()
         )
         self._files_changed = False
         self._early = News()  # what arrives before the first full view
-        self._synced = False
-        self._stand_ins: list[Remembered] | None = None
         self._bindings: dict[str, Binding] = {}  # by row
         self._network_ids: dict[str, str] = {}  # by datapath
         self._on_datapath: _Index[Binding] = _Index()
         self._behind_iface_id: _Index[Binding] = _Index()
-        self._interfaces: _Index[Interface] = _Index()  # by iface-id
-        self._unconfirmed: dict[str, Interface] = {}  # by row
-        self._recent: dict[str, Interface] = {}  # by row, those that may yet be bound
+        self._plugs: _Index[_Plug] = _Index()  # by iface-id
+        self._pending: dict[str, _Plug] = {}  # by row: those that are NEW, UNBOUND or AWAITED
         self._dirty: set[str] = set()  # binding rows
-        self._once_bound: set[str] = set()  # interface rows
-        self._awaited: dict[str, Interface] = {}  # by row, those whose binding should come back
-        self._chassis: str | None = None  # our row at the last full view; empty if it was missing
-        self._await_until = self._hold_until = 0.0
+        self._chassis = ""  # our row at the last full view, if it was there
         self._bridge = ""
         vswitch.subscribe(self._on_interfaces)
 
@@ -100,85 +136,99 @@ class Southbound:
             return View({}, loaded=False, complete=False)
         now, news = self._clock(), self._replica.take_news()
         self._take_interfaces()
-        if not self._synced and not self._catch_up(news, now):
-            loaded = bool(self._stand_ins)
-            return View(
-                self._changed_attachments(), loaded, complete=False, expecting=self._expecting(now)
-            )
+        if not self._has_synced and not news.settled:
+            self._before_first_view(news, now)
+            changed = self._changed_attachments()
+            return View(changed, bool(self._bindings), complete=False, expecting=self._expects(now))
+        if not self._has_synced:
+            self._replace_stand_ins(news, now)
         self._take(news)
-        self._confirm(news.heard_at)  # only now: a stand-in may be a previous owner's
+        self._follow_chassis(news, now)
+        for plug in list(self._pending.values()):  # only now: a stand-in may be a previous owner's
+            self._advance(plug, news.heard_at, now)
         if news.settled:
             self._last.vouch()
-        expecting = self._expecting(now)
-        holding = self._is_holding(news, now)
-        complete = (
-            news.settled and bool(news.chassis) and not holding and self._vswitch.database.live
+        expecting = self._expects(now)
+        holding = (
+            self._phase is Phase.RESTORING
+            or (self._phase is Phase.STARTING and expecting)
+            or any(plug.state is State.AWAITED for plug in self._pending.values())
         )
         return View(
             self._changed_attachments(),
             True,
-            complete,
+            news.settled and bool(news.chassis) and not holding and self._vswitch.database.live,
             expecting or holding or (self._replica.database.live and not news.settled),
         )
 
-    def _is_holding(self, news: News, now: float) -> bool:
-        """Whether bindings may be missing only because OVN has yet to restore them."""
-        if news.settled and self._chassis != news.chassis:
-            if self._chassis is None:  # we have just started, perhaps with all of OVN
-                self._awaited, self._await_until = dict(self._recent), now + BINDING_TIME_S
-            else:  # our row, or the whole database, is being made again; ovn-northd may be slow
-                self._awaited = {
-                    interface.uuid: interface
-                    for interface in self._vswitch.interfaces()
-                    if interface.uuid in self._once_bound
-                }
-                self._await_until = now + LONGEST_DOUBT_S
-                self._hold_until = now + BINDING_TIME_S  # for external ports, which leave no sign
-            self._chassis = news.chassis
-        self._awaited = {
-            uuid: interface
-            for uuid, interface in self._awaited.items()
-            if now < self._await_until
-            and uuid in self._interfaces.groups.get(interface.iface_id, ())
-            and not self._has_network(interface)
-        }
-        return bool(self._awaited) or now < self._hold_until
+    @property
+    def _has_synced(self) -> bool:
+        return self._phase not in (Phase.CONNECTING, Phase.STANDING_IN)
 
-    def _has_network(self, interface: Interface) -> bool:
-        return interface.uuid not in self._unconfirmed and any(
-            binding.datapath in self._network_ids
-            for binding in self._behind_iface_id.get(interface.iface_id)
-        )
-
-    def _catch_up(self, news: News, now: float) -> bool:
-        """Before the first full view: return whether `news` now is one, else use stand-ins."""
+    def _before_first_view(self, news: News, now: float) -> None:
         self._early.bindings |= news.bindings
         self._early.networks |= news.networks
-        if news.settled:
-            self._synced = True
-            gone = self._stand_ins or []
-            news.bindings = {row.binding.name: None for row in gone} | self._early.bindings
-            news.networks = {row.binding.datapath: None for row in gone} | self._early.networks
-            self._early, self._stand_ins = News(), None
-            self._last.save({})
-        elif self._stand_ins is None and (
-            now > self._started_at + PATIENCE_S or self._replica.database.has_failed
-        ):
-            self._stand_ins = self._last.load()
-            if self._stand_ins:
-                LOG.warning("serving the guests last known, until the southbound answers")
-            for row in self._stand_ins:
-                if (interface := self._unconfirmed.get(row.plug_id)) and (
-                    interface.iface_id == _iface_id(row.binding)
-                ):
-                    del self._unconfirmed[row.plug_id]
-            self._take(
-                News(
-                    {row.binding.name: row.binding for row in self._stand_ins},
-                    {row.binding.datapath: row.network for row in self._stand_ins},
-                )
+        is_late = now > self._phase_ends_at or self._replica.database.has_failed
+        if self._phase is Phase.STANDING_IN or not is_late:
+            return
+        self._phase, stand_ins = Phase.STANDING_IN, self._last.load()
+        if stand_ins:
+            LOG.warning("serving the guests last known, until the southbound answers")
+        for row in stand_ins:
+            plug = self._pending.get(row.plug_id)
+            if plug and plug.interface.iface_id == _iface_id(row.binding):
+                self._move(plug, State.CLAIMED)
+        self._take(
+            News(
+                {row.binding.name: row.binding for row in stand_ins},
+                {row.binding.datapath: row.network for row in stand_ins},
             )
-        return self._synced
+        )
+
+    def _replace_stand_ins(self, news: News, now: float) -> None:
+        self._phase, self._phase_ends_at = Phase.STARTING, now + BINDING_TIME_S
+        self._take(News(dict.fromkeys(self._bindings), dict.fromkeys(self._network_ids)))
+        self._take(self._early)
+        self._early, self._chassis = News(), news.chassis
+        self._last.save({})
+
+    def _follow_chassis(self, news: News, now: float) -> None:
+        if news.settled and news.chassis != self._chassis:
+            self._phase, self._phase_ends_at = Phase.RESTORING, now + BINDING_TIME_S
+            self._chassis = news.chassis
+            for plug in (plug for group in self._plugs.groups.values() for plug in group.values()):
+                if plug.state in (State.CLAIMED, State.AWAITED) and self._is_a_guests(plug):
+                    self._move(plug, State.AWAITED, now + LONGEST_WAIT_S)
+        elif now >= self._phase_ends_at:
+            self._phase = Phase.FOLLOWING
+
+    def _move(self, plug: _Plug, state: State, expected_until: float = 0.0) -> None:
+        if State.NEW in (plug.state, state):
+            self._touch_iface_id(plug.interface.iface_id)
+        plug.state, plug.expected_until = state, expected_until
+        if state in (State.IDLE, State.CLAIMED):
+            self._pending.pop(plug.interface.uuid, None)
+        else:
+            self._pending[plug.interface.uuid] = plug
+
+    def _advance(self, plug: _Plug, heard_at: float, now: float) -> None:
+        if plug.state is State.NEW:
+            if plug.interface.seen_at >= heard_at:
+                return
+            self._move(plug, State.UNBOUND, plug.interface.seen_at + BINDING_TIME_S)
+        bindings = self._behind_iface_id.get(plug.interface.iface_id)
+        if any(binding.datapath in self._network_ids for binding in bindings):
+            self._move(plug, State.CLAIMED)
+        elif now >= plug.expected_until:
+            self._move(plug, State.IDLE if plug.state is State.UNBOUND else State.CLAIMED)
+
+    def _expects(self, now: float) -> bool:
+        pending = self._pending.values()
+        return any(now < plug.expected_until and self._is_a_guests(plug) for plug in pending)
+
+    def _is_a_guests(self, plug: _Plug) -> bool:
+        is_on_ovn = plug.interface.bridge == self._vswitch.integration_bridge
+        return is_on_ovn and not _seems_a_localport(plug.interface)
 
     def _take_interfaces(self) -> None:
         while not self._interface_changes.empty():
@@ -190,23 +240,13 @@ class Southbound:
             ):
                 continue
             if before:
-                self._interfaces.drop(before.iface_id, before.uuid)
-                self._unconfirmed.pop(before.uuid, None)
-                self._recent.pop(before.uuid, None)
-                self._once_bound.discard(before.uuid)
+                self._plugs.drop(before.iface_id, before.uuid)
+                self._pending.pop(before.uuid, None)
                 self._touch_iface_id(before.iface_id)
             if after and after.iface_id:
-                self._interfaces.put(after.iface_id, after.uuid, after)
-                self._unconfirmed[after.uuid] = after
-                self._touch_iface_id(after.iface_id)
-                if not _seems_a_localport(after):
-                    self._recent[after.uuid] = after
+                self._plugs.put(after.iface_id, after.uuid, plug := _Plug(after))
+                self._move(plug, State.NEW, after.seen_at + LONGEST_WAIT_S)
                 self._replica.database.ping()
-
-    def _confirm(self, heard_at: float) -> None:
-        for interface in [each for each in self._unconfirmed.values() if each.seen_at < heard_at]:
-            del self._unconfirmed[interface.uuid]
-            self._touch_iface_id(interface.iface_id)
 
     def _take(self, news: News) -> None:
         for datapath, network in news.networks.items():
@@ -227,31 +267,17 @@ class Southbound:
     def _touch_iface_id(self, iface_id: str) -> None:
         self._dirty.update(self._behind_iface_id.groups.get(iface_id, ()))
 
-    def _expecting(self, now: float) -> bool:
-        """Whether a port was plugged in a moment ago, and is not bound yet."""
-        self._recent = {
-            uuid: interface
-            for uuid, interface in self._recent.items()
-            if self._may_yet_arrive(interface, now)
-        }
-        return bool(self._recent)
-
-    def _may_yet_arrive(self, interface: Interface, now: float) -> bool:
-        if interface.bridge != self._vswitch.integration_bridge:
-            return False
-        if interface.uuid in self._unconfirmed:
-            return now < interface.seen_at + LONGEST_DOUBT_S
-        bound = self._behind_iface_id.get(interface.iface_id)
-        return not bound and now < interface.seen_at + BINDING_TIME_S
-
     def _changed_attachments(self) -> dict[str, Attachment | None]:
         if self._files_changed or self._bridge != self._vswitch.integration_bridge:
             self._files_changed, self._bridge = False, self._vswitch.integration_bridge
             self._dirty.update(self._bindings)
         rows = {row: self._present(row) for row in self._dirty}
         self._dirty = set()
-        self._once_bound.update(present.plug_id for present in rows.values() if present)
-        if rows and self._synced:
+        for present in filter(None, rows.values()):
+            for plug in self._plugs.get(_iface_id(present.binding)):
+                if plug.state is State.IDLE:
+                    self._move(plug, State.CLAIMED)
+        if rows and self._has_synced:
             self._last.save(rows)
         return self._binding_index.update(rows)
 
@@ -266,13 +292,13 @@ class Southbound:
     def _plug_id(self, binding: Binding) -> str | None:
         if binding.type:  # an external port is behind a physical NIC
             return ""
-        rows = [
-            interface.uuid
-            for interface in self._interfaces.get(_iface_id(binding))
-            if interface.bridge == self._bridge
-        ]
+        here = {
+            plug.interface.uuid: plug.state
+            for plug in self._plugs.get(_iface_id(binding))
+            if plug.interface.bridge == self._bridge
+        }
         # A previous owner's row may linger beside the new one, and must not vouch for it.
-        return min(rows, default=None) if self._unconfirmed.keys().isdisjoint(rows) else None
+        return None if State.NEW in here.values() else min(here, default=None)
 
 
 def _seems_a_localport(interface: Interface) -> bool:
