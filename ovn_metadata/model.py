@@ -111,21 +111,6 @@ class Unservable(Attachment):
     problem: str
 
 
-@dataclass(frozen=True)
-class Localport:
-    name: str
-    mac: str
-    cidrs: tuple[str, ...]
-    mtu: int | None
-
-
-@dataclass(frozen=True)
-class Network(Attachment):
-    """A logical switch with a port bound here."""
-
-    localport: Localport
-
-
 S = TypeVar("S", bound=Attachment)
 
 

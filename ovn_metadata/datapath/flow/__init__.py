@@ -1,13 +1,14 @@
 """OVN's networks on br-meta, behind one haproxy."""
 
+from typing import Any
+
 from ovn_metadata.datapath import br_meta, on_ovn
 from ovn_metadata.datapath.base import Datapath, LookAgain
 from ovn_metadata.datapath.descriptor import Descriptor
 from ovn_metadata.datapath.parts import Parts
-from ovn_metadata.model import Network
 
 
-def _driver(parts: Parts, look_again: LookAgain) -> Datapath[Network]:
+def _driver(parts: Parts, look_again: LookAgain) -> Datapath[Any]:
     from ovn_metadata.datapath.flow.driver import FlowDatapath
 
     return FlowDatapath(

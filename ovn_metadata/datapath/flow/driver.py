@@ -19,11 +19,12 @@ from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, OvnPort
 from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, MetaSwitch, Nic, Plan
 from ovn_metadata.datapath.flow import veths
 from ovn_metadata.datapath.flow.veths import pair_of
+from ovn_metadata.datapath.on_ovn.networks import Network
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.host import localports
 from ovn_metadata.host.localports import IFINDEX, Localports, Plug
-from ovn_metadata.model import Finding, Network, Port
+from ovn_metadata.model import Finding, Port
 from ovn_metadata.ovs.vswitch import Interface, Vswitch
 
 

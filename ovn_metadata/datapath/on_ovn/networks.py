@@ -4,10 +4,26 @@ from __future__ import annotations
 
 import ipaddress
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from ovn_metadata import model
-from ovn_metadata.model import Address, Attachment, Localport, Network, Port, Unservable
+from ovn_metadata.model import Address, Attachment, Port, Unservable
 from ovn_metadata.ovn.southbound.bindings import Binding
+
+
+@dataclass(frozen=True)
+class Localport:
+    name: str
+    mac: str
+    cidrs: tuple[str, ...]
+    mtu: int | None
+
+
+@dataclass(frozen=True)
+class Network(Attachment):
+    """A logical switch with a port bound here."""
+
+    localport: Localport
 
 
 def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | str | None) -> Port:

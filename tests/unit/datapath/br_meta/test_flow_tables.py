@@ -16,8 +16,9 @@ from ovn_metadata.datapath.br_meta.flow_tables import (
     render,
 )
 from ovn_metadata.datapath.flow import driver
+from ovn_metadata.datapath.on_ovn.networks import Localport, Network
 from ovn_metadata.errors import HostError
-from ovn_metadata.model import Address, Localport, Network, Port
+from ovn_metadata.model import Address, Port
 
 META = MetaRange(Flow("100.100.0.0/16", "fa:16:ee:00:00:00", (), ()))
 MAC, OTHER_MAC = "fa:16:3e:00:00:01", "fa:16:3e:00:00:02"

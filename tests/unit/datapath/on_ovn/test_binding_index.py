@@ -10,7 +10,8 @@ from ovn_metadata import model
 from ovn_metadata.datapath.namespace import driver
 from ovn_metadata.datapath.on_ovn.binding_index import BindingIndex
 from ovn_metadata.datapath.on_ovn.last_bindings import LastBindings, Remembered
-from ovn_metadata.model import Network, Unservable
+from ovn_metadata.datapath.on_ovn.networks import Network
+from ovn_metadata.model import Unservable
 from ovn_metadata.ovn.southbound.bindings import Binding
 
 MACS = [f"fa:16:3e:00:00:0{number}" for number in range(1, 7)]

@@ -5,7 +5,8 @@ import pytest
 from ovn_metadata import model
 from ovn_metadata.datapath.on_ovn import networks
 from ovn_metadata.datapath.on_ovn.binding_index import Claims
-from ovn_metadata.model import Localport, Unservable
+from ovn_metadata.datapath.on_ovn.networks import Localport
+from ovn_metadata.model import Unservable
 from ovn_metadata.ovn.southbound.bindings import Binding
 
 NETWORK = "0b0c7c5e-6f0a-4c47-9d1b-1f2a3b4c5d6e"
