@@ -59,6 +59,9 @@ def set_up(conf: Any) -> None:
             logger.setLevel(level)
         may_pass = isinstance(error, OSError)  # such as a directory that is not there yet
         raise (Error if may_pass else InputError)(f"cannot set up logging: {error}") from None
+    # A log config that was written for Neutron's agent may drop all but that one's lines.
+    for ours in map(logging.getLogger, [ovn_metadata.__name__, "oslo.privsep"]):
+        ours.parent = logging.root if ours.handlers else logging.getLogger("neutron")
     verbose = conf.ovn.ovsdb_log_level == "DEBUG"
     vlog.use_python_logger(max_level=vlog.DEBUG if verbose else vlog.ERROR)
     log.getLogger("ovsdbapp").logger.setLevel("DEBUG" if verbose else "ERROR")

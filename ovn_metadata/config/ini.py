@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from oslo_config import cfg, iniparser, types
 
+from ovn_metadata.config import selection
 from ovn_metadata.errors import InputError
 
 MAX_FILE_BYTES = 4 * 1024 * 1024  # neutron.conf with all its comments has about 100 KiB
@@ -73,10 +73,7 @@ def lines(path: str) -> list[str]:
 
 def paths(conf: Any) -> list[str]:
     """Return the files that the ConfigOpts `conf` has read."""
-    in_folders = (
-        path for folder in conf.config_dirs for path in sorted(Path(folder).glob("*.conf"))
-    )
-    return [str(Path(path).expanduser()) for path in (*conf.config_file, *in_folders)]
+    return [str(path) for path in selection.files(selection.read_by(conf))]
 
 
 def assignments(conf: Any) -> list[Assignment]:

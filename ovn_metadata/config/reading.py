@@ -25,6 +25,7 @@ from ovn_metadata.config import (
     Timeouts,
     ini,
     options,
+    selection,
 )
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import parse_mac
@@ -37,12 +38,14 @@ def load(argv: Sequence[str] = ()) -> Config:
     return build(parse(cfg.ConfigOpts(), argv))
 
 
-def parse(conf: Any, argv: Sequence[str]) -> Any:
+def parse(conf: Any, argv: Sequence[str], *, implicit: bool = True) -> Any:
     """Register our options with the ConfigOpts `conf`, read its files, and return it."""
     options.register(conf)
     with one_line_errors():
         conf(
-            list(argv),
+            [*(selection.implicit(argv) if implicit else ()), *argv],
+            default_config_files=[],
+            default_config_dirs=[],
             project="ovn-metadata",
             prog="ovn-metadata-agent",
             version=ovn_metadata.__version__,
@@ -69,15 +72,7 @@ def one_line_errors() -> Iterator[None]:
 
 def flags(conf: Any) -> list[str]:
     """Return the flags that select the files of a parsed ConfigOpts, from any directory."""
-    return [
-        word
-        for flag, paths in [
-            ("--config-file", conf.config_file),
-            ("--config-dir", conf.config_dir or []),
-        ]
-        for path in paths
-        for word in (flag, str(Path(path).absolute()))
-    ]
+    return [str(word) for flag in selection.read_by(conf) for word in flag]
 
 
 def _syntax_error(path: str, detail: str) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ovn_metadata.config import Config
 from ovn_metadata.errors import InputError
 
-_NOBODY = 65534
+NOBODY = 65534
 
 
 class Account(NamedTuple):
@@ -33,10 +33,10 @@ def group_id(group: str) -> int:
 
 def guest_facing(config: Config, agent_uid: int) -> Account:
     """Return the configured account, or the agent's; nobody takes the place of root."""
-    uid = (user_id(config.proxy_user) if config.proxy_user else agent_uid) or _NOBODY
+    uid = (user_id(config.proxy_user) if config.proxy_user else agent_uid) or NOBODY
     if config.proxy_group:
-        return Account(uid, group_id(config.proxy_group) or _NOBODY)
+        return Account(uid, group_id(config.proxy_group) or NOBODY)
     try:
-        return Account(uid, pwd.getpwuid(uid).pw_gid or _NOBODY)
+        return Account(uid, pwd.getpwuid(uid).pw_gid or NOBODY)
     except KeyError:
-        return Account(uid, _NOBODY)
+        return Account(uid, NOBODY)

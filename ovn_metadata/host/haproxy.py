@@ -18,7 +18,7 @@ from ovn_metadata.config import Config
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import accounts, haproxy_config, haproxy_process, listeners, netns, processes
 from ovn_metadata.model import Finding
-from ovn_metadata.system import files
+from ovn_metadata.system import conditions, files
 
 LOG = logging.getLogger(__name__)
 
@@ -44,15 +44,6 @@ def hold_ports(config: Config) -> None:
     )
 
 
-def status() -> dict[str, Any]:
-    """Describe the haproxies of all datapaths, from memory."""
-    return {
-        "hangs": sum(each.hangs for each in _all),
-        "unseen": sorted(namespace for each in _all for namespace in each.unseen),
-        "unrecorded": next((each.unrecorded for each in _all if each.unrecorded), ""),
-    }
-
-
 def silent() -> list[dict[str, Any]]:
     """Ask the helper which are stopped or hang at this moment. If any is, that takes a second."""
     return [
@@ -71,9 +62,6 @@ class Haproxies:
     def __init__(
         self, config: Config, is_mine: Callable[[str], object], on_exit: Callable[[str], None]
     ) -> None:
-        self.hangs = 0
-        self.unseen: frozenset[str] = frozenset()  # where one listens whose process is out of sight
-        self.unrecorded = ""  # why the last one's files could not be written
         self._config, self._is_mine, self._on_exit = config, is_mine, on_exit
         self._account = accounts.guest_facing(config, os.geteuid())
         self._lock = threading.Lock()
@@ -82,6 +70,8 @@ class Haproxies:
         self._starting: dict[str, _Process] = {}
         self._current: dict[str, tuple[_Process, frozenset[str] | None]] = {}  # and its guests
         self._hung: frozenset[_Process] = frozenset()  # `start` kills them
+        self._unseen: frozenset[str] = frozenset()  # where one listens that is out of our sight
+        self._can_write = True
         self._deaths = select.epoll()
         threading.Thread(target=self._watch, name="haproxies", daemon=True).start()
         _all.append(self)
@@ -169,7 +159,7 @@ class Haproxies:
             haproxy_process.probe_haproxy(namespace)
         except HostError as error:
             return Finding("haproxy", False, str(error))
-        if namespace in self.unseen:
+        if namespace in self._unseen:
             return Finding("haproxy", False, UNSEEN.format(namespace))
         return Finding("haproxy", True, f"pid {running[-1].pid} answers on port 80")
 
@@ -197,11 +187,11 @@ class Haproxies:
                     path.parent.mkdir(parents=True, exist_ok=True)
                     files.replace(path, content)
         except OSError as error:
-            if not self.unrecorded:
+            if self._can_write:
                 LOG.warning("cannot write %s: %s; haproxy does without", path, error.strerror)
-            self.unrecorded = f"{path}: {error.strerror}"
+            self._can_write = False
         else:
-            self.unrecorded = ""
+            self._can_write = True
 
     def _running(self, namespace: str) -> list[_Process]:
         with self._lock:
@@ -225,6 +215,7 @@ class Haproxies:
     def _kill(self, process: _Process) -> None:
         haproxy_process.stop_haproxy(process.pid, False)
         self._drop(process)
+        conditions.clear("haproxy_hung", str(process.pid))
 
     def _drop(self, process: _Process) -> None:
         with self._lock:
@@ -234,15 +225,19 @@ class Haproxies:
 
     def _look_for_unseen(self, namespaces: Collection[str]) -> None:
         found = frozenset(listeners.with_other_listeners(list(namespaces)) if namespaces else ())
-        for namespace in sorted(found - self.unseen):
-            LOG.warning("%s", UNSEEN.format(namespace))
-        self.unseen = found
+        for namespace in found:
+            conditions.set("haproxy_unseen", UNSEEN.format(namespace), namespace)
+        for namespace in self._unseen - found:
+            conditions.clear("haproxy_unseen", namespace)
+        self._unseen = found
 
     def _look_for_hung(self) -> None:
         known, self._hung = self._hung, frozenset(self.silent(PATIENCE_S))
+        for pid, _, _ in known - self._hung:
+            conditions.clear("haproxy_hung", str(pid))
         for pid, namespace, _ in self._hung - known:
-            LOG.warning("haproxy %d in %s is stopped or hangs; replacing it", pid, namespace)
-            self.hangs += 1
+            detail = f"haproxy {pid} in {namespace} is stopped or hangs; replacing it"
+            conditions.set("haproxy_hung", detail, str(pid))
             self._on_exit(namespace)
 
     def _watch(self) -> None:
@@ -259,7 +254,7 @@ class Haproxies:
                 due = time.monotonic() + CHECK_INTERVAL_S
                 try:
                     self._look_for_hung()
-                    self._look_for_unseen(self.unseen)
+                    self._look_for_unseen(self._unseen)
                 except Exception as error:  # such as a helper that is being replaced
                     LOG.debug("cannot check the haproxies: %s", error)
 

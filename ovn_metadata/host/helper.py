@@ -21,7 +21,7 @@ from oslo_config import cfg
 from oslo_privsep import capabilities, daemon, priv_context
 
 import ovn_metadata
-from ovn_metadata.config import Config, reading
+from ovn_metadata.config import Config
 from ovn_metadata.errors import HostError, InputError
 from ovn_metadata.host import rtnetlink
 
@@ -72,22 +72,24 @@ def privileged(function: Callable[P, R]) -> Callable[P, R]:
     return cast(Callable[P, R], CONTEXT.entrypoint(guarded))
 
 
-@functools.cache
 def settings() -> Settings:
-    """In the helper: the agent's settings, from a source that the agent cannot forge."""
-    return _inherited or Settings(
-        reading.load(reading.flags(cfg.CONF)), int(os.environ.get("SUDO_UID", 0))
-    )
+    """In the helper: the agent's settings. `helper_config` says how far they can be trusted."""
+    assert _inherited
+    return _inherited
+
+
+def adopt(given: Settings) -> None:
+    global _inherited
+    _inherited = given
 
 
 def start(config: Config, config_flags: Sequence[str]) -> None:
     """Start the helper. Call this before any thread: root's helper is forked."""
-    global _inherited
     # oslo.privsep also uses this command to replace a helper that has died.
     cfg.CONF.set_default("helper_command", shlex.join([*_command(config), *config_flags]), SECTION)
     cfg.CONF.set_default("thread_pool_size", 16, SECTION)
     if os.geteuid() == 0:
-        _inherited = Settings(config, 0)
+        adopt(Settings(config, 0))
         interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback in the fork
         CONTEXT.start(priv_context.Method.FORK)
         signal.signal(signal.SIGINT, interrupt)
@@ -97,7 +99,7 @@ def start(config: Config, config_flags: Sequence[str]) -> None:
     except (daemon.FailedToDropPrivileges, OSError):
         raise InputError(
             f"cannot start the privileged helper with '{CONTEXT.conf.helper_command}'; "
-            "'ovn-metadata install' sets up sudo and rootwrap, for config files below /etc"
+            "'ovn-metadata install' sets up sudo and rootwrap, and the log may say more"
         ) from None
     if state_path() != str(config.state_path):
         raise InputError(

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ovn_metadata.sandbox.machine import wait
-from tests.functional.trust.checks import serve
+from tests.functional.trust.checks import kill, serve, warnings
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def test_a_stopped_one_is_replaced_and_a_guest_that_asked_it_is_answered(cloud, 
     unasked.wait_served()
     assert len(agent.haproxies()) == 3 and stopped.isdisjoint(agent.haproxies())
     assert spared.is_alive()
-    assert agent.log().count("is stopped or hangs") == 2
+    assert len(warnings(agent, "is stopped or hangs")) == 2
 
 
 def test_a_changed_state_path_leaves_no_second_one(agent, guest):
@@ -50,3 +50,17 @@ def test_after_a_containers_restart_a_guest_waits_for_its_answer(host, agent, gu
             reply = pool.submit(guest.get)
             wait(lambda: "LISTEN 1 " in host.run(listening), "the guest to be in the queue")
         assert reply.result().instance == guest.instance
+
+
+def test_they_are_started_and_removed_on_a_read_only_and_on_a_full_disk(cloud, host, agent, guest):
+    state = agent.state_path
+    host.run(f"mount -t tmpfs -o size=1m tmpfs {state}; mkdir {agent.instance_dir}")
+    serve(agent, guest)
+    for fault in [f"! cat /dev/zero >{state}/log", f"mount -o bind,ro {state} {state}"]:
+        host.run(fault)
+        kill(agent.haproxies())
+        newcomer = cloud.add_guest(cloud.add_network())
+        guest.wait_served(), newcomer.wait_served()
+        host.unplug(newcomer)
+        wait(lambda: len(host.namespaces()) == len(agent.haproxies()) == 1, "the teardown")
+    assert "will be retried" not in agent.log()

@@ -78,13 +78,13 @@ def test_sudo_admits_our_helper_alone(host, unit):
     ours = ["--privsep_context", "ovn_metadata.host.helper.CONTEXT"]
     sock = ["--privsep_sock_path", "/run/tmp/privsep.sock"]
     assert "password is required" in attempt("id").stderr
-    for words in [["--privsep_context", "os.getuid"], ["--config-file", "/run/tmp/mine", *ours]]:
+    for words in [["--privsep_context", "os.getuid"], ["--log-file", "/run/tmp/mine", *ours]]:
         assert "Executable not found" in attempt("privsep-helper", *words, *sock).stderr
 
     Path("/etc/private").write_text("not-for-the-agent\n")
+    Path("/etc/private").chmod(0o640)
     said = attempt("privsep-helper", "--config-file", "/etc/private", *ours, *sock).stderr
-    assert said.startswith("ovn-metadata-helper: /etc/private:1: ")
-    assert "not-for-the-agent" not in said
+    assert said == "ovn-metadata-helper: cannot read /etc/private: Permission denied\n"
 
 
 def test_it_serves_as_its_user_and_restarts_and_reloads_as_the_unit_says(unit, cloud, agent, nova):

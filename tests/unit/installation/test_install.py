@@ -93,7 +93,7 @@ def test_rootwrap_admits_up_to_eight_configs(admitted):
     [
         *(
             ["--config-file", path, *CONTEXT, *SOCKET]
-            for path in ["/tmp/a", "/etc/../tmp/a", "/etc/a/..", "/etcetera/a", "etc/a", "/etc/a\n"]
+            for path in ["--log-file=/etc/a", "etc/a", "/etc/a\n"]
         ),
         ["--log-file", "/etc/passwd", *CONTEXT, *SOCKET],
         ["--privsep_context", "os.system", *SOCKET],

@@ -1,0 +1,63 @@
+"""Which config files are read, and in what order: those named by flags, and the implicit ones."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from oslo_config import cfg
+
+FILE, DIRECTORY = "--config-file", "--config-dir"
+# oslo.config derives the implicit ones from a project's name and a program's.
+OURS = ("ovn-metadata", "ovn-metadata-agent")
+NEUTRONS = ("neutron", "neutron-ovn-metadata-agent")
+
+
+def named(argv: Sequence[str]) -> list[tuple[str, Path]]:
+    """Return each flag that names a file or a directory, with its absolute path."""
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    for flag in (FILE, DIRECTORY):
+        parser.add_argument(flag, dest="named", action="append", type=partial(_with_path, flag))
+    with contextlib.suppress(argparse.ArgumentError):  # oslo.config will report it
+        return parser.parse_known_args(argv)[0].named or []
+    return []
+
+
+def _with_path(flag: str, text: str) -> tuple[str, Path]:
+    return flag, Path(os.path.expanduser(text)).absolute()
+
+
+def implicit(argv: Sequence[str]) -> list[str]:
+    """Return the flags for what is read besides, and before, all that `argv` names.
+
+    Under the name of Neutron's agent, or given its neutron.conf, that is what it would read.
+    """
+    given = named(argv)
+    names = {path.name for flag, path in given if flag == FILE}
+    is_neutrons = Path(sys.argv[0]).name == NEUTRONS[1] or "neutron.conf" in names
+    project = NEUTRONS if is_neutrons else OURS
+    found = [] if names else [(FILE, path) for path in cfg.find_config_files(*project)]
+    if all(flag != DIRECTORY for flag, _ in given):
+        found += [(DIRECTORY, path) for path in cfg.find_config_dirs(*project)]
+        if is_neutrons:  # ours are beneath all of Neutron's
+            found[:0] = [(DIRECTORY, path) for path in cfg.find_config_dirs(*OURS)]
+    return [word for flag in found for word in flag]
+
+
+def files(chosen: Sequence[tuple[str, Path]]) -> list[Path]:
+    return [
+        each
+        for flag, path in chosen
+        for each in ([path] if flag == FILE else sorted(path.glob("[!.]*.conf")))
+    ]
+
+
+def read_by(conf: Any) -> list[tuple[str, Path]]:
+    """Return what a parsed ConfigOpts was given. It has no public record of their order."""
+    return named(conf._args)

@@ -1,0 +1,63 @@
+"""Which files are read. oslo.config looks for the implicit ones in the home directory first."""
+
+import sys
+
+import pytest
+from oslo_config import cfg
+
+from ovn_metadata.config import ini, reading, selection
+
+TREE = [
+    "neutron.conf",
+    "neutron-ovn-metadata-agent.conf",
+    "neutron.conf.d/b.conf",
+    "neutron.conf.d/a.conf",
+    "neutron.conf.d/.hidden.conf",
+    "neutron-ovn-metadata-agent.conf.d/a.conf",
+    "own.ini",
+    "extra/a.conf",
+]
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    for name in TREE:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"[DEFAULT]\nseen = {name}\n")
+    return tmp_path
+
+
+def order(parse):
+    conf = cfg.ConfigOpts()
+    conf.register_opt(cfg.MultiStrOpt("seen", default=[]))
+    parse(conf)
+    return conf.seen, conf
+
+
+@pytest.mark.parametrize(
+    ("program", "flags"),
+    [
+        ("neutron-ovn-metadata-agent", ""),
+        ("neutron-ovn-metadata-agent", "--config-file own.ini"),
+        ("neutron-ovn-metadata-agent", "--config-dir extra"),
+        ("ovn-metadata-agent", "--config-file=neutron.conf --config-file own.ini"),
+        ("ovn-metadata", "--config-file own.ini --config-dir extra --config-file neutron.conf"),
+    ],
+)
+def test_it_reads_what_neutrons_agent_would_in_that_order(home, monkeypatch, program, flags):
+    monkeypatch.setattr(sys, "argv", [f"/usr/bin/{program}"])
+    argv, (project, prog) = flags.split(), selection.NEUTRONS
+    theirs, _ = order(lambda conf: conf(argv, project=project, prog=prog))
+    ours, conf = order(lambda conf: reading.parse(conf, argv))
+    assert ours == theirs
+    assert [path for path in ini.paths(conf) if path.startswith(str(home))] == [
+        str(home / name) for name in theirs
+    ]
+    helpers, _ = order(lambda other: reading.parse(other, reading.flags(conf), implicit=False))
+    assert helpers == theirs
+
+
+def test_otherwise_neutrons_files_are_left_alone():
+    assert order(lambda conf: reading.parse(conf, ["--config-file", "own.ini"]))[0] == ["own.ini"]
