@@ -37,6 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how requests reach the agent (default: %(default)s)",
     )
     parser.add_argument(
+        "--outage", action="store_true", help="also show a boot that outlasts a stopped backend"
+    )
+    parser.add_argument(
         "--shell", action="store_true", help="afterwards, stay in a shell inside the cloud"
     )
 
@@ -53,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         narrator = Narrator(agent, output.paint)
         story = Story(topology_class(agent, narrator), agent, narrator)
         try:
-            story.tell()
+            story.tell(with_outage=args.outage)
         except Error:
             _show_log(agent)
             raise

@@ -55,6 +55,13 @@ def test_it_shows_each_guest_getting_its_own_data(host, datapath):
     assert "\033" not in done.stdout
 
 
+def test_it_shows_a_boot_that_outlasts_a_stopped_backend(host):
+    done = host.attempt([*DEMO, "--outage"])
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    for shown in ["has been failing since", "kept waiting at boot", "checks passed"]:
+        assert shown in done.stdout
+
+
 def test_a_wrong_answer_is_pointed_out_and_fails_it(host):
     done = host.attempt(
         patched(

@@ -3,11 +3,12 @@
 import contextlib
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ovn_metadata.sandbox.machine import wait
-from tests.functional.reports import report, scrape, wait_fine
+from tests.functional.reports import explain, hop, report, scrape, wait_fine
 
 METRICS = "192.0.2.7:9469"
 
@@ -101,3 +102,31 @@ def test_a_stopped_process_is_named_at_once(host, agent, guest):
     wait_fine(agent)
     with stopped(running["proxy"]["pid"]):
         assert "the proxy does not answer" in problems()
+
+
+def test_an_outage_and_who_waits_for_its_end(cloud, host, agent, nova, guest):
+    host.run("ip address add 192.0.2.7/32 dev lo")
+    agent.start()
+    booting = cloud.add_guest(guest.port.network, 11)
+    guest.wait_served()
+    booting.wait_served(path="/other")
+    nova.stop()
+    assert "age" in guest.get().headers
+    assert booting.get("/openstack").status == 200
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(booting.get)
+        assert_shows("boots_waiting")
+        status, found = report(agent, "status")
+        assert status == 1 and "has been failing since" in str(found["problems"])
+        assert found["backend"]["failing_since"]
+        assert [boot["instance"] for boot in found["backend"]["waiting"]] == [booting.instance]
+        assert booting.instance in hop(explain(agent, booting.ip), "outage")["detail"]
+        assert booting.instance not in hop(explain(agent, guest.ip), "outage")["detail"]
+        metrics = scrape(METRICS)
+        for name in ["backend_failing", "boots_held_total", "stale_answers_total"]:
+            assert metrics[name,] == 1, name
+        assert metrics["boots_given_up_total",] == metrics["backend_queue",] == 0
+        nova.start()
+        assert held.result().instance == booting.instance
+    wait_fine(agent)
+    assert not scrape(METRICS)["backend_failing",]

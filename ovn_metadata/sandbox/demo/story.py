@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import json
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from ovn_metadata.model import METADATA_IPV4
+from ovn_metadata.sandbox import nova
 from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.demo.narrator import Narrator
 from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.guest import META_DATA, Guest, Reply
+from ovn_metadata.sandbox.machine import Daemon
 from ovn_metadata.sandbox.ports import Port
+from ovn_metadata.system import control
 
 USER_DATA = "/openstack/latest/user_data"
 ADDRESS = "10.0.0.10/24"
@@ -49,12 +53,15 @@ class Story:
         self._tenants = [_tenant("red", 1, "nginx"), _tenant("blue", 2, "postgresql")]
         self.guests: dict[str, Guest] = {}
 
-    def tell(self) -> None:
+    def tell(self, *, with_outage: bool) -> None:
         red, blue = self._tenants
         self._topology.build({tenant.name: tenant.port for tenant in self._tenants})
         self._describe_instances()
-        self._start_agent()
+        backend = self._start_backend() if with_outage else None
+        self._start_agent("nova" if backend else "local")
         self.guests = self._topology.boot()
+        if backend:
+            self._outlast(backend, booting=red, running=blue)
         self._narrator.step(
             "Each guest fetches its own name, key and user data",
             "Both ask the same address, from the same address.",
@@ -84,19 +91,33 @@ class Story:
             )
         self._narrator.run(f"cat {self._agent.instance_dir / self._tenants[0].name}.yaml")
 
-    def _start_agent(self) -> None:
-        settings = {"metadata.backend": "local", **self._topology.settings}
+    def _start_backend(self) -> Daemon:
+        self._narrator.step("A server offers those files in Nova's place")
+        words = ["serve", "--listen", f"127.0.0.1:{nova.PORT}"]
+        self._narrator.action("$", f"ovn-metadata {' '.join(words)} &")
+        backend = self._agent.host.spawn("backend", self._agent.tool_argv(*words))
+        backend.wait_for_log("instances from")
+        return backend
+
+    def _start_agent(self, backend: str) -> None:
+        settings = {"metadata.backend": backend, **self._topology.settings}
         self._narrator.step("The agent starts")
         self._narrator.action("$", f"ovn-metadata-agent --config-file {self._agent.config_path} &")
         for key, value in sorted(settings.items()):
             self._narrator.quote("[{}] {} = {}".format(*key.split("."), value))
         self._agent.start(settings)
 
-    def _get(self, tenant: Tenant, path: str, headers: dict[str, str] | None = None) -> Reply:
+    def _get(
+        self,
+        tenant: Tenant,
+        path: str,
+        headers: dict[str, str] | None = None,
+        timeout_s: float = 10,
+    ) -> Reply:
         self._narrator.action(f"{tenant.name}>", f"GET http://{METADATA_IPV4}{path}")
         for name, value in (headers or {}).items():
             self._narrator.quote(f"{name}: {value}")
-        reply = self.guests[tenant.name].get(path, headers=headers, timeout_s=10)
+        reply = self.guests[tenant.name].get(path, headers=headers, timeout_s=timeout_s)
         if reply.status != 200:
             self._narrator.check("status", reply.status or reply.body, 200)
         return reply
@@ -107,6 +128,40 @@ class Story:
         self._narrator.check("key", seen.get("public_keys", {}).get("ops"), tenant.key)
         user_data = self._get(tenant, USER_DATA).body.decode(errors="replace")
         self._narrator.check("user data", user_data, tenant.user_data)
+
+    def _outlast(self, backend: Daemon, booting: Tenant, running: Tenant) -> None:
+        def someone_waits() -> object:
+            return control.status(self._agent.state.proxy_control)["boots"]["waiting"]
+
+        narrator = self._narrator
+        narrator.step(
+            "The backend stops, and a running guest keeps its answers",
+            f"{running.name} asks before and after. The second answer is its own last good one.",
+        )
+        self._get(running, META_DATA)
+        narrator.action("$", f"kill {backend.pid}")
+        backend.stop()
+        stale = self._get(running, META_DATA)
+        narrator.check("name", stale.seen.get("name"), running.name)
+        narrator.check("has an Age", "age" in stale.headers, True)
+        narrator.step(
+            "A first boot outlasts the outage",
+            f"{booting.name} begins as cloud-init does. It is kept waiting, for an error would "
+            "leave it without keys for good.",
+        )
+        self._get(booting, "/openstack")
+        with ThreadPoolExecutor(1) as pool:
+            held = pool.submit(self._get, booting, META_DATA, timeout_s=30)
+            self._agent.wait_for(lambda: held.done() or someone_waits(), "the boot to be held")
+            narrator.action("$", "ovn-metadata status | grep problem")
+            said = self._agent.tool("status").stdout.splitlines()
+            for line in said:
+                if line.startswith("problem"):
+                    narrator.say(line)
+            narrator.check("waiting", not held.done(), True)
+            narrator.say("The backend starts again.")
+            backend.start()
+            narrator.check("name", held.result().seen.get("name"), booting.name)
 
     def _forge(self, forger: Tenant, victim: Tenant) -> None:
         self._narrator.step(
