@@ -67,6 +67,13 @@ groups:
         annotations:
           summary: "The proxy or the helper on {{ $labels.instance }} keeps ending or hanging."
           description: "The agent's log says why each was replaced."
+      - alert: MetadataAgentShortOfDescriptors
+        expr: process_open_fds{job="ovn-metadata"} / process_max_fds > 0.9
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} is running out of file descriptors."
+          description: "Raise LimitNOFILE= in its unit."
       - alert: MetadataLogLinesDropped
         expr: increase(ovn_metadata_log_lines_dropped_total[10m]) > 0
         labels: {severity: warning}

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
+import socket
+import struct
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import backend, verdicts
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Caller
-from ovn_metadata.system import agent_lock, control
+from ovn_metadata.system import agent_lock, control, unix_socket
 
 MOST_NAMED = 5  # causes or instances in a line; the tables and the JSON have them all
 START_IT = "start it, and if it does not stay up run 'ovn-metadata check-config'"
@@ -31,8 +36,22 @@ def ask_agent(config: Config) -> Json | None:
         return None
     except Error as error:
         if os.access(config.state.agent_control, os.W_OK):
-            raise Unresponsive(f"the agent does not answer: {error}") from None
+            cause = _why_stuck(config.state.agent_control) or error
+            raise Unresponsive(f"the agent does not answer: {cause}") from None
         raise
+
+
+def _why_stuck(listener: Path) -> str:
+    """Return what the kernel holds against the process behind a socket, if anything."""
+    with contextlib.suppress(OSError), unix_socket.connect(listener, 1) as agent:
+        (pid,) = struct.unpack("i", agent.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
+        process = Path("/proc", str(pid))
+        if re.search(r"^State:\s+[Tt]", (process / "status").read_text(), re.MULTILINE):
+            return f"it is stopped; run 'kill -CONT {pid}'"
+        limit = re.search(r"Max open files +(\d+)", (process / "limits").read_text())
+        if limit and len(os.listdir(process / "fd")) >= int(limit[1]):
+            return f"it has run out of file descriptors, of which it may have {limit[1]}"
+    return ""
 
 
 def absence(config: Config) -> tuple[str, str]:

@@ -139,7 +139,7 @@ def test_faults_on_the_host_while_the_agent_is_down(cloud, network, agent, guest
 def test_status_gives_up_early_on_a_frozen_agent(agent, guest):
     with agent.freeze():
         done = agent.host.attempt(agent.tool_argv("status"), timeout_s=control.TIMEOUT_S)
-    assert (done.returncode, "does not answer" in done.stdout) == (1, True)
+    assert (done.returncode, "does not answer: it is stopped" in done.stdout) == (1, True)
 
 
 def test_a_frozen_haproxy_and_missing_flows(cloud, agent, guest):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,6 +66,11 @@ def test_troubles_of_the_agents_surroundings(cloud, host, agent, guest):
     agent.configure({"state_path": host.directory / "elsewhere"})
     assert_names(agent, f"but on {disk}")
     agent.configure({"state_path": disk})
+
+    limits = resource.prlimit(agent.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
+    assert_names(agent, "run out of file descriptors")
+    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, limits)
 
     nameless = cloud.add_guest(cloud.add_network(), instance="")
     assert_names(agent, "not served: it has no neutron:device_id")
