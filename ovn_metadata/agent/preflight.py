@@ -10,6 +10,7 @@ from ovn_metadata.datapath import registry
 from ovn_metadata.datapath.descriptor import Check
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts
+from ovn_metadata.proxy import backends
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.system import programs
 
@@ -43,12 +44,7 @@ def check_account(config: Config) -> None:
 
 
 def check_backend_files(config: Config) -> None:
-    if tls := Settings.of(config).tls:
-        from ovn_metadata.proxy.backends.nova import (
-            connections,  # it brings webob, which the agent can do without
-        )
-
-        connections.tls_context(tls)
+    backends.get(config.backend).check(Settings.of(config))
 
 
 def check_database_files(config: Config) -> None:

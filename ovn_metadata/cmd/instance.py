@@ -187,7 +187,7 @@ def _device_row(device: Nic | Disk) -> list[str]:
 
 
 def _validate(args: argparse.Namespace, config: Config) -> int:
-    has_other_reader = config.backend == "local" and os.geteuid() == 0
+    has_other_reader = not config.has_remote_backend and os.geteuid() == 0
     reader = accounts.guest_facing(config, 0) if has_other_reader else None
     fresh = functools.partial(instance_lookup.fresh, config)
     found = validation.check(args.paths, config.instance_dir, fresh, reader)

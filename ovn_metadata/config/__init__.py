@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ovn_metadata.config import backends
+
 
 @dataclass(frozen=True)
 class Remote:
@@ -162,6 +164,10 @@ class Config:
     timeouts: Timeouts
     flow: Flow
     macvtap: Macvtap
+
+    @property
+    def has_remote_backend(self) -> bool:
+        return backends.BACKENDS[self.backend] is backends.REMOTE
 
     @property
     def state(self) -> State:

@@ -7,6 +7,7 @@ from typing import Any
 
 from oslo_config import cfg, types
 
+from ovn_metadata.config.backends import BACKENDS
 from ovn_metadata.config.datapaths import DATAPATHS
 
 MACVTAP_MODES = ("bridge", "vepa", "private", "passthru")
@@ -127,8 +128,8 @@ SECTIONS: dict[str, list[Any]] = {
         ),
         cfg.StrOpt(
             "backend",
-            default="nova",
-            choices=["nova", "local"],
+            default=next(iter(BACKENDS)),
+            choices=list(BACKENDS),
             help="Who answers: Nova, or the built-in store of instance files.",
         ),
         cfg.IntOpt(

@@ -40,7 +40,7 @@ def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
         yield ok(OPTIONS, f"read {', '.join(paths)}")
     else:
         yield remark(OPTIONS, "found no config file, so all are defaults", "give --config-file")
-    if config.backend == "nova" and not config.shared_secret:
+    if config.has_remote_backend and not config.shared_secret:
         yield remark("secret", "metadata_proxy_shared_secret is empty, so anybody can sign")
     for name, step in preflight.checks(config).items():
         try:
@@ -99,7 +99,7 @@ def _nearest_existing(path: Path) -> Path:
 def _instance_files(config: Config, agent: Account) -> Iterator[Verdict]:
     name, path = "instance files", config.instance_dir
     if not os.path.exists(path):
-        if config.backend == "local":
+        if not config.has_remote_backend:
             yield remark(name, f"{path} does not exist yet, so no guest is answered")
         return
     directory = InstanceDirectory(path).load()
@@ -108,7 +108,7 @@ def _instance_files(config: Config, agent: Account) -> Iterator[Verdict]:
         return
     readers = {"agent": agent}
     try:
-        if config.backend == "local":
+        if not config.has_remote_backend:
             readers["proxy"] = accounts.guest_facing(config, agent.uid)
     except Error:
         return  # which the check of that user has said
@@ -132,7 +132,7 @@ def _connections(config: Config) -> Iterator[Verdict]:
             yield ok(name, f"{remote} answers, with schema {version}")
         except Error as error:
             yield fault(name, f"{remote}: {error}", f"check that it runs, and {option}")
-    if config.backend == "nova":
+    if config.has_remote_backend:
         yield from backend.judge(config, backend.NOBODY, backend.directly(config, backend.NOBODY))
     if config.metrics_listen:
         try:

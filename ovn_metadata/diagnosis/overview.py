@@ -210,7 +210,7 @@ def _try_backend(config: Config, described: Json, guests: list[Json]) -> Iterato
             backend.judge(config, caller, backend.through_proxy(config, caller))
         )
 
-    if described["name"] == "nova":
+    if config.has_remote_backend:
         broken = fault_for(backend.NOBODY)
         described["problems"] = [f"{broken.name}: {broken.detail}"] if broken else []
         yield from described["problems"]

@@ -15,17 +15,13 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from ovn_metadata import guest_table
-from ovn_metadata.config import State
 from ovn_metadata.model import Caller
-from ovn_metadata.proxy import log_relay, probe
+from ovn_metadata.proxy import backends, log_relay, probe
 from ovn_metadata.proxy.activity import Activity
 from ovn_metadata.proxy.app import Application
-from ovn_metadata.proxy.backend import Backend
 from ovn_metadata.proxy.server import Server
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Context
@@ -33,29 +29,6 @@ from ovn_metadata.system import conditions, control, descriptors, process_name, 
 
 DRAIN_S = 30
 _PR_SET_NO_NEW_PRIVS = 38
-_NAMES = State(Path())  # of the files in the shared directory, which is our working directory
-
-
-def _backend_maker(kind: str) -> Callable[[Settings], Backend]:
-    """Import one backend alone. The function returned makes it, or brings it up to date."""
-    if kind == "nova":
-        from ovn_metadata.proxy.backends.nova.client import NovaBackend
-
-        return NovaBackend
-
-    from ovn_metadata.proxy.backends.local.backend import LocalBackend
-    from ovn_metadata.store.directory.instances import InstanceDirectory
-
-    made: list[Backend] = []
-
-    def local(settings: Settings) -> Backend:
-        if not made:  # it follows its files by itself
-            directory = InstanceDirectory(Path(settings.instance_dir))
-            directory.watch()
-            made.append(LocalBackend(directory, Path(_NAMES.passwords.name)))
-        return made[0]
-
-    return local
 
 
 def _give_up_root(uid: int, gid: int) -> None:
@@ -92,7 +65,7 @@ def _follow_agent(
     lines: BinaryIO,
     relay: log_relay.Relay,
     app: Application,
-    make_backend: Callable[[Settings], Backend],
+    make_backend: backends.Make,
     server: Server,
 ) -> None:
     try:
@@ -112,7 +85,7 @@ def _follow_agent(
 
 
 def main(kind: str, uid: str, gid: str) -> None:
-    make_backend = _backend_maker(kind)
+    make_backend = backends.get(kind).load()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     process_name.take(process_name.PROXY)
     _give_up_root(int(uid), int(gid))

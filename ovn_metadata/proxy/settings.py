@@ -34,7 +34,7 @@ class Settings:
     @classmethod
     def of(cls, config: Config) -> Settings:
         nova = config.nova
-        uses_tls = config.backend == "nova" and nova.protocol == "https"
+        uses_tls = config.has_remote_backend and nova.protocol == "https"
         # Just inside haproxy's time-out, so that the request ends here and is logged.
         timeout_s = max(config.timeouts.server - 1, config.timeouts.server * 0.8)
         return cls(
@@ -45,7 +45,7 @@ class Settings:
             timeout_s,
             str(config.instance_dir),
             config.rate_limit,
-            config.outages if config.backend == "nova" else Outages(config.outages.patience_s),
+            config.outages if config.has_remote_backend else Outages(config.outages.patience_s),
         )
 
     def encode(self) -> bytes:

@@ -119,7 +119,7 @@ class Interfaces:
         wake: Callable[[], None],
     ) -> None:
         self._bridges: Collection[str] = config.flow.bridges
-        self._needs_project = config.backend == "nova"
+        self._needs_project = config.has_remote_backend
         self._vswitch, self._instances, self._wake = vswitch, instances, wake
         self._lock = threading.Lock()
         # By attachment, and then by row: the interfaces that have that ofport, or request it.
