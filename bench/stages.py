@@ -15,8 +15,10 @@ from ovn_metadata.sandbox.cloud import Cloud
 from ovn_metadata.sandbox.database import encode
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.host import Host
-from ovn_metadata.sandbox.macvtap import Lan, MacvtapGuest
+from ovn_metadata.sandbox.lan import Lan
+from ovn_metadata.sandbox.macvtap import MacvtapGuest
 from ovn_metadata.sandbox.ports import Network, Port
+from ovn_metadata.sandbox.tap import TapGuest
 
 SUBNET = "10.0.0.0/16"
 
@@ -226,9 +228,28 @@ class MacvtapStage(Stage):
             guest.attach(name)
 
 
+class TapStage(Stage):
+    """Its guests' frames are copied as a macvtap guest's are."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._bridge = Lan(self.host).add_bridge()
+
+    def add_guest(self, beside: Guest | None = None) -> Guest:
+        guest = TapGuest(self._port())
+        self.agent.write_instance(guest.instance_file())
+        return guest
+
+    def plug(self, *guests: Guest) -> None:
+        for guest in guests:
+            assert isinstance(guest, TapGuest)
+            guest.attach(self.host, self._bridge)
+
+
 STAGES: dict[str, type[Stage]] = {
     "namespace": OvnStage,
     "flow": OvnStage,
     "bridge": BridgeStage,
     "macvtap": MacvtapStage,
+    "tap": TapStage,
 }

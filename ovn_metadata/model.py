@@ -142,12 +142,3 @@ class Finding(NamedTuple):
     hop: str
     ok: bool
     detail: str
-
-
-def macvtap_attachment_id(ifindex: int) -> str:
-    """Return the id of a macvtap link's attachment. A name could be another link's by now."""
-    return f"if{ifindex}"
-
-
-def macvtap_ifindex(attachment_id: str) -> int:
-    return int(attachment_id.removeprefix("if"))

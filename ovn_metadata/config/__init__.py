@@ -110,10 +110,6 @@ class State:
         return self.private / "bindings.jsonl"
 
     @property
-    def first_macs(self) -> Path:
-        return self.private / "macvtap-macs.json"
-
-    @property
     def shared(self) -> Path:
         return self.private / "shared"
 
@@ -164,6 +160,7 @@ class Config:
     timeouts: Timeouts
     flow: Flow
     macvtap: Macvtap
+    libvirt_uri: str
 
     @property
     def has_remote_backend(self) -> bool:

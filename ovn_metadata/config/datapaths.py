@@ -6,4 +6,5 @@ DATAPATHS = {
     "flow": "flow",
     "bridge": "ovs_bridge",
     "macvtap": "macvtap",
+    "tap": "tap",
 }

@@ -124,7 +124,7 @@ SECTIONS: dict[str, list[Any]] = {
             default=["namespace"],
             item_type=types.String(choices=list(DATAPATHS)),
             help="How requests reach the proxy: namespace or flow on OVN, bridge on plain "
-            "Open vSwitch, macvtap. namespace and flow exclude each other.",
+            "Open vSwitch, tap on a Linux bridge, macvtap. namespace and flow exclude each other.",
         ),
         cfg.StrOpt(
             "backend",
@@ -272,6 +272,14 @@ SECTIONS: dict[str, list[Any]] = {
             default="bridge",
             choices=MACVTAP_MODES,
             help="Mode of a macvtap NIC whose instance file names none.",
+        ),
+    ],
+    "libvirt": [
+        cfg.StrOpt(
+            "uri",
+            default="",
+            help="Follow this libvirtd, as a rule qemu:///system: its domains are served with no "
+            "instance file. Empty: off.",
         ),
     ],
     "metadata_rate_limiting": [

@@ -136,6 +136,7 @@ def build(conf: Any) -> Config:
         ),
         flow=_flow(_section(conf, "flow")),
         macvtap=Macvtap(macvtap.default_link, macvtap.default_mode),
+        libvirt_uri=_section(conf, "libvirt").uri,
     )
 
 

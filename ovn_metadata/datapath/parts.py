@@ -12,6 +12,7 @@ from ovn_metadata.guest_table import Proof
 
 if TYPE_CHECKING:
     from ovn_metadata.host.drift import Watch
+    from ovn_metadata.libvirt.following import Follower
     from ovn_metadata.ovs.database import Database
     from ovn_metadata.ovs.vswitch import Vswitch
     from ovn_metadata.store.directory.instances import InstanceDirectory
@@ -28,6 +29,7 @@ class Parts:
         self.databases: dict[str, Database] = {}
         self.on_instance_change: list[Callable[[], None]] = []
         self.at_start: list[Callable[[], object]] = []
+        self.libvirt: Follower | None = None  # it comes with `instances`
         self._shared: dict[object, Any] = {}
 
     def start(self) -> None:
@@ -60,6 +62,11 @@ class Parts:
 
         instances = InstanceDirectory(self.config.instance_dir, changed)
         self.at_start.append(instances.watch)
+        if self.config.libvirt_uri:
+            from ovn_metadata.libvirt.following import Follower
+
+            self.libvirt = Follower(self.config.libvirt_uri, instances)
+            self.at_start.append(self.libvirt.start)
         return instances
 
     @functools.cached_property

@@ -59,6 +59,6 @@ def start_proxy(backend: str) -> int:
     with unix_socket.connect(config.state.proxy_launch, START_TIMEOUT_S) as channel:
         channel.setblocking(True)
         command = [sys.executable, "-m", "ovn_metadata.proxy", backend]
-        return spawn(
-            [*command, str(account.uid), str(account.gid)], stdin=channel.fileno(), umask=0o022
-        )
+        command += [str(account.uid), str(account.gid)]
+        command += [config.libvirt_uri] if config.libvirt_uri and backend == "local" else []
+        return spawn(command, stdin=channel.fileno(), umask=0o022)

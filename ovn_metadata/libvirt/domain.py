@@ -45,7 +45,19 @@ class Domain:
 
 
 def parse(content: bytes, source: str) -> Domain:
-    root = _root(content, source)
+    return from_root(root_of(content, source), source)
+
+
+def known(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a device's keys without those that have no value."""
+    return {
+        key: known(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if value not in (None, "")
+    }
+
+
+def from_root(root: Element, source: str) -> Domain:
     name, id = (root.findtext(tag, "").strip() for tag in ["name", "uuid"])
     if not is_uuid(canonical_id(id)):
         raise InputError(
@@ -81,7 +93,7 @@ def parse(content: bytes, source: str) -> Domain:
     )
 
 
-def _root(content: bytes, source: str) -> Element:
+def root_of(content: bytes, source: str) -> Element:
     if len(content) > MAX_XML_BYTES:
         raise InputError(f"{source}: larger than the limit of {MAX_XML_BYTES // 2**20} MiB")
     document: str | bytes = content  # if it is not Unicode, its declaration must say what it is

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ovn_metadata.errors import InputError
-from ovn_metadata.libvirt.domain import Domain
+from ovn_metadata.libvirt.domain import Domain, known
 from ovn_metadata.store.directory import search
 from ovn_metadata.store.editing import edit, rendering
 from ovn_metadata.store.editing.draft import Path as DraftPath
@@ -42,14 +42,6 @@ def _identity(device: Device) -> str:
     return device.mac if isinstance(device, Nic) else device.serial
 
 
-def _known(fields: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _known(value) if isinstance(value, dict) else value
-        for key, value in fields.items()
-        if value not in (None, "")
-    }
-
-
 def plan(directory: Path, domain: Domain) -> tuple[Edit, list[str]]:
     """Return the edit that imports `domain`, not yet saved, and warnings of what it drops."""
     candidates = search.mentioning(directory, domain.id)
@@ -74,12 +66,12 @@ def _create(directory: Path, domain: Domain) -> Edit:
         path = directory / f"{stem}-{domain.id}.yaml"
     if os.path.lexists(path):
         raise InputError(f"{path}: exists, but is not the file of {domain.id}; rename it")
-    head = _known({"format": instance_file.FORMAT, "id": domain.id, "name": domain.name})
+    head = known({"format": instance_file.FORMAT, "id": domain.id, "name": domain.name})
     change = Edit(str(path), "".join(f"{line}\n" for line in rendering.entries(head)))
     with change.changing() as draft:
         for key, found in [("nics", domain.nics), ("disks", domain.disks)]:
             if found:
-                draft.set((), key, [_known(fields) for fields in found])
+                draft.set((), key, [known(fields) for fields in found])
     return change
 
 
@@ -100,7 +92,7 @@ def _merge(
     change: Edit, type: str, old: Sequence[Device], found: list[dict[str, Any]], domain: Domain
 ) -> list[str]:
     key, warnings = f"{type}s", []
-    new = [edit.device_from(type, _known(fields)) for fields in found]
+    new = [edit.device_from(type, known(fields)) for fields in found]
     pairs = _pairs(old, new)
     for index, old_index in pairs.items():
         _update(change, change.place_of(key, old_index), old[old_index], found[index])
@@ -116,7 +108,7 @@ def _merge(
                 )
     for index, fields in enumerate(found):
         if index not in pairs:
-            change.draft.append((), key, _known(fields))
+            change.draft.append((), key, known(fields))
     return warnings
 
 
@@ -128,7 +120,7 @@ def _update(change: Edit, place: DraftPath, old: object, fields: dict[str, Any])
         if isinstance(value, dict) and isinstance(typed, dict):
             _update(change, (*place, key), current, value)
         elif isinstance(value, dict):
-            change.draft.set(place, key, _known(value))
+            change.draft.set(place, key, known(value))
         elif value is None and typed is not None and current not in (None, "", "none", 1):
             change.draft.remove((*place, key))
         elif value not in (None, "", current):

@@ -1,4 +1,4 @@
-"""The proxy's process: `python -m ovn_metadata.proxy BACKEND UID GID`, started by the helper.
+"""The proxy's process: `python -m ovn_metadata.proxy BACKEND UID GID [URI]`, from the helper.
 
 Standard input is a socket to the agent. It brings the descriptors of the shared state directory,
 the guest table, the control socket and the listeners. Then come a line of `Settings` at the start
@@ -84,8 +84,8 @@ def _follow_agent(
         server.stop()
 
 
-def main(kind: str, uid: str, gid: str) -> None:
-    make_backend = backends.get(kind).load()
+def main(kind: str, uid: str, gid: str, *libvirt_uri: str) -> None:
+    make_backend = backends.get(kind).load(*libvirt_uri)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     process_name.take(process_name.PROXY)
     _give_up_root(int(uid), int(gid))

@@ -12,8 +12,7 @@ import subprocess
 import pytest
 
 from ovn_metadata.config.options import MACVTAP_MODES
-from ovn_metadata.datapath.redirect import bpf
-from ovn_metadata.datapath.redirect.macvtap_namespace import NAME as NAMESPACE
+from ovn_metadata.datapath.redirect import bpf, link_types
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
@@ -22,6 +21,7 @@ from tests.functional.rigs.macvtap import MacvtapRig, start_agent
 
 in_every_mode = pytest.mark.parametrize("rig", MACVTAP_MODES, indirect=True)
 
+NAMESPACE = link_types.MACVTAP.namespace
 BROADCAST = b"\xff" * 6
 VLAN, PRIORITY, OUTER = (bytes.fromhex(tag) for tag in ("81000064", "81000000", "88a800c8"))
 SNAP = bytes.fromhex("0080aaaa03000000")
@@ -247,7 +247,9 @@ def test_a_restart_repairs_nothing_and_catches_up_with_what_it_missed(rig):
     os.kill(rig.agent.pid, signal.SIGHUP)
     stays.wait_served()
     assert {name: link["ifindex"] for name, link in rig.host.links().items()} == links
-    assert len(rig.host.run(f"ip netns exec {NAMESPACE} nft list tables netdev").splitlines()) == 1
+    assert gone.replace("ovmtap", "nic") not in rig.host.run(
+        f"ip netns exec {NAMESPACE} nft list ruleset"
+    )
     assert "repaired" not in rig.agent.log()
 
 
@@ -307,12 +309,29 @@ def test_up_says_why_a_guest_is_not_served(rig):
     assert "vtap0" not in rig.host.links()
 
 
-def test_a_link_with_an_ingress_qdisc_is_reported_and_not_changed(rig):
+def test_it_shares_the_qdiscs_of_a_bandwidth_limit(rig):
+    """These are libvirt's commands, less the policer and sfq, which not every kernel has."""
+    inbound = "tc qdisc add dev $L ingress; tc filter add dev $L parent ffff: u32 match u32 0 0"
+    outbound = """tc qdisc add dev $L root handle 1: htb default 1
+                  tc class add dev $L parent 1: classid 1:1 htb rate 100mbit"""
     guest = rig.add_guest()
-    rig.host.run(f"tc qdisc del dev {guest.tap} clsact; tc qdisc add dev {guest.tap} ingress")
+    rig.host.run(f"L={guest.tap}; tc qdisc del dev $L clsact; {inbound}")
     start_agent(rig.agent)
-    wait(lambda: "ingress qdisc" in ports(rig.agent).get(guest.tap, {}).get("error", ""), "it")
-    assert rig.host.run(f"tc filter show dev {guest.tap} ingress") == ""
-    rig.host.run(f"tc qdisc del dev {guest.tap} ingress")
-    wait(lambda: ports(rig.agent)[guest.tap]["state"] == "served", "the retry")
-    assert guest.get().instance == guest.instance
+    rig.fence(guest.tap)
+    guest.wait_served()
+    rig.wait_quiet(guest)
+    with rig.agent.freeze():
+        rig.host.run(f"""L={guest.tap}; tc qdisc del dev $L root; tc qdisc del dev $L ingress
+                         {outbound}; {inbound}""")
+    rig.fence(guest.tap)
+    guest.wait_served(v6=True)
+    station = rig.lans["a"].station
+    forbidden = packets_about(METADATA_IPV4, METADATA_IPV6)
+    assert crossing(guest, station, BROADCAST, forbidden) == set()
+    assert crossing(station, guest, BROADCAST, forbidden) == set()
+
+    (rig.agent.instance_dir / f"{guest.instance}.json").unlink()
+    wait(lambda: not rig.host.namespaces(), "the namespace to go")
+    left = rig.host.run(f"""L={guest.tap}; tc class show dev $L; tc filter show dev $L
+                            tc filter show dev $L parent ffff:""")
+    assert "100Mbit" in left and "u32" in left and "bpf" not in left

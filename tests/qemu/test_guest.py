@@ -6,7 +6,7 @@ import random
 import pytest
 
 from ovn_metadata.config.options import MACVTAP_MODES
-from ovn_metadata.sandbox.macvtap import Lan
+from ovn_metadata.sandbox.lan import Lan
 from tests.functional.rigs.macvtap import start_agent
 from tests.qemu import image
 

@@ -8,12 +8,11 @@ from ovn_metadata.model import Attachment
 
 
 def _source(parts: Parts) -> tuple[Source, None]:
-    from ovn_metadata.datapath.macvtap.source import FirstMacs, Macvtaps
+    from ovn_metadata.datapath.macvtap import source
+    from ovn_metadata.datapath.redirect import link_types
+    from ovn_metadata.datapath.redirect.source import Links
 
-    source = Macvtaps(parts.instances, FirstMacs(parts.config.state.first_macs), parts.wake)
-    parts.on_instance_change.append(source.instance_files_changed)
-    parts.at_start.append(source.start)
-    return source, None
+    return Links(parts, link_types.MACVTAP, source.claim), None
 
 
 def _driver(parts: Parts, look_again: LookAgain) -> Datapath[Attachment]:
@@ -22,4 +21,4 @@ def _driver(parts: Parts, look_again: LookAgain) -> Datapath[Attachment]:
     return MacvtapDatapath(parts.config, parts.drift, look_again)
 
 
-DESCRIPTOR = Descriptor(_source, _driver, ("nft", "ss", "tc"), namespace="ovn-metadata-macvtap")
+DESCRIPTOR = Descriptor(_source, _driver, ("nft", "ss"), namespace="ovn-metadata-macvtap")

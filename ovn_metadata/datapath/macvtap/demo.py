@@ -8,7 +8,8 @@ from types import MappingProxyType
 from ovn_metadata.host import links, rtnetlink
 from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.guest import Guest
-from ovn_metadata.sandbox.macvtap import Lan, MacvtapGuest
+from ovn_metadata.sandbox.lan import Lan
+from ovn_metadata.sandbox.macvtap import MacvtapGuest
 from ovn_metadata.sandbox.ports import Port
 
 

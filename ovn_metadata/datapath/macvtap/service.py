@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ovn_metadata.config import Config
-from ovn_metadata.datapath.redirect import tc
+from ovn_metadata.datapath.redirect import link_types, tc
 from ovn_metadata.errors import Error
+from ovn_metadata.host import netlink
 from ovn_metadata.host.links import Link
 from ovn_metadata.system import agent_lock, control
 
@@ -18,8 +19,9 @@ POLL_S = 0.02
 def fence(config: Config, links: Sequence[Link]) -> None:
     """Keep the guest's requests off the wire, even if the agent is not running just now."""
     if "macvtap" in config.datapaths:
-        for link in links:
-            tc.ensure(link.name, tc.FENCE)
+        with netlink.Socket() as route:
+            for link in links:
+                tc.ensure(route, link.ifindex, link_types.MACVTAP.fence, link_types.MACVTAP.qdisc)
 
 
 def wait(

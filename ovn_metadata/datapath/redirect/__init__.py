@@ -1,1 +1,1 @@
-"""Takes a NIC's metadata frames off its link: tc, a veth for each NIC, and one namespace."""
+"""What macvtap and tap share: tc diverts a NIC's requests to its own veth, into one namespace."""

@@ -41,10 +41,9 @@ class _Step(NamedTuple):
 
 
 _Listing = list[_Step | str]
-Program = tuple[tuple[int, int, int, int], ...]
 
 
-def _assemble(listing: _Listing) -> Program:
+def _assemble(listing: _Listing) -> bytes:
     """Resolve each jump to the nearest label of that name below it."""
     labels: dict[str, int] = {}
     backwards: list[tuple[int, int, int, int]] = []
@@ -58,7 +57,7 @@ def _assemble(listing: _Listing) -> Program:
         backwards.append(
             (_GO, 0, 0, then) if step.code == _GO else (step.code, then, otherwise, step.operand)
         )
-    return tuple(reversed(backwards))
+    return b"".join(struct.pack("=HBBI", *step) for step in reversed(backwards))
 
 
 def _if_address(offset: int, address: bytes, then: str) -> _Listing:
@@ -120,7 +119,7 @@ def _search(*, from_metadata_too: bool) -> _Listing:
     ]
 
 
-def _guard(*exception: _Step) -> Program:
+def _guard(*exception: _Step) -> bytes:
     return _assemble(
         [
             *exception,

@@ -3,42 +3,49 @@
 from __future__ import annotations
 
 import errno
+import select
 import socket
-import struct
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+
+from ovn_metadata.host import netlink
 
 LINKS, TC = 0x1, 0x8
-NEW_LINK, DELETED_LINK, DELETED_QDISC, DELETED_FILTER = 16, 17, 37, 45
 
-# The type from the netlink header; then what messages about links and about tc have in common.
-_START = struct.Struct("=4xH10x4xiI")
+Event = tuple[int, bytes]  # a netlink message's type and body
 
 
-class Event(NamedTuple):
-    kind: int
-    ifindex: int
-    flags: int  # a link's
-    may_be_macvtap: bool
+class Listener:
+    """Calls `wake`, in a thread, when there is something new to `take`."""
 
+    def __init__(self, groups: int, wake: Callable[[], object]) -> None:
+        self._socket, self._wake = netlink.Socket(), wake
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        self._socket.setblocking(False)
+        self._socket.bind((0, groups))
 
-def listen(groups: int, callback: Callable[[Event | None], None]) -> None:
-    """From now on, call `callback` in a thread: with each event, or None if some were lost."""
-    events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
-    events.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
-    events.bind((0, groups))
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="link-events", daemon=True).start()
 
-    def run() -> None:
+    def take(self) -> list[Event] | None:
+        """Return all that has happened up to now, or None if some of it was lost."""
+        events: list[Event] = []
+        is_whole = True
         while True:
             try:
-                message = events.recv(8192)
+                messages = netlink.messages(self._socket.recv(1 << 16))
+            except BlockingIOError:
+                return events if is_whole else None
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
-                callback(None)
+                is_whole = False
             else:
-                kind, ifindex, flags = _START.unpack_from(message)
-                callback(Event(kind, ifindex, flags, b"macvtap\0" in message))
+                # A bridge announces its ports' coming and going in a family of its own.
+                events += [(kind, body) for kind, body in messages if body[0] == socket.AF_UNSPEC]
 
-    threading.Thread(target=run, name="link-events", daemon=True).start()
+    def _run(self) -> None:
+        poller = select.epoll()
+        poller.register(self._socket, select.EPOLLIN | select.EPOLLET)
+        while poller.poll():
+            self._wake()

@@ -1,140 +1,154 @@
-"""The tc filters that take a macvtap guest's metadata traffic off the wire.
+"""The tc filters that take a guest's metadata traffic off its network.
 
-They sit on the macvtap link and on our veth, never on the lower link, and go when their link does.
-A reload of the host's firewall does not touch them.
+They sit on the guest's link and on our veth, and go when their link does. A reload of the host's
+firewall does not touch them. They share the qdiscs of a bandwidth limit, and come before it.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import socket
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ovn_metadata.datapath.redirect import bpf
 from ovn_metadata.errors import HostError
-from ovn_metadata.system import programs
+from ovn_metadata.host import netlink
+from ovn_metadata.host.netlink import attribute, attributes, nested
 
-_HANDLE = "0xa9fea9fe"  # marks a filter as ours
+_NEW_QDISC, DELETE_QDISC, _GET_QDISC, _NEW_FILTER, DELETE_FILTER, _GET_FILTER = (
+    36,
+    37,
+    38,
+    44,
+    45,
+    46,
+)
+_HEADER = struct.Struct("=4xiIII")  # the link, a handle, a parent, and a filter's priority
+_ROOT, _INGRESS, _INGRESS_HANDLE = 0xFFFFFFFF, 0xFFFFFFF1, 0xFFFF0000
+_CLSACT_PARENTS = {"ingress": 0xFFFFFFF2, "egress": 0xFFFFFFF3}
+_OUR_FILTER, _OUR_ROOT = 0xA9FEA9FE, 0xA9FE0000  # handles
+_KIND, _OPTIONS = 1, 2
+_BPF_ACTIONS, _BPF_LENGTH, _BPF_PROGRAM, _BPF_FLAGS, _DIRECT_ACTION = 1, 4, 5, 8, 1
+_MIRRED, _MIRRED_PARAMETERS, _STOLEN = struct.Struct("=8xi8xiI"), 2, 4
+_REDIRECTS = {"egress": 1, "ingress": 3}
+_HTB_WITHOUT_CLASSES = attribute(2, struct.pack("=II12x", 3, 10))  # it delays nothing
 
 
-@dataclass(frozen=True)
-class Filter:
+class Filter(NamedTuple):
     hook: str  # ingress or egress
     priority: int
-    program: bpf.Program
-    redirect: tuple[str, str] | None = None  # a hook and a link; or the program gives the verdict
+    program: bytes
+    redirect: tuple[str, int] | None = None  # a hook and a link; or the program gives the verdict
 
 
-# With these alone a guest has no metadata, but none from a stranger either.
-FENCE = (
-    Filter("egress", 254, bpf.DROP_METADATA),
-    Filter("ingress", 254, bpf.DROP_METADATA_UNLESS_REDIRECTED),
-)
+class _Qdisc(NamedTuple):
+    kind: str = ""
+    handle: int = 0  # the kernel's default has none
 
 
-def requests_to(veth: str) -> Filter:
-    """For the macvtap link, whose egress is what the guest sends."""
-    return Filter("egress", 169, bpf.REQUESTS, ("egress", veth))
+def ours(route: netlink.Socket, link: int) -> set[Filter]:
+    return {
+        found
+        for hook, parent in _parents(route, link).items()
+        for found in _filters(route, link, hook, parent)
+        if found
+    }
 
 
-def replies_to(macvtap: str) -> Filter:
-    """For the veth. Transmitting on the macvtap link would put the reply on the wire."""
-    return Filter("ingress", 169, bpf.EVERYTHING, ("ingress", macvtap))
-
-
-@dataclass(frozen=True)
-class Resync:
-    qdisc: str  # clsact, ingress or nothing
-    ours: frozenset[Filter]
-    has_others: bool
-
-
-def resync(link: str) -> Resync:
-    qdisc = next(
-        (
-            found["kind"]
-            for found in _show("qdisc", "show", "dev", link)
-            if found["kind"] in ("clsact", "ingress")
-        ),
-        "",
-    )
-    ours, has_others = set(), False
-    for hook in ("ingress", "egress") if qdisc == "clsact" else ():
-        for found in _show("filter", "show", "dev", link, hook):
-            if found.get("options", {}).get("handle") == _HANDLE and found["kind"] == "bpf":
-                ours.add(_parse(hook, found))
-            elif "options" in found:
-                has_others = True
-    return Resync(qdisc, frozenset(ours), has_others)
-
-
-def ensure(link: str, filters: Sequence[Filter]) -> bool:
+def ensure(route: netlink.Socket, link: int, filters: Sequence[Filter], qdisc: str) -> bool:
     """Add or repair `filters`, in their order, and return whether any needed it."""
-    found = resync(link)
-    if found.qdisc == "ingress":
-        raise HostError(
-            f"{link} has an ingress qdisc, which leaves no room for the clsact qdisc "
-            "that we need; remove the NIC's outbound bandwidth limit"
-        )
-    if not found.qdisc:
-        _run("qdisc", "replace", "dev", link, "clsact")
-    missing = [wanted for wanted in filters if wanted not in found.ours]
+    found = ours(route, link)
+    if not (missing := [wanted for wanted in filters if wanted not in found]):
+        return False
+    if not _qdisc(route, link, _INGRESS).kind:
+        _add_qdisc(route, link, _INGRESS, _Qdisc(qdisc, _INGRESS_HANDLE))
+    if any(wanted.hook not in _parents(route, link) for wanted in missing):
+        # Beside an ingress qdisc there is no room for clsact, but a root qdisc has filters too.
+        if (root := _qdisc(route, link, _ROOT)).handle and root.kind != "noqueue":
+            raise HostError(f"its ingress and {root.kind} qdiscs leave no place for our filters")
+        _add_qdisc(route, link, _ROOT, _Qdisc("htb", _OUR_ROOT), _HTB_WITHOUT_CLASSES)
+    parents = _parents(route, link)
     for wanted in missing:
-        _run("filter", "replace", *_place(link, wanted), *_body(wanted))
-    return bool(missing)
+        place = _place(link, parents[wanted.hook], wanted)
+        route.ask(_NEW_FILTER, place + _options(wanted), netlink.CREATE)
+    return True
 
 
-def clear(link: str) -> None:
-    """Remove our filters, and their qdisc unless someone else uses it."""
-    found = resync(link)
-    if found.ours and not found.has_others:
-        _run("qdisc", "del", "dev", link, "clsact")
-        return
-    for ours in found.ours:
-        _run("filter", "del", *_place(link, ours))
+def clear(route: netlink.Socket, link: int) -> None:
+    """Remove our filters, and the qdiscs that were there for them alone."""
+    for hook, parent in (parents := _parents(route, link)).items():
+        for found in filter(None, _filters(route, link, hook, parent)):
+            route.find(DELETE_FILTER, _place(link, parent, found))
+    if parents.get("egress") == _OUR_ROOT:
+        route.find(DELETE_QDISC, _HEADER.pack(link, _OUR_ROOT, _ROOT, 0))
+    at_ingress = parents if parents == _CLSACT_PARENTS else {"ingress": _INGRESS_HANDLE}
+    if "ingress" in parents and not any(
+        _filters(route, link, *each) for each in at_ingress.items()
+    ):
+        route.find(DELETE_QDISC, _HEADER.pack(link, 0, _INGRESS, 0))
 
 
-def _place(link: str, wanted: Filter) -> list[str]:
-    return [
-        "dev",
-        link,
-        wanted.hook,
-        "protocol",
-        "all",
-        "pref",
-        str(wanted.priority),
-        "handle",
-        _HANDLE,
-        "bpf",
-    ]
+def _qdisc(route: netlink.Socket, link: int, parent: int) -> _Qdisc:
+    for body in route.find(_GET_QDISC, _HEADER.pack(link, 0, parent, 0), netlink.ECHO):
+        kind = netlink.text(attributes(body[_HEADER.size :])[_KIND])
+        return _Qdisc(kind, _HEADER.unpack_from(body)[1])
+    return _Qdisc()
 
 
-def _body(wanted: Filter) -> list[str]:
-    steps = (" ".join(map(str, step)) for step in wanted.program)
-    code = ["bytecode", ",".join([str(len(wanted.program)), *steps])]
-    if not wanted.redirect:
-        return ["direct-action", *code]
-    hook, target = wanted.redirect
-    return [*code, "action", "mirred", hook, "redirect", "dev", target]
+def _add_qdisc(
+    route: netlink.Socket, link: int, parent: int, qdisc: _Qdisc, *options: bytes
+) -> None:
+    body = _HEADER.pack(link, qdisc.handle, parent, 0) + attribute(_KIND, qdisc.kind)
+    route.ask(_NEW_QDISC, body + nested(_OPTIONS, *options), netlink.CREATE | netlink.REPLACE)
 
 
-def _parse(hook: str, found: dict[str, Any]) -> Filter:
-    options = found["options"]
-    steps = options.get("bytecode", {}).get("insns", [])
-    program = tuple((step["code"], step["jt"], step["jf"], step["k"]) for step in steps)
-    actions = [
-        (action.get("direction"), action.get("to_dev")) for action in options.get("actions", [])
-    ]
-    return Filter(hook, found["pref"], program, actions[0] if actions else None)
+def _parents(route: netlink.Socket, link: int) -> dict[str, int]:
+    """Return where each hook's filters go, for the hooks that the link has."""
+    ingress = _qdisc(route, link, _INGRESS)
+    if ingress.kind == "clsact":
+        return _CLSACT_PARENTS
+    if not ingress.kind:
+        return {}
+    root = _qdisc(route, link, _ROOT)
+    return {"ingress": ingress.handle} | ({"egress": root.handle} if root.kind == "htb" else {})
 
 
-def _show(*arguments: str) -> Iterable[dict[str, Any]]:
-    try:
-        return list(json.loads(_run("-json", *arguments) or "[]"))
-    except ValueError as error:
-        raise HostError(f"cannot read the output of tc {' '.join(arguments)}: {error}") from error
+def _place(link: int, parent: int, wanted: Filter) -> bytes:
+    every_protocol = socket.htons(3)
+    header = _HEADER.pack(link, _OUR_FILTER, parent, wanted.priority << 16 | every_protocol)
+    return header + attribute(_KIND, "bpf")
 
 
-def _run(*arguments: str) -> str:
-    return programs.run("tc", *arguments)
+def _options(wanted: Filter) -> bytes:
+    verdict = attribute(_BPF_FLAGS, _DIRECT_ACTION)
+    if wanted.redirect:
+        hook, target = wanted.redirect
+        parameters = attribute(_MIRRED_PARAMETERS, _MIRRED.pack(_STOLEN, _REDIRECTS[hook], target))
+        verdict = nested(
+            _BPF_ACTIONS, nested(1, attribute(_KIND, "mirred"), nested(_OPTIONS, parameters))
+        )
+    length = attribute(_BPF_LENGTH, struct.pack("=H", len(wanted.program) // 8))
+    return nested(_OPTIONS, length, attribute(_BPF_PROGRAM, wanted.program), verdict)
+
+
+def _filters(route: netlink.Socket, link: int, hook: str, parent: int) -> list[Filter | None]:
+    """Return the filters on a hook; None for each that is another's."""
+    found: list[Filter | None] = []
+    for body in route.find(_GET_FILTER, _HEADER.pack(link, 0, parent, 0), netlink.DUMP):
+        _, handle, _, priority = _HEADER.unpack_from(body)
+        fields = attributes(body[_HEADER.size :])
+        if handle == _OUR_FILTER and netlink.text(fields[_KIND]) == "bpf":
+            options = attributes(fields[_OPTIONS])
+            program = options.get(_BPF_PROGRAM, b"")
+            found.append(Filter(hook, priority >> 16, program, _redirect(options)))
+        elif handle:  # each priority has a heading, without one
+            found.append(None)
+    return found
+
+
+def _redirect(options: dict[int, bytes]) -> tuple[str, int] | None:
+    action = attributes(attributes(options.get(_BPF_ACTIONS, b"")).get(1, b""))
+    if netlink.text(action.get(_KIND, b"")) != "mirred":
+        return None
+    _, how, target = _MIRRED.unpack(attributes(action[_OPTIONS])[_MIRRED_PARAMETERS])
+    return next((hook for hook, number in _REDIRECTS.items() if number == how), ""), target

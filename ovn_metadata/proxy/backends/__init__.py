@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Descriptor(NamedTuple):
     """The agent reads it too, and does without webob, so its functions import what they need."""
 
-    load: Callable[[], Make]  # called before the proxy gives up root, and with it its imports
+    load: Callable[..., Make]  # called before the proxy gives up root, and with it its imports
     check: Callable[[Settings], object] = lambda settings: None  # raises if they cannot work
 
 

@@ -1,8 +1,12 @@
 import functools
+import socket
 
 from ovn_metadata.config.options import MACVTAP_MODES
-from ovn_metadata.datapath.redirect import tc
-from ovn_metadata.sandbox.macvtap import Lan, MacvtapGuest
+from ovn_metadata.datapath.redirect import link_types, tc
+from ovn_metadata.host import netlink
+from ovn_metadata.sandbox.lan import Lan
+from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.sandbox.macvtap import MacvtapGuest
 from ovn_metadata.sandbox.ports import Port
 from ovn_metadata.system import control
 from tests.functional.rigs import Rig
@@ -59,12 +63,24 @@ class MacvtapRig(Rig):
         self.host.run(f"""
             ip link add link {self.lowers[guest]} name {name} type macvtap mode {self.mode}
             ip link set {name} up; ip link set {name} address {guest.mac}""")
-        # A real guest takes seconds to boot, and this one asks at once.
-        if is_aided and self.agent.is_running():
-            self.agent.wait_for(lambda: tc.resync(name).ours >= set(tc.FENCE), f"a fence on {name}")
-        else:
-            tc.ensure(name, tc.FENCE)  # as `macvtap up` does
+        self.fence(name, is_aided)
         guest.attach(name)
+
+    def fence(self, name, is_aided=True):
+        """A real guest takes seconds to boot, and ours ask at once."""
+        index, link_type = socket.if_nametoindex(name), link_types.named(self.datapath)
+        with netlink.Socket() as route:
+            if is_aided and self.agent.is_running():
+                self.agent.wait_for(
+                    lambda: tc.ours(route, index).issuperset(link_type.fence), f"a fence on {name}"
+                )
+            else:
+                tc.ensure(route, index, link_type.fence, link_type.qdisc)  # as `macvtap up` does
+
+    def wait_quiet(self, guest):
+        """Before its filters are taken away: the end of a connection would leak."""
+        listing = "ss -Htn state connected exclude time-wait"
+        wait(lambda: not guest.run(listing), "its connections to end")
 
     def unplug(self, guest):
         guest.detach()

@@ -1,0 +1,58 @@
+"""How a macvtap and a tap differ: chiefly, in which direction the guest's frames pass."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ovn_metadata.datapath.redirect import bpf
+from ovn_metadata.datapath.redirect.tc import Filter
+from ovn_metadata.errors import HostError
+
+
+class LinkType(NamedTuple):
+    datapath: str
+    kind: str  # as the kernel calls it
+    from_guest: str  # tc's hooks
+    to_guest: str
+    qdisc: str  # the one that we add to a link that has no ingress hook
+    fence: tuple[Filter, ...]  # with these alone a guest has no metadata, nor any from a stranger
+
+    @property
+    def namespace(self) -> str:
+        return f"ovn-metadata-{self.datapath}"
+
+    def link_filters(self, veth: int) -> list[Filter]:
+        return [*self.fence, Filter(self.from_guest, 169, bpf.REQUESTS, ("egress", veth))]
+
+    def veth_filters(self, link: int) -> list[Filter]:
+        return [Filter("ingress", 169, bpf.EVERYTHING, (self.to_guest, link))]
+
+
+MACVTAP = LinkType(
+    "macvtap",
+    "macvtap",
+    from_guest="egress",
+    to_guest="ingress",
+    qdisc="clsact",
+    fence=(
+        Filter("egress", 254, bpf.DROP_METADATA),
+        Filter("ingress", 254, bpf.DROP_METADATA_UNLESS_REDIRECTED),
+    ),
+)
+# libvirt can replace an ingress qdisc when it sets a bandwidth limit, but fails on clsact. So
+# nothing filters what a tap's guest receives. A stranger sees no request that it could answer.
+TAP = LinkType(
+    "tap",
+    "tun",
+    from_guest="ingress",
+    to_guest="egress",
+    qdisc="ingress",
+    fence=(Filter("ingress", 254, bpf.DROP_METADATA),),
+)
+
+
+def named(datapath: str) -> LinkType:
+    for link_type in (MACVTAP, TAP):
+        if link_type.datapath == datapath:
+            return link_type
+    raise HostError(f"{datapath!r} is not a type of link")

@@ -1,0 +1,227 @@
+"""The entry points that connect a guest's link to its datapath's namespace, by a veth pair."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ovn_metadata.datapath.redirect import link_types, namespace, nft, tc
+from ovn_metadata.datapath.redirect.link_types import LinkType
+from ovn_metadata.datapath.redirect.namespace import LINK_PREFIX, Namespace, Nic
+from ovn_metadata.errors import HostError
+from ovn_metadata.host import checks, drift, links, netlink, netns, rtnetlink, static_neighbours
+from ovn_metadata.host.helper import privileged
+from ovn_metadata.host.links import Link
+from ovn_metadata.host.netlink import attribute, nested
+
+_OUTER_PREFIX = "ovmtap"
+_IFLA_NET_NS_FD, _IFLA_NUM_TX_QUEUES, _IFLA_NUM_RX_QUEUES = 28, 31, 32
+
+_own_transactions = collections.Counter[str]()  # in nftables, by datapath
+
+
+def _outer_name(index: int) -> str:
+    return f"{_OUTER_PREFIX}{index}"
+
+
+def _mark(link_type: LinkType, index: int | str) -> str:
+    """Return the alias of a pair's outer end."""
+    return f"ovn-metadata:1:{link_type.datapath}:{index}"
+
+
+def _index(value: int) -> int:
+    return checks.number(value, 1, nft.MAX_INDEX)
+
+
+def _nics(pairs: Sequence[tuple[int, str]]) -> list[Nic]:
+    return [Nic(_index(index), checks.mac(mac)) for index, mac in pairs]
+
+
+def _guest_link(host: netlink.Socket, link_type: LinkType, index: int) -> Link | None:
+    link = host.link(index)
+    return link if link and link.kind == link_type.kind else None
+
+
+def _outer(host: netlink.Socket, link_type: LinkType, index: int) -> Link | None:
+    link = host.link(_outer_name(index))
+    return link if link and link.veth_peer and link.alias == _mark(link_type, index) else None
+
+
+def _numbers(prefix: str, texts: Iterable[str]) -> set[int]:
+    return {
+        int(number)
+        for text in texts
+        if text.startswith(prefix) and (number := text[len(prefix) :]).isdecimal()
+    }
+
+
+@privileged
+def find_wired(datapath: str) -> list[int]:
+    """Return the indices of the links, present or past, for which we have made anything."""
+    link_type, found = link_types.named(datapath), set[int]()
+    if netns.identity(link_type.namespace):
+        with namespace.opened(link_type.namespace) as inside:
+            names = [link.name for link in inside.route.links()] + nft.chains(inside.rules)
+        found |= _numbers(LINK_PREFIX, names)
+    with netlink.Socket() as host:
+        present = host.links()
+        found |= _numbers(_mark(link_type, ""), (link.alias for link in present if link.veth_peer))
+        others = {link.ifindex for link in present if link.kind == link_type.kind} - found
+        return sorted(found | {index for index in others if tc.ours(host, index)})
+
+
+@privileged
+def wire(datapath: str, nics: Sequence[tuple[int, str]]) -> list[dict[str, Any]]:
+    """Return for each link's index and MAC an `error`, or the `outer` end's index and `changes`."""
+    link_type, checked = link_types.named(datapath), _nics(nics)
+    results: list[dict[str, Any]] = []
+    netns.ensure(link_type.namespace)
+    with netlink.Socket() as host, namespace.opened(link_type.namespace) as inside:
+        common = ["namespace"] if inside.ensure_common() else []
+        for nic in checked:
+            try:
+                outer, changes = _wire(host, inside, link_type, nic)
+            except (HostError, OSError) as error:
+                results.append({"error": str(error)})
+            else:
+                results.append({"outer": outer.ifindex, "changes": changes + common})
+                drift.follow(link_type.namespace, outer.peer_nsid)
+    return results
+
+
+def _wire(
+    host: netlink.Socket, inside: Namespace, link_type: LinkType, nic: Nic
+) -> tuple[Link, list[str]]:
+    """Without a sound pair, make a new one: that mends every fault inside in the same way."""
+    if not _guest_link(host, link_type, nic.ifindex):
+        raise HostError("the link has just been removed")
+    changes = []
+    outer, inner = _outer(host, link_type, nic.ifindex), inside.route.link(nic.inner)
+    is_pair = outer and inner and (outer.lower, inner.lower) == (inner.ifindex, outer.ifindex)
+    if not outer or not is_pair or not outer.up or inside.link_fault(nic):
+        tc.ensure(host, nic.ifindex, link_type.fence, link_type.qdisc)
+        outer, changes = _replace_veth(host, inside, link_type, nic), ["veth"]
+    elif inside.rules_fault(nic):
+        _add_rules(inside, link_type, nic)
+        changes = ["nftables rules"]
+    if tc.ensure(host, outer.ifindex, link_type.veth_filters(nic.ifindex), "clsact") | tc.ensure(
+        host, nic.ifindex, link_type.link_filters(outer.ifindex), link_type.qdisc
+    ):
+        changes.append("tc filters")
+    return outer, changes
+
+
+def _add_rules(inside: Namespace, link_type: LinkType, nic: Nic) -> None:
+    nft.add_nic(inside.rules, nic.inner, nic.ifindex)
+    _own_transactions[link_type.datapath] += 1
+
+
+def _replace_veth(host: netlink.Socket, inside: Namespace, link_type: LinkType, nic: Nic) -> Link:
+    _delete_inner(inside, nic)
+    _delete_outer(host, link_type, nic.ifindex)
+    name = _outer_name(nic.ifindex)
+    if host.link(name):
+        raise HostError(f"the link name {name} is taken by another's link")
+    with open(netns.path(inside.name)) as target:
+        peer = _veth_end(nic.inner) + attribute(_IFLA_NET_NS_FD, target.fileno())
+        peer += attribute(netlink.IFLA_ADDRESS, bytes.fromhex(nft.SERVER_MAC.replace(":", "")))
+        pair = nested(netlink.IFLA_LINKINFO, attribute(1, "veth"), nested(2, attribute(1, peer)))
+        host.ask(netlink.NEW_LINK, _veth_end(name) + pair, netlink.CREATE | netlink.EXCLUSIVE)
+    # The host must neither speak to the guest on this link, nor answer it.
+    links.ensure_sysctls({f"ipv6/conf/{name}/disable_ipv6": 1})
+    header = netlink.link_header(
+        _existing(host, name).ifindex, rtnetlink.IFF_NOARP | rtnetlink.IFF_UP
+    )
+    host.ask(
+        netlink.NEW_LINK, header + attribute(netlink.IFLA_IFALIAS, _mark(link_type, nic.ifindex))
+    )
+    _add_rules(inside, link_type, nic)
+    inside.build(nic, _existing(inside.route, nic.inner).ifindex)
+    # Asking has the kernel announce the carriers now, while that is known to be our own work.
+    _existing(inside.route, nic.inner)
+    return _existing(host, name)
+
+
+def _veth_end(name: str) -> bytes:
+    """By default it gets a queue for each CPU, and waits for a grace period to be rid of them."""
+    queues = attribute(_IFLA_NUM_TX_QUEUES, 1) + attribute(_IFLA_NUM_RX_QUEUES, 1)
+    return netlink.link_header() + attribute(netlink.IFLA_IFNAME, name) + queues
+
+
+def _existing(route: netlink.Socket, name: str) -> Link:
+    if link := route.link(name):
+        return link
+    raise HostError(f"the new veth {name} has vanished")
+
+
+def _delete_inner(inside: Namespace, nic: Nic) -> None:
+    if inner := inside.route.link(nic.inner):
+        # An index can be used again, and TCP must not go on sending to the next link.
+        with netns.inside(inside.name):
+            static_neighbours.hang_up([str(each) for each in nft.identities(nic.ifindex)])
+        inside.route.find(netlink.DELETE_LINK, netlink.link_header(inner.ifindex))
+
+
+def _delete_outer(host: netlink.Socket, link_type: LinkType, index: int) -> None:
+    """One that outlasts `_delete_inner` leads to a namespace that has lost its name."""
+    if outer := _outer(host, link_type, index):
+        host.find(netlink.DELETE_LINK, netlink.link_header(outer.ifindex))
+
+
+@privileged
+def unwire(datapath: str, index: int) -> None:
+    link_type, nic = link_types.named(datapath), Nic(_index(index), "")
+    if netns.identity(link_type.namespace):
+        with namespace.opened(link_type.namespace) as inside:
+            _delete_inner(inside, nic)
+            _own_transactions[datapath] += nft.delete_nic(inside.rules, nic.inner, index)
+    with netlink.Socket() as host:
+        _delete_outer(host, link_type, index)
+        if _guest_link(host, link_type, index) and tc.ours(host, index):
+            tc.clear(host, index)
+
+
+@privileged
+def remove_namespace(datapath: str) -> None:
+    name = link_types.named(datapath).namespace
+    drift.unfollow(name)
+    netns.delete(name)
+
+
+@privileged
+def foreign_rule_changes(datapath: str) -> int | None:
+    """Return a number that changes when the rules do, unless that was our work for one NIC."""
+    name = link_types.named(datapath).namespace
+    if not netns.identity(name):
+        return None
+    with namespace.opened(name) as inside:
+        return nft.generation(inside.rules) - _own_transactions[datapath]
+
+
+@privileged
+def faults_in_namespace(datapath: str, nics: Sequence[tuple[int, str]]) -> list[str]:
+    """Return for each link's index and MAC what is wrong inside the namespace, or ""."""
+    name, checked = link_types.named(datapath).namespace, _nics(nics)
+    if not netns.identity(name):
+        return [f"{name} is missing"] * len(checked)
+    with namespace.opened(name) as inside:
+        common = inside.common_fault()
+        return [common or inside.link_fault(nic) or inside.rules_fault(nic) for nic in checked]
+
+
+@privileged
+def fault_of_filters(datapath: str, index: int) -> str:
+    """Return what is wrong between a link and the namespace, or ""."""
+    link_type = link_types.named(datapath)
+    with netlink.Socket() as host:
+        link, outer = _guest_link(host, link_type, _index(index)), _outer(host, link_type, index)
+        if not link or not outer or not outer.up:
+            return f"the link or its veth {_outer_name(index)} is missing or down"
+        for each, wanted in [
+            (link, link_type.link_filters(outer.ifindex)),
+            (outer, link_type.veth_filters(index)),
+        ]:
+            if not tc.ours(host, each.ifindex).issuperset(wanted):
+                return f"a tc filter on {each.name} is missing or changed"
+    return ""

@@ -1,0 +1,161 @@
+"""Whose a macvtap or a tap is. The kernel's events are made up."""
+
+import json
+import types
+
+import pytest
+
+from ovn_metadata.config import reading
+from ovn_metadata.datapath.macvtap import source as macvtap
+from ovn_metadata.datapath.redirect import link_types, nft, source, wiring
+from ovn_metadata.datapath.redirect.first_macs import FirstMacs
+from ovn_metadata.datapath.tap import source as tap
+from ovn_metadata.errors import HostError
+from ovn_metadata.host import helper
+from ovn_metadata.host.links import NIC_MARK, Link
+from ovn_metadata.libvirt.following import Follower, Owner
+from ovn_metadata.model import Unservable
+from ovn_metadata.store.directory.instances import InstanceDirectory
+from ovn_metadata.store.instance import Domain, Nic
+
+MAC, MAC2, TAP_MAC = "52:54:00:00:00:01", "52:54:00:00:00:02", "fe:54:00:00:00:01"
+ONE, TWO = (f"{digit * 8}-0000-4000-8000-000000000000" for digit in "12")
+REFUSED, IN_DOUBT = "refused", "in doubt"
+
+
+class Host:
+    def __init__(self, tmp_path, datapath, *nics, follows_libvirt=False):
+        """The instances ONE and TWO get a NIC each, with MAC unless it says otherwise."""
+        (tmp_path / "conf").write_text(f"[DEFAULT]\nstate_path = {tmp_path}\n")
+        config = reading.load([f"--config-file={tmp_path / 'conf'}"])
+        self.directory = InstanceDirectory(tmp_path / "instances")
+        self.directory.path.mkdir()
+        for instance, nic in zip((ONE, TWO), nics, strict=False):
+            content = {"id": instance, "nics": [{"mac": MAC, **nic}]}
+            (self.directory.path / f"{instance}.json").write_text(json.dumps(content))
+        self.libvirt = Follower("", self.directory) if follows_libvirt else None
+        parts = types.SimpleNamespace(
+            config=config,
+            instances=self.directory.load(),
+            libvirt=self.libvirt,
+            wake=lambda: None,
+            look_only=True,
+            at_start=[],
+        )
+        self.kind, claim = ("tun", tap.claim) if datapath == "tap" else ("macvtap", macvtap.claim)
+        self.source = source.Links(parts, link_types.named(datapath), claim)
+        self.source._read_links = lambda: None
+        self.attachments = {}
+
+    def link(self, index, **fields):
+        mac, mode = (TAP_MAC, "") if self.kind == "tun" else (MAC, "bridge")
+        link = Link(index, f"x{index}", self.kind, mac, 1500, True, True, "", 0, 0, 2, None, mode)
+        self.source._put(index, link._replace(**fields))
+        return self
+
+    def answered(self):
+        """Return, by link, the instance whose data it gets."""
+        self.attachments |= self.source.poll().changed
+        found = {}
+        for attachment in filter(None, self.attachments.values()):
+            [port] = attachment.ports
+            is_refused = port.refusal or isinstance(attachment, Unservable)
+            refusal = IN_DOUBT if port.in_doubt else REFUSED
+            found[int(port.plug_id)] = refusal if is_refused else port.instance
+        return found
+
+
+def test_of_two_macvtaps_with_one_mac_only_the_better_proven_is_answered(tmp_path):
+    host = Host(tmp_path, "macvtap", {})
+    assert host.link(5).link(6).answered() == {5: REFUSED, 6: REFUSED}
+    assert host.link(6, up=False).answered() == {5: ONE, 6: REFUSED}
+    assert host.link(6).answered() == {5: ONE, 6: REFUSED}
+    assert host.link(6, alias=NIC_MARK + ONE).answered() == {5: REFUSED, 6: ONE}
+
+
+@pytest.mark.parametrize("fields", [{"alias": NIC_MARK + TWO}, {"mode": "source"}])
+def test_a_macvtap_is_refused_if_made_for_another_or_in_source_mode(tmp_path, fields):
+    assert Host(tmp_path, "macvtap", {}).link(5, **fields).answered() == {5: REFUSED}
+
+
+@pytest.mark.parametrize("nic", [{"mac": MAC2}, {"mac": "02:00:00:00:00:09"}])
+def test_a_link_is_refused_while_it_has_another_mac(tmp_path, nic):
+    host = Host(tmp_path, "macvtap", {}, nic)
+    assert host.link(5).answered() == {5: ONE}
+    assert host.link(5, mac=MAC2).answered() == {5: REFUSED}
+    assert host.link(5).answered() == {5: ONE}
+
+
+def test_a_strangers_link_is_left_alone_unless_its_file_may_be_the_broken_one(tmp_path):
+    host = Host(tmp_path, "macvtap", {})
+    assert host.link(5).link(6, mac=MAC2).answered() == {5: ONE}
+    (host.directory.path / f"{ONE}.json").unlink()
+    (broken := host.directory.path / "broken.json").write_text("{")
+    host.directory.load()
+    assert host.answered() == {5: IN_DOUBT}
+    broken.write_text(f"[\nmac: {MAC2}\n")
+    host.directory.load()
+    assert host.answered() == {5: IN_DOUBT, 6: IN_DOUBT}
+    broken.unlink()
+    host.directory.load()
+    assert host.answered() == {}
+
+
+@pytest.mark.parametrize(
+    ("datapath", "first", "second", "answer"),
+    [
+        ("macvtap", {"macvtap": {}}, {}, ONE),
+        ("macvtap", {}, {"port": "p"}, ONE),
+        ("macvtap", {"port": "o"}, {"port": "p"}, None),
+        ("macvtap", {}, {"mac": "02" + MAC[2:]}, ONE),
+        ("macvtap", {}, {}, IN_DOUBT),
+        ("macvtap", {"macvtap": {}}, {"macvtap": {}}, IN_DOUBT),
+        ("tap", {}, {"macvtap": {}}, ONE),
+        ("tap", {"port": "p"}, {"tap": "other"}, None),
+        ("tap", {}, {"tap": "x5"}, TWO),
+        ("tap", {}, {"mac": TAP_MAC}, ONE),  # whose tap libvirt would give fa:
+        ("tap", {}, {"mac": "02" + MAC[2:]}, IN_DOUBT),
+        ("tap", {"tap": "x5"}, {"tap": "x5"}, IN_DOUBT),
+    ],
+)
+def test_two_files_for_one_link(tmp_path, datapath, first, second, answer):
+    assert Host(tmp_path, datapath, first, second).link(5).answered().get(5) == answer
+
+
+@pytest.mark.parametrize("datapath", ["macvtap", "tap"])
+def test_a_deleted_domains_file_is_not_for_a_new_domain_with_its_mac(tmp_path, datapath):
+    host = Host(tmp_path, datapath, {}, follows_libvirt=True).link(5)
+    assert not host.source.poll().complete
+    host.directory.set_domains({})
+    host.libvirt.has_answered = True
+    assert host.answered() == {}
+    host.libvirt.owners[5] = Owner(TWO, MAC)
+    host.directory.set_domains({TWO: Domain(TWO, "new", nics=(Nic(MAC),))})
+    assert host.answered() == {5: TWO}
+    # A tap that its guest has closed may pass to another domain while libvirt is not heard.
+    assert host.link(5, has_carrier=False).answered() == ({} if datapath == "tap" else {5: TWO})
+
+
+def test_first_macs_last_until_a_reboot_and_a_damaged_file_is_ignored(tmp_path):
+    path = tmp_path / "macs.json"
+    macs = FirstMacs(path)
+    macs.by_index[5] = MAC
+    macs.save()
+    assert FirstMacs(path).by_index == {5: MAC}
+    for content in [json.dumps(json.loads(path.read_text()) | {"boot": "earlier"}), "[", "[]"]:
+        path.write_text(content)
+        assert FirstMacs(path).by_index == {}
+
+
+@pytest.mark.parametrize(
+    ("datapath", "nic"),
+    [
+        *(("tap", (index, MAC)) for index in (0, nft.MAX_INDEX + 1, "5", True)),
+        ("tap", (5, f"{MAC} accept")),
+        ("flow", (5, MAC)),
+    ],
+)
+def test_the_entry_points_take_nothing_but_a_type_an_index_and_a_mac(monkeypatch, datapath, nic):
+    monkeypatch.setattr(helper.CONTEXT, "client_mode", False)
+    with pytest.raises(HostError, match="is not a"):
+        wiring.faults_in_namespace(datapath, [nic])
