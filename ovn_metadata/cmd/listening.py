@@ -7,6 +7,7 @@ import logging
 import signal
 import socket
 import ssl
+import threading
 
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
@@ -16,6 +17,7 @@ from ovn_metadata.system import descriptors, tcp_socket, threads
 LOG = logging.getLogger(__name__)
 
 DRAIN_S = 5
+_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
 
 
 def add_listen(parser: argparse.ArgumentParser, usual_port: int) -> None:
@@ -86,13 +88,18 @@ class Service:
         descriptors.raise_limit()
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
         threads.end_process_on_failure()
+        # Before any thread: a signal that one of those took would not wake this one to handle it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+    def _follow_signals(self, server: Server) -> None:
+        while signal.sigwait(_SIGNALS) == signal.SIGHUP:
+            _reload(self._tls, self._args)
+        server.stop()
 
     def run(self, application: Application, what: str) -> None:
         """Serve until a signal says to stop."""
         server = Server(application, self._listeners, self._tls)
-        for number in [signal.SIGTERM, signal.SIGINT]:
-            signal.signal(number, lambda *_: server.stop())
-        signal.signal(signal.SIGHUP, lambda *_: _reload(self._tls, self._args))
+        threading.Thread(target=self._follow_signals, args=[server], daemon=True).start()
         for host, port, *_ in (listener.getsockname() for listener in self._listeners):
             place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             LOG.info("serving %s at %s://%s", what, "https" if self._tls else "http", place)
