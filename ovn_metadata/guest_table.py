@@ -65,6 +65,7 @@ class Guest(NamedTuple):
     plug_id: str = ""
     in_doubt: bool = False  # then the refusal is a 503
     needs_ofport_check: bool = False
+    refuse_forwarded: bool = False
 
 
 class Entry(NamedTuple):
@@ -167,6 +168,7 @@ def _guest(owner: Owner, entry: Entry) -> Guest:
         port.plug_id,
         port.in_doubt,
         port.needs_ofport_check,
+        port.guard.refuse_forwarded,
     )
 
 

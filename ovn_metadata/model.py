@@ -79,6 +79,9 @@ class Guard(NamedTuple):
     refuse_forwarded: bool = False
 
 
+NO_GUARD = Guard()
+
+
 @dataclass(frozen=True)
 class Port:
     """A guest's NIC. Any change to it withdraws its identity until the host has followed."""
@@ -94,6 +97,7 @@ class Port:
     is_unused: bool = False  # nobody is meant to ask through it, so its refusal is no alarm
     in_doubt: bool = False  # the refusal may pass, so the guest is told to ask again
     needs_ofport_check: bool = False  # its ofport is all that it is known by
+    guard: Guard = NO_GUARD  # its instance's own; the host's applies as well
 
 
 @dataclass(frozen=True)

@@ -6,3 +6,11 @@ GUEST_ADDRESS = "X-Guest-Address"  # the guest's own address, where the source i
 HANG_UP = "X-Hang-Up"  # in a reply: close the guest's connection without one
 
 MAX_BODY_BYTES = 64 * 1024  # a password, the one thing that guests post, has at most 1020
+
+MAX_AUDIENCE_CHARS = 512
+AUDIENCE_RULE = f"give one audience, of 1 to {MAX_AUDIENCE_CHARS} printable characters"
+
+
+def is_audience(text: str) -> bool:
+    """The proxy and the issuer each check what a guest wants its identity token to be for."""
+    return 0 < len(text) <= MAX_AUDIENCE_CHARS and text.isprintable()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ovn_metadata.datapath import registry
+from ovn_metadata.datapath import guards, registry
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.datapath.source import Nobody, Publisher, Source
 from ovn_metadata.sync.loop import Loop
@@ -13,7 +13,8 @@ __all__ = ["Parts", "add_reconcilers"]
 
 def add_reconcilers(loop: Loop, parts: Parts) -> None:
     for name in parts.config.datapaths:
-        _add_reconciler(loop, parts, name, *registry.get(name).source(parts))
+        source, publisher = registry.get(name).source(parts)
+        _add_reconciler(loop, parts, name, guards.GuardedSource(source, parts), publisher)
     for name in registry.retired(parts.config):
         _add_reconciler(loop, parts, name, Nobody(), None)
 
@@ -22,6 +23,7 @@ def _add_reconciler(
     loop: Loop, parts: Parts, name: str, source: Source, publisher: Publisher | None
 ) -> None:
     datapath = registry.get(name).driver(parts, lambda changed: reconciler.look_again(changed))
+    datapath = guards.GuardedDriver(datapath, registry.get(name).namespace, parts)
     reconciler: Reconciler = Reconciler(
         name, source, datapath, loop.table, loop.wake, publisher=publisher
     )

@@ -29,13 +29,14 @@ def checks(config: Config) -> dict[str, Check]:
         **{name: each for owner in registry.in_use(config) for name, each in owner.checks.items()},
         "proxy's user": check_account,
         "backend's files": check_backend_files,
+        **({"identity's files": check_identity_files} if config.identity else {}),
         "databases' files": check_database_files,
     }
 
 
 def check_programs(config: Config) -> None:
     needed = [name for datapath in registry.in_use(config) for name in datapath.programs]
-    for name in ["haproxy", "setpriv", *needed]:
+    for name in ["haproxy", "setpriv", *needed, *(["nft"] if config.guard.hop_limit else [])]:
         programs.find(name)
 
 
@@ -45,6 +46,13 @@ def check_account(config: Config) -> None:
 
 def check_backend_files(config: Config) -> None:
     backends.get(config.backend).check(Settings.of(config))
+
+
+def check_identity_files(config: Config) -> None:
+    if config.identity:
+        from ovn_metadata.identity import client
+
+        client.tls_context(config.identity)
 
 
 def check_database_files(config: Config) -> None:

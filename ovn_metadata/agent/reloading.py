@@ -36,7 +36,7 @@ class Reloader:
         config: Config,
         argv: Sequence[str],
         log: LogQueue,
-        apply: Callable[[Settings], None],
+        apply: Callable[[Config, Settings], None],
         resync: Callable[[], None],
     ) -> None:
         self._backend, self._argv, self._log = config.backend, argv, log
@@ -62,7 +62,7 @@ class Reloader:
             finally:
                 self._resync()
         conditions.clear("reload_refused")
-        LOG.info("reloaded the log options, the secret, Nova's address and the proxy's limits")
+        LOG.info("reloaded the log options, the secret, the servers' addresses, guards and limits")
 
     def _reload(self) -> None:
         config = read(conf := cfg.ConfigOpts(), self._argv)
@@ -75,4 +75,4 @@ class Reloader:
             logs.set_up(conf)
         finally:
             self._log.take_over()
-        self._apply(settings)
+        self._apply(config, settings)

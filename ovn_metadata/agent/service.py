@@ -15,11 +15,13 @@ import ovn_metadata
 from ovn_metadata import guest_table
 from ovn_metadata.agent import heartbeat, parts, report, state_directory
 from ovn_metadata.agent.helper_process import HelperProcess
+from ovn_metadata.agent.identity_socket import IdentitySocket
 from ovn_metadata.agent.log_queue import LogQueue
 from ovn_metadata.agent.proxy_process import ProxyProcess
 from ovn_metadata.agent.reloading import Reloader
 from ovn_metadata.agent.service_manager import ServiceManager
 from ovn_metadata.config import Config
+from ovn_metadata.datapath import guards
 from ovn_metadata.host import haproxy
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.sync.loop import Loop
@@ -46,6 +48,7 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
             self.metrics = Metrics(config.metrics_listen, config.state, self.status)
         self.loop = Loop(guest_table.Writer())
         self.proxy = ProxyProcess(config, Settings.of(config), self.loop.table.descriptors)
+        self._identity = IdentitySocket(config, self.loop.table)
         self.parts = parts.Parts(config, self.loop.wake)
         parts.add_reconcilers(self.loop, self.parts)
         self.northbound = None
@@ -54,7 +57,7 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
 
             self.northbound = watch.Watcher(config.northbound)
         self._control = unix_socket.listen(config.state.agent_control, 0o600)
-        self._reloader = Reloader(config, argv, self.log, self.proxy.reconfigure, self._resync)
+        self._reloader = Reloader(config, argv, self.log, self._apply, self._resync)
 
     def run(self) -> None:
         """Run in this process until a signal ends it."""
@@ -67,6 +70,7 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
             ",".join(self.config.datapaths),
             self.config.backend,
         )
+        self._identity.ensure()
         self.proxy.start()
         self.parts.start()
         if self.northbound:
@@ -104,6 +108,12 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
     def reset(self) -> None:
         self._reloader.reload()
 
+    def _apply(self, config: Config, settings: Settings) -> None:
+        self.parts.shared(guards.hop_limits).for_all = config.guard.hop_limit
+        self._identity.reconfigure(config)
+        self._identity.ensure()
+        self.proxy.reconfigure(settings)
+
     def _resync(self) -> None:
         for reconciler in self.loop.reconcilers:
             reconciler.look_again()
@@ -111,6 +121,7 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
     def _supervise(self) -> None:
         self.helper.supervise()
         self.proxy.supervise()
+        self._identity.ensure()
         self.log.look()
         if self.service_manager and not self.loop.has_stalled():
             troubles = [condition["detail"] for condition in conditions.status()]

@@ -30,6 +30,7 @@ COMMANDS = {
     "wait": "block until ports can be answered",
     "northbound": "manage localports and routes, for OVN without Neutron",
     "serve": "offer the instance files to many hypervisors, as Nova would",
+    "issuer": "sign the tokens with which guests prove who they are",
     "instance": "list, show, validate and import instance files",
     "device": "attach and detach an instance's tagged devices",
     "config-drive": "write an instance's metadata as a config-2 drive",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ovn_metadata.config import backends
+from ovn_metadata.model import Guard
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,14 @@ class Macvtap:
 
 
 @dataclass(frozen=True)
+class Identity:
+    issuer_url: str
+    ca_cert: str
+    certificate: str
+    private_key: str
+
+
+@dataclass(frozen=True)
 class State:
     """The files below `state_path` that are ours alone.
 
@@ -116,6 +125,10 @@ class State:
     @property
     def proxy_socket(self) -> Path:
         return self.shared / "proxy.sock"
+
+    @property
+    def identity_socket(self) -> Path:
+        return self.shared / "identity.sock"
 
     @property
     def passwords(self) -> Path:
@@ -161,6 +174,8 @@ class Config:
     flow: Flow
     macvtap: Macvtap
     libvirt_uri: str
+    guard: Guard
+    identity: Identity | None
 
     @property
     def has_remote_backend(self) -> bool:

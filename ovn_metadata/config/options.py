@@ -282,6 +282,45 @@ SECTIONS: dict[str, list[Any]] = {
             "instance file. Empty: off.",
         ),
     ],
+    "guard": [
+        cfg.IntOpt(
+            "hop_limit",
+            default=0,
+            min=0,
+            max=255,
+            help="TTL and hop limit of replies. At 1 they reach a guest, but no container "
+            "behind its NAT. It needs nft. 0: the kernel's.",
+        ),
+        cfg.BoolOpt(
+            "refuse_forwarded",
+            default=False,
+            help="Answer 403 to a request with X-Forwarded-For or Forwarded, which a proxy in "
+            "the guest has passed on.",
+        ),
+    ],
+    "identity": [
+        cfg.StrOpt(
+            "issuer_url",
+            default="",
+            help="Where to ask for guests' identity tokens: the https URL of 'ovn-metadata "
+            "issuer serve'. Empty: off.",
+        ),
+        cfg.StrOpt(
+            "ca_cert",
+            default="",
+            help="PEM file with the CA of the issuer's certificate. Empty: ovn_sb_ca_cert or, "
+            "without that, the system's CAs.",
+        ),
+        cfg.StrOpt(
+            "certificate",
+            default="",
+            help="PEM file with the certificate by which the issuer knows this host. Empty: "
+            "ovn_sb_certificate.",
+        ),
+        cfg.StrOpt(
+            "private_key", default="", help="PEM file with its key. Empty: ovn_sb_private_key."
+        ),
+    ],
     "metadata_rate_limiting": [
         cfg.BoolOpt(
             "rate_limit_enabled",

@@ -6,6 +6,7 @@ import contextlib
 import ipaddress
 import re
 import string
+import urllib.parse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ import ovn_metadata
 from ovn_metadata.config import (
     Config,
     Flow,
+    Identity,
     Macvtap,
     Nova,
     Outages,
@@ -28,7 +30,7 @@ from ovn_metadata.config import (
     selection,
 )
 from ovn_metadata.errors import InputError
-from ovn_metadata.model import parse_mac
+from ovn_metadata.model import Guard, parse_mac
 
 _OVSDB_ADDRESS = re.compile(r"unix:.+|(tcp|ssl):(\[[^\]]+\]|[^:\s]+):\d{1,5}")
 
@@ -137,6 +139,8 @@ def build(conf: Any) -> Config:
         flow=_flow(_section(conf, "flow")),
         macvtap=Macvtap(macvtap.default_link, macvtap.default_mode),
         libvirt_uri=_section(conf, "libvirt").uri,
+        guard=Guard(**vars(_section(conf, "guard"))),
+        identity=_identity(_section(conf, "identity"), ovn),
     )
 
 
@@ -146,6 +150,15 @@ def host_and_port(text: str, what: str) -> tuple[str, int]:
     if not found or int(found[3]) > 65535:
         raise InputError(f"{what}: {text!r} is not HOST:PORT, such as 127.0.0.1:9469")
     return found[1] or found[2], int(found[3])
+
+
+def https_url(text: str, what: str) -> str:
+    with contextlib.suppress(ValueError):
+        url = urllib.parse.urlsplit(text)
+        is_plain = re.fullmatch(r"[!-~]+", text) and not re.search(r"[?#@]", text)
+        if is_plain and url.scheme == "https" and url.hostname and url.port != 0:
+            return text
+    raise InputError(f"{what}: {text!r} is not https://HOST[:PORT][/PATH]")
 
 
 def _section(conf: Any, name: str) -> SimpleNamespace:
@@ -229,6 +242,22 @@ def _rate_limit(limits: SimpleNamespace) -> RateLimit | None:
         limits.burst_window_duration,
         limits.burst_query_rate_limit,
     )
+
+
+def _identity(identity: SimpleNamespace, ovn: SimpleNamespace) -> Identity | None:
+    if not identity.issuer_url:
+        return None
+    files = {
+        name: getattr(identity, name) or getattr(ovn, f"ovn_sb_{name}")
+        for name in ("ca_cert", "certificate", "private_key")
+    }
+    for name in ("certificate", "private_key"):
+        if not files[name]:
+            raise InputError(
+                f"[identity] {name}: empty, as is [ovn] ovn_sb_{name}, but the issuer knows a "
+                "host by its certificate"
+            )
+    return Identity(https_url(identity.issuer_url, "[identity] issuer_url"), **files)
 
 
 def _flow(flow: SimpleNamespace) -> Flow:

@@ -80,7 +80,7 @@ listen metadata
     http-request return status 204 if {is_probe}
     http-request deny deny_status 413 if {{ req.body_size gt {wire.MAX_BODY_BYTES} }}
     http-request set-header {wire.SCOPE} {scope}
-    http-request set-header {wire.SOURCE} %[src]
+    http-request add-header {wire.SOURCE} %[src]
     http-request {guest_address}
 
     # The proxy may ask for the connection to be closed without a reply.

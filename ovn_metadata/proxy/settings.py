@@ -30,6 +30,8 @@ class Settings:
     instance_dir: str
     rate_limit: RateLimit | None
     outages: Outages = field(default_factory=Outages)
+    has_identity: bool = False
+    refuse_forwarded: bool = False
 
     @classmethod
     def of(cls, config: Config) -> Settings:
@@ -46,6 +48,8 @@ class Settings:
             str(config.instance_dir),
             config.rate_limit,
             config.outages if config.has_remote_backend else Outages(config.outages.patience_s),
+            has_identity=bool(config.identity),
+            refuse_forwarded=config.guard.refuse_forwarded,
         )
 
     def encode(self) -> bytes:

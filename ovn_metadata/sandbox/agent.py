@@ -39,7 +39,7 @@ class Agent(Daemon):
         self.state = State(self.state_path / "ovn-metadata")
         self.settings: dict[str, object] = {}
         super().__init__(
-            host, "agent", [*_program("ovn-metadata-agent"), "--config-file", self.config_path]
+            host, "agent", [*program("ovn-metadata-agent"), "--config-file", self.config_path]
         )
         host.daemons[self.name] = self
         self.instance_dir.mkdir(parents=True)
@@ -68,7 +68,7 @@ class Agent(Daemon):
 
     def tool_argv(self, *arguments: str | Path) -> list[str | Path]:
         self.configure()
-        return [*_program("ovn-metadata"), "--config-file", self.config_path, *arguments]
+        return [*program("ovn-metadata"), "--config-file", self.config_path, *arguments]
 
     def tool(self, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
         """Run `ovn-metadata` on this host, with this agent's config."""
@@ -130,7 +130,7 @@ class Agent(Daemon):
         wait(none_left, "the agent's processes to end")
 
 
-def _program(name: str) -> list[str | Path]:
+def program(name: str) -> list[str | Path]:
     """Return an entry point of the installation that we are part of, if it has a bin directory."""
     beside = Path(sys.executable).with_name(name)
     return [beside if beside.exists() else name]

@@ -8,8 +8,8 @@ import pytest
 from tests import manual
 from tests.functional.reports import wait_fine
 
-# Its blocks need a cloud and an agent, and northbound/test_guests.py runs them.
-OWN_TEST = "ovn-without-neutron.md"
+# Their blocks need a cloud and an agent: northbound/test_guests.py and tests/identity run them.
+OWN_TEST = ("ovn-without-neutron.md", "identity.md")
 # They install packages, which the sandbox cannot; test_tools.py and CI itself run them.
 FROM_A_CHECKOUT = re.compile(r"^(sudo )?tools/(demo|test)\b.*", re.MULTILINE)
 HARMLESS = re.compile(r"ovn-metadata (status|explain|check-config|config-drive)\b")
@@ -22,7 +22,7 @@ def script(page):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in manual.DOCS if script(page) and page.name != OWN_TEST],
+    [page for page in manual.DOCS if script(page) and page.name not in OWN_TEST],
     ids=lambda page: page.name,
 )
 def test_a_pages_scripts_work_in_order(host, need, page):

@@ -124,6 +124,8 @@ class Boots(Stage):
             return None
         if environ["REQUEST_METHOD"] != "GET" or not documents.is_read_at_boot(target):
             return None
+        if environ.get("HTTP_CACHE_CONTROL") == "no-cache":
+            return None
         with self._lock:
             now, boot = time.monotonic(), self._boots.get(key)
             if not boot or boot.is_over(now):

@@ -1,0 +1,1 @@
+"""Signed identity: the issuer, and the agent's client of it."""

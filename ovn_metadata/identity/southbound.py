@@ -1,0 +1,116 @@
+"""The southbound's word on where a port is, as far as a hypervisor cannot forge it.
+
+Under OVN's RBAC a hypervisor may still write `chassis`, `additional_chassis` and `options` of any
+port, and choose its own `hostname`. Its name, and the columns `external_ids`, `requested_chassis`
+and `requested_additional_chassis`, are beyond it.
+"""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+from uuid import UUID
+
+from ovn_metadata.config import Remote
+from ovn_metadata.errors import DatabaseError
+from ovn_metadata.identity.claim import Refused
+from ovn_metadata.ovn.southbound.bindings import GUEST_TYPES
+from ovn_metadata.ovs.database import Database, references
+from ovn_metadata.system import warnings
+
+LOG = logging.getLogger(__name__)
+
+_BOUND = ("chassis", "additional_chassis")
+_REQUESTED = ("requested_chassis", "requested_additional_chassis")
+_COLUMNS = {
+    "Connection": ["role"],
+    "Chassis": ["name", "hostname"],
+    "Port_Binding": ["logical_port", "external_ids", "options", *_BOUND, *_REQUESTED],
+}
+
+
+class Southbound:
+    def __init__(self, remote: Remote) -> None:
+        self._database = Database(
+            remote,
+            "OVN_Southbound",
+            _COLUMNS,
+            on_change=self._follow,
+            conditions={"Port_Binding": [["type", "==", each] for each in GUEST_TYPES]},
+        )
+        self._warn = warnings.Limiter(LOG).warn
+        self._ports: dict[str, UUID] = {}  # by name; some may have gone since
+        self._chassis: dict[str, Any] = {}  # rows, by name
+        self._hostnames: dict[str, list[str]] = {}  # the names of the chassis that have each
+        self._has_rbac: bool | None = None
+        self._database.start()
+
+    def owner(self, port: str, host: str) -> tuple[str, str]:
+        """Return the instance and project in the row of a port that is on `host`, or refuse."""
+        try:  # a replica that is behind would vouch for the host that an instance has left
+            self._database.catch_up_with_server()
+        except DatabaseError as error:
+            raise Refused(503, str(error)) from None
+        with self._database.read() as tables:
+            row = tables["Port_Binding"].rows.get(self._ports.get(port))
+            chassis = self._chassis.get(host)
+            if not chassis:
+                raise Refused(403, "no chassis in the southbound has the certificate's name")
+            if not row or row.logical_port != port or chassis.uuid not in self._in(row, _BOUND):
+                raise Refused(403, f"port {port!r} is not bound to that host")
+            self._hold_to_request(row, chassis)
+            ids = row.external_ids
+            return ids.get("neutron:device_id", ""), ids.get("neutron:project_id", "")
+
+    def _in(self, row: Any, columns: tuple[str, ...]) -> list[UUID]:
+        return [
+            chassis
+            for column in columns
+            if self._database.has_column("Port_Binding", column)
+            for chassis in references(row, column)
+        ]
+
+    def _hold_to_request(self, row: Any, chassis: Any) -> None:
+        port, resolved = row.logical_port, self._in(row, _REQUESTED)
+        names = set(row.options.get("requested-chassis", "").split(",")) - {""}
+        if not names and not resolved:
+            self._warn(
+                "requested-chassis",
+                f"port {port!r} has no requested-chassis, so any hypervisor can bind it and get "
+                "its instance's tokens; set options:requested-chassis on it",
+            )
+        elif names.isdisjoint([chassis.name, chassis.hostname]) or (
+            resolved and chassis.uuid not in resolved
+        ):
+            raise Refused(403, f"port {port!r} is bound there against its requested-chassis")
+        elif chassis.name not in names and len(rivals := self._hostnames[chassis.hostname]) > 1:
+            raise Refused(
+                403,
+                f"port {port!r} requests hostname {chassis.hostname!r}, which the chassis "
+                f"{sorted(rivals)[:5]} all have; delete those that are stale or false",
+            )
+
+    def _follow(self) -> None:
+        if self._database.live:
+            tables, changes = self._database.tables, self._database.take_changes()
+            rows = tables["Port_Binding"].rows
+            if changes is None or len(self._ports) > 2 * len(rows):
+                self._ports = {row.logical_port: uuid for uuid, row in rows.items()}
+            else:
+                changed = (rows[uuid] for uuid in changes.get("Port_Binding", ()) if uuid in rows)
+                self._ports.update((row.logical_port, row.uuid) for row in changed)
+            if changes is None or "Chassis" in changes:
+                self._chassis = {row.name: row for row in tables["Chassis"].rows.values()}
+                self._hostnames = {}
+                for name, row in self._chassis.items():
+                    self._hostnames.setdefault(row.hostname, []).append(name)
+            self._check_rbac(any(row.role for row in tables["Connection"].rows.values()))
+
+    def _check_rbac(self, has_rbac: bool) -> None:
+        if not has_rbac and self._has_rbac is not False:
+            LOG.warning(
+                "RBAC is off in %s: no connection has a role, so one broken hypervisor can get "
+                "any instance's tokens; see 'ovn-sbctl set-connection role=ovn-controller'",
+                self._database,
+            )
+        self._has_rbac = has_rbac
