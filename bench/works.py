@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bench import meters
+from bench.issuer import issuer
 from bench.meters import Figures
 from bench.stages import OvnStage, Stage, Subject
 from ovn_metadata.config.datapaths import DATAPATHS
@@ -198,5 +199,6 @@ WORKS = {
         Work(networks_100, _ON_OVN[1:]),
         Work(networks_1000, _ON_OVN[1:]),
         Work(store, [Subject("namespace", "local")]),
+        Work(issuer, _ON_OVN[:1]),
     ]
 }

@@ -13,7 +13,7 @@ import shutil
 import sys
 import time
 
-from ovn_metadata.cmd import output
+from ovn_metadata.cmd import issuer, output
 from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.datapath import registry
 from ovn_metadata.errors import Error, InputError
@@ -40,6 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--outage", action="store_true", help="also show a boot that outlasts a stopped backend"
     )
     parser.add_argument(
+        "--identity", action="store_true", help="also show identity tokens and the guards"
+    )
+    parser.add_argument(
         "--shell", action="store_true", help="afterwards, stay in a shell inside the cloud"
     )
 
@@ -47,6 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     topology_class: type[Topology] = registry.module(args.datapath, "demo").TOPOLOGY
     _check_needs({**_PROGRAMS, **topology_class.programs})
+    if args.identity:
+        _check_needs({"nft": "nftables", "openssl": "openssl"})
+        issuer.check_libraries()
+        from ovn_metadata.sandbox.demo import identity
     started = time.monotonic()
     seal.enter()
     with seal.scope():
@@ -57,6 +64,8 @@ def run(args: argparse.Namespace) -> int:
         story = Story(topology_class(agent, narrator), agent, narrator)
         try:
             story.tell(with_outage=args.outage)
+            if args.identity:
+                identity.tell(agent, narrator, story.guests)
         except Error:
             _show_log(agent)
             raise

@@ -1,0 +1,89 @@
+"""What `demo --identity` adds: a guest proves who it is, and a container in it is shut out."""
+
+from __future__ import annotations
+
+import json
+import signal
+
+import jwt
+
+from ovn_metadata.model import METADATA_IPV4
+from ovn_metadata.sandbox import container
+from ovn_metadata.sandbox.agent import Agent
+from ovn_metadata.sandbox.demo.narrator import Narrator
+from ovn_metadata.sandbox.guest import META_DATA, Guest
+from ovn_metadata.sandbox.issuer import Issuer, session
+from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.sandbox.tls import Authority
+
+PATH = "/latest/identity?audience=vault"
+
+
+def tell(agent: Agent, narrator: Narrator, guests: dict[str, Guest]) -> None:
+    issuer = _start_issuer(agent, narrator)
+    _prove(issuer, narrator, guests["red"], guests["blue"])
+    _shut_out(agent, narrator, guests["red"])
+
+
+def _reload(agent: Agent, narrator: Narrator, settings: dict[str, object]) -> None:
+    narrator.action("$", f"kill -HUP {agent.pid}  # the agent, with these options added")
+    for key, value in settings.items():
+        narrator.quote("[{}] {} = {}".format(*key.split("."), value))
+    agent.configure(settings)
+    agent.send_signal(signal.SIGHUP)
+
+
+def _start_issuer(agent: Agent, narrator: Narrator) -> Issuer:
+    host = agent.host
+    narrator.step(
+        "An issuer starts, and the agent is told of it",
+        "The issuer alone has the signing key. It knows this host by its TLS certificate, and its "
+        "copies of the instance files say which host may ask.",
+    )
+    issuer = Issuer(host, Authority(host))
+    for file in agent.instance_dir.glob("*.yaml"):
+        (issuer.instance_dir / file.name).write_text(f"{file.read_text()}hosts: [{host.chassis}]\n")
+    narrator.action("$", f"ovn-metadata issuer serve {' '.join(issuer.flags[:2])} --tls-... &")
+    issuer.start()
+    _reload(agent, narrator, issuer.admit(host))
+    return issuer
+
+
+def _prove(issuer: Issuer, narrator: Narrator, guest: Guest, neighbour: Guest) -> None:
+    narrator.step(
+        "A guest proves who it is",
+        "It gets a session token as on AWS, and with that a JWT. Anyone can check the JWT with "
+        "the keys that the issuer publishes.",
+    )
+    narrator.action("red>", f"PUT http://{METADATA_IPV4}/latest/api/token")
+    narrator.action("red>", f"GET http://{METADATA_IPV4}{PATH}")
+    headers = session(guest)
+    token = guest.wait_status(200, path=PATH, headers=headers).body
+    key_set = jwt.PyJWKSet(issuer.ask("/.well-known/jwks.json").seen["keys"])
+    claims = jwt.decode(token, key_set.keys[0].key, ["RS256"], audience="vault", issuer=issuer.url)
+    narrator.quote(json.dumps(claims, indent=2))
+    narrator.check("instance", claims["instance_id"], guest.instance)
+    narrator.action("blue>", "the same GET, with red's session token")
+    narrator.check("status", neighbour.get(PATH, headers=headers).status, 401)
+    narrator.action("hv2>", "asks the issuer for red's token, with a valid certificate of its own")
+    claim = {"instance": guest.instance, "project": claims["project_id"], "port": guest.port.name}
+    reply = issuer.ask("/token", claim | {"audience": "vault"}, issuer.authority.issue("hv2"))
+    narrator.check("status", reply.status, 403)
+
+
+def _shut_out(agent: Agent, narrator: Narrator, guest: Guest) -> None:
+    narrator.step(
+        "Guards keep a container and a forwarded request out",
+        "A container behind red's NAT has red's address, so without them it reads red's data.",
+    )
+    pod, request = container.behind_nat(guest), f"GET http://{METADATA_IPV4}{META_DATA}"
+    forwarded = {"X-Forwarded-For": "192.0.2.7"}
+    narrator.action("container>", request)
+    narrator.check("name", pod.wait_served().seen["name"], "red")
+    _reload(agent, narrator, {"guard.hop_limit": 1, "guard.refuse_forwarded": True})
+    narrator.action("container>", request)
+    wait(lambda: not pod.probe().status, "the container to be shut out")
+    narrator.check("reply", pod.probe(connect_timeout_s=1).status or "none", "none")
+    narrator.action("red>", f"{request}, with and without X-Forwarded-For")
+    narrator.check("status", guest.get(headers=forwarded).status, 403)
+    narrator.check("name", guest.get().seen.get("name"), "red")
