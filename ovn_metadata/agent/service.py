@@ -93,11 +93,9 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         systemd.notify_once()  # older versions of oslo.service leave that out without a fork
 
     def wait(self) -> None:
-        timer = loopingcall.FixedIntervalLoopingCall(self._supervise)
-        try:
-            timer.start(heartbeat.PERIOD_S).wait()
-        except Exception as error:
-            threads.end_process(error)
+        timer = loopingcall.FixedIntervalLoopingCall(self._supervise).start(heartbeat.PERIOD_S)
+        threading.Thread(target=timer.wait, name="timer", daemon=True).start()  # for its failure
+        threads.handle_signals()
 
     def stop(self, graceful: bool = True) -> None:
         """Remove nothing: haproxy holds the requests until the next agent's proxy is there."""

@@ -84,9 +84,14 @@ def _follow_agent(
         server.stop()
 
 
+def _stop_at_sigterm(server: Server) -> None:
+    signal.sigwait([signal.SIGTERM])
+    server.stop()
+
+
 def main(kind: str, uid: str, gid: str, *libvirt_uri: str) -> None:
     make_backend = backends.get(kind).load(*libvirt_uri)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGTERM])
     process_name.take(process_name.PROXY)
     _give_up_root(int(uid), int(gid))
     channel = socket.socket(fileno=0)
@@ -106,7 +111,7 @@ def main(kind: str, uid: str, gid: str, *libvirt_uri: str) -> None:
     app = Application(Context(table, make_backend(settings), Activity(relay.access)))
     app.configure(settings)
     server = Server(app, listeners)
-    signal.signal(signal.SIGTERM, lambda *_: server.stop())
+    threading.Thread(target=_stop_at_sigterm, args=[server], daemon=True).start()
     control.serve(control_socket, _control_handlers(kind, app))
     threading.Thread(
         target=_follow_agent, args=[lines, relay, app, make_backend, server], daemon=True

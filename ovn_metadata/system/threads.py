@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import threading
 from typing import NoReturn
 
@@ -22,3 +23,12 @@ def end_process(error: BaseException | None) -> NoReturn:
             handler.flush()
     finally:
         os._exit(1)
+
+
+def handle_signals() -> NoReturn:
+    """Any thread may be given a signal, but its handler waits for the main one to wake."""
+    woken, waking = os.pipe()
+    os.set_blocking(waking, False)
+    signal.set_wakeup_fd(waking)
+    while True:
+        os.read(woken, 64)

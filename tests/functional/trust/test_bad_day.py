@@ -1,5 +1,6 @@
 """A host in trouble: the agent goes on, or is started again, and says what is wrong."""
 
+import ctypes
 import os
 import resource
 import signal
@@ -95,6 +96,13 @@ def test_sighup_is_safe_from_the_start(agent, guest):
     wait(blocks_it, "Python to reach our code")
     agent.wait_for(is_served_though_hung_up_on, "the guest to be served")
     assert agent.status()["proxy"]["restarts"] == 0
+
+
+def test_sigterm_ends_it_whichever_thread_gets_the_signal(agent, guest):
+    serve(agent, guest)
+    other = max(map(int, os.listdir(f"/proc/{agent.pid}/task")[:3]))
+    assert other != agent.pid and not ctypes.CDLL(None).tgkill(agent.pid, other, signal.SIGTERM)
+    assert agent.process.wait(TIMEOUT_S) == 0
 
 
 def test_a_reload_that_is_refused_changes_nothing_and_says_so(host, agent, guest):
