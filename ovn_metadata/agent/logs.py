@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from oslo_config import cfg
-from oslo_log import _options, handlers, log
+from oslo_log import log
 from ovsdbapp.backend.ovs_idl import vlog
 
 import ovn_metadata
 from ovn_metadata.agent import journal, log_queue
 from ovn_metadata.config import ini, reading, spelling
 from ovn_metadata.errors import Error, InputError
+from ovn_metadata.ovs import compat
 
 LOG = logging.getLogger(__name__)
 
@@ -30,12 +31,11 @@ def register_options(conf: Any) -> None:
 
 def check_options(conf: Any) -> None:
     """Treat oslo.log's options as ours: an empty one is unset, and a bad one names its line."""
-    for _, members in _options.list_opts():
-        for option in (each for each in members if each.dest in conf):
-            try:
-                conf[option.dest]
-            except (cfg.Error, ValueError):
-                conf.set_override(option.dest, reading.value_of(conf, "DEFAULT", option))
+    for option in (each for each in compat.log_options() if each.dest in conf):
+        try:
+            conf[option.dest]
+        except (cfg.Error, ValueError):
+            conf.set_override(option.dest, reading.value_of(conf, "DEFAULT", option))
 
 
 def log_file(conf: Any) -> Path | None:
@@ -47,7 +47,7 @@ def log_file(conf: Any) -> Path | None:
 def set_up(conf: Any) -> None:
     """Start logging as the ConfigOpts `conf` says, or change to that. Then log its misspellings."""
     check_options(conf)
-    handlers.journal = handlers.journal or journal
+    compat.log_to_journal_with(journal)
     before = [(each, [*each.handlers], each.level, each.propagate) for each in log_queue.loggers()]
     for name, level in _QUIET.items():  # first, so that default_log_levels can say otherwise
         logging.getLogger(name).setLevel(level)

@@ -31,6 +31,7 @@ from ovn_metadata.config import (
 )
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import Guard, parse_mac
+from ovn_metadata.ovs import compat
 
 _OVSDB_ADDRESS = re.compile(r"unix:.+|(tcp|ssl):(\[[^\]]+\]|[^:\s]+):\d{1,5}")
 
@@ -58,7 +59,7 @@ def parse(conf: Any, argv: Sequence[str], *, implicit: bool = True) -> Any:
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
     """Have oslo.config read files as `ini` does, and fail with one line."""
-    cfg.ConfigParser = ini.Parser  # it has no hook for the encoding
+    compat.read_config_with(ini.Parser)
     try:
         yield
     except cfg.ConfigFileParseError as error:

@@ -11,10 +11,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from oslo_log import _options as log_options
-
 from ovn_metadata.config import options
 from ovn_metadata.config.ini import Assignment
+from ovn_metadata.ovs import compat
 
 LIKENESS = 0.85  # one slip in a name of seven letters
 
@@ -34,9 +33,7 @@ def _known() -> dict[str, set[str]]:
     known = {
         name: {option.dest for option in members} for name, members in options.SECTIONS.items()
     }
-    known["DEFAULT"].update(
-        option.dest for _, members in log_options.list_opts() for option in members
-    )
+    known["DEFAULT"].update(option.dest for option in compat.log_options())
     return known
 
 

@@ -19,7 +19,7 @@ from ovsdbapp.backend.ovs_idl import command, connection, idlutils, transaction
 
 from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
-from ovn_metadata.ovs import session
+from ovn_metadata.ovs import compat, session
 
 LOG = logging.getLogger(__name__)
 
@@ -34,11 +34,6 @@ T = TypeVar("T")
 Clauses = Sequence[Sequence[Any]]  # ORed, such as [["name", "==", "x"]]; [] matches nothing
 Tables = Mapping[str, Any]  # tables[name].rows maps a UUID to its row
 Changes = Mapping[str, set[UUID]]
-
-
-def references(row: Any, column: str) -> list[UUID]:
-    """Return the UUIDs in a column. As an attribute it hides rows that are not replicated."""
-    return [atom.value for atom in row._data[column].values]
 
 
 class _Edit(command.BaseCommand):  # type: ignore[misc]
@@ -222,7 +217,7 @@ class Database:
             idl.retire()
             self._set_problem(self.problem or "its schema has changed")
             if link.thread:
-                link.is_running = False  # its thread closes the IDL
+                compat.stop_without_waiting(link)  # its thread closes the IDL
                 idl.ping()
             else:
                 idl.close()

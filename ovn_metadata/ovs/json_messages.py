@@ -1,17 +1,10 @@
-"""Reads JSON-RPC messages with the standard library's parser.
-
-The ovs package from PyPI lacks its C extension. Its own parser then takes a Python call for each
-character, which is most of the time that connecting to a database takes.
-"""
+"""Reads JSON-RPC messages with the standard library's parser."""
 
 from __future__ import annotations
 
 import json
 import re
 from typing import Any
-
-import ovs.json
-import ovs.jsonrpc
 
 # Up to the next brace that is outside a string, or to the start of a string that has not ended.
 _BETWEEN_BRACES = re.compile(r'[^"{}]*(?:"[^"\\]*(?:\\.[^"\\]*)*"[^"{}]*)*', re.DOTALL)
@@ -49,19 +42,3 @@ class Parser:
             return json.loads("".join(self._scanned))
         except (ValueError, RecursionError) as error:
             return str(error)
-
-
-def _current(connection: Any) -> Parser:
-    parser: Parser = vars(connection).get("parser") or Parser()
-    vars(connection)["parser"] = parser
-    return parser
-
-
-def _replace(connection: Any, parser: Parser | None) -> None:
-    vars(connection)["parser"] = parser
-
-
-def install() -> None:
-    """A connection makes the library's parser whenever it has none. Now it always has ours."""
-    if ovs.json.PARSER == ovs.json.PARSER_PY:
-        ovs.jsonrpc.Connection.parser = property(_current, _replace)

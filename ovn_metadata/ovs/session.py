@@ -6,7 +6,6 @@ import contextlib
 import errno
 import os
 import random
-import select
 import socket
 import threading
 import time
@@ -15,12 +14,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from uuid import UUID
 
-from ovs import dns_resolve, jsonrpc, poller, stream, timeval
+from ovs import jsonrpc, poller, stream, timeval
 from ovsdbapp.backend.ovs_idl import connection
 
 from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
-from ovn_metadata.ovs import json_messages
+from ovn_metadata.ovs import compat
 
 SCHEMA_TIMEOUT_S = 10
 LONGEST_PAUSE_S = 8  # a guest may be booting; the library's own cap is the same
@@ -30,35 +29,7 @@ _PING = "ping"  # the id of our requests for a sign of life
 _tls_lock = threading.Lock()
 
 
-class _Poll:
-    """Stands in for the library's use of select(), which fails on a descriptor above 1023."""
-
-    def __init__(self) -> None:
-        self._events: dict[int, int] = defaultdict(int)
-
-    def register(self, file: Any, events: int) -> None:
-        self._events[file if isinstance(file, int) else file.fileno()] |= events
-
-    def poll(self, timeout_ms: float) -> list[tuple[int, int]]:
-        waiting = select.poll()
-        for descriptor, events in self._events.items():
-            waiting.register(descriptor, events)
-        return waiting.poll(timeout_ms)
-
-
-def _resolve(name: str) -> str | None:
-    """Stands in for the library's resolver, which needs bindings that PyPI does not have.
-
-    Each attempt to connect asks again and takes any address: a name may be a whole cluster's.
-    """
-    with contextlib.suppress(OSError, UnicodeError):
-        return str(random.choice(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))[4][0])
-    return None
-
-
-poller.SelectPoll = _Poll
-json_messages.install()
-dns_resolve.resolve = _resolve
+compat.patch_ovs()
 
 
 def longest_pause_s(remote: Remote) -> int:
@@ -96,7 +67,7 @@ def fetch_schema(remote: Remote, name: str) -> Any:
 def _ask_for_schema(remote: Remote, address: str, name: str) -> Any:
     deadline = time.monotonic() + SCHEMA_TIMEOUT_S
     kind, _, target = address.partition(":")
-    if kind != "unix" and not _resolve(host := target.rpartition(":")[0].strip("[]")):
+    if kind != "unix" and not compat.resolve(host := target.rpartition(":")[0].strip("[]")):
         raise DatabaseError(f"cannot resolve the name {host}")
     with _tls_files(remote):
         opening = stream.Stream.open(address)
@@ -129,17 +100,18 @@ def _cause(address: str, code: int) -> str:
     return os.strerror(code) if code > 0 else "the server closed the connection"
 
 
-class Idl(connection.OvsdbIdl):  # type: ignore[misc]
+class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
     """Calls `after_run(problem)` whenever the server was heard, or came or went."""
 
     def __init__(self, remote: Remote, helper: Any, after_run: Callable[[str], None]) -> None:
+        schema = helper.schema_json["name"]  # the IDL uses the helper up
         super().__init__(
             str(remote), helper, leader_only=False, probe_interval=remote.probe_interval_ms
         )
-        self._session.reconnect.set_backoff(1000, 1000 * longest_pause_s(remote))
-        self._remote = remote
-        self._library_run, self._session.run = self._session.run, self._run_session
-        self._library_recv, self._session.recv = self._session.recv, self._receive
+        self.session.reconnect.set_backoff(1000, 1000 * longest_pause_s(remote))
+        self._remote, self._schema = remote, schema
+        self.guard_connecting(self._run_session)
+        self.filter_messages(self._receive)
         self.heard_at = 0.0
         self._is_drained = False
         self.progress = threading.Condition()  # on the next two, which `after_run` has covered
@@ -154,34 +126,34 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
         self._alarm.setblocking(False)
         self._alarm_sender.setblocking(False)
 
-    def _run_session(self) -> None:
+    def _run_session(self, run: Callable[[], None]) -> None:
         try:
             with _tls_files(self._remote):
-                self._library_run()
-        except OSError as error:  # a key or certificate is being replaced; the library would spin
-            self._session.reconnect.connect_failed(timeval.msec(), error.errno or errno.EIO)
+                run()
+        except OSError as error:  # a key or certificate is being replaced
+            self.session.reconnect.connect_failed(timeval.msec(), error.errno or errno.EIO)
             if not self._retired:
                 self._after_run(f"cannot use the TLS files: {error.strerror}")
 
     def _send_ping(self) -> None:
         """A relay answers an echo even when cut off from its source, but passes on a commit."""
         rows = self.server_tables["Database"].rows.values() if self.server_tables else ()
-        if any((row.name, row.model) == (self._db.name, "relay") for row in rows):
+        if any((row.name, row.model) == (self._schema, "relay") for row in rows):
             request = jsonrpc.Message.create_request(
-                "transact", [self._db.name, {"op": "commit", "durable": False}]
+                "transact", [self._schema, {"op": "commit", "durable": False}]
             )
         else:
             request = jsonrpc.Message.create_request("echo", [])
         request.id, self._ping_wanted, self._pinged_at = _PING, False, time.monotonic()
-        self._session.send(request)
+        self.session.send(request)
 
-    def _receive(self) -> Any:
-        """Take out the replies to `ping`, which the IDL would mistake for acks.
+    def _receive(self, recv: Callable[[], Any]) -> Any:
+        """Take out the replies to `ping`.
 
         The server sends its updates before it reads a request, so a reply shows that none is
         missing from before the request was sent. Mere traffic does not: it may be a backlog.
         """
-        while (message := self._library_recv()) and message.id == _PING:
+        while (message := recv()) and message.id == _PING:
             if message.type == message.T_REPLY:
                 self.heard_at = self._pinged_at or self.heard_at
             elif "canceled" in str(message.error):  # a relay has reconnected to its source
@@ -197,13 +169,6 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
         super().close()
         self._alarm.close()
         self._alarm_sender.close()
-
-    def conditions_acked(self) -> bool:
-        # The sequence number that cond_change() promises is not always reached.
-        return all(
-            table.condition_state.new is None and table.condition_state.requested is None
-            for table in self.tables.values()
-        )
 
     def watch(self, table: str, clauses: Any) -> None:
         if table in self.tables:
@@ -225,7 +190,7 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
 
     def notify(self, event: str, row: Any, updates: Any = None) -> None:
         if self._changes is not None:
-            self._changes[row._table.name].add(row.uuid)
+            self._changes[compat.table_of(row)].add(row.uuid)
 
     def run(self) -> bool:
         if self._retired:
@@ -234,17 +199,12 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
             return False
         with contextlib.suppress(BlockingIOError):
             self._alarm.recv(4096)
-        seqno, began, self._is_drained = self._session.get_seqno(), time.monotonic(), False
+        seqno, began, self._is_drained = self.session.get_seqno(), time.monotonic(), False
         changed = bool(super().run())
-        # `state` stays MONITORING during an outage.
-        live = (
-            self._session.is_connected()
-            and self._last_seqno == self._session.get_seqno()
-            and self.state == self.IDL_S_MONITORING
-        )
-        received = self._session.rpc.get_received_bytes() if live else 0
+        live = self.is_monitoring
+        received = self.session.rpc.get_received_bytes() if live else 0
         heard = live and received != self._received
-        if seqno != self._session.get_seqno():
+        if seqno != self.session.get_seqno():
             self._pinged_at = None
         self._ping_wanted |= not live  # a reply may be lost with the connection
         if live and self._ping_wanted and self._pinged_at is None:
@@ -266,8 +226,4 @@ class Idl(connection.OvsdbIdl):  # type: ignore[misc]
 
     def wait(self, waiting: Any) -> None:
         waiting.fd_wait(self._alarm, poller.POLLIN)
-        if self._session.is_connected() and self._request_id is None:
-            super().wait(waiting)
-        else:  # the library would spin on a changed condition that it cannot send yet
-            self._session.wait(waiting)
-            self._session.recv_wait(waiting)
+        super().wait(waiting)

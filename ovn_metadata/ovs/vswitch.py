@@ -11,7 +11,8 @@ from uuid import UUID
 
 from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError, HostError
-from ovn_metadata.ovs.database import Changes, Database, Tables, references
+from ovn_metadata.ovs.compat import atoms, references, string_map
+from ovn_metadata.ovs.database import Changes, Database, Tables
 
 APPLY_TIMEOUT_S = 10
 APPLY_TIMEOUT_PER_PORT_S = 0.2
@@ -246,10 +247,9 @@ class Vswitch:
             _, before = self._bridges.pop(uuid, (None, set()))
             ports = set()
             if row := tables["Bridge"].rows.get(uuid):
-                # The library's own atoms: their hashes are kept, so a set of them is cheap.
-                ports = set(row._data["ports"].values)
+                ports, ids = atoms(row, "ports"), string_map(row, "external_ids")
                 kind, is_secure = row.datapath_type or "system", row.fail_mode == ["secure"]
-                self._bridges[uuid] = (Bridge(row.name, kind, is_secure, _external_ids(row)), ports)
+                self._bridges[uuid] = (Bridge(row.name, kind, is_secure, ids), ports)
             for port in (atom.value for atom in before - ports):
                 if self._bridge_of.get(port) == uuid:
                     del self._bridge_of[port]
@@ -265,7 +265,7 @@ class Vswitch:
         if row is None:
             self._port_of.pop(uuid, None)
             return before, None
-        ids = _external_ids(row)
+        ids = string_map(row, "external_ids")
         same_port = before and before.iface_id == ids.get("iface-id", "")
         after = Interface(
             str(uuid),
@@ -279,11 +279,6 @@ class Vswitch:
         )
         self._by_uuid[uuid] = self._by_name[after.name] = after
         return before, after
-
-
-def _external_ids(row: Any) -> dict[str, str]:
-    """As an attribute it costs 100 times as much. br-int and our links have keys for each guest."""
-    return {key.value: value.value for key, value in row._data["external_ids"].values.items()}
 
 
 def _root(tables: Tables) -> Any:

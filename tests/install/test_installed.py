@@ -73,6 +73,6 @@ def test_the_demo_runs_and_install_finds_its_files(installed, tmp_path):
 def test_every_dependency_is_at_its_lower_bound():
     setup = configparser.ConfigParser()
     setup.read(TOP / "setup.cfg")
-    requirements = re.sub(r"\[.*\]", "", setup["options"]["install_requires"]).split()
+    requirements = re.sub(r"\[.*\]|,<.*", "", setup["options"]["install_requires"]).split()
     bounds = dict(each.split(">=") for each in requirements)
     assert {name: metadata.version(name) for name in bounds} == bounds

@@ -16,7 +16,8 @@ from ovn_metadata.ovn.northbound.rows import (
     Switch,
     SwitchPort,
 )
-from ovn_metadata.ovs.database import Changes, Tables, references
+from ovn_metadata.ovs.compat import references
+from ovn_metadata.ovs.database import Changes, Tables
 
 # A port's `up` is left out, so that guests starting and stopping cause no work.
 COLUMNS = {
