@@ -19,7 +19,7 @@ from ovsdbapp.backend.ovs_idl import command, connection, idlutils, transaction
 
 from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
-from ovn_metadata.ovs import compat, session
+from ovn_metadata.ovs import compat, failover, session
 
 LOG = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ class Database:
 
     `columns` names what to replicate; tables and columns that the server's schema lacks are left
     out. `conditions` limits the first dump; a table without one is replicated whole.
+    `fails_over` is for a small replica: a member is silent while it composes a large dump, too.
     """
 
     def __init__(
@@ -60,10 +61,11 @@ class Database:
         *,
         on_change: Callable[[], None] = lambda: None,
         conditions: Mapping[str, Clauses] | None = None,
+        fails_over: bool = False,
     ) -> None:
         self.remote, self.schema = remote, schema
         self.problem = _NOT_YET  # empty while `live`
-        self._columns, self._on_change = columns, on_change
+        self._columns, self._on_change, self._fails_over = columns, on_change, fails_over
         self._conditions = dict(conditions or {})
         self._link: Any = None
         self._state = threading.Condition()
@@ -183,7 +185,7 @@ class Database:
         pause_s = 0.1
         while not self._closed:
             try:
-                self._follow(session.fetch_schema(self.remote, self.schema))
+                self._follow(*session.find_member(self.remote, self.schema))
                 pause_s = 0.1
             except (DatabaseError, exceptions.TimeoutException, OSError) as error:
                 self._set_problem(str(error) or "timed out")
@@ -199,12 +201,17 @@ class Database:
             if table in schema["tables"]
         }
 
-    def _follow(self, schema: Any) -> None:
+    def _follow(self, member: str, schema: Any) -> None:
         helper = idlutils.create_schema_helper(schema)
         replicated = self._columns_in(schema)
         for table, columns in replicated.items():
             helper.register_columns(table, columns)
-        idl = session.Idl(self.remote, helper, self._after_run)
+        idl = session.Idl(self.remote, member, helper, self._after_run)
+        if self._fails_over and len(set(self.remote.addresses)) > 1:
+            watched = [idl, self.remote, self.schema]
+            threading.Thread(
+                target=failover.watch, args=watched, name="failover", daemon=True
+            ).start()
         link = connection.Connection(idl, self.remote.timeout_s)
         try:
             with link.lock:
@@ -214,7 +221,7 @@ class Database:
                 link.start()
             self._wait_until_unfit(replicated)
         finally:
-            idl.retire()
+            idl.retired.set()
             self._set_problem(self.problem or "its schema has changed")
             if link.thread:
                 compat.stop_without_waiting(link)  # its thread closes the IDL

@@ -22,6 +22,7 @@ from ovn_metadata.errors import DatabaseError
 from ovn_metadata.ovs import compat
 
 SCHEMA_TIMEOUT_S = 10
+QUICK_S = 2  # for one member to answer, while there are others to try
 LONGEST_PAUSE_S = 8  # a guest may be booting; the library's own cap is the same
 
 _PING = "ping"  # the id of our requests for a sign of life
@@ -50,40 +51,34 @@ def _tls_files(remote: Remote) -> Iterator[None]:
 
 
 def fetch_schema(remote: Remote, name: str) -> Any:
-    """Return a schema from the first server that has it. ovsdbapp's fetch has no time-out."""
-    causes = []
-    for address in random.sample(remote.addresses, len(remote.addresses)):
-        try:
-            if address.startswith("ssl:") and not (
-                remote.private_key and remote.certificate and remote.ca_cert
-            ):
-                raise DatabaseError("ssl: needs a private key, a certificate and a CA certificate")
-            return _ask_for_schema(remote, address, name)
-        except (DatabaseError, OSError, ValueError) as error:
-            causes.append(getattr(error, "strerror", None) or str(error))
+    """ovsdbapp's fetch has no time-out."""
+    return find_member(remote, name)[1]
+
+
+def find_member(remote: Remote, name: str) -> tuple[str, Any]:
+    """Return the address of a server that answers, and its schema."""
+    causes, addresses = [], random.sample(remote.addresses, len(remote.addresses))
+    for timeout_s in [QUICK_S, SCHEMA_TIMEOUT_S] if addresses[1:] else [SCHEMA_TIMEOUT_S]:
+        for address in addresses:
+            try:
+                return address, ask(remote, address, "get_schema", [name], timeout_s)
+            except DatabaseError as error:
+                causes.append(str(error))
     raise DatabaseError("; ".join(dict.fromkeys(causes)))
 
 
-def _ask_for_schema(remote: Remote, address: str, name: str) -> Any:
-    deadline = time.monotonic() + SCHEMA_TIMEOUT_S
-    kind, _, target = address.partition(":")
-    if kind != "unix" and not compat.resolve(host := target.rpartition(":")[0].strip("[]")):
-        raise DatabaseError(f"cannot resolve the name {host}")
-    with _tls_files(remote):
-        opening = stream.Stream.open(address)
-    code, opened = stream.Stream.open_block(opening, SCHEMA_TIMEOUT_S * 1000)
-    if code:
-        raise DatabaseError(_cause(address, code))
-    rpc = jsonrpc.Connection(opened)
-    with contextlib.closing(rpc):
-        rpc.send(jsonrpc.Message.create_request("get_schema", [name]))
+def ask(remote: Remote, address: str, method: str, params: list[Any], timeout_s: float) -> Any:
+    """Make one request, about the database `params[0]`, on a connection of its own."""
+    deadline = time.monotonic() + timeout_s
+    with contextlib.closing(_connect(remote, address, timeout_s)) as rpc:
+        rpc.send(jsonrpc.Message.create_request(method, params))
         while (left_s := deadline - time.monotonic()) > 0:
             rpc.run()
             code, reply = rpc.recv()
             if code and code != errno.EAGAIN:
                 raise DatabaseError(_cause(address, code))
             if reply and reply.error:
-                raise DatabaseError(f"the server has no database {name}")
+                raise DatabaseError(f"the server has no database {params[0]}")
             if reply and reply.type == reply.T_REPLY:
                 return reply.result
             waiting = poller.Poller()
@@ -92,6 +87,23 @@ def _ask_for_schema(remote: Remote, address: str, name: str) -> Any:
             waiting.timer_wait(left_s * 1000)
             waiting.block()
     raise DatabaseError("timed out")
+
+
+def _connect(remote: Remote, address: str, timeout_s: float) -> Any:
+    kind, _, target = address.partition(":")
+    if kind == "ssl" and not (remote.private_key and remote.certificate and remote.ca_cert):
+        raise DatabaseError("ssl: needs a private key, a certificate and a CA certificate")
+    if kind != "unix" and not compat.resolve(host := target.rpartition(":")[0].strip("[]")):
+        raise DatabaseError(f"cannot resolve the name {host}")
+    try:
+        with _tls_files(remote):
+            opening = stream.Stream.open(address)
+        code, opened = stream.Stream.open_block(opening, timeout_s * 1000)
+    except (OSError, ValueError) as error:
+        raise DatabaseError(getattr(error, "strerror", None) or str(error)) from None
+    if code:
+        raise DatabaseError(_cause(address, code))
+    return jsonrpc.Connection(opened)
 
 
 def _cause(address: str, code: int) -> str:
@@ -103,13 +115,17 @@ def _cause(address: str, code: int) -> str:
 class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
     """Calls `after_run(problem)` whenever the server was heard, or came or went."""
 
-    def __init__(self, remote: Remote, helper: Any, after_run: Callable[[str], None]) -> None:
+    def __init__(
+        self, remote: Remote, first: str, helper: Any, after_run: Callable[[str], None]
+    ) -> None:
         schema = helper.schema_json["name"]  # the IDL uses the helper up
         super().__init__(
             str(remote), helper, leader_only=False, probe_interval=remote.probe_interval_ms
         )
         self.session.reconnect.set_backoff(1000, 1000 * longest_pause_s(remote))
         self._remote, self._schema = remote, schema
+        self._try_next(first)
+        self.session.pick_remote()
         self.guard_connecting(self._run_session)
         self.filter_messages(self._receive)
         self.heard_at = 0.0
@@ -117,7 +133,9 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         self.progress = threading.Condition()  # on the next two, which `after_run` has covered
         self.drained_at = self.answered_at = 0.0
         self.writers: set[object] = set()  # transactions that a caller waits for
-        self._after_run, self._retired = after_run, False
+        self._after_run, self.retired = after_run, threading.Event()
+        self.received_at = time.monotonic()  # or when the connection was made or lost
+        self._probe_wanted, self._move = False, ("", 0.0)
         self._was_live, self._received = False, 0
         self._changes: dict[str, set[UUID]] | None = None
         self._ping_wanted = False
@@ -132,7 +150,7 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
                 run()
         except OSError as error:  # a key or certificate is being replaced
             self.session.reconnect.connect_failed(timeval.msec(), error.errno or errno.EIO)
-            if not self._retired:
+            if not self.retired.is_set():
                 self._after_run(f"cannot use the TLS files: {error.strerror}")
 
     def _send_ping(self) -> None:
@@ -162,8 +180,33 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         self._is_drained = not message
         return message
 
-    def retire(self) -> None:
-        self._retired = True
+    @property
+    def member(self) -> str | None:
+        return self.session.get_name() if self.session.is_connected() else None
+
+    def probe(self) -> None:
+        """Ask for any sign of life, which advances `received_at`."""
+        self._probe_wanted = True
+        self.wake()
+
+    def move_to(self, address: str, silent_since: float) -> None:
+        """Change to another member, unless `received_at` turns out to have advanced."""
+        self._move = (address, silent_since)
+        self.wake()
+
+    def _try_next(self, address: str) -> None:
+        self.session.next_remote = self.session.remotes.index(address)
+
+    def _probe_or_move(self) -> None:
+        if self._probe_wanted:
+            self._probe_wanted, request = False, jsonrpc.Message.create_request("echo", [])
+            request.id = "echo"  # the session drops the reply to this id
+            self.session.send(request)
+        if self._move[1] == self.received_at:
+            self._try_next(self._move[0])
+            self._move = ("", 0.0)
+            self.session.reset_backoff()
+            self.session.force_reconnect()
 
     def close(self) -> None:
         super().close()
@@ -193,7 +236,7 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
             self._changes[compat.table_of(row)].add(row.uuid)
 
     def run(self) -> bool:
-        if self._retired:
+        if self.retired.is_set():
             if self.writers:
                 raise DatabaseError("the connection was lost during a transaction")
             return False
@@ -202,8 +245,8 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         seqno, began, self._is_drained = self.session.get_seqno(), time.monotonic(), False
         changed = bool(super().run())
         live = self.is_monitoring
-        received = self.session.rpc.get_received_bytes() if live else 0
-        heard = live and received != self._received
+        received = self.session.rpc.get_received_bytes() if self.member else 0
+        heard = received != self._received
         if seqno != self.session.get_seqno():
             self._pinged_at = None
         self._ping_wanted |= not live  # a reply may be lost with the connection
@@ -212,12 +255,15 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         if not live:
             self._changes = None  # the next dump reports no deletes
         was_live, self._was_live, self._received = self._was_live, live, received
-        if changed or heard or live != was_live:
+        if changed or (heard and live) or live != was_live:
             try:
                 self._after_run("" if live else "the connection was lost")
             except Exception:
                 self._changes = None  # or those that it took would be lost
                 raise
+        if heard or seqno != self.session.get_seqno():
+            self.received_at = time.monotonic()
+        self._probe_or_move()
         with self.progress:
             self.drained_at = began if self._is_drained else self.drained_at
             self.answered_at = self.heard_at

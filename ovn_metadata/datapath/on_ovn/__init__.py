@@ -31,5 +31,5 @@ def networks_here(parts: Parts) -> tuple[Source, Publisher]:
     parts.databases["southbound"] = replica.database
     parts.on_instance_change.append(source.instance_files_changed)
     if not parts.look_only:
-        parts.at_start.append(registration.start)
+        parts.at_start += [registration.start, last_bindings.start]
     return source, registration

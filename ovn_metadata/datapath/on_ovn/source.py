@@ -52,11 +52,13 @@ from ovn_metadata.datapath.source import View
 from ovn_metadata.model import Attachment
 from ovn_metadata.ovn.southbound.bindings import Binding, News, Replica
 from ovn_metadata.ovs.vswitch import Interface, Vswitch
+from ovn_metadata.system import conditions
 
 LOG = logging.getLogger(__name__)
 
 PATIENCE_S = 2  # at start, before the last known bindings stand in for the southbound's
 BINDING_TIME_S = 15  # for ovn-controller to claim a new port, or all ports for a new Chassis row
+SILENCE_S = 10  # before the operator is told that a new port waits for the southbound
 LONGEST_WAIT_S = 300  # for the southbound to come back, or be filled again; 404 is final
 
 _NEUTRONS_VETH = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]0")
@@ -147,7 +149,8 @@ class Southbound:
         for plug in list(self._pending.values()):  # only now: a stand-in may be a previous owner's
             self._advance(plug, news.heard_at, now)
         if news.settled:
-            self._last.vouch()
+            self._last.renew()
+        self._report_silence(now)
         expecting = self._expects(now)
         holding = (
             self._phase is Phase.RESTORING
@@ -225,6 +228,14 @@ class Southbound:
     def _expects(self, now: float) -> bool:
         pending = self._pending.values()
         return any(now < plug.expected_until and self._is_a_guests(plug) for plug in pending)
+
+    def _report_silence(self, now: float) -> None:
+        database = self._replica.database
+        new = (plug.interface for plug in self._pending.values() if plug.state is State.NEW)
+        if database.live and any(now > interface.seen_at + SILENCE_S for interface in new):
+            conditions.set("database_silent", f"{database} is silent, so new ports are not served")
+        else:
+            conditions.clear("database_silent")
 
     def _is_a_guests(self, plug: _Plug) -> bool:
         is_on_ovn = plug.interface.bridge == self._vswitch.integration_bridge

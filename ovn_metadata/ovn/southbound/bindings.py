@@ -118,6 +118,7 @@ class Replica:
             COLUMNS,
             on_change=self._copy,
             conditions={table: [] for table in COLUMNS if table != "SB_Global"},
+            fails_over=True,
         )
         self.chassis_name = ""
         self._on_change = on_change

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
+from ovn_metadata.sandbox.ports import new_id
 from tests.functional.traffic import SteadyRequests
 from tests.functional.trust.checks import kill, listed, serve, warnings
 
@@ -39,6 +40,24 @@ def test_a_host_that_lost_its_namespaces_is_rebuilt_without_the_southbound(
         host.run(["ip", "netns", "delete", guest.port.network.namespace])
         agent.start()
         guest.wait_served()
+
+
+def test_a_file_that_could_not_be_written_brings_back_no_identity(cloud, host, agent, guest):
+    revoked, state = cloud.add_guest(guest.port.network, 11), agent.state.private
+    serve(agent, guest, revoked)
+    previous = revoked.instance
+    wait(lambda: previous in agent.state.last_bindings.read_text(), "the file")
+    host.run(f"mount --bind {state} {state}; mount -o remount,ro,bind {state}")
+    revoked.port.instance = new_id()  # its OVS port stays, so only the southbound tells
+    cloud.update_port(revoked.port)
+    revoked.wait_served()
+    agent.wait_for_log("bindings.jsonl: Read-only file system")
+    agent.kill()
+    cloud.sb.kill()
+    host.run(["umount", "--lazy", state])
+    assert previous in agent.state.last_bindings.read_text()
+    serve(agent, guest, revoked)
+    assert listed(agent) == {guest.instance, revoked.instance}
 
 
 def test_a_get_is_sent_again_when_the_proxy_dies_but_a_post_is_not(agent, nova, guest):

@@ -157,6 +157,24 @@ def test_a_raft_cluster_whose_leader_is_killed(cloud, host, agent, guest):
     assert "Traceback" not in agent.log()
 
 
+def test_a_silent_member_is_left_but_only_once_another_answers(cloud, agent, guest):
+    def is_reported():
+        return "database_silent" in [each["kind"] for each in agent.status()["conditions"]]
+
+    with Wiretap(cloud.sb.path) as first, Wiretap(cloud.sb.path) as second:
+        second.allow(0)  # it accepts, and says nothing
+        addresses = f"{first.address},{second.address}"
+        serve(agent, guest, settings={"ovn.ovn_sb_connection": addresses})
+        first.allow(0)
+        wait(is_reported, "the silence to be reported")
+        assert not warnings(agent, "the connection was lost")
+        assert guest.get().instance == guest.instance
+        second.allow(None)
+        assert_reads_and_writes(cloud)
+        assert len(warnings(agent, f"is silent; changing to {second.address}")) == 1
+        wait(lambda: not is_reported(), "the report to be withdrawn")
+
+
 def test_a_relay_is_not_believed_while_it_is_cut_off_from_its_source(cloud, host, agent, guest):
     with Wiretap(cloud.sb.path) as uplink:
         host.spawn(

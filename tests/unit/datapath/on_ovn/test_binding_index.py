@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ovn_metadata import model
 from ovn_metadata.datapath.namespace import driver
 from ovn_metadata.datapath.on_ovn.binding_index import BindingIndex
-from ovn_metadata.datapath.on_ovn.last_bindings import LastBindings, Remembered
+from ovn_metadata.datapath.on_ovn.last_bindings import Remembered
 from ovn_metadata.datapath.on_ovn.networks import Network
 from ovn_metadata.model import Unservable
 from ovn_metadata.ovn.southbound.bindings import Binding
@@ -111,18 +111,3 @@ def test_two_switches_with_one_id_are_unservable_while_both_have_a_guest():
     rows = {"a": guest("a", MACS[0]), "b": guest("b", MACS[1], datapath="two")}
     assert isinstance(binding_index.update({"md": localport("red"), **rows})["red"], Unservable)
     assert isinstance(binding_index.update({"b": None})["red"], Network)
-
-
-def test_the_last_bindings_are_what_was_saved(tmp_path):
-    last = LastBindings(tmp_path / "last")
-    last.save({"a": guest("a", MACS[0]), "b": guest("b", MACS[1]), "c": guest("c", MACS[2])})
-    last.save({"a": None, "b": guest("b", MACS[3])})
-    assert LastBindings(tmp_path / "last").load() == [guest("b", MACS[3]), guest("c", MACS[2])]
-
-
-def test_format_1_of_the_last_bindings_is_read(tmp_path):
-    (tmp_path / "last").write_text(
-        '{"format": 1}\n'
-        '[["a", "", "one", "", ["unknown"], "vm", "project", "", "", ""], "red", "plug-a"]'
-    )
-    assert LastBindings(tmp_path / "last").load() == [guest("a", "unknown")]
