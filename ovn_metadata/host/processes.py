@@ -12,7 +12,7 @@ from ovn_metadata import model
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import accounts, helper
 from ovn_metadata.host.helper import privileged
-from ovn_metadata.system import unix_socket
+from ovn_metadata.system import confinement, unix_socket
 
 START_TIMEOUT_S = 20
 
@@ -34,9 +34,9 @@ def haproxy_config_file(namespace: str) -> Path:
 
 
 def spawn(command: Sequence[str], **options: Any) -> int:
-    """Start a child that may outlive the helper, and return its pid."""
+    """Start a confined child that may outlive the helper, and return its pid."""
     reap()
-    child = subprocess.Popen(command, cwd="/", start_new_session=True, **options)
+    child = confinement.popen(command, cwd="/", start_new_session=True, **options)
     _children.add(child)
     return child.pid
 
@@ -61,4 +61,5 @@ def start_proxy(backend: str) -> int:
         command = [sys.executable, "-m", "ovn_metadata.proxy", backend]
         command += [str(account.uid), str(account.gid)]
         command += [config.libvirt_uri] if config.libvirt_uri and backend == "local" else []
-        return spawn(command, stdin=channel.fileno(), umask=0o022)
+        grants = {"writable": [config.state.shared], "connects": True}
+        return spawn(command, stdin=channel.fileno(), umask=0o022, **grants)

@@ -28,7 +28,7 @@ from ovn_metadata.proxy.stage import Context
 from ovn_metadata.system import conditions, control, descriptors, process_name, threads
 
 DRAIN_S = 30
-_PR_SET_NO_NEW_PRIVS = 38
+_PR_SET_NAME, _PR_SET_NO_NEW_PRIVS = 15, 38
 
 
 def _give_up_root(uid: int, gid: int) -> None:
@@ -92,7 +92,7 @@ def _stop_at_sigterm(server: Server) -> None:
 def main(kind: str, uid: str, gid: str, *libvirt_uri: str) -> None:
     make_backend = backends.get(kind).load(*libvirt_uri)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGTERM])
-    process_name.take(process_name.PROXY)
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, process_name.PROXY)  # it may not write in /proc
     _give_up_root(int(uid), int(gid))
     channel = socket.socket(fileno=0)
     relay = log_relay.Relay(channel)

@@ -12,3 +12,4 @@ def test_neither_haproxy_nor_the_proxy_is_root_or_holds_a_capability(rig):
         assert 0 not in process.uids and "0" not in groups, process
         assert process.capabilities == 0, process
         assert process.status["NoNewPrivs"] == "1", process
+        assert process.status["Seccomp"] == "2", process
