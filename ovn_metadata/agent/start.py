@@ -10,7 +10,7 @@ from oslo_config import cfg
 from ovn_metadata.agent import logs, reloading, service
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error
-from ovn_metadata.host import haproxy, helper
+from ovn_metadata.host import database_sockets, haproxy, helper
 from ovn_metadata.system import agent_lock, descriptors
 
 
@@ -30,5 +30,6 @@ def prepare(argv: Sequence[str]) -> service.Agent:
     gc.freeze()  # or the collector would write to the pages that a forked helper shares with us
     helper.start(config, reading.flags(cfg.CONF))
     haproxy.hold_ports(config)
+    database_sockets.reach_through_helper()
     agent_lock.announce(host_lock, config.state.agent_control)
     return service.Agent(config, argv)

@@ -1,7 +1,8 @@
 """Validate the options, files, programs and connections, and point out misspelt options.
 
-It changes nothing, and may run beside the agent. Run as root, it also tries the files as the
-agent's and the proxy's users. Exit status: 0 fine, 1 a fault, 2 the options cannot be read.
+It changes nothing, and may run beside the agent. Run it as root: it then tries the files, the
+privileged helper and the connections as the agent's user, and the instance files as the proxy's.
+Exit status: 0 fine, 1 a fault, 2 the options cannot be read.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from ovn_metadata.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--offline", action="store_true", help="connect to no database, and not to Nova"
+        "--offline", action="store_true", help="do not try the helper, the databases or Nova"
     )
     output.add_format(parser)
 

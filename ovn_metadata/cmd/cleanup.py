@@ -15,7 +15,7 @@ from ovn_metadata.agent import cleanup
 from ovn_metadata.cmd import output
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error
-from ovn_metadata.host import helper
+from ovn_metadata.host import database_sockets, helper
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
     except PermissionError as error:
         raise Error(f"{error.strerror}: run this as root or as the agent's user") from None
     helper.start(config, reading.flags(cfg.CONF))
+    database_sockets.reach_through_helper()
     done = cleanup.Cleanup(config, dry_run=args.dry_run)
     done.run()
     verb = "would remove" if args.dry_run else "removed"

@@ -7,13 +7,27 @@ import json
 import os
 import pwd
 from collections.abc import Callable
+from pathlib import Path
 
 from ovn_metadata.config import Config
+from ovn_metadata.errors import InputError
+from ovn_metadata.host import service_unit
 from ovn_metadata.host.accounts import Account
 
 
-def agent_account(config: Config) -> Account:
-    """Return whom the agent runs as. If we are root, the owner of its state tells."""
+def agent_account(config: Config, config_paths: list[str]) -> Account:
+    """Return whom the agent runs as: the unit's user, if these are the unit's config files.
+
+    Failing that, and if we are root, the owner of its state tells.
+    """
+    in_unit = [Path(path).resolve() for _, path in service_unit.config_flags()]
+    if any(Path(path).resolve().is_relative_to(each) for path in config_paths for each in in_unit):
+        user = service_unit.user()
+        try:
+            owner = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+        except KeyError:
+            raise InputError(f"the user of {service_unit.NAME}, {user}, does not exist") from None
+        return Account(owner.pw_uid, owner.pw_gid)
     for path in filter(os.path.exists, [config.state.private, config.state_path]):
         if not os.geteuid():
             with contextlib.suppress(KeyError):

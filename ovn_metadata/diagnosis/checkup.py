@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ovn_metadata.agent import logs, preflight
-from ovn_metadata.config import Config, Remote, ini, reading, spelling
+from ovn_metadata.config import Config, ini, reading, spelling
 from ovn_metadata.datapath import registry
-from ovn_metadata.diagnosis import access, backend, overview
+from ovn_metadata.diagnosis import access, trial
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
-from ovn_metadata.host import accounts
+from ovn_metadata.host import accounts, service_unit
 from ovn_metadata.host.accounts import Account
-from ovn_metadata.ovs import session
 from ovn_metadata.store.directory.instances import InstanceDirectory
-from ovn_metadata.system import tcp_socket
 
 OPTIONS = "options"  # the check without which there are no others
 
@@ -42,40 +40,40 @@ def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
         yield remark(OPTIONS, "found no config file, so all are defaults", "give --config-file")
     if config.has_remote_backend and not config.shared_secret:
         yield remark("secret", "metadata_proxy_shared_secret is empty, so anybody can sign")
+    unready = False
     for name, step in preflight.checks(config).items():
         try:
             step(config)
             yield ok(name, "usable")
         except Error as error:
+            unready = True
             yield fault(name, str(error))
-    agent = access.agent_account(config)
-    yield _rights(config, agent, paths, logs.log_file(conf))
+    yield from _left_over_drop_ins()
+    try:
+        agent = access.agent_account(config, paths)
+    except Error as error:
+        yield fault("agent's rights", str(error), "run 'ovn-metadata install'")
+        return
     yield from _instance_files(config, agent)
-    if connect:
-        yield from _connections(config)
+    if not access.can_become(agent):
+        yield fault("agent's rights", f"not tried as {access.name_of(agent)}", "run this as root")
+        return
+    yield _rights(config, agent, paths, logs.log_file(conf))
+    if connect and not unready:
+        yield from trial.run_as(agent, reading.flags(conf))
 
 
-def _remotes(config: Config) -> dict[str, tuple[Remote, str, str]]:
-    """Return the databases in use, each with its schema and its option."""
-    remotes = {}
-    if registry.uses(config, "vswitch"):
-        remotes["vswitch"] = config.vswitch, "Open_vSwitch", "[ovs] ovsdb_connection"
-    if registry.uses(config, "southbound"):
-        remotes["southbound"] = config.southbound, "OVN_Southbound", "[ovn] ovn_sb_connection"
-    if config.manage_northbound:
-        remotes["northbound"] = config.northbound, "OVN_Northbound", "[ovn] ovn_nb_connection"
-    return remotes
+def _left_over_drop_ins() -> Iterator[Verdict]:
+    for path in service_unit.socket_drop_ins():
+        detail = f"{path} is not needed, and can keep that database from starting"
+        step = "remove its chgrp and chmod lines, and run 'systemctl daemon-reload'"
+        yield remark("drop-in", detail, step)
 
 
 def _rights(config: Config, agent: Account, config_paths: list[str], log: Path | None) -> Verdict:
-    remotes = [remote for remote, _, _ in _remotes(config).values()]
-    keys = [config.nova.client_key, *(remote.private_key for remote in remotes)]
-    addresses = [address for remote in remotes for address in remote.addresses]
-    sockets = [each.removeprefix("unix:") for each in addresses if each.startswith("unix:")]
     directories = [config.state.private, config.external_pids, config.proxy_socket.parent]
     needs = [
-        *((path, os.R_OK, "read") for path in filter(os.path.exists, [*config_paths, *keys])),
-        *((path, os.W_OK, "connect to") for path in filter(os.path.exists, sockets)),
+        *((path, os.R_OK, "read") for path in config_paths),
         *((str(_nearest_existing(path)), os.W_OK | os.X_OK, "write in") for path in directories),
     ]
     if log:
@@ -88,8 +86,9 @@ def _rights(config: Config, agent: Account, config_paths: list[str], log: Path |
     user = access.name_of(agent)
     if denied:
         detail = f"{user} cannot {', nor '.join(dict.fromkeys(denied))}"
-        return fault("agent's rights", detail, "grant that, or run the agent as a user who may")
-    return ok("agent's rights", f"{user} can use its files and sockets")
+        step = f"grant that, or check state_path, which is {config.state_path}"
+        return fault("agent's rights", detail, step)
+    return ok("agent's rights", f"{user} can use its files")
 
 
 def _nearest_existing(path: Path) -> Path:
@@ -123,21 +122,3 @@ def _instance_files(config: Config, agent: Account) -> Iterator[Verdict]:
             yield fault(name, f"as {who}: {problems[0]}", step)
             return
     yield ok(name, f"{len(directory.instances())} valid in {path}")
-
-
-def _connections(config: Config) -> Iterator[Verdict]:
-    for name, (remote, schema, option) in _remotes(config).items():
-        try:
-            version = session.fetch_schema(remote, schema)["version"]
-            yield ok(name, f"{remote} answers, with schema {version}")
-        except Error as error:
-            yield fault(name, f"{remote}: {error}", f"check that it runs, and {option}")
-    if config.has_remote_backend:
-        yield from backend.judge(config, backend.NOBODY, backend.directly(config, backend.NOBODY))
-    if config.metrics_listen:
-        try:
-            if not overview.ask_agent(config):  # which would hold the port itself
-                tcp_socket.listen(*config.metrics_listen).close()
-            yield ok("metrics", "the agent can listen")
-        except Error as error:
-            yield fault("metrics", str(error), "check [metadata] metrics_listen")
