@@ -1,6 +1,7 @@
 """Put the users, the unit, the sudoers line, the rootwrap files and a config in place.
 
-A file that exists is never overwritten, so this is safe to repeat. Nothing is enabled or started.
+A file that was edited is never overwritten, so this is safe to repeat; one that is as an earlier
+'install' left it is brought up to date. Nothing is enabled or started.
 With --root only files are written; a package then runs systemd-sysusers and systemd-tmpfiles.
 """
 
@@ -24,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--user",
-        default=layout.DEFAULT_USER,
         metavar="NAME",
-        help="the agent's user, such as neutron; made if missing (default: %(default)s)",
+        help="the agent's user, such as neutron; made if missing "
+        f"(default: the one already installed for, or {layout.DEFAULT_USER})",
     )
     parser.add_argument(
         "--bin-dir",
@@ -40,15 +41,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_format(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def chosen_root(args: argparse.Namespace) -> Path:
     if not args.root:  # such as an unset $DESTDIR
-        raise InputError("--root: empty; give a directory, or leave it out to install on this host")
-    root, bin_dir = Path(args.root).resolve(), args.bin_dir.rstrip("/")
+        raise InputError("--root: empty; give a directory, or leave it out for this host")
+    root = Path(args.root).resolve()
+    if root == Path("/") and os.geteuid() and not args.dry_run:
+        raise InputError("changing this host needs root; run this with sudo, or give --root")
+    return root
+
+
+def run(args: argparse.Namespace) -> int:
+    root, bin_dir = chosen_root(args), args.bin_dir.rstrip("/")
     is_this_host = root == Path("/")
-    wanted = layout.files(args.user, bin_dir)
-    if is_this_host and os.geteuid() and not args.dry_run:
-        raise InputError("installing on this host needs root; run this with sudo, or give --root")
-    actions = {str(file.path): placing.place(file, root, dry_run=args.dry_run) for file in wanted}
+    before = layout.installed(root)
+    user = before.user if args.user is None else args.user
+    wanted = layout.files(layout.Target(user, bin_dir, placing.systemd_version()))
+    actions = {
+        str(file.path): placing.place(
+            file,
+            root,
+            # A running agent may depend on what the default config of its day left unsaid.
+            replace=file.path != layout.CONFIG and layout.is_unedited(root, file.path, before),
+            dry_run=args.dry_run,
+        )
+        for file in wanted
+    }
     if is_this_host and not args.dry_run:
         placing.activate()
     warnings = placing.hazards(bin_dir) if is_this_host else []
@@ -69,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     data = {
         "dry_run": args.dry_run,
         "root": str(root),
-        "user": args.user,
+        "user": user,
         "files": [{"path": path, "action": action} for path, action in actions.items()],
         "warnings": warnings,
     }

@@ -27,6 +27,7 @@ COMMANDS = {
     "reload": "have the running agent read its config again, and fail if it refuses it",
     "cleanup": "remove all that the agent made",
     "install": "put the user, unit, sudoers line, rootwrap files and a config in place",
+    "uninstall": "undo 'install', and keep what the operator wrote",
     "wait": "block until ports can be answered",
     "northbound": "manage localports and routes, for OVN without Neutron",
     "serve": "offer the instance files to many hypervisors, as Nova would",

@@ -1,25 +1,35 @@
-"""Writes the files that are missing, and has systemd's tools make the users and directories."""
+"""Writes the files, and has systemd's tools make the users and directories."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import stat
 import sys
 from pathlib import Path
 
-from ovn_metadata.errors import Error
+from ovn_metadata.errors import Error, HostError
 from ovn_metadata.installation import layout
-from ovn_metadata.system import files, programs
+from ovn_metadata.system import files, programs, units
 
 
-def place(file: layout.File, root: Path, *, dry_run: bool) -> str:
-    """Return "created", "unchanged", or "kept" for something else that is there already."""
-    target = root / file.path.relative_to("/")
-    if os.path.lexists(target):
-        with contextlib.suppress(OSError):
-            if target.is_file() and target.read_bytes() == file.content:
-                return "unchanged"
+def systemd_version() -> int:
+    try:
+        return int(re.findall(r"\d+", programs.run("systemctl", "--version"))[0])
+    except HostError:  # a package is being built without it
+        return 0
+
+
+def place(file: layout.File, root: Path, *, replace: bool, dry_run: bool) -> str:
+    """Return "created", "replaced", "unchanged", or "kept" for something else that is there."""
+    target = layout.below(root, file.path)
+    exists = os.path.lexists(target)
+    in_force = target if exists else layout.below(root, layout.packaged(file.path))
+    with contextlib.suppress(OSError):
+        if in_force.is_file() and in_force.read_bytes() == file.content:
+            return "unchanged"
+    if exists and not replace:
         return "kept"
     if not dry_run:
         try:
@@ -27,7 +37,7 @@ def place(file: layout.File, root: Path, *, dry_run: bool) -> str:
             files.replace(target, file.content, file.mode, durable=True)
         except OSError as error:
             raise Error(f"cannot write {target}: {error.strerror}") from None
-    return "created"
+    return "replaced" if exists else "created"
 
 
 def _make_directory(path: Path) -> None:
@@ -39,9 +49,11 @@ def _make_directory(path: Path) -> None:
 
 def activate() -> None:
     """Do what a package's post-install script would. Nothing is enabled or started."""
-    programs.run("systemd-sysusers", str(layout.SYSUSERS))
-    programs.run("systemd-tmpfiles", "--create", str(layout.TMPFILES))
-    if Path("/run/systemd/system").is_dir():
+    programs.run("systemd-sysusers", layout.SYSUSERS.name)
+    if layout.INSTANCES.is_dir() and not layout.INSTANCES.stat().st_gid:  # as `uninstall` left it
+        programs.run("chgrp", "-RhP", layout.PROXY_USER, str(layout.INSTANCES))
+    programs.run("systemd-tmpfiles", "--create", layout.TMPFILES.name)
+    if units.is_running():
         programs.run("systemctl", "daemon-reload")
 
 

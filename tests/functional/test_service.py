@@ -87,16 +87,23 @@ def test_sudo_admits_our_helper_alone(host, unit):
     assert said == "ovn-metadata-helper: cannot read /etc/private: Permission denied\n"
 
 
+def test_a_root_only_socket_is_handed_over_only_if_root_named_it(host, unit):
+    def said_of_vswitch():
+        return host.attempt("ovn-metadata check-config | grep ' vswitch '").stdout
+
+    host.start_ovs()
+    assert "answers, with schema" in said_of_vswitch()
+    host.run(["chown", "ovn-metadata", CONFIG])
+    assert "Permission denied" in said_of_vswitch()
+
+
 def test_it_serves_as_its_user_and_restarts_and_reloads_as_the_unit_says(unit, cloud, agent, nova):
     host = agent.host
     agent.config_path, agent.state = CONFIG, State(Path("/var/lib/ovn-metadata/ovn-metadata"))
     agent.command = [*AS_AGENT, "env", "NOTIFY_SOCKET=/run/notify", *shlex.split(unit["ExecStart"])]
     settings = {"state_path": "/var/lib/ovn-metadata", "metadata_proxy_user": "ovn-metadata-proxy"}
     agent.configure({**settings, "use_journal": True})
-    checked = agent.tool("check-config").stdout
-    assert "ovn-metadata cannot connect to /run/openvswitch/db.sock" in checked
-    for database in ["/run/openvswitch/db.sock", "/run/ovn/ovnsb_db.sock"]:
-        host.run(f"chgrp ovn-metadata {database}; chmod g+w {database}")
+    assert host.attempt([*AS_AGENT, "test", "-w", "/run/openvswitch/db.sock"]).returncode
     assert report(agent, "check-config")[0] == 0
 
     CONFIG.write_bytes(codecs.BOM_UTF8 + CONFIG.read_bytes().replace(b"\n", b"\r\n"))
@@ -118,8 +125,8 @@ def test_it_serves_as_its_user_and_restarts_and_reloads_as_the_unit_says(unit, c
 
     reload = shlex.split(unit["ExecReload"].replace("$MAINPID", str(service.pid)))
     CONFIG.write_text("[DEFAULT\n")
-    host.run(reload)
-    service.wait_for_log("keeping the configuration as it was")
+    assert host.attempt(reload).returncode
+    service.wait_for_log("the last reload was refused")
     nova.secret = "a-new-one"
     agent.configure({"metadata_proxy_shared_secret": nova.secret})
     host.run(reload)

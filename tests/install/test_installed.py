@@ -66,7 +66,7 @@ def test_the_demo_runs_and_install_finds_its_files(installed, tmp_path):
         for each in placed["files"]
         for program in re.findall(rf"{installed}/[\w-]+", (root / each["path"][1:]).read_text())
     }
-    assert len(named) == 3  # the agent, rootwrap and the helper
+    assert len(named) == 4  # the agent, the tool, rootwrap and the helper
     assert all(map(shutil.which, named))
 
 

@@ -1,15 +1,20 @@
 import configparser
 import json
+import re
 import stat
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from oslo_privsep import capabilities
 from oslo_rootwrap import wrapper
 
 from ovn_metadata.cmd.main import main
 from ovn_metadata.config import reading
+from ovn_metadata.host import helper, service_unit
+from ovn_metadata.installation import layout
+from ovn_metadata.system import units
 
 CONFIG = "/etc/ovn-metadata/ovn-metadata-agent.conf"
 CONTEXT = ["--privsep_context", "ovn_metadata.host.helper.CONTEXT"]
@@ -68,6 +73,72 @@ def test_a_package_chooses_the_user_and_the_programs_place(install, tmp_path):
     assert "\nneutron ALL = (root) NOPASSWD: /usr/bin/ovn-metadata-rootwrap " in text
     assert str(tmp_path) not in text
     assert "/opt/" not in text
+
+
+def test_the_user_stays_until_another_is_named(install, tmp_path):
+    install("--user=neutron")
+    assert set(install().values()) == {"unchanged"}
+    replaced = [path for path, action in install("--user=root").items() if action == "replaced"]
+    assert replaced == list(
+        map(str, [layout.UNIT, layout.SYSUSERS, layout.TMPFILES, layout.SUDOERS])
+    )
+    assert "\nUser=root\n" in layout.below(tmp_path, layout.UNIT).read_text()
+
+
+@pytest.mark.parametrize("user", ["ovn-metadata", "neutron", "root"])
+def test_uninstall_removes_all_but_what_was_edited(install, tmp_path, capsys, user):
+    def left(*flags):
+        assert main(["uninstall", "--root", str(tmp_path), *flags]) == 0
+        capsys.readouterr()
+        return [path.name for path in tmp_path.rglob("*") if path.is_file()]
+
+    placed = install(f"--user={user}", "--bin-dir=/usr/bin")
+    with (tmp_path / CONFIG[1:]).open("a") as config:
+        config.write("# mine\n")
+    assert len(left("--dry-run")) == len(placed)
+    assert left() == left() == ["ovn-metadata-agent.conf"]
+
+
+def test_a_packages_unit_is_not_hidden_and_its_files_are_not_removed(install, tmp_path):
+    install()
+    unit = layout.below(tmp_path, layout.UNIT)
+    packaged = layout.below(tmp_path, layout.packaged(layout.UNIT))
+    packaged.parent.mkdir(parents=True)
+    unit.rename(packaged)
+    assert set(install().values()) == {"unchanged"}
+    assert main(["uninstall", "--root", str(tmp_path)]) == 0
+    assert not unit.exists() and packaged.exists() and (tmp_path / CONFIG[1:]).exists()
+
+
+@pytest.mark.parametrize(("systemd", "is_filtered"), [(0, False), (254, False), (255, True)])
+def test_what_would_break_sudo_is_left_out_for_an_older_systemd(systemd, is_filtered):
+    contents = {file.path: file.content for file in layout.files(layout.Target(systemd=systemd))}
+    unit = contents[layout.UNIT].decode()
+    implying = re.findall(r"^(?:Lock|Memory|Protect|Restrict|SystemCall)\w+=", unit, re.MULTILINE)
+    assert bool(implying) == is_filtered
+    assert unit.endswith("\n\n[Install]\nWantedBy=multi-user.target\n")
+    bounds = re.search(r"CapabilityBoundingSet=(.*)", unit.replace("\\\n", ""))[1].split()
+    needed = {capabilities.CAPS_BYVALUE[each] for each in helper.CONTEXT.conf.capabilities}
+    assert needed <= set(bounds)
+
+
+def test_the_unit_is_read_with_the_operators_drop_ins(install, tmp_path, monkeypatch):
+    directory = layout.below(tmp_path, layout.UNIT).parent
+    monkeypatch.setattr(units, "DIRECTORIES", [directory])
+    install()
+    assert service_unit.user() == "ovn-metadata"
+    assert service_unit.config_flags() == [("--config-file", CONFIG)]
+    for unit, text in {
+        "ovn-metadata-agent": "User = neutron\r\nExecStart=\r\n#User=x\r\n"
+        "ExecStart=/a --config-file=/etc/a \\\r\n  --config-dir '/etc/b'\r\n",
+        "ovsdb-server": "ExecStartPost=/bin/chgrp neutron /run/openvswitch/db.sock\n",
+        "ovn-northd": "#ExecStartPost=/bin/chgrp ovn-metadata /run/ovn/ovnsb_db.sock\n",
+    }.items():
+        (directory / f"{unit}.service.d").mkdir()
+        (directory / f"{unit}.service.d/a.conf").write_text(f"[Service]\n{text}")
+    assert service_unit.user() == "neutron"
+    assert service_unit.config_flags() == [("--config-file", "/etc/a"), ("--config-dir", "/etc/b")]
+    assert service_unit.socket_drop_ins() == [directory / "ovsdb-server.service.d/a.conf"]
 
 
 @pytest.mark.parametrize("flag", ["--user=a b", "--user=ALL", "--bin-dir=bin", "--bin-dir=/a,b"])

@@ -1,0 +1,91 @@
+"""Takes back what `install` and the service put on a host, and keeps what the operator wrote."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from ovn_metadata.config import reading
+from ovn_metadata.errors import Error
+from ovn_metadata.host import service_unit
+from ovn_metadata.installation import layout
+from ovn_metadata.system import programs, units
+
+Step = tuple[str, str]  # "removed" or "kept", and what
+
+
+def is_packaged(root: Path) -> bool:
+    return layout.below(root, layout.packaged(layout.UNIT)).exists()
+
+
+def stop_service() -> None:
+    if units.settings(service_unit.NAME):
+        now = ["--now"] if units.is_running() else []
+        programs.run("systemctl", "disable", *now, service_unit.NAME)
+
+
+def clean_up() -> None:
+    """Run `cleanup` on the unit's config files, if an agent ever ran on them."""
+    flags = [word for pair in service_unit.config_flags() for word in pair]
+    try:
+        if flags and reading.load(flags).state.private.exists():
+            command = [sys.executable, "-m", "ovn_metadata.cmd.main", *flags, "cleanup"]
+            subprocess.run(command, stdout=sys.stderr, cwd="/", check=True)
+    except (Error, subprocess.CalledProcessError) as error:
+        cause = error if isinstance(error, Error) else "'cleanup' failed"
+        raise Error(
+            f"{cause}; the agent is stopped, and its files stay. Mend that and try again, "
+            "or give --no-cleanup to leave its namespaces, ports and haproxies behind"
+        ) from None
+
+
+def remove_files(root: Path, *, dry_run: bool) -> list[Step]:
+    """A package's own files are its manager's to remove."""
+    target = layout.installed(root)
+    paths = [file.path for file in layout.files(target)]
+    if is_packaged(root):
+        paths = [layout.UNIT, layout.SYSUSERS, layout.TMPFILES]
+    steps = []
+    for path in paths:
+        if os.path.lexists(there := layout.below(root, path)):
+            is_ours = layout.is_unedited(root, path, target)
+            steps.append(("removed" if is_ours else "kept", str(path)))
+            if is_ours and not dry_run:
+                there.unlink()
+    for top in () if dry_run or is_packaged(root) else (layout.CONFIG.parent, layout.STATE):
+        for directory, _, _ in os.walk(layout.below(root, top), topdown=False):
+            with contextlib.suppress(OSError):  # it is not empty
+                os.rmdir(directory)
+        if layout.below(root, top).exists():
+            steps.append(("kept", str(top)))
+    return steps
+
+
+def _leftovers() -> Iterator[Path]:
+    for top in filter(Path.exists, [layout.CONFIG.parent, layout.STATE]):
+        yield from (top, *top.rglob("*"))
+
+
+def remove_users() -> dict[str, str]:
+    """Remove the two users of our own. Return those that must stay, each with the reason."""
+    users = [each for each in pwd.getpwall() if each.pw_name in layout.USERS]
+    uids, gids = {user.pw_uid for user in users}, {user.pw_gid for user in users}
+    owned = [path for path in _leftovers() if path.lstat().st_uid in uids and not path.is_dir()]
+    if needing := [*service_unit.socket_drop_ins(), *owned]:
+        return {user.pw_name: f"{needing[0]} needs it" for user in users}
+    # Or whoever gets those numbers next could read the secret and the instance files.
+    for path in list(_leftovers()):
+        found = path.lstat()
+        os.lchown(path, 0 if found.st_uid in uids else -1, 0 if found.st_gid in gids else -1)
+    kept = {}
+    for name in sorted(user.pw_name for user in users):  # the agent is in the proxy's group
+        try:
+            programs.run("userdel", name)
+        except Error as error:
+            kept[name] = str(error)
+    return kept
