@@ -93,7 +93,7 @@ def test_a_root_only_socket_is_handed_over_only_if_root_named_it(host, unit):
 
     host.start_ovs()
     assert "answers, with schema" in said_of_vswitch()
-    host.run(["chown", "ovn-metadata", CONFIG])
+    host.run(f"sed -i /^metadata_proxy_user/d {CONFIG}; chown ovn-metadata {CONFIG}")
     assert "Permission denied" in said_of_vswitch()
 
 
