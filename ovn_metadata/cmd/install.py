@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ovn_metadata.cmd import output
 from ovn_metadata.errors import InputError
-from ovn_metadata.installation import layout, placing
+from ovn_metadata.installation import layout, libvirt_host, placing
 
 _NOTES = {"kept": " (it differs from ours; remove it to get ours)"}
 
@@ -36,6 +36,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where our programs are on the target host (default: %(default)s)",
     )
     parser.add_argument(
+        "--libvirt",
+        action="store_true",
+        help="also write a config for a libvirt host, and a profile for all its guests",
+    )
+    parser.add_argument(
+        "--key",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="with --libvirt: SSH public keys for every guest; may be repeated",
+    )
+    parser.add_argument(
         "--dry-run", action="store_true", help="print what would be written, and write nothing"
     )
     output.add_format(parser)
@@ -55,20 +67,29 @@ def run(args: argparse.Namespace) -> int:
     is_this_host = root == Path("/")
     before = layout.installed(root)
     user = before.user if args.user is None else args.user
-    wanted = layout.files(layout.Target(user, bin_dir, placing.systemd_version()))
+    target = layout.Target(user, bin_dir, placing.systemd_version())
+    wanted = {file.path: file for file in layout.files(target)}
+    # A running agent may depend on what the default config of its day left unsaid.
+    renewable = [path for path in wanted if path != layout.CONFIG or args.libvirt]
+    advice = []
+    if args.libvirt:
+        setup = libvirt_host.Setup(root, args.key)
+        wanted |= {file.path: file for file in setup.files}
+        advice = setup.advice
+    elif args.key:
+        raise InputError("--key goes with --libvirt; for one guest, see 'instance create'")
     actions = {
-        str(file.path): placing.place(
+        str(path): placing.place(
             file,
             root,
-            # A running agent may depend on what the default config of its day left unsaid.
-            replace=file.path != layout.CONFIG and layout.is_unedited(root, file.path, before),
+            replace=path in renewable and layout.is_unedited(root, path, before),
             dry_run=args.dry_run,
         )
-        for file in wanted
+        for path, file in wanted.items()
     }
     if is_this_host and not args.dry_run:
         placing.activate()
-    warnings = placing.hazards(bin_dir) if is_this_host else []
+    warnings = [*(placing.hazards(bin_dir) if is_this_host else []), *advice]
     lines = [
         *(
             f"{action:<10}{root / path[1:]}{_NOTES.get(action, '')}"
@@ -79,8 +100,9 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         lines.append("dry run: nothing was written")
     elif is_this_host:
+        edit = "" if args.libvirt and not advice else f"edit {layout.CONFIG}, "
         lines.append(
-            f"Next: edit {layout.CONFIG}, run 'ovn-metadata check-config', "
+            f"Next: {edit}run 'ovn-metadata check-config', "
             "and then 'systemctl enable --now ovn-metadata-agent'."
         )
     data = {

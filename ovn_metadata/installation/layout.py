@@ -24,6 +24,7 @@ SUDOERS = Path("/etc/sudoers.d/ovn-metadata")
 STATE = Path("/var/lib/ovn-metadata")
 INSTANCES = STATE / "instances"
 
+LIBVIRT_CONFIG = "etc/ovn-metadata-libvirt.conf"
 _SOURCES = {
     CONFIG: "etc/ovn-metadata-agent.conf",
     Path(f"{CONFIG}.sample"): "etc/ovn-metadata-agent.conf.sample",
@@ -123,7 +124,7 @@ def is_unedited(root: Path, path: Path, target: Target) -> bool:
     except PermissionError:
         return False
     ours = [_content(path, target._replace(systemd=each)) for each in (0, _FILTERS_SINCE_SYSTEMD)]
-    if text in ours:
+    if text in ours or (path == CONFIG and text == source(LIBVIRT_CONFIG)):
         return True
     text = text.replace(target.bin_dir, DEFAULT_BIN_DIR)
     if target.user != "root":  # a word that the files have for other reasons too

@@ -44,7 +44,8 @@ def _make_directory(path: Path) -> None:
     if not path.exists():
         _make_directory(path.parent)
         path.mkdir()
-        path.chmod(0o755)  # whatever the umask: the agent's user must get to its config
+        # Whatever the umask: the agent's user must get to its config.
+        path.chmod(0o755 | path.stat().st_mode & stat.S_ISGID)
 
 
 def activate() -> None:

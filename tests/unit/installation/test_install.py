@@ -1,3 +1,4 @@
+import base64
 import configparser
 import json
 import re
@@ -14,6 +15,7 @@ from ovn_metadata.cmd.main import main
 from ovn_metadata.config import reading
 from ovn_metadata.host import helper, service_unit
 from ovn_metadata.installation import layout
+from ovn_metadata.store.format import instance_file
 from ovn_metadata.system import units
 
 CONFIG = "/etc/ovn-metadata/ovn-metadata-agent.conf"
@@ -141,7 +143,54 @@ def test_the_unit_is_read_with_the_operators_drop_ins(install, tmp_path, monkeyp
     assert service_unit.socket_drop_ins() == [directory / "ovsdb-server.service.d/a.conf"]
 
 
-@pytest.mark.parametrize("flag", ["--user=a b", "--user=ALL", "--bin-dir=bin", "--bin-dir=/a,b"])
+def ssh_key(tmp_path, name, ending="\n"):
+    blob = b"\0\0\0\x0bssh-ed25519\0\0\0\x20" + name.encode().ljust(32)
+    key = f"ssh-ed25519 {base64.b64encode(blob).decode()} {name}: #1"
+    (tmp_path / name).write_bytes(f"# mine{ending}{key}{ending}".encode("utf-8-sig"))
+    return key, f"--key={tmp_path / name}"
+
+
+def test_a_libvirt_host_gets_a_config_and_a_profile_with_the_keys(install, tmp_path):
+    keys, flags = zip(ssh_key(tmp_path, "a"), ssh_key(tmp_path, "b", "\r\n"), strict=True)
+    install()
+    assert install("--libvirt", *flags, flags[0])[CONFIG] == "replaced"
+    config = reading.load(["--config-file", str(tmp_path / CONFIG[1:])])
+    assert ("tap" in config.datapaths, config.backend) == (True, "local")
+    assert config.libvirt_uri == "qemu:///system"
+    profile = layout.below(tmp_path, config.instance_dir) / "profiles/default.yaml"
+    read = instance_file.layer(profile.read_text(), str(profile), "profile")
+    assert [key for each in read.values["public_keys"] for key in each.keys] == list(keys)
+    assert (read.values["report_boot"], read.warnings) == (True, ())
+    assert set(install("--libvirt", *flags).values()) == {"unchanged"}
+    assert install()[CONFIG] == "kept"
+
+
+def test_for_the_operators_config_and_profile_the_lines_to_add_are_printed(
+    install, tmp_path, capsys
+):
+    (old, old_flag), (new, new_flag) = ssh_key(tmp_path, "old"), ssh_key(tmp_path, "new")
+    install("--libvirt", old_flag)
+    mine = "[DEFAULT]\nstate_path = /var/lib/ovn-metadata\n"
+    (tmp_path / CONFIG[1:]).write_text(mine)
+    assert main(["install", "--root", str(tmp_path), "--libvirt", old_flag, new_flag]) == 0
+    said = capsys.readouterr().out
+    assert "    [libvirt]\n    uri = qemu:///system\n" in said
+    assert (new in said, old in said, "report_boot" in said) == (True, False, False)
+    assert (tmp_path / CONFIG[1:]).read_text() == mine
+
+
+@pytest.mark.parametrize("text", [None, "", "hello", "-----BEGIN OPENSSH PRIVATE KEY-----\nb3Bl"])
+def test_a_bad_key_is_refused_before_anything_is_written(tmp_path, capsys, text):
+    if text is not None:
+        (tmp_path / "key").write_text(text)
+    assert main(["install", f"--root={tmp_path}/root", "--libvirt", f"--key={tmp_path}/key"]) == 2
+    assert str(tmp_path / "key") in capsys.readouterr().err
+    assert not (tmp_path / "root").exists()
+
+
+@pytest.mark.parametrize(
+    "flag", ["--key=a", "--user=a b", "--user=ALL", "--bin-dir=bin", "--bin-dir=/a,b"]
+)
 def test_what_cannot_go_into_sudoers_is_refused(tmp_path, flag):
     assert main(["install", "--root", str(tmp_path), flag]) == 2
     assert not list(tmp_path.iterdir())
