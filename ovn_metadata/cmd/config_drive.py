@@ -11,10 +11,9 @@ import os
 import stat
 from pathlib import Path
 
-from ovn_metadata.cmd import output
+from ovn_metadata.cmd import instance_lookup, output
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.store.directory import search
 from ovn_metadata.store.views import config_drive
 from ovn_metadata.system import files
 
@@ -33,13 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = reading.load(args.config_flags)
-    instance = search.find_served(config.instance_dir, args.instance)
+    instance = instance_lookup.find(config, instance_lookup.typed(args.instance))
     path = Path(os.path.realpath(args.out))
     if not path.parent.is_dir():
         raise InputError(f"cannot write {args.out}: there is no directory {path.parent}")
     if path.exists() and not path.is_file():
         raise InputError(f"{args.out} is not a regular file; name an image file")
-    if path.exists() and path.samefile(instance.file):
+    if path.exists() and instance.file and path.samefile(instance.file):
         raise InputError(f"{args.out} is the instance's own file; name an image file")
     image = config_drive.BUILDERS[args.filesystem](config_drive.contents(instance))
     try:

@@ -14,10 +14,10 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from ovn_metadata.cmd import output
+from ovn_metadata.cmd import instance_editing, output
+from ovn_metadata.cmd.instance_lookup import typed
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
-from ovn_metadata.store.directory import search
 from ovn_metadata.store.editing import attaching, edit
 from ovn_metadata.store.format import devices
 from ovn_metadata.store.instance import Disk, Nic
@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="tags",
         action="append",
         metavar="TAG",
+        type=typed,
         help="a role, unique among devices of this type; may be repeated",
     )
     attach.set_defaults(action=_attach)
@@ -65,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         actions.add_parser("detach", help=summary, description=summary),
         [key for key in _HELP if key not in ("vlan", "mtu")],
     )
-    detach.add_argument("--tag", help="one of the device's tags")
+    detach.add_argument("--tag", type=typed, help="one of the device's tags")
     detach.add_argument(
         "--tag-only", action="store_true", help="remove just that tag, and keep the device"
     )
@@ -73,11 +74,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _action(parser: argparse.ArgumentParser, keys: Sequence[str]) -> argparse.ArgumentParser:
-    parser.add_argument("instance", metavar="INSTANCE", help="an id or a name")
+    parser.add_argument("instance", metavar="INSTANCE", type=typed, help="an id or a name")
     parser.add_argument("type", choices=["nic", "disk"], help="the type of device")
     for key in keys:
         choices: dict[str, Any] = {"choices": devices.BUSES, "type": str.lower}
-        parser.add_argument(f"--{key}", help=_HELP[key], **(choices if key == "bus" else {}))
+        parser.add_argument(
+            f"--{key}", help=_HELP[key], **(choices if key == "bus" else {"type": typed})
+        )
     output.add_format(parser)
     return parser
 
@@ -93,9 +96,9 @@ def run(args: argparse.Namespace) -> int:
             raise InputError(
                 f"--{key.replace('_', '-')} is for a {_ONLY_FOR[key]}, not a {args.type}"
             )
-    directory = reading.load(args.config_flags).instance_dir
-    with edit.locked(directory):
-        change = edit.Edit(search.find(directory, args.instance).file)
+    config = reading.load(args.config_flags)
+    with edit.locked(config.instance_dir):
+        change = instance_editing.open_file(config, args.instance)
         verb, found = args.action(args, change, fields)
     lines = [
         f"{change.before.name}: {verb} {devices.label(device)}"
@@ -114,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
             "changed": change.is_changed,
             "devices": [devices.entry(device) for device in found],
         },
-        "\n".join(lines),
+        lines,
     )
     return 0
 

@@ -32,7 +32,7 @@ COMMANDS = {
     "northbound": "manage localports and routes, for OVN without Neutron",
     "serve": "offer the instance files to many hypervisors, as Nova would",
     "issuer": "sign the tokens with which guests prove who they are",
-    "instance": "list, show, validate and import instance files",
+    "instance": "list, create, change and validate instances, and wait for their first boot",
     "device": "attach and detach an instance's tagged devices",
     "config-drive": "write an instance's metadata as a config-2 drive",
     "macvtap": "create, hand over and remove macvtap NICs",

@@ -33,6 +33,8 @@ class _Escaping:
 
     def write(self, text: str) -> int:
         lines = "\n".join(map(printable, text.split("\n")))
+        codec = self._stream.encoding or "utf-8"  # an ASCII locale cannot print every name
+        lines = lines.encode(codec, "backslashreplace").decode(codec)
         self._stream.write(lines.replace(_OUR_ESCAPE, "\033"))
         return len(text)
 

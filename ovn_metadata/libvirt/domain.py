@@ -12,6 +12,7 @@ import defusedxml
 from defusedxml import ElementTree
 
 from ovn_metadata.errors import InputError
+from ovn_metadata.libvirt import pci
 from ovn_metadata.model import is_uuid
 from ovn_metadata.store.format import devices, encoding, kinds
 from ovn_metadata.store.format.document import quote
@@ -27,6 +28,10 @@ Add this with 'virsh edit', then shut the guest down and start it again:
   </sysinfo>
 and within <os>:
   <smbios mode='sysinfo'/>"""
+NO_SMBIOS_ADVICE = """\
+its machine has no SMBIOS by which a cloud image could know to ask for metadata. Put \
+'datasource_list: [OpenStack]' in a file in the image's /etc/cloud/cloud.cfg.d/, add \
+ci.ds=OpenStack to its kernel's command line, or attach what 'ovn-metadata config-drive' writes"""
 
 _PRODUCTS = ("OpenStack Nova", "OpenStack Compute")  # cloud-init takes either
 
@@ -42,6 +47,8 @@ class Domain:
     disks: list[dict[str, Any]]
     asks_for_metadata: bool
     warnings: list[str]
+    advice: str  # on how to make the guest ask
+    renumbered: dict[str, str]  # the guest's PCI address, or "", by the one in the XML
 
 
 def parse(content: bytes, source: str) -> Domain:
@@ -80,16 +87,26 @@ def from_root(root: Element, source: str) -> Domain:
             for disk in root.findall("devices/disk")
             if disk.get("device", "disk") in ("disk", "lun")
         ]
+        renumbered = pci.renumber(root, [*nics, *disks])
     except ValueError as error:
         raise InputError(f"{source}: {error}") from None
+    if any(disk.get("bus") == "pci" and not known(disk).keys() - {"bus"} for disk in disks):
+        warnings.append(
+            "a disk has no PCI address that the guest is sure to see; give it a <serial>"
+        )
+    has_smbios = _has_smbios(root)
     return Domain(
         canonical_id(id),
         name,
         hypervisor == "xen",
         nics,
         disks,
-        hypervisor == "lxc" or _has_product_name(root),
+        hypervisor == "lxc"
+        or "ci.ds=OpenStack" in root.findtext("os/cmdline", "").split()
+        or (has_smbios and _has_product_name(root)),
         warnings,
+        SMBIOS_ADVICE if has_smbios else NO_SMBIOS_ADVICE,
+        renumbered,
     )
 
 
@@ -128,12 +145,11 @@ def _get(element: Element, path: str, attribute: str) -> str:
 
 
 def _number(element: Element, path: str, attribute: str) -> int:
-    """Read a number as libvirt reads those of a PCI address: 0x is hex, and 0 is octal."""
-    text = _get(element, path, attribute) or "0"
-    if not re.fullmatch(r"0[xX][0-9a-fA-F]{1,8}|[0-9]{1,10}", text):
-        raise ValueError(f"<{path} {attribute}={quote(text)}> is not a number")
-    is_octal = _get(element, path, "type") == "pci" and re.fullmatch("0[0-7]+", text)
-    return int(text, 16 if "x" in text.lower() else 8 if is_octal else 10)
+    text = _get(element, path, attribute)
+    try:
+        return pci.number(text, is_octal=_get(element, path, "type") == "pci")
+    except ValueError:
+        raise ValueError(f"<{path} {attribute}={quote(text)}> is not a number") from None
 
 
 def _place(device: Element, bus: str) -> dict[str, Any]:
@@ -216,6 +232,13 @@ def _disk(element: Element) -> dict[str, Any]:
             position = position * 26 + ord(letter) - ord("a") + 1
         disk.update(address=str(position - 1), path=f"/dev/{target}")
     return disk
+
+
+def _has_smbios(root: Element) -> bool:
+    arch = _get(root, "os/type", "arch")
+    if arch.startswith(("arm", "aarch64", "riscv", "loongarch")):  # there, UEFI hands it over
+        return _get(root, "os", "firmware") == "efi" or root.find("os/loader") is not None
+    return arch in pci.X86
 
 
 def _has_product_name(root: Element) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import re
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,11 @@ from typing import Any
 from ovn_metadata.errors import InputError
 from ovn_metadata.libvirt.domain import Domain, known
 from ovn_metadata.store.directory import search
-from ovn_metadata.store.editing import edit, rendering
+from ovn_metadata.store.editing import edit, setting
 from ovn_metadata.store.editing.draft import Path as DraftPath
 from ovn_metadata.store.editing.edit import Edit
-from ovn_metadata.store.format import devices, instance_file
-from ovn_metadata.store.instance import Disk, Nic
+from ovn_metadata.store.format import devices
+from ovn_metadata.store.instance import Disk, Instance, Nic
 
 Device = Nic | Disk
 
@@ -60,14 +59,9 @@ def plan(directory: Path, domain: Domain) -> tuple[Edit, list[str]]:
 
 
 def _create(directory: Path, domain: Domain) -> Edit:
-    stem = re.sub(r"[^A-Za-z0-9._-]+", "-", domain.name)[:100].strip(".-") or domain.id
-    path = directory / f"{stem}.yaml"
-    if os.path.lexists(path):
-        path = directory / f"{stem}-{domain.id}.yaml"
-    if os.path.lexists(path):
-        raise InputError(f"{path}: exists, but is not the file of {domain.id}; rename it")
-    head = known({"format": instance_file.FORMAT, "id": domain.id, "name": domain.name})
-    change = Edit(str(path), "".join(f"{line}\n" for line in rendering.entries(head)))
+    change = setting.create(
+        directory, domain.name, domain.id, {"id": domain.id, "name": domain.name}
+    )
     with change.changing() as draft:
         for key, found in [("nics", domain.nics), ("disks", domain.disks)]:
             if found:
@@ -88,12 +82,22 @@ def _pairs(old: Sequence[Device], new: Sequence[Device]) -> dict[int, int]:
     return pairs
 
 
+def _as_guest_sees(instance: Instance, device: Device, domain: Domain) -> Device:
+    """Earlier imports took a PCI controller's index for the bus. A tag must stay on its disk."""
+    imported = {each.address for each in instance.devices if each.bus == "pci" and each.address}
+    if imported == set(domain.renumbered) != set(domain.renumbered.values()):
+        return dataclasses.replace(
+            device, address=domain.renumbered.get(device.address, device.address)
+        )
+    return device
+
+
 def _merge(
     change: Edit, type: str, old: Sequence[Device], found: list[dict[str, Any]], domain: Domain
 ) -> list[str]:
     key, warnings = f"{type}s", []
     new = [edit.device_from(type, known(fields)) for fields in found]
-    pairs = _pairs(old, new)
+    pairs = _pairs([_as_guest_sees(change.before, each, domain) for each in old], new)
     for index, old_index in pairs.items():
         _update(change, change.place_of(key, old_index), old[old_index], found[index])
     for index in reversed(range(len(old))):

@@ -3,11 +3,13 @@
 import signal
 import socket
 import ssl
+import urllib.parse
 
 import pytest
 
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.tls import Authority
+from tests.unit.store.samples import KEY
 
 PASSWORD = "/openstack/latest/password"
 PORT = 8443
@@ -22,6 +24,16 @@ def check_a_device_comes_and_goes(agent, guest):
         done = agent.tool("device", action, guest.instance, "disk", "--serial", "1", "--tag", "db")
         assert done.returncode == 0, done.stderr
         assert tags(guest) == expected
+
+
+def check_the_boot_is_reported(agent, guest):
+    (agent.instance_dir / "profiles").mkdir()
+    (agent.instance_dir / "profiles/default.yaml").write_text("report_boot: true")
+    assert b"phone_home" in guest.get("/openstack/latest/vendor_data2.json").body
+    report = {"method": "POST", "body": urllib.parse.urlencode({"pub_key_ed25519": KEY}).encode()}
+    assert [guest.get("/ovn-metadata/boot", **report).status for _ in range(2)] == [200, 409]
+    assert agent.tool("instance", "wait", guest.instance).stdout == f"{guest.ip}\n"
+    assert agent.tool("instance", "known-hosts").stdout.endswith(f",{guest.ip} {KEY}\n")
 
 
 @pytest.fixture
@@ -60,9 +72,30 @@ def test_the_local_backend_follows_the_files_and_keeps_a_password(agent, guests)
     assert guest.get(PASSWORD, method="POST", body=b"other").status == 409
     assert (guest.get(PASSWORD).body, neighbour.get(PASSWORD).body) == (b"secret", b"")
 
+    check_the_boot_is_reported(agent, guest)
+
+    text = path.read_text("utf-16")
     path.unlink()
     assert guest.get().status == 404
+    path.write_text(text.replace("{", '{"hostnme": "x",', 1))
+    assert guest.get().status == 503
     assert neighbour.get().instance == neighbour.instance
+
+
+def test_a_port_whose_file_is_among_many_new_ones_never_gets_404(cloud, agent):
+    network = cloud.add_network("10.0.0.0/24")
+    guest = cloud.add_guest(network, 10)
+    cloud.nbctl(
+        "remove", "Logical_Switch_Port", guest.port.name, "external_ids", '"neutron:device_id"'
+    )
+    agent.start({"metadata.backend": "local"})
+    guest.wait_status(404)
+    for number in range(2000):
+        (agent.instance_dir / f"{number}.yaml").write_text(f"id: i{number}")
+    agent.write_instance(guest.port.instance_file())
+    seen = []
+    wait(lambda: seen.append(guest.get().status) or seen[-1] == 200, "the answer", 60)
+    assert 404 not in seen
 
 
 def test_serve_stands_in_for_nova_over_mutual_tls(host, agent, guests):
@@ -97,6 +130,7 @@ def test_serve_stands_in_for_nova_over_mutual_tls(host, agent, guests):
     for each in guests:
         each.wait_served()
     check_a_device_comes_and_goes(agent, guest)
+    check_the_boot_is_reported(agent, guest)
 
     assert guest.get(PASSWORD, method="POST", body=b"secret").status == 200
     assert serve.stop() == 0

@@ -51,7 +51,9 @@ def masked(name, value):
     if isinstance(value, bytes) and name.endswith(".json"):
         value = json.loads(value)
     if isinstance(value, dict):
-        return {key: masked(key, each) for key, each in value.items()}
+        return {key: masked(key, each) for key, each in value.items() if key != "dns_nameservers"}
+    if name == "routes":  # Neutron's subnets have that route, and these have not
+        return [route for route in value if route["network"] != "169.254.169.254"]
     if name == "devices":  # Nova's drivers record only those with a tag
         return [device for device in value if "tags" in device]
     if isinstance(value, list):

@@ -49,6 +49,15 @@ def locked(directory: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def create_directory(path: Path) -> None:
+    """Make it readable by the proxy's user, whatever the caller's umask is."""
+    if not path.exists():
+        create_directory(path.parent)
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            path.chmod(0o755)
+
+
 def device_from(type: str, fields: dict[str, Any]) -> Nic | Disk:
     """Return the device that these keys of an instance file describe."""
     kind = instance_file.NIC if type == "nic" else instance_file.DISK

@@ -45,9 +45,23 @@ def entries(mapping: dict[str, Any]) -> list[str]:
     for key, value in mapping.items():
         if is_table(value):
             lines += [f"{flow(key)}:", *(f"  {line}" for each in value for line in item(each))]
+        elif isinstance(value, bytes):
+            lines += _block(key, value)
+        elif isinstance(value, list) and len(flow(value)) > 80:
+            lines += [f"{flow(key)}:", *(f"  - {flow(each)}" for each in value)]
         else:
             lines.append(f"{flow(key)}: {flow(value)}")
     return lines
+
+
+def _block(key: str, content: bytes) -> list[str]:
+    """Return bytes as lines of text if YAML can hold them so, and else as escapes or base64."""
+    try:
+        value: str | bytes = content.decode()
+    except UnicodeDecodeError:
+        value = content
+    dumped = yaml.safe_dump(value, default_style="|", allow_unicode=b"\xc2\x85" not in content)
+    return f"{key}: {dumped}".removesuffix("\n").removesuffix("\n...").split("\n")
 
 
 def item(value: Any, *, one_line: bool = False) -> list[str]:

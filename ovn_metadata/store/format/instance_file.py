@@ -223,6 +223,7 @@ _INSTANCE = kinds.record(
         "$schema": (kinds.PATH, "Where an editor finds this schema."),
     },
 )
+KEYS = list(_INSTANCE.schema["properties"])
 
 
 def schema() -> dict[str, Any]:
@@ -300,6 +301,7 @@ def _check_role(role: str, values: dict[str, Any], lines: dict[str, int]) -> Non
 
 def _beside(path: str, name: str) -> str:
     """Return where `name` is: beside the file, or else beside the target of a link to it."""
+    name = os.fsdecode(name.encode())  # it is UTF-8 under any locale
     near = os.path.join(os.path.dirname(path), name)
     if os.path.islink(path) and not os.path.lexists(near):
         return os.path.join(os.path.dirname(os.path.realpath(path)), name)

@@ -158,5 +158,8 @@ def _link(link: Nic | Vlan, node: Node, label: str) -> Warnings:
         yield lines["dhcp"], f"{label} has static addresses, and so uses no DHCP; remove 'dhcp'"
     if link.dns and not (link.dhcp or link.addresses):
         yield lines["dns"], f"{label} is unconfigured; put its name servers on another link"
+    elif link.dns and not static:
+        what = "cloud-init gives netplan no name servers for a link with DHCP alone"
+        yield lines["dns"], f"{what}; on Ubuntu and Debian, have the DHCP server send them"
     if link.mtu and link.mtu < 1280 and any(map(is_ipv6, link.addresses)):
         yield lines["mtu"], f"{label} has an IPv6 address, which needs an MTU of at least 1280"
