@@ -19,8 +19,10 @@ def test_a_published_network_answers_at_the_first_try(cloud, agent):
         guest = cloud.add_guest(networks[-1])
         cloud.settle()
         agent.wait_for(lambda: networks[-1].id in cloud.published(), "the network to be published")
-        with agent.freeze():
-            assert guest.get().instance == guest.instance
+        with agent.freeze():  # so the connection owes nothing to later work
+            assert guest.instance in agent.listed()
+            guest.connect().close()
+        assert guest.get().instance == guest.instance
     assert cloud.published() == sorted(network.id for network in networks)
     assert cloud.sb.row("Chassis")["external_ids"]["operators"] == "own"
 

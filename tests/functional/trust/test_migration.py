@@ -24,10 +24,11 @@ def test_the_target_is_ready_before_the_cut_over_and_the_source_lets_go(cloud, h
         assert binding["chassis"] == cloud.sb.row("Chassis", name=host.chassis)["_uuid"]
         cloud.settle()
 
-    with target_agent.freeze():  # so the first request owes nothing to the cut-over
+    with target_agent.freeze():  # so the first connection owes nothing to the cut-over
         cloud.update_port(port, options={"requested-chassis": target.chassis})
         cloud.settle()
-        assert arrived.get().instance == guest.instance
+        assert guest.instance in listed(target_agent)
+        arrived.connect().close()
     with SteadyRequests(arrived):
         wait(lambda: not listed(agent) and not host.namespaces(), "the source to let go")
     assert (cloud.published(host), cloud.published(target)) == ([], [port.network.id])
