@@ -15,7 +15,8 @@ from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
 from ovn_metadata.identity.claim import Refused
 from ovn_metadata.ovn.southbound.bindings import GUEST_TYPES
-from ovn_metadata.ovs.database import Database, references
+from ovn_metadata.ovs.compat import references, string_map
+from ovn_metadata.ovs.database import Database
 from ovn_metadata.system import warnings
 
 LOG = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Southbound:
             if not row or row.logical_port != port or chassis.uuid not in self._in(row, _BOUND):
                 raise Refused(403, f"port {port!r} is not bound to that host")
             self._hold_to_request(row, chassis)
-            ids = row.external_ids
+            ids = string_map(row, "external_ids")
             return ids.get("neutron:device_id", ""), ids.get("neutron:project_id", "")
 
     def _in(self, row: Any, columns: tuple[str, ...]) -> list[UUID]:
@@ -72,7 +73,7 @@ class Southbound:
 
     def _hold_to_request(self, row: Any, chassis: Any) -> None:
         port, resolved = row.logical_port, self._in(row, _REQUESTED)
-        names = set(row.options.get("requested-chassis", "").split(",")) - {""}
+        names = set(string_map(row, "options").get("requested-chassis", "").split(",")) - {""}
         if not names and not resolved:
             self._warn(
                 "requested-chassis",
