@@ -1,6 +1,7 @@
 """The issuer in service: rotation, outages, certificates, and what it costs a host."""
 
 import concurrent.futures
+import datetime
 import json
 import signal
 import threading
@@ -46,15 +47,17 @@ def test_a_rotation_under_load_fails_no_request_and_no_verifier(cloud, host, gue
         try:
             wait(lambda: len(replies) > 20, "the load")
             command = [*issuer.tool, "rotate", "--sign-after=10", "--format=json"]
-            old, new = (key["id"] for key in json.loads(host.run(command))["keys"])
-            cache = key_set(twin)  # a verifier's, from the other issuer and before the change
-            assert set(signers()) == {old}
-            wait(lambda: signers().count(new) > 20, "the new key to sign")
+            old, new = json.loads(host.run(command))["keys"]
+            cache = key_set(twin)  # a verifier's, from the other issuer, and never refreshed
+            wait(lambda: signers().count(new["id"]) > 20, "the new key to sign")
         finally:
             done.set()
     assert not any(each.result() for each in loads)
     for keys in (cache, key_set(issuer)):
         assert len({verified(each, issuer, keys)["jti"] for each in replies}) == len(replies)
+    change = datetime.datetime.fromisoformat(new["signs_from"]).timestamp()
+    is_early = [verified(each, issuer, cache)["iat"] < change for each in replies]
+    assert signers() == [(old if each else new)["id"] for each in is_early]
     assert not any(each.body.decode() in issuer.log() for each in replies)
 
 

@@ -82,7 +82,8 @@ def _shut_out(agent: Agent, narrator: Narrator, guest: Guest) -> None:
     narrator.check("name", pod.wait_served().seen["name"], "red")
     _reload(agent, narrator, {"guard.hop_limit": 1, "guard.refuse_forwarded": True})
     narrator.action("container>", request)
-    wait(lambda: not pod.probe().status, "the container to be shut out")
+    # One that has connected just before the limit is set never gets its reply.
+    wait(lambda: not pod.probe(timeout_s=1).status, "the container to be shut out")
     narrator.check("reply", pod.probe(connect_timeout_s=1).status or "none", "none")
     narrator.action("red>", f"{request}, with and without X-Forwarded-For")
     narrator.check("status", guest.get(headers=forwarded).status, 403)
