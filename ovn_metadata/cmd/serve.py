@@ -15,7 +15,7 @@ from typing import Any
 
 import webob
 
-from ovn_metadata.cmd import listening
+from ovn_metadata.cmd import listening, output
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.model import Caller
@@ -92,6 +92,11 @@ def run(args: argparse.Namespace) -> int:
     service = listening.Service(args, config.backlog, tls)
     # After listening, so that a request during a restart waits instead of being turned away.
     directory = InstanceDirectory(config.instance_dir).watch()
+    if guarded := [each.name for each in directory.instances() if any(each.guard)]:
+        output.warn(
+            f"'guard' holds only where the hypervisor's own file has it too, but {len(guarded)} "
+            f"instance(s) here set it, such as {guarded[0]}"
+        )
     service.run(
         SignedStore(LocalBackend(directory, config.state.passwords), config.shared_secret),
         f"{len(directory.instances())} instances from {directory.path}",
