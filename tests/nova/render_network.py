@@ -22,7 +22,9 @@ def render(data, module):
     config = openstack.convert_net_json(json.loads(json.dumps(data)), names)
     state = network_state.parse_net_config_data(config, skip_broken=False)
     with tempfile.TemporaryDirectory() as root:
-        module.Renderer().render_network_state(state, target=root)
+        # The default is absolute in newer releases, and so would not be below `root`.
+        renderer = module.Renderer({"netplan_path": "50-cloud-init.yaml"})
+        renderer.render_network_state(state, target=root)
         return {path.name: path.read_text() for path in Path(root).rglob("*") if path.is_file()}
 
 

@@ -12,6 +12,7 @@ import yaml
 
 from ovn_metadata.store.format import instance_file
 from ovn_metadata.store.views import network_data
+from tests.nova.test_cloud_init import AS_A_NOVA_GUEST
 
 A, B = "mac: 52:54:00:00:00:01", "mac: 52:54:00:00:00:02"
 METADATA = "169.254.169.254/32", "0.0.0.0"
@@ -82,7 +83,7 @@ def instance(name):
 @pytest.fixture(scope="module")
 def written(host):
     script = Path(__file__).with_name("render_network.py")
-    command = ["env", f"PYTHONPATH={sys.prefix}/cloud-init", sys.executable, script]
+    command = [*AS_A_NOVA_GUEST, sys.executable, script]  # to which /etc and /var are read-only
     data = {name: network_data.describe(instance(name)) for name in CASES}
     return json.loads(host.run(command, stdin=json.dumps(data), timeout_s=120))
 
@@ -146,7 +147,8 @@ def test_network_manager(written, name):
             },
             {value for key, value in keys if key.startswith("address")},
             {tuple(value.split(",")) for key, value in keys if key.startswith("route")},
-            {each for key, value in keys if key == "dns" for each in value.split(";") if each},
+            # Newer releases give a link that has none the servers of the others.
+            set(";".join(value for key, value in keys if key == "dns").split(";")) & expected.dns,
         )
         if 4 in static:
             assert profile["ipv4"]["method"] == "manual"

@@ -28,7 +28,7 @@ def test_each_disk_is_found_by_its_tag(agent, need, machine):
     host.run(agent.tool_argv("config-drive", "web1", directory / "drive"))
     # The guest waits for a SCSI disk, and leaves its sysfs on the first virtio disk that it found.
     command += ["-drive", f"file={directory}/drive,format=raw,if=none,id=drive"]
-    for device in [*machine.qemu_devices(), "virtio-scsi-pci,addr=0x7", "scsi-hd,drive=drive"]:
+    for device in ["virtio-scsi-pci,addr=0x7", "scsi-hd,drive=drive", *machine.qemu_devices()]:
         command += ["-device", device]
     print(host.run(command, timeout_s=240))
 

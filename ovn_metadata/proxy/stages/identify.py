@@ -43,6 +43,8 @@ class Identify(Stage):
             exchange.guest = guest
             self._confirm(key, guest, checks_ofport=not is_harmless)
         else:
+            if guest and not guest.in_doubt:  # 404 is final, and its file may be a moment old
+                self._wait_for(Proof.NEWS, time.monotonic())
             exchange.guest = guest = self._look_up(key, waits=is_harmless)
             if guest.refusal:
                 raise _refused(key, guest)

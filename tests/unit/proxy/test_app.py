@@ -145,3 +145,10 @@ def test_both_windows_slide_and_refused_requests_count():
     admitted = [rates.admit(V4, "vm", now) for now in (0, 0.1, 0.2, 2, 4, 6, 60.15, 130)]
     assert admitted == [True, True, False, True, True, False, True, True]
     assert all(rates.admit(V6, "vm", 0) for _ in range(10))
+
+
+def test_a_refusal_is_not_final_before_the_agent_has_taken_in_the_news(proxy):
+    proxy.table({V4: ""}, refusal="no instance file names it")
+    assert proxy.ask(V4).status_code == 404
+    proxy.before_vouching[Proof.NEWS] = lambda: proxy.table({V4: "one"}) or True
+    assert proxy.ask(V4).status_code == 200
