@@ -14,6 +14,7 @@ import socket
 import ssl
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,13 +39,15 @@ class Nova:
     """Checks each request's signature, adds it to `requests`, and answers with that as JSON.
 
     The keys are instance, project, address, method, path, body, headers (by lower-case name) and
-    connection (a serial number). `answers` holds other answers, by path.
+    connection (a serial number). `answers` holds other answers, by path, and `decide` may
+    give one for any request.
     """
 
     def __init__(self, port: int = PORT) -> None:
         self.port, self.secret = port, SECRET
         self.requests: list[dict[str, Any]] = []
         self.answers: dict[str, Answer] = {}
+        self.decide: Callable[[dict[str, Any]], Answer | None] = lambda request: None
         self.delay_s = 0.0  # before every answer
         self._server: _Server | None = None
         self.start()
@@ -113,7 +116,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         nova: Nova = self.server.nova
         request = self._read()
         nova.requests.append(request)
-        answer = self._refusal(nova.secret) or nova.answers.get(self.path, Answer())
+        answer = (
+            self._refusal(nova.secret)
+            or nova.decide(request)
+            or nova.answers.get(self.path, Answer())
+        )
         body = json.dumps(request).encode() if answer.body is None else answer.body
         time.sleep(nova.delay_s + answer.delay_s)
         self.send_response(answer.status)

@@ -16,24 +16,20 @@ from ovn_metadata.sandbox import seal
 
 def main(name, directory):
     seal.require()
-    # The defaults name further addresses, and wait for minutes.
-    settings = {
-        "metadata_urls": ["http://169.254.169.254"],
-        "max_wait": 30,
-        "timeout": 20,
-        "strict_id": False,
-    }
+    # Every time-out and retry is the default. EC2's source would look for Amazon's DMI and hosts.
+    settings = {"Ec2": {"metadata_urls": ["http://169.254.169.254"], "strict_id": False}}
     paths = helpers.Paths({"cloud_dir": directory, "run_dir": directory})
     kind = getattr(
         importlib.import_module(f"cloudinit.sources.DataSource{name}"), f"DataSource{name}"
     )
     source = kind(
-        {"datasource_list": [name, "None"], "datasource": {name: settings}},
+        {"datasource_list": [name, "None"], "datasource": settings},
         distros.fetch("debian")("debian", {}, paths),
         paths,
     )
     if not source.get_data():
-        sys.exit(f"the {name} data source found nothing")
+        print("null")
+        return
     print(
         json.dumps(
             {

@@ -3,12 +3,14 @@
     python real_nova.py DIRECTORY PORT SECRET
 
 It reads instances.json in DIRECTORY, puts its database and their config drives there, and serves.
+If die-at-user-data is there, the next request for user data ends it.
 The one stand-in is Neutron, which Nova asks for the names of security groups.
 """
 
 import base64
 import ipaddress
 import json
+import os
 import socketserver
 import sys
 import threading
@@ -80,6 +82,8 @@ auth_type = none
 endpoint_override = http://127.0.0.1:{neutron_port}
 """)
     config.parse_args(["nova"], default_config_files=[str(directory / "nova.conf")])
+    for database in directory.glob("*.db*"):  # of an earlier run
+        database.unlink()
     main_models.BASE.metadata.create_all(main_db.get_engine())
     api_models.BASE.metadata.create_all(api_db.get_engine())
 
@@ -189,7 +193,18 @@ def main(directory, port, secret):
         with configdrive.ConfigDriveBuilder(instance_md=metadata) as builder:
             builder.make_drive(str(directory / f"{described['id']}.iso"))
     server = Server(("127.0.0.1", port), simple_server.WSGIRequestHandler)
-    server.set_app(deploy.loadapp(f"config:{sys.prefix}/etc/nova/api-paste.ini", name="metadata"))
+    api = deploy.loadapp(f"config:{sys.prefix}/etc/nova/api-paste.ini", name="metadata")
+
+    def mortal(environ, start_response):
+        if (
+            environ["PATH_INFO"].endswith("user_data")
+            and (order := directory / "die-at-user-data").exists()
+        ):
+            order.unlink()
+            os._exit(1)
+        return api(environ, start_response)
+
+    server.set_app(mortal)
     server.serve_forever()
 
 

@@ -1,37 +1,15 @@
 """Real cloud-init in a guest must make the same of Nova and of the store, through the agent."""
 
-import json
 import re
-import sys
-from pathlib import Path
+from concurrent import futures
 
 import pytest
 
+from ovn_metadata.sandbox.machine import wait
 from tests.drive_image import unpack
+from tests.nova.cloud_init import GENERATIONS, read
+from tests.nova.conftest import NOVA_PORT, wait_listening
 from tests.nova.instances import BARE, FULL, KEY, USER_DATA
-
-# In a container, cloud-init ignores the machine's DMI and goes by the environment of process 1.
-AS_A_NOVA_GUEST = [
-    "unshare",
-    "--mount",
-    "sh",
-    "-ec",
-    r"""
-    printf 'container=sandbox\0product_name=OpenStack Nova\0' >/run/tmp/environ
-    mount --bind /run/tmp/environ /proc/1/environ
-    for path in /etc /var; do mount --bind -o ro $path $path; done
-    exec "$@"
-    """,
-    "sh",
-    "env",
-    "no_proxy=*",
-    f"PYTHONPATH={sys.prefix}/cloud-init",
-]
-
-
-def read(guest, source, directory):
-    script = Path(__file__).with_name("real_cloud_init.py")
-    return json.loads(guest.run([*AS_A_NOVA_GUEST, sys.executable, script, source, directory]))
 
 
 def check_common(found):
@@ -68,8 +46,26 @@ def check_openstack(found):
     assert [each["address"] for each in servers] == ["10.0.0.53", "fd00::53"]
 
 
-def test_the_openstack_source_reads_the_instance(backend, guests, tmp_path):
-    check_openstack(read(guests[0], "OpenStack", tmp_path))
+@pytest.mark.parametrize("generation", GENERATIONS)
+def test_the_openstack_source_reads_the_instance(backend, guests, tmp_path, generation):
+    check_openstack(read(guests[0], "OpenStack", tmp_path, generation))
+
+
+@pytest.mark.parametrize("backend", ["nova"], indirect=True)
+def test_a_boot_is_whole_though_nova_dies_in_mid_crawl(
+    backend, host, nova, agent, guests, tmp_path
+):
+    daemon = host.daemons["nova"]
+    agent.restart()  # which forgets the guest's last good answers
+    guests[1].wait_served()
+    (nova / "die-at-user-data").touch()
+    with futures.ThreadPoolExecutor() as pool:
+        boot = pool.submit(read, guests[0], "OpenStack", tmp_path)
+        wait(lambda: not daemon.is_running(), "Nova to die")
+        assert not futures.wait([boot], timeout=8).done  # cloud-init's own retries last 5 s
+        daemon.start()
+        wait_listening(daemon, NOVA_PORT)
+    check_openstack(boot.result())
 
 
 def test_the_ec2_source_reads_the_instance(backend, guests, tmp_path):
