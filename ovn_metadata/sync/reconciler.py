@@ -32,7 +32,7 @@ RESYNC_INTERVAL_S = 900  # a safety net: drift that we know how to notice is rep
 ROUTINE_BATCH_SIZE = 8  # a guest that arrives during a resync waits for one such batch
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.25, 15
 FIRST_READY_CHECK_S, LONGEST_READY_CHECK_S = 0.05, 2
-LONGEST_START_S = 120  # cloud-init retries a 503 without end, so doubt must end
+LONGEST_START_S = 120  # a new cloud-init repeats its probe at every 503, so doubt must end
 
 
 class Reconciler:

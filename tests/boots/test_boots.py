@@ -75,6 +75,8 @@ class Rig:
             "meta_data.json": json.dumps({"uuid": instance, "hostname": "vm"}).encode(),
             "user_data": USER_DATA,
             "network_data.json": b'{"links": [], "networks": []}',
+            "": b"instance-id",  # the listing of /latest/meta-data/
+            "instance-id": b"i-1",
         }.get(path.rpartition("/")[2])
         return Answer(200, body) if body else Answer(404, b"")
 

@@ -6,6 +6,7 @@ without a document after six.
 
 from __future__ import annotations
 
+import dataclasses
 import time
 
 import webob
@@ -25,37 +26,54 @@ class Newcomers(Stage):
         self._patience_s, self._timeout_s = settings.outages.patience_s, settings.timeout_s
 
     def answer(self, exchange: Exchange) -> webob.Response:
-        began, hold = exchange.began, None
         try:
-            while True:
-                try:
-                    return self.proceed(exchange)
-                except Refusal as refusal:
-                    if not self._may_wait(exchange, refusal):
-                        raise
-                    if documents.is_probe(exchange.request.environ["REQUEST_URI"]):
-                        exchange.remark = f"{refusal}; answering its probe, so that it asks on"
-                        return documents.version_list(documents.ANY_BACKENDS_VERSIONS)
-                    deadline = began + self._patience_s
-                    hold = hold or Hold(self.context, exchange, deadline, self._timeout_s)
-                    if time.monotonic() > hold.deadline:
-                        raise
-                hold.wait(PAUSE_S)
-                hold.speak()
-                exchange.guest, exchange.began = NOBODY, time.monotonic()
-        finally:
-            exchange.began = began
+            return self.proceed(exchange)
+        except Refusal as refusal:
+            if not (self._patience_s and _is_doubt(exchange, refusal) and _may_wait(exchange)):
+                raise
+            if documents.is_probe(exchange.request.environ["REQUEST_URI"]):
+                exchange.remark = f"{refusal}; answering its probe, so that it asks on"
+                return documents.version_list(documents.ANY_BACKENDS_VERSIONS)
+        return self._hold(exchange)
 
-    def _may_wait(self, exchange: Exchange, refusal: Refusal) -> bool:
-        environ = exchange.request.environ
-        return (
-            bool(self._patience_s and documents.cloud_init(environ))
-            and refusal.status == 503
-            # What a known guest asked is never asked again: its address may be another's by now.
-            and (exchange.guest is NOBODY or exchange.guest.in_doubt)
-            and environ["REQUEST_METHOD"] == "GET"
-            and documents.is_standard(environ["REQUEST_URI"])
-            and not documents.waits_on_503(environ)
-            # cloud-init stays with the family that answered its probe, and IPv4 is the surer.
-            and not (":" in exchange.key.address and documents.is_probe(environ["REQUEST_URI"]))
-        )
+    def _hold(self, exchange: Exchange) -> webob.Response:
+        hold = Hold(self.context, exchange, exchange.began + self._patience_s, self._timeout_s)
+        while True:
+            hold.speak()
+            hold.wait(PAUSE_S)
+            again = dataclasses.replace(exchange, guest=NOBODY, began=time.monotonic())
+            try:
+                response = self.proceed(again)
+            except Refusal as refusal:
+                if not _is_doubt(again, refusal) or time.monotonic() > hold.deadline:
+                    raise
+                response = None
+            # A request stays that of the first guest that it was taken for.
+            if _is_known(exchange) and _is_known(again) and again.guest != exchange.guest:
+                raise Refusal(
+                    503, "changed hands", f"port {exchange.guest.port!r} left as it waited"
+                )
+            if _is_known(again):
+                exchange.guest, exchange.remark = again.guest, again.remark
+            if response:
+                return response
+
+
+def _is_known(exchange: Exchange) -> bool:
+    return exchange.guest is not NOBODY and not exchange.guest.in_doubt
+
+
+def _is_doubt(exchange: Exchange, refusal: Refusal) -> bool:
+    return refusal.status == 503 and (refusal.kind == "unvouched" or not _is_known(exchange))
+
+
+def _may_wait(exchange: Exchange) -> bool:
+    environ = exchange.request.environ
+    return (
+        bool(documents.cloud_init(environ))
+        and environ["REQUEST_METHOD"] == "GET"
+        and documents.is_standard(environ["REQUEST_URI"])
+        and not documents.waits_on_503(environ)
+        # cloud-init stays with the family that answered its probe, and IPv4 is the surer.
+        and not (":" in exchange.key.address and documents.is_probe(environ["REQUEST_URI"]))
+    )

@@ -13,11 +13,11 @@ import webob
 
 from ovn_metadata import wire
 from ovn_metadata.config import Outages
-from ovn_metadata.guest_table import Certainty, Key
+from ovn_metadata.guest_table import Certainty, Key, Proof
 from ovn_metadata.proxy import holding
 from ovn_metadata.proxy.backend import DEADLINE, BackendError, Unreachable
 from ovn_metadata.proxy.settings import Settings
-from ovn_metadata.proxy.stages import boots, stale
+from ovn_metadata.proxy.stages import boots, identify, stale
 from ovn_metadata.sandbox.machine import wait
 from tests.unit.proxy.conftest import NETWORK, V4, V6
 
@@ -237,6 +237,22 @@ def test_cloud_init_waits_for_a_host_that_does_not_know_it_yet(rig):
     wait(lambda: len(rig.interims) > 3, "interim replies")
     rig.proxy.table({V4: "vm"})
     assert (reply.result().json["caller"][0], stranger.result().status_code) == ("vm", 404)
+
+
+@pytest.mark.parametrize(("owner", "expected"), [("vm", 200), ("heir", 503)])
+def test_cloud_init_waits_for_a_stalled_agent_but_not_into_anothers_time(
+    rig, monkeypatch, owner, expected
+):
+    monkeypatch.setattr(identify, "AGENT_PATIENCE_S", 0.1)
+    rig.proxy.before_vouching[Proof.NEWS] = lambda: False
+    assert rig.get("/openstack", OLD).body == b"latest"
+    reply = rig.start(USER, OLD)
+    wait(lambda: len(rig.interims) > 1, "interim replies")
+    rig.proxy.table({V4: owner})
+    rig.interims.clear()
+    wait(lambda: rig.interims or reply.done(), "another try")
+    rig.proxy.before_vouching[Proof.NEWS] = lambda: True
+    assert reply.result().status_code == expected
 
 
 @pytest.mark.parametrize("failure", [REFUSES, 500, 503, SILENCE])
