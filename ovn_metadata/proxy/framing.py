@@ -93,8 +93,8 @@ class Requests:
             self._refuse(431)
         # Trailers are not read. WSGI would spell X_Forwarded_For as it does X-Forwarded-For. Of a
         # repeated header the last counts: the haproxy of Neutron's agent appends its own.
-        if self._in_head and b"_" not in name:
-            key = "HTTP_" + name.decode("latin-1").upper().replace("-", "_")
+        if self._in_head and "_" not in (key := name.decode("latin-1")):
+            key = "HTTP_" + key.upper().replace("-", "_")
             text = value.rstrip(b" \t").decode("latin-1")
             if key in self._environ and key in _LISTS:
                 text = f"{self._environ[key]}, {text}"

@@ -11,6 +11,7 @@ which sends an interim reply and is for HTTP/1.1 alone; and with TLS, `server.pe
 from __future__ import annotations
 
 import contextlib
+import email.utils
 import functools
 import http
 import logging
@@ -20,8 +21,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
-from wsgiref.handlers import format_date_time
 
+from ovn_metadata.proxy import timeouts
 from ovn_metadata.proxy.framing import Refused, Requests
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ _CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 Application = Callable[[dict[str, Any], Any], Iterable[bytes]]
 
-_date = functools.lru_cache(1)(format_date_time)
+_date = functools.lru_cache(1)(functools.partial(email.utils.formatdate, usegmt=True))
 
 
 class Server:
@@ -93,11 +94,11 @@ class Server:
         try:
             if len(self._clients) >= MAX_CONNECTIONS:
                 raise RuntimeError("too many connections")
-            client.settimeout(REQUEST_TIMEOUT_S)
             if client.family != socket.AF_UNIX:
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if self._tls:  # the first read shakes hands, in the connection's own thread
                 client = self._tls.wrap_socket(client, True, do_handshake_on_connect=False)
+            timeouts.set_on(client, REQUEST_TIMEOUT_S)
             with self._changed:
                 self._clients.add(client)
             threading.Thread(target=self._converse, args=[client, peer], daemon=True).start()
@@ -143,7 +144,7 @@ class Server:
                 if not (data := client.recv(_READ_BYTES)):
                     return
                 requests.feed(data)
-            except TimeoutError:
+            except timeouts.EXPIRED:
                 if not requests.has_begun:
                     raise
             while requests.complete:

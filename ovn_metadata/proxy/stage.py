@@ -75,5 +75,6 @@ class Stage:
 
 def last_value(request: webob.Request, header: str) -> str:
     """The last value is haproxy's. An IPv6 listener may spell an IPv4 address its own way."""
-    value = request.headers.get(header, "").rpartition(",")[2].strip()
+    value: str = request.environ.get("HTTP_" + header.upper().replace("-", "_"), "")
+    value = value.rpartition(",")[2].strip()
     return value.removeprefix("::ffff:") if "." in value else value

@@ -35,7 +35,7 @@ _Question = tuple[Guest, str, str]  # with the address, which an answer may repe
 class _Answer(NamedTuple):
     at: float
     status: int
-    headers: tuple[tuple[str, str], ...]
+    headers: list[tuple[str, str]]
     body: bytes
     size: int
 
@@ -55,7 +55,7 @@ class Stale(Stage):
     def tidy(self, guests: Mapping[Key, Guest]) -> None:
         present, oldest = set(guests.values()), time.monotonic() - self._for_s
         for instance in list(self._answers):
-            self._drop(instance, lambda guest, answer: guest not in present or answer.at < oldest)
+            self._drop(instance, lambda each, answer: each[0] not in present or answer.at < oldest)
 
     def status(self) -> dict[str, Any]:
         with self._lock:
@@ -82,7 +82,7 @@ class Stale(Stage):
         elif status == 200 and environ["REQUEST_METHOD"] == "GET":
             path = environ["PATH_INFO"].lower()
             if _PASSWORD not in path and _DYNAMIC not in path:
-                self._keep(question, response)
+                self._keep(question, status, response)
         return response
 
     def _usable(self, exchange: Exchange, question: _Question) -> _Answer | None:
@@ -119,36 +119,35 @@ class Stale(Stage):
         had = self._answers.get(instance, {}).get(question)
         is_refused = response.status_code == 403
         if is_refused or (had and had.status == 200) or target.endswith(documents.META_DATA):
-            self._drop(instance, lambda guest, answer: True)
+            self._drop(instance, lambda each, answer: True)
         elif target.endswith(documents.USER_DATA):  # or its next boot would wait for that
-            self._keep(question, response)
+            self._keep(question, 404, response)
 
-    def _keep(self, question: _Question, response: webob.Response) -> None:
+    def _keep(self, question: _Question, status: int, response: webob.Response) -> None:
         instance, parts = question[0].instance, response.app_iter
         size = OVERHEAD_BYTES + len(question[2]) + sum(map(len, parts))
-        answer = None
-        if size <= LARGEST_ANSWER_BYTES:
-            headers = [each for each in response.headerlist if each[0].lower() in _KEPT_HEADERS]
-            answer = _Answer(
-                time.monotonic(), response.status_code, tuple(headers), b"".join(parts), size
-            )
+        if size > LARGEST_ANSWER_BYTES:
+            self._drop(instance, lambda each, answer: each == question)
+            return
+        headers = [each for each in response.headerlist if each[0].lower() in _KEPT_HEADERS]
+        answer = _Answer(time.monotonic(), status, headers, b"".join(parts), size)
         with self._lock:
-            if question in self._answers.get(instance, ()):
-                self._remove(instance, question)
-            if answer:
-                self._answers.setdefault(instance, {})[question] = answer
-                self._sizes[instance] += size
-                self._size += size
+            answers = self._answers.setdefault(instance, {})
+            if earlier := answers.pop(question, None):
+                size -= earlier.size
+            answers[question] = answer
+            self._sizes[instance] += size
+            self._size += size
             while self._sizes[instance] > BYTES_PER_INSTANCE:
-                self._remove(instance, next(iter(self._answers[instance])))
+                self._remove(instance, next(iter(answers)))
             while self._size > BYTES_IN_ALL:
                 ((largest, _),) = self._sizes.most_common(1)
                 self._remove(largest, next(iter(self._answers[largest])))
 
-    def _drop(self, instance: str, is_dropped: Callable[[Guest, _Answer], bool]) -> None:
+    def _drop(self, instance: str, is_dropped: Callable[[_Question, _Answer], bool]) -> None:
         with self._lock:
             for question, answer in list(self._answers.get(instance, {}).items()):
-                if is_dropped(question[0], answer):
+                if is_dropped(question, answer):
                     self._remove(instance, question)
 
     def _remove(self, instance: str, question: _Question) -> None:

@@ -7,6 +7,7 @@ redirect, unpacks nothing, and obeys no web proxy of the environment.
 from __future__ import annotations
 
 import contextlib
+import functools
 import ssl
 import time
 from typing import Any
@@ -15,10 +16,10 @@ import httptools
 import webob
 
 from ovn_metadata.model import Caller
-from ovn_metadata.proxy import documents
+from ovn_metadata.proxy import documents, timeouts
 from ovn_metadata.proxy.backend import DEADLINE, BackendError, Declined
 from ovn_metadata.proxy.backends import signing
-from ovn_metadata.proxy.backends.nova.connections import Connection, Pool
+from ovn_metadata.proxy.backends.nova.connections import MAX_IDLE_CONNECTIONS, Connection, Pool
 from ovn_metadata.proxy.backends.nova.reply import HungUp, Reply
 from ovn_metadata.proxy.settings import Settings
 
@@ -27,8 +28,12 @@ class NovaBackend:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._pool = settings, Pool(settings)
         host = f"[{settings.nova_host}]" if ":" in settings.nova_host else settings.nova_host
-        self._authority = f"{host}:{settings.nova_port}"
-        self._url = f"{'https' if settings.tls else 'http'}://{self._authority}"
+        authority = f"{host}:{settings.nova_port}"
+        self._url = f"{'https' if settings.tls else 'http'}://{authority}"
+        host_field, secret = {"Host": authority}, settings.secret
+        self._fields_of = functools.lru_cache(MAX_IDLE_CONNECTIONS)(
+            lambda caller: _fields(host_field | signing.identity_headers(secret, caller))
+        )
         self._failure: tuple[float, str] | None = None  # since when, and the latest cause
 
     def status(self) -> dict[str, Any]:
@@ -44,7 +49,7 @@ class NovaBackend:
             raise
         except BackendError as error:
             raise type(error)(error.status, self._failed(str(error))) from None
-        except TimeoutError:
+        except timeouts.EXPIRED:
             raise BackendError(504, self._failed(f"no reply in {deadline - began:.0f} s")) from None
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise BackendError(502, self._failed("its reply is not HTTP")) from None
@@ -64,20 +69,15 @@ class NovaBackend:
 
     def _message(self, request: webob.Request, caller: Caller) -> bytes:
         """Of the guest's headers only the content type is passed: others could name a guest."""
-        headers = {
-            "Host": self._authority,
-            **signing.identity_headers(self._settings.secret, caller),
-        }
-        if content_type := request.environ.get("CONTENT_TYPE"):
-            headers["Content-Type"] = content_type
-        body = b"" if request.environ["CONTENT_LENGTH"] == "0" else request.body
-        if body or request.method not in ("GET", "HEAD"):
-            headers["Content-Length"] = str(len(body))
-        if not "".join(headers.values()).replace("\t", "").isprintable():
-            raise Declined(400, "refusing to send a header with a control character")
-        start = f"{request.method} {request.environ['REQUEST_URI']} HTTP/1.1\r\n"
-        fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-        return b"".join([start.encode("latin-1"), fields.encode(), b"\r\n", body])
+        environ, fields = request.environ, self._fields_of(caller)
+        method, body = environ["REQUEST_METHOD"], b""
+        if content_type := environ.get("CONTENT_TYPE"):
+            fields += _fields({"Content-Type": content_type})
+        if environ["CONTENT_LENGTH"] != "0" or method not in ("GET", "HEAD"):
+            body = request.body
+            fields += b"Content-Length: %d\r\n" % len(body)
+        start = f"{method} {environ['REQUEST_URI']} HTTP/1.1\r\n".encode("latin-1")
+        return b"".join([start, fields, b"\r\n", body])
 
     def _exchange(
         self, method: str, message: bytes, caller: Caller, deadline: float
@@ -106,7 +106,7 @@ class NovaBackend:
             response = reply.read(connection, deadline)
         except BaseException as error:
             connection.socket.close()
-            if isinstance(error, TimeoutError):
+            if isinstance(error, timeouts.EXPIRED):
                 self._pool.distrust(connection.address)
             raise
         # A server that ignored a body could take it for a request, and answer that next.
@@ -115,3 +115,9 @@ class NovaBackend:
         else:
             connection.socket.close()
         return response
+
+
+def _fields(headers: dict[str, str]) -> bytes:
+    if not "".join(headers.values()).replace("\t", "").isprintable():
+        raise Declined(400, "refusing to send a header with a control character")
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode()

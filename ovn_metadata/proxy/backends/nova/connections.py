@@ -15,6 +15,7 @@ from typing import Any
 
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import Caller
+from ovn_metadata.proxy import timeouts
 from ovn_metadata.proxy.backend import Unreachable
 from ovn_metadata.proxy.settings import Settings, Tls
 
@@ -42,9 +43,9 @@ class Connection:
         """Make the next read or write end at about `deadline`."""
         if (left_s := deadline - time.monotonic()) <= 0:
             raise TimeoutError
-        if abs(left_s - self._timeout_s) > 0.1 or not self._timeout_s:  # it is a system call
+        if abs(left_s - self._timeout_s) > 0.1 or not self._timeout_s:  # it takes system calls
             self._timeout_s = left_s
-            self.socket.settimeout(left_s)
+            timeouts.set_on(self.socket, left_s)
 
 
 class Pool:
