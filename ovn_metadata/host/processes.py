@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ovn_metadata import model
+from ovn_metadata.config.backends import BACKENDS, IN_THE_PROXY
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import accounts, helper
 from ovn_metadata.host.helper import privileged
@@ -60,6 +61,7 @@ def start_proxy(backend: str) -> int:
         channel.setblocking(True)
         command = [sys.executable, "-m", "ovn_metadata.proxy", backend]
         command += [str(account.uid), str(account.gid)]
-        command += [config.libvirt_uri] if config.libvirt_uri and backend == "local" else []
+        if config.libvirt_uri and BACKENDS.get(backend) is IN_THE_PROXY:
+            command.append(config.libvirt_uri)
         grants = {"writable": [config.state.shared], "connects": True}
         return spawn(command, stdin=channel.fileno(), umask=0o022, **grants)
