@@ -11,6 +11,7 @@ from typing import NamedTuple
 from bench import meters
 from bench.issuer import issuer
 from bench.meters import Figures
+from bench.ovn import northbound, publishing
 from bench.stages import OvnStage, Stage, Subject
 from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.model import METADATA_IPV4
@@ -199,6 +200,8 @@ WORKS = {
         Work(networks_100, _ON_OVN[1:]),
         Work(networks_1000, _ON_OVN[1:]),
         Work(store, [Subject("namespace", "local")]),
+        Work(northbound, _ON_OVN[:1]),
+        Work(publishing, _ON_OVN[:1]),
         Work(issuer, _ON_OVN[:1]),
     ]
 }

@@ -52,7 +52,8 @@ def _to_line(row: Remembered) -> bytes:
 def _from_line(line: bytes) -> Remembered:
     values, network, plug_id = json.loads(line)
     fields = dict(zip(_FIELDS, values, strict=True))
-    return Remembered(Binding(**fields | {"macs": tuple(fields["macs"])}), network, plug_id)
+    fields["macs"] = tuple(fields["macs"])
+    return Remembered(Binding(**fields), network, plug_id)
 
 
 class LastBindings:

@@ -7,7 +7,7 @@ import hashlib
 import ipaddress
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
@@ -84,13 +84,14 @@ def excluded_ranges(text: str) -> tuple[list[tuple[Ip, Ip]], list[str]]:
 class Taken:
     ips: frozenset[Ip]
     ranges: Sequence[tuple[Ip, Ip]]
+    elsewhere: Callable[[Ip], bool] = lambda ip: False  # asked only about the candidates
 
     def start_of(self, ip: Ip) -> int | None:
         """Return the lowest address of a taken stretch that holds `ip`, or None if it is free."""
         for first, last in self.ranges:
             if first.version == ip.version and int(first) <= int(ip) <= int(last):
                 return int(first)
-        return int(ip) if ip in self.ips else None
+        return int(ip) if ip in self.ips or self.elsewhere(ip) else None
 
 
 def choose_mac(seed: str, current: Sequence[str], taken: set[str]) -> str:
@@ -109,7 +110,7 @@ def choose_ips(
 ) -> dict[Subnet, Ip]:
     """Return an address for each subnet that has room. Nested subnets share one."""
     edges = {ip for subnet in subnets for ip in _edges(subnet)}
-    taken = Taken(taken.ips | edges | {IPv4Address(METADATA_IPV4)}, taken.ranges)
+    taken = Taken(taken.ips | edges | {IPv4Address(METADATA_IPV4)}, taken.ranges, taken.elsewhere)
     chosen: dict[Subnet, Ip] = {}
     for subnet in subnets:
         # Leases name the current address, so it stays for as long as it can.

@@ -10,7 +10,8 @@ from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
 from ovn_metadata.ovn.northbound import replica
 from ovn_metadata.ovn.northbound.changes import Change, Plan
-from ovn_metadata.ovn.northbound.rows import Snapshot
+from ovn_metadata.ovn.northbound.facts import Facts
+from ovn_metadata.ovn.northbound.plan import STEPS
 from ovn_metadata.ovs import session
 from ovn_metadata.ovs.database import Database, Tables
 
@@ -21,12 +22,13 @@ SCHEMA = "OVN_Northbound"
 _RETRY_PAUSES_S = (0, 0.1, 0.5)
 _MAX_PASSES = 5  # more are needed only while others keep writing
 
-Planner = Callable[[Snapshot], Plan]
+Planner = Callable[[Facts], Plan]
 
 
 class Northbound:
     def __init__(self, remote: Remote, on_change: Callable[[], None] = lambda: None) -> None:
-        self._replica, self._on_change = replica.Replica(), on_change
+        self._on_change = on_change
+        self._replica, self._facts = replica.Replica({}), Facts(STEPS)
         self.database = Database(remote, SCHEMA, replica.COLUMNS, on_change=self._note_changes)
 
     def connect(self) -> None:
@@ -42,9 +44,13 @@ class Northbound:
         self.database.wait_until_settled(remote.timeout_s)
 
     def preview(self, planner: Planner) -> Plan:
-        with self.database.read() as tables:
-            snapshot = self._replica.snapshot(tables)
-        return planner(snapshot)
+        with self.database.read():
+            return self._plan(planner)
+
+    def _plan(self, planner: Planner) -> Plan:
+        for uuid, row in self._replica.take():
+            self._facts.put(uuid, row)
+        return planner(self._facts)
 
     def commit(self, planner: Planner) -> Plan:
         """Plan and commit once, and return the plan that went through."""
@@ -53,7 +59,7 @@ class Northbound:
             # This runs again, on newer rows, whenever one of the plan's guards fails.
             if not self.database.live:
                 raise DatabaseError(f"cannot write to {self.database}: {self.database.problem}")
-            plan = planner(self._replica.snapshot(tables))
+            plan = self._plan(planner)
             transaction.add_comment("ovn-metadata northbound")
             for operation in plan.operations:
                 transaction.add_op(operation)
@@ -80,7 +86,9 @@ class Northbound:
 
     def _note_changes(self) -> None:
         if self.database.live:
-            changes = self.database.take_changes()
-            self._replica.forget(changes)
+            if (changes := self.database.take_changes()) is None:
+                self._replica, self._facts = replica.Replica(self.database.tables), Facts(STEPS)
+            else:
+                self._replica.note(changes)
             if changes is None or changes:
                 self._on_change()

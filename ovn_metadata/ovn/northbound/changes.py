@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,7 +11,10 @@ from ovn_metadata.ovn.northbound.rows import Row
 
 Operation = dict[str, Any]
 Action = Literal["add", "update", "remove"]
+Item = Literal["localport", "addresses", "route", "policy"]
 Kind = Literal["switch", "port", "dhcp-options", "router"]
+
+_row_numbers = itertools.count()  # plans are joined, so each new row has a name of its own
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Subject:
 class Change:
     subject: Subject
     action: Action
-    item: Literal["localport", "addresses", "route", "policy"]
+    item: Item
     detail: str
 
     @staticmethod
@@ -72,6 +76,12 @@ class Plan:
     def operations(self) -> list[Operation]:
         return [*self.guards, *self.writes]
 
+    def extend(self, other: Plan) -> None:
+        self.changes += other.changes
+        self.problems += other.problems
+        self.guards += other.guards
+        self.writes += other.writes
+
     def error(self, subject: Subject, message: str) -> None:
         self.problems.append(Problem(subject, "error", message))
 
@@ -80,18 +90,9 @@ class Plan:
 
     def require(self, table: str, row: Row, **columns: Any) -> None:
         """Fail the transaction unless the row still has these values."""
-        self.guards.append(
-            {
-                **_on(table, row),
-                "op": "wait",
-                "timeout": 0,
-                "until": "==",
-                "columns": list(columns),
-                "rows": [_encode_all(columns)],
-            }
-        )
+        self._wait(_on(table, row), list(columns), [_encode_all(columns)])
 
-    def require_children(self, table: str, row: Row, **columns: tuple[Row, ...]) -> None:
+    def require_children(self, table: str, row: Row, **columns: Iterable[Row]) -> None:
         """Fail the transaction unless the row still refers to these rows and no others."""
         self.require(
             table,
@@ -102,8 +103,17 @@ class Plan:
             },
         )
 
+    def require_only(self, table: str, rows: Iterable[Row], column: str, value: str) -> None:
+        """Fail the transaction unless these rows, and no others, have that value."""
+        expected = [{"_uuid": ["uuid", row.uuid]} for row in rows]
+        self._wait({"table": table, "where": [[column, "==", value]]}, ["_uuid"], expected)
+
+    def _wait(self, selection: Operation, columns: list[str], rows: list[Any]) -> None:
+        wait = {"op": "wait", "timeout": 0, "until": "==", "columns": columns, "rows": rows}
+        self.guards.append(selection | wait)
+
     def insert(self, table: str, parent: Row, column: str, child_table: str, **row: Any) -> None:
-        name = f"row{len(self.writes)}"
+        name = f"row{next(_row_numbers)}"
         self.writes.append(
             {"op": "insert", "table": child_table, "uuid-name": name, "row": _encode_all(row)}
         )

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from ipaddress import IPv4Address
 from typing import NamedTuple
 
-from ovn_metadata.ovn.northbound import addresses, classless_routes
+from ovn_metadata.ovn.northbound import addresses, classless_routes, switches
 from ovn_metadata.ovn.northbound.changes import Change, Plan, Subject
 from ovn_metadata.ovn.northbound.classless_routes import (
     EVERYWHERE,
@@ -20,8 +20,9 @@ from ovn_metadata.ovn.northbound.classless_routes import (
     OPTION,
     Route,
 )
+from ovn_metadata.ovn.northbound.facts import Facts, Kind
 from ovn_metadata.ovn.northbound.localports import Localport
-from ovn_metadata.ovn.northbound.rows import DhcpOptions
+from ovn_metadata.ovn.northbound.rows import DhcpOptions, Switch
 
 RECORD = "ovn-metadata:classless-static-route"
 _RECORD_VERSION = 1
@@ -33,19 +34,39 @@ class _Record(NamedTuple):
     written: str
 
 
-def next_hop(row: DhcpOptions, localports: Sequence[Localport | None]) -> IPv4Address | None:
-    """Return the route's next hop, given the localport of each switch that uses the row."""
+class _Use(NamedTuple):
+    """One switch's, of a row."""
+
+    has_localport: bool
+    its_address: IPv4Address | None
+    is_neutrons: bool
+
+
+_USE: Kind[_Use] = Kind()  # by the row's UUID
+
+
+def note_use(switch: Switch, localport: Localport | None, facts: Facts) -> None:
+    is_neutrons = not localport and switches.is_neutrons(switch)
+    for row in switches.dhcp_of(switch, facts):
+        address = localport.ipv4_in(row.cidr) if localport else None
+        facts.state(_USE, row.uuid, _Use(bool(localport), address, is_neutrons))
+
+
+def _next_hop(row: DhcpOptions, uses: Sequence[_Use]) -> IPv4Address | None:
     subnet = addresses.subnet_of(row.cidr)
-    if not any(localports) or not subnet or subnet.version != 4 or row.has_neutron_keys:
+    if not subnet or subnet.version != 4 or row.has_neutron_keys:
         return None
-    hops = {localport.ipv4_in(row.cidr) if localport else None for localport in localports}
+    if not any(use.has_localport for use in uses) or any(use.is_neutrons for use in uses):
+        return None
     # With no one address that suits every switch, guests ask for the metadata address by ARP,
     # and the localport of their own switch answers.
-    return (hops.pop() if len(hops) == 1 else None) or ON_LINK
+    first = uses[0].its_address
+    return first if first and all(use.its_address == first for use in uses) else ON_LINK
 
 
-def converge(row: DhcpOptions, via: IPv4Address | None, plan: Plan) -> None:
-    """Make the row's route lead to `via`; with None, give the operator their value back."""
+def converge(row: DhcpOptions, facts: Facts, plan: Plan) -> None:
+    """Make the row's route lead to the localport or, without one, give the operator theirs back."""
+    via = _next_hop(row, facts.get(_USE, row.uuid))
     if via is None and RECORD not in row.external_ids:
         return
     subject = Subject("dhcp-options", f"{row.uuid[:8]} ({addresses.subnet_of(row.cidr)})", row.uuid)

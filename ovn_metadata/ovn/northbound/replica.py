@@ -1,22 +1,27 @@
-"""Turns the IDL's rows, which change under a reader, into a `Snapshot`."""
+"""Turns the IDL's rows, which change under a reader, into frozen values."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 from uuid import UUID
 
+from ovn_metadata.model import METADATA_IPV4
+from ovn_metadata.ovn.northbound import addresses
+from ovn_metadata.ovn.northbound.classless_routes import METADATA
 from ovn_metadata.ovn.northbound.rows import (
+    Claimant,
     DhcpOptions,
     Policy,
     Router,
     RouterPort,
-    Snapshot,
+    Row,
     StaticRoute,
     Switch,
     SwitchPort,
 )
-from ovn_metadata.ovs.compat import references
+from ovn_metadata.ovs.compat import atoms, references, string_map
 from ovn_metadata.ovs.database import Changes, Tables
 
 # A port's `up` is left out, so that guests starting and stopping cause no work.
@@ -70,52 +75,99 @@ COLUMNS = {
     ],
     "Logical_Router_Policy": ["priority", "match", "action", "nexthop", "nexthops", "external_ids"],
     "NAT": ["external_ip"],
-    "Load_Balancer": ["vips"],
+    "Load_Balancer": ["vips", "ip_port_mappings"],
     "Load_Balancer_Group": ["load_balancer"],
+}
+_SWITCH, _PORT = "Logical_Switch", "Logical_Switch_Port"
+# By table and column, the table of a row's children.
+_CHILDREN = {
+    _SWITCH: {"ports": _PORT, "load_balancer": "Load_Balancer"},
+    "Logical_Router": {
+        "ports": "Logical_Router_Port",
+        "static_routes": "Logical_Router_Static_Route",
+        "policies": "Logical_Router_Policy",
+        "nat": "NAT",
+        "load_balancer": "Load_Balancer",
+    },
+    "Load_Balancer_Group": {"load_balancer": "Load_Balancer"},
 }
 
 
 class Replica:
-    """Keeps the switch ports, which are most of a database, frozen until they change."""
+    """Follows one dump of the database. It looks only at the rows that have changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._changed = defaultdict(set, {name: set(each.rows) for name, each in tables.items()})
+        self._children: dict[tuple[UUID, str], set[Any]] = {}  # by row and column
+        self._parents: dict[UUID, set[UUID]] = defaultdict(set)
         self._ports: dict[UUID, SwitchPort] = {}
 
-    def forget(self, changes: Changes | None) -> None:
-        if changes is None:
-            self._ports.clear()
-            return
-        for uuid in changes.get("Logical_Switch_Port", ()):
+    def note(self, changes: Changes) -> None:
+        for table, uuids in changes.items():
+            self._changed[table] |= uuids
+
+    def take(self) -> Iterator[tuple[str, Row | None]]:
+        """Yield by UUID each row that may differ, or None if it has gone."""
+        for table, columns in _CHILDREN.items():
+            for uuid in self._changed[table]:
+                for column, child_table in columns.items():
+                    self._changed[child_table] |= self._follow_children(table, uuid, column)
+        for uuid in self._changed.pop(_PORT, ()):  # a switch's value holds its ports
             self._ports.pop(uuid, None)
+            self._changed[_SWITCH].update(self._parents.get(uuid, ()))
+        for table, uuids in self._changed.items():
+            for uuid in uuids:
+                row = self._tables[table].rows.get(uuid)
+                yield str(uuid), row and self._freeze(table, row)
+        self._changed.clear()
 
-    def snapshot(self, tables: Tables) -> Snapshot:
-        switches, routers = _by_name(tables["Logical_Switch"]), _by_name(tables["Logical_Router"])
-        return Snapshot(
-            switches=tuple(self._switch(tables, row) for row in switches),
-            routers=tuple(_router(tables, row) for row in routers),
-            dhcp={
-                str(uuid): DhcpOptions(**_common(row), cidr=row.cidr, options=row.options)
-                for uuid, row in sorted(tables["DHCP_Options"].rows.items())
-            },
-            vips={str(row.uuid): tuple(_vips(tables, row)) for row in [*switches, *routers]},
-            has_route_tables="route_table" in tables["Logical_Router_Static_Route"].columns,
-            has_nexthops="nexthops" in tables["Logical_Router_Policy"].columns,
-        )
+    def _follow_children(self, table: str, uuid: UUID, column: str) -> set[UUID]:
+        """Return those that came or went."""
+        row, before = self._tables[table].rows.get(uuid), self._children.pop((uuid, column), set())
+        if now := atoms(row, column) if row else set():
+            self._children[uuid, column] = now
+        moved = {atom.value for atom in (now - before) | (before - now)}
+        for child in moved:
+            self._parents[child] ^= {uuid}
+            if not self._parents[child]:
+                del self._parents[child]
+        return moved
 
-    def _switch(self, tables: Tables, row: Any) -> Switch:
+    def _freeze(self, table: str, row: Any) -> Row | None:
+        parents = tuple(sorted(map(str, self._parents.get(row.uuid, ()))))
+        common = {**_common(row), "parents": parents}
+        match table:
+            case "Logical_Switch":
+                return self._switch(row)
+            case "DHCP_Options":
+                return DhcpOptions(**common, cidr=row.cidr, options=row.options)
+            case "Logical_Router":
+                return _router(row, "nexthops" in self._tables["Logical_Router_Policy"].columns)
+            case "Logical_Router_Port":  # route tables are there since OVN 21.12
+                has_tables = "route_table" in self._tables["Logical_Router_Static_Route"].columns
+                return _router_port(row, common, has_tables)
+            case "Logical_Router_Static_Route":
+                return _route(row, common)
+            case "Logical_Router_Policy":
+                return _policy(row, common)
+            case "NAT":
+                return Claimant(**common, claims=(row.external_ip,))
+            case "Load_Balancer":
+                return _balancer(row, common)
+        return None
+
+    def _switch(self, row: Any) -> Switch:
         ports = references(row, "ports")
         for uuid in ports:
             if uuid not in self._ports:
-                self._ports[uuid] = _switch_port(tables["Logical_Switch_Port"].rows[uuid])
+                self._ports[uuid] = _switch_port(self._tables[_PORT].rows[uuid])
         return Switch(
             **_common(row),
             other_config=row.other_config,
             ports=tuple(sorted((self._ports[uuid] for uuid in ports), key=lambda port: port.name)),
+            balancer_groups=_balancer_groups(row),
         )
-
-
-def _by_name(table: Any) -> list[Any]:
-    return sorted(table.rows.values(), key=lambda row: (row.name, row.uuid))
 
 
 def _common(row: Any) -> dict[str, Any]:
@@ -126,11 +178,9 @@ def _common(row: Any) -> dict[str, Any]:
     }
 
 
-def _children(tables: Tables, row: Any, column: str, table: str) -> list[Any]:
-    if table not in tables:  # an older schema
-        return []
-    rows = tables[table].rows
-    return [rows[uuid] for uuid in sorted(references(row, column)) if uuid in rows]
+def _balancer_groups(row: Any) -> tuple[str, ...]:
+    has_groups = hasattr(row, "load_balancer_group")  # since OVN 21.12
+    return tuple(map(str, references(row, "load_balancer_group"))) if has_groups else ()
 
 
 def _switch_port(row: Any) -> SwitchPort:
@@ -146,53 +196,55 @@ def _switch_port(row: Any) -> SwitchPort:
     )
 
 
-def _router(tables: Tables, row: Any) -> Router:
-    ports = _children(tables, row, "ports", "Logical_Router_Port")
-    routes = _children(tables, row, "static_routes", "Logical_Router_Static_Route")
-    policies = _children(tables, row, "policies", "Logical_Router_Policy")
+def _router(row: Any, has_nexthops: bool) -> Router:
     return Router(
-        **_common(row),
-        options=row.options,
-        ports=tuple(sorted(map(_router_port, ports), key=lambda port: port.name)),
-        routes=tuple(map(_route, routes)),
-        policies=tuple(map(_policy, policies)),
-        nat_addresses=tuple(nat.external_ip for nat in _children(tables, row, "nat", "NAT")),
+        uuid=str(row.uuid),
+        name=row.name,
+        is_neutrons=Row(**_common(row)).has_neutron_keys,
+        chassis=row.options.get("chassis", ""),
+        balancer_groups=_balancer_groups(row),
+        has_nexthops=has_nexthops,
     )
 
 
-def _router_port(row: Any) -> RouterPort:
+def _router_port(row: Any, common: dict[str, Any], has_route_tables: bool) -> RouterPort:
     return RouterPort(
-        **_common(row),
+        **common,
         mac=row.mac,
         networks=tuple(row.networks),
-        options=row.options,
+        route_table=row.options.get("route_table", "") if has_route_tables else "",
         enabled=row.enabled != [False],
         is_gateway=bool(references(row, "gateway_chassis") or references(row, "ha_chassis_group")),
     )
 
 
-def _route(row: Any) -> StaticRoute:
+# A next hop for the metadata address may well be the localport, whoever wrote it: it is no claim.
+def _route(row: Any, common: dict[str, Any]) -> StaticRoute:
     return StaticRoute(
-        **_common(row),
+        **common,
         ip_prefix=row.ip_prefix,
         nexthop=row.nexthop,
         route_table=getattr(row, "route_table", ""),
         by_source=row.policy == ["src-ip"],
+        claims=() if addresses.subnet_of(row.ip_prefix) == METADATA else (row.nexthop,),
     )
 
 
-def _policy(row: Any) -> Policy:
-    nexthops = [*getattr(row, "nexthop", ()), *getattr(row, "nexthops", ())]
+def _policy(row: Any, common: dict[str, Any]) -> Policy:
+    nexthops = (*getattr(row, "nexthop", ()), *getattr(row, "nexthops", ()))
     return Policy(
-        **_common(row),
+        **common,
         priority=row.priority,
         match=row.match,
         action=row.action,
-        nexthops=tuple(nexthops),
+        nexthops=nexthops,
+        claims=() if METADATA_IPV4 in row.match else nexthops,
     )
 
 
-def _vips(tables: Tables, row: Any) -> Iterator[str]:
-    for holder in [row, *_children(tables, row, "load_balancer_group", "Load_Balancer_Group")]:
-        for balancer in _children(tables, holder, "load_balancer", "Load_Balancer"):
-            yield from balancer.vips
+def _balancer(row: Any, common: dict[str, Any]) -> Claimant:
+    """A health check's mapping is PORT:SOURCE, with an IPv6 source in brackets."""
+    mappings = string_map(row, "ip_port_mappings").values()
+    checks = tuple(mapping.partition(":")[::2] for mapping in mappings)
+    claims = (*string_map(row, "vips"), *(source for _, source in checks))
+    return Claimant(**common, claims=claims, health_checks=checks)

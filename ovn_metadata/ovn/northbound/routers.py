@@ -8,17 +8,15 @@ route for, so there is one route too; no packet follows it.
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import re
-from collections.abc import Mapping, Sequence
 from ipaddress import IPv4Address
-from typing import TypeVar
 
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.ovn.northbound import addresses
-from ovn_metadata.ovn.northbound.changes import Change, Plan, Subject
+from ovn_metadata.ovn.northbound.changes import Action, Change, Item, Plan, Problem, Subject
 from ovn_metadata.ovn.northbound.classless_routes import METADATA
+from ovn_metadata.ovn.northbound.facts import Facts, Kind
 from ovn_metadata.ovn.northbound.localports import Localport
 from ovn_metadata.ovn.northbound.rows import (
     MARK,
@@ -26,7 +24,7 @@ from ovn_metadata.ovn.northbound.rows import (
     Policy,
     Router,
     RouterPort,
-    Snapshot,
+    Rule,
     StaticRoute,
 )
 
@@ -35,94 +33,183 @@ from ovn_metadata.ovn.northbound.rows import (
 REROUTE_PRIORITY = 32767
 DROP_PRIORITY = 32766
 
-_TABLE = "Logical_Router"
+_TABLE, _POLICIES = "Logical_Router", "Logical_Router_Policy"
 _TO_METADATA = f"ip4.dst == {METADATA_IPV4}"
 _DESTINATION = re.compile(r"ip4\.dst\s*==\s*(\{[\d./,\s]+\}|[\d./]+)")
-_Rule = TypeVar("_Rule", StaticRoute, Policy)
+_DROP = Policy(uuid="", priority=DROP_PRIORITY, action="drop", match=_TO_METADATA)
+
+_ADDRESSES: Kind[list[IPv4Address]] = Kind()  # by router port's UUID, the localport's
+_WITH_MATCH: Kind[Policy] = Kind()  # by match, on any router
+# These are by the router's UUID.
+_RULE: Kind[Rule] = Kind()
+_OUR_ROUTE: Kind[StaticRoute] = Kind()
+_OBSTACLE: Kind[Problem] = Kind()  # a rule of the operator's
+_HAS_LOCALPORT: Kind[bool] = Kind()
+_HOP: Kind[tuple[str, str]] = Kind()  # a port's route table, and its next hop
+_SUBNET: Kind[str] = Kind()  # and by prefix: the port that has it
+_PRESENT: Kind[str] = Kind()  # and by content: the UUID of a rule of ours
+_WANTED: Kind[bool] = Kind()  # and by content
 
 
-def converge(
-    router: Router, localports: Mapping[str, Localport], snapshot: Snapshot, plan: Plan
-) -> None:
-    """Give `router` the rules for `localports`, which are keyed by router port name."""
-    subject = Subject.of("router", router)
-    ports = [port for port in router.ports if port.enabled and port.name in localports]
-    if router.has_neutron_keys or (ports and _has_rules_in_the_way(router, subject, plan)):
-        ports = []
-    hops = [
-        (port, hop)
-        for port in ports
-        if (hop := _next_hop(router, port, localports[port.name], plan))
-    ]
-    _warn_of_gateways(router, [port for port, _ in hops], plan)
-    stale_routes, new_routes = _difference(router.routes, _routes(router, hops, snapshot))
-    stale_policies, new_policies = _difference(router.policies, _policies(hops))
-    if not (stale_routes or new_routes or stale_policies or new_policies):
+def _prefix(ip: addresses.Ip, length: int) -> tuple[int, int]:
+    return length, int(ip) >> (32 - length)
+
+
+def note_subnets(port: RouterPort, facts: Facts, plan: Plan) -> None:
+    for subnet in map(addresses.subnet_of, port.networks):
+        if subnet and subnet.version == 4:
+            facts.state(_SUBNET, (port.parents[0], _prefix(subnet[0], subnet.prefixlen)), port.uuid)
+
+
+def note_rule(rule: Rule, facts: Facts, plan: Plan) -> None:
+    if isinstance(rule, Policy):
+        facts.state(_WITH_MATCH, rule.match, rule)
+    for router in rule.parents:
+        facts.state(_RULE, router, rule)
+        if rule.is_ours:
+            facts.state(_PRESENT, (router, rule.content), rule.uuid)
+            if isinstance(rule, StaticRoute):
+                facts.state(_OUR_ROUTE, router, rule)
+        elif problem := _obstacle(rule, Subject.of("router", facts.row(router))):
+            facts.state(_OBSTACLE, router, problem)
+
+
+def note_localport(localport: Localport, facts: Facts) -> None:
+    for port in localport.where.router_ports:
+        ips = [ip for network in port.networks if (ip := localport.ipv4_in(network))]
+        facts.state(_ADDRESSES, port.uuid, ips)
+
+
+def converge_port(port: RouterPort, facts: Facts, plan: Plan) -> None:
+    """Have a port's requests rerouted to the localport of its switch."""
+    if not port.enabled or not (found := facts.get(_ADDRESSES, port.uuid)):
         return
-    # These rows have no unique index. They are replaced and never edited, so that this guard
-    # fails for every copy but the first.
-    plan.require_children(_TABLE, router, static_routes=router.routes, policies=router.policies)
-    for route in stale_routes:
-        plan.changes.append(Change(subject, "remove", "route", _describe_route(route)))
-        plan.detach(_TABLE, router, "static_routes", route)
-    for policy in stale_policies:
-        plan.changes.append(Change(subject, "remove", "policy", _describe_policy(policy)))
-        plan.detach(_TABLE, router, "policies", policy)
-    for route in new_routes:
-        plan.changes.append(Change(subject, "add", "route", _describe_route(route)))
-        plan.insert(
-            _TABLE,
-            router,
-            "static_routes",
-            "Logical_Router_Static_Route",
-            ip_prefix=route.ip_prefix,
-            nexthop=route.nexthop,
-            external_ids={MARK: VERSION},
-            **({"route_table": route.route_table} if route.route_table else {}),
+    router: Router = facts.row(port.parents[0])
+    facts.state(_HAS_LOCALPORT, router.uuid, True)
+    if router.is_neutrons or facts.get(_OBSTACLE, router.uuid):
+        return
+    if not (hop := _next_hop(router, port, max(found), facts, plan)):
+        return
+    if port.is_gateway:
+        plan.warn(
+            Subject.of("router", router),
+            f"{port.label} is a gateway port, so on its switch the metadata route serves only "
+            "guests on the gateway chassis; the others need the DHCP route",
         )
-    for policy in new_policies:
-        plan.changes.append(Change(subject, "add", "policy", _describe_policy(policy)))
-        plan.insert(
-            _TABLE,
-            router,
-            "policies",
-            "Logical_Router_Policy",
-            priority=policy.priority,
-            match=policy.match,
-            action=policy.action,
-            external_ids={MARK: VERSION},
-            **{"nexthops" if snapshot.has_nexthops else "nexthop": policy.nexthops},
-        )
+    facts.state(_HOP, router.uuid, (port.route_table, hop))
+    # A string in a match has JSON's syntax, so no port name can end it early.
+    match = f"inport == {json.dumps(port.name, ensure_ascii=False)} && {_TO_METADATA}"
+    rule = Policy(
+        uuid="", priority=REROUTE_PRIORITY, action="reroute", nexthops=(hop,), match=match
+    )
+    _want(router, rule, facts, plan)
 
 
-def _has_rules_in_the_way(router: Router, subject: Subject, plan: Plan) -> bool:
-    for route in router.routes:
-        if (
-            not route.is_ours
-            and not route.by_source
-            and addresses.subnet_of(route.ip_prefix) == METADATA
-        ):
-            plan.warn(subject, f"left alone: it has its own route {_describe_route(route)}")
-            return True
-    for policy in router.policies:
-        if policy.is_ours:
-            continue
-        if any(METADATA in _subnets(found) for found in _DESTINATION.findall(policy.match)):
-            plan.warn(subject, f"left alone: it has its own policy {_describe_policy(policy)}")
-            return True
-        if (
-            policy.priority >= DROP_PRIORITY
-            and policy.action not in ("drop", "reroute")
-            and _may_match_requests(policy.match)
-        ):
-            plan.error(
-                subject,
-                f"left alone: its policy {_describe_policy(policy)} could let one "
-                f"switch's requests into another; give it a priority below "
-                f"{DROP_PRIORITY}",
-            )
-            return True
-    return False
+def _next_hop(
+    router: Router, port: RouterPort, candidates: list[IPv4Address], facts: Facts, plan: Plan
+) -> str:
+    """Return an address of the localport that the router reaches through `port` alone."""
+    for ip in candidates:
+        # ovn-northd sends a rerouted packet out of any port whose network holds the next hop.
+        holders = (facts.get(_SUBNET, (router.uuid, _prefix(ip, length))) for length in range(33))
+        if all(each == port.uuid for ports in holders for each in ports):
+            return str(ip)
+    if candidates:
+        plan.error(
+            Subject.of("router", router),
+            f"no metadata route for port {port.label}: the network of another port also "
+            f"holds {candidates[0]}, so requests could reach the wrong switch; its guests "
+            "need the DHCP route",
+        )
+    return ""
+
+
+def converge(router: Router, facts: Facts, plan: Plan) -> None:
+    """Give a router that reroutes anything the last policy, and a route in each table in use."""
+    obstacles = facts.get(_OBSTACLE, router.uuid)
+    if obstacles and not router.is_neutrons and any(facts.get(_HAS_LOCALPORT, router.uuid)):
+        plan.problems.append(min(obstacles, key=str))
+    if not (hops := facts.get(_HOP, router.uuid)):
+        return
+    if router.chassis:
+        plan.warn(
+            Subject.of("router", router),
+            f"it is a gateway router, so its metadata route serves only guests on "
+            f"chassis {router.chassis!r}; the others need the DHCP route",
+        )
+    _want(router, _DROP, facts, plan)
+    present = [(route.route_table, route.nexthop) for route in facts.get(_OUR_ROUTE, router.uuid)]
+    still_good = dict(sorted(hop for hop in present if hop in hops))
+    for table in sorted(dict(hops)):
+        hop = still_good.get(table) or min(hop for each, hop in hops if each == table)
+        route = StaticRoute(uuid="", ip_prefix=str(METADATA), route_table=table, nexthop=hop)
+        _want(router, route, facts, plan)
+
+
+def _want(router: Router, rule: Rule, facts: Facts, plan: Plan) -> None:
+    facts.state(_WANTED, (router.uuid, rule.content), True)
+    if facts.get(_PRESENT, (router.uuid, rule.content)):
+        return
+    _note_change(router, "add", rule, facts, plan)
+    columns: dict[str, object] = {"external_ids": {MARK: VERSION}}
+    if isinstance(rule, StaticRoute):
+        columns |= {"ip_prefix": rule.ip_prefix, "nexthop": rule.nexthop}
+        columns |= {"route_table": rule.route_table} if rule.route_table else {}
+        plan.insert(_TABLE, router, "static_routes", "Logical_Router_Static_Route", **columns)
+    else:
+        columns |= {"priority": rule.priority, "match": rule.match, "action": rule.action}
+        columns["nexthops" if router.has_nexthops else "nexthop"] = rule.nexthops
+        plan.insert(_TABLE, router, "policies", _POLICIES, **columns)
+
+
+def remove_if_unwanted(rule: Rule, facts: Facts, plan: Plan) -> None:
+    """Of duplicates, every copy keeps the same one."""
+    for router in map(facts.row, rule.parents if rule.is_ours else ()):
+        key = (router.uuid, rule.content)
+        if not facts.get(_WANTED, key) or rule.uuid != min(facts.get(_PRESENT, key)):
+            _note_change(router, "remove", rule, facts, plan)
+            column = "policies" if isinstance(rule, Policy) else "static_routes"
+            plan.detach(_TABLE, router, column, rule)
+
+
+def _note_change(router: Router, action: Action, rule: Rule, facts: Facts, plan: Plan) -> None:
+    """These rows have no unique index, so a guard makes every copy but the first fail.
+
+    They are replaced and never edited. A route must never be there without the last policy, so a
+    change to either is guarded by all of the router's rules.
+    """
+    item: Item = "policy" if isinstance(rule, Policy) else "route"
+    plan.changes.append(Change(Subject.of("router", router), action, item, _describe(rule)))
+    if isinstance(rule, Policy) and rule.action == "reroute":
+        plan.require_only(_POLICIES, facts.get(_WITH_MATCH, rule.match), "match", rule.match)
+        return
+    rules = facts.get(_RULE, router.uuid)
+    plan.require_children(
+        _TABLE,
+        router,
+        static_routes=(each for each in rules if isinstance(each, StaticRoute)),
+        policies=(each for each in rules if isinstance(each, Policy)),
+    )
+
+
+def _obstacle(rule: Rule, router: Subject) -> Problem | None:
+    if isinstance(rule, StaticRoute):
+        if not rule.by_source and addresses.subnet_of(rule.ip_prefix) == METADATA:
+            return Problem(router, "warning", f"left alone: it has its own route {_describe(rule)}")
+    elif any(METADATA in _subnets(found) for found in _DESTINATION.findall(rule.match)):
+        return Problem(router, "warning", f"left alone: it has its own policy {_describe(rule)}")
+    elif (
+        rule.priority >= DROP_PRIORITY
+        and rule.action not in ("drop", "reroute")
+        and _may_match_requests(rule.match)
+    ):
+        return Problem(
+            router,
+            "error",
+            f"left alone: its policy {_describe(rule)} could let one switch's requests into "
+            f"another; give it a priority below {DROP_PRIORITY}",
+        )
+    return None
 
 
 def _subnets(constants: str) -> list[addresses.Subnet | None]:
@@ -139,100 +226,8 @@ def _may_match_requests(match: str) -> bool:
     )
 
 
-def _next_hop(
-    router: Router, port: RouterPort, localport: Localport, plan: Plan
-) -> IPv4Address | None:
-    """Return an address of the localport that the router reaches through `port` alone."""
-    elsewhere = [
-        subnet
-        for other in router.ports
-        if other is not port
-        for network in other.networks
-        if (subnet := addresses.subnet_of(network))
-    ]
-    candidates = [ip for network in port.networks if (ip := localport.ipv4_in(network))]
-    # ovn-northd sends a rerouted packet out of any port whose network holds the next hop.
-    hop = next((ip for ip in candidates if not any(ip in subnet for subnet in elsewhere)), None)
-    if candidates and not hop:
-        plan.error(
-            Subject.of("router", router),
-            f"no metadata route for port {port.label}: the network of another port also "
-            f"holds {candidates[0]}, so requests could reach the wrong switch; its guests "
-            "need the DHCP route",
-        )
-    return hop
-
-
-def _warn_of_gateways(router: Router, ports: Sequence[RouterPort], plan: Plan) -> None:
-    subject = Subject.of("router", router)
-    if ports and (chassis := router.options.get("chassis")):
-        plan.warn(
-            subject,
-            f"it is a gateway router, so its metadata route serves only guests on "
-            f"chassis {chassis!r}; the others need the DHCP route",
-        )
-    for port in ports:
-        if port.is_gateway:
-            plan.warn(
-                subject,
-                f"{port.label} is a gateway port, so on its switch the metadata "
-                "route serves only guests on the gateway chassis; the others need "
-                "the DHCP route",
-            )
-
-
-def _routes(
-    router: Router, hops: Sequence[tuple[RouterPort, IPv4Address]], snapshot: Snapshot
-) -> list[StaticRoute]:
-    """Return one route for each route table in use, keeping a next hop that is still good."""
-    tables: dict[str, list[str]] = {}
-    for port, hop in hops:
-        table = port.options.get("route_table", "") if snapshot.has_route_tables else ""
-        tables.setdefault(table, []).append(str(hop))
-    present = {(route.route_table, route.nexthop) for route in router.routes if route.is_ours}
-    return [
-        StaticRoute(
-            uuid="",
-            ip_prefix=str(METADATA),
-            route_table=table,
-            nexthop=next((hop for hop in good if (table, hop) in present), good[0]),
-        )
-        for table, good in tables.items()
-    ]
-
-
-def _policies(hops: Sequence[tuple[RouterPort, IPv4Address]]) -> list[Policy]:
-    # A string in a match has JSON's syntax, so no port name can end it early.
-    reroutes = [
-        Policy(
-            uuid="",
-            priority=REROUTE_PRIORITY,
-            action="reroute",
-            nexthops=(str(hop),),
-            match=f"inport == {json.dumps(port.name, ensure_ascii=False)} && {_TO_METADATA}",
-        )
-        for port, hop in hops
-    ]
-    drop = Policy(uuid="", priority=DROP_PRIORITY, action="drop", match=_TO_METADATA)
-    return [*reroutes, drop] if reroutes else []
-
-
-def _difference(found: Sequence[_Rule], wanted: list[_Rule]) -> tuple[list[_Rule], list[_Rule]]:
-    """Return our rules that are to go, duplicates among them, and those that are missing."""
-    stale, missing = [], list(wanted)
-    for rule in found:
-        if rule.is_ours:
-            try:
-                missing.remove(dataclasses.replace(rule, uuid="", external_ids={}))
-            except ValueError:
-                stale.append(rule)
-    return stale, missing
-
-
-def _describe_route(route: StaticRoute) -> str:
-    table = f" in table {route.route_table!r}" if route.route_table else ""
-    return f"{route.ip_prefix} via {route.nexthop}{table}"
-
-
-def _describe_policy(policy: Policy) -> str:
-    return " ".join([str(policy.priority), repr(policy.match), policy.action, *policy.nexthops])
+def _describe(rule: Rule) -> str:
+    if isinstance(rule, Policy):
+        return " ".join([str(rule.priority), repr(rule.match), rule.action, *rule.nexthops])
+    table = f" in table {rule.route_table!r}" if rule.route_table else ""
+    return f"{rule.ip_prefix} via {rule.nexthop}{table}"

@@ -20,6 +20,7 @@ class Row:
     uuid: str
     name: str = ""
     external_ids: Map = field(default_factory=dict)
+    parents: tuple[str, ...] = ()  # the UUIDs of the rows that refer to it
 
     @property
     def is_ours(self) -> bool:
@@ -53,6 +54,7 @@ class SwitchPort(Row):
 class Switch(Row):
     other_config: Map = field(default_factory=dict)
     ports: tuple[SwitchPort, ...] = ()
+    balancer_groups: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,41 +67,51 @@ class DhcpOptions(Row):
 class RouterPort(Row):
     mac: str = ""
     networks: tuple[str, ...] = ()
-    options: Map = field(default_factory=dict)
+    route_table: str = ""
     enabled: bool = True
     is_gateway: bool = False  # a distributed gateway port, which lives on one chassis
 
 
 @dataclass(frozen=True, kw_only=True)
-class StaticRoute(Row):
+class Claimant(Row):
+    """A NAT rule, load balancer, route or policy: it names addresses that somebody has."""
+
+    claims: tuple[str, ...] = ()
+    health_checks: tuple[tuple[str, str], ...] = ()  # each a port's name, and the source used
+
+
+@dataclass(frozen=True, kw_only=True)
+class StaticRoute(Claimant):
     ip_prefix: str
     nexthop: str
     route_table: str = ""
     by_source: bool = False
 
+    @property
+    def content(self) -> tuple[object, ...]:
+        return self.ip_prefix, self.nexthop, self.route_table, self.by_source
+
 
 @dataclass(frozen=True, kw_only=True)
-class Policy(Row):
+class Policy(Claimant):
     priority: int
     match: str
     action: str
     nexthops: tuple[str, ...] = ()
 
+    @property
+    def content(self) -> tuple[object, ...]:
+        return self.priority, self.match, self.action, self.nexthops
+
+
+Rule = StaticRoute | Policy  # two with the same `content` are the same rule
+
 
 @dataclass(frozen=True, kw_only=True)
 class Router(Row):
-    options: Map = field(default_factory=dict)
-    ports: tuple[RouterPort, ...] = ()
-    routes: tuple[StaticRoute, ...] = ()
-    policies: tuple[Policy, ...] = ()
-    nat_addresses: tuple[str, ...] = ()
+    """Without its ports and rules, or each new one would have them all planned again."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class Snapshot:
-    switches: tuple[Switch, ...] = ()
-    routers: tuple[Router, ...] = ()
-    dhcp: Mapping[str, DhcpOptions] = field(default_factory=dict)
-    vips: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by switch or router UUID
-    has_route_tables: bool = True  # since OVN 21.12
-    has_nexthops: bool = True  # since OVN 21.03
+    is_neutrons: bool = False
+    chassis: str = ""  # of a gateway router
+    balancer_groups: tuple[str, ...] = ()
+    has_nexthops: bool = True  # its policies have that column, since OVN 21.03

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ovn_metadata import model
 from ovn_metadata.ovn.northbound import addresses, classless_routes
-from ovn_metadata.ovn.northbound.addresses import Subnet, Taken
+from ovn_metadata.ovn.northbound.addresses import Ip, Subnet, Taken
 from ovn_metadata.ovn.northbound.changes import Plan, Subject
 from ovn_metadata.ovn.northbound.classless_routes import METADATA, OPTION
+from ovn_metadata.ovn.northbound.facts import Facts, Kind
 from ovn_metadata.ovn.northbound.rows import (
+    Claimant,
     DhcpOptions,
-    Router,
     RouterPort,
-    Snapshot,
     Switch,
     SwitchPort,
 )
@@ -42,11 +41,41 @@ _DHCP_HOSTS = (
     "next_server",
 )
 _MTU_RANGE = range(68, 65536)
+_NAME_PREFIX = "ovn-metadata-"
+
+_CLAIM: Kind[bool] = Kind()  # by a switch's, router's or load balancer group's UUID, and an IP
+_HEALTH_CHECKED: Kind[set[str]] = Kind()  # by source IP, the names of the ports
+_SWITCH: Kind[str] = Kind()  # by device id
+_ROUTER_PORT: Kind[RouterPort] = Kind()  # by name
+_NAME_TAKEN: Kind[bool] = Kind()  # by the name of a switch port that is not ours
+
+
+def note_claims(row: Claimant, facts: Facts, plan: Plan) -> None:
+    for ip in addresses.ips_in(" ".join(row.claims)):
+        for parent in row.parents:
+            facts.state(_CLAIM, (parent, ip), True)
+    # A check is sent on its port's switch, to which the load balancer need not be attached.
+    checked: dict[Ip, set[str]] = {}
+    for port, source in row.health_checks:
+        for ip in addresses.ips_in(source):
+            checked.setdefault(ip, set()).add(port)
+            facts.state(_HEALTH_CHECKED, ip, checked[ip])
+
+
+def note_switch(switch: Switch, facts: Facts, plan: Plan) -> None:
+    facts.state(_SWITCH, device_id(switch), switch.uuid)
+    for port in switch.ports:
+        if port.name.startswith(_NAME_PREFIX) and not port.is_ours:
+            facts.state(_NAME_TAKEN, port.name, True)
+
+
+def note_router_port(port: RouterPort, facts: Facts, plan: Plan) -> None:
+    facts.state(_ROUTER_PORT, port.name, port)
 
 
 def localport_name(switch: Switch) -> str:
     """Port names are unique in the database, so racing copies cannot make two."""
-    return f"ovn-metadata-{switch.uuid}"
+    return _NAME_PREFIX + switch.uuid
 
 
 def device_id(switch: Switch) -> str:
@@ -61,15 +90,10 @@ def is_neutrons(switch: Switch) -> bool:
     )
 
 
-def in_scope(snapshot: Snapshot, plan: Plan) -> list[Switch]:
-    """Return the switches whose guests we are to look after."""
-    return [
-        switch
-        for switch in snapshot.switches
-        if any(port.is_guest for port in switch.ports)
-        and not is_neutrons(switch)
-        and not _opts_out(switch, plan)
-    ]
+def is_in_scope(switch: Switch, plan: Plan) -> bool:
+    """Whether we are to look after its guests."""
+    has_guests = any(port.is_guest for port in switch.ports)
+    return has_guests and not is_neutrons(switch) and not _opts_out(switch, plan)
 
 
 def _opts_out(switch: Switch, plan: Plan) -> bool:
@@ -82,28 +106,21 @@ def _opts_out(switch: Switch, plan: Plan) -> bool:
     return value.lower() in _OFF
 
 
-def needing_localport(snapshot: Snapshot, switches: list[Switch], plan: Plan) -> Iterator[Switch]:
-    """Yield those of `switches` on which nothing stands in the way of our localport."""
-    ids = collections.Counter(device_id(switch) for switch in snapshot.switches)
-    names = {port.name for switch in snapshot.switches for port in switch.ports if not port.is_ours}
-    names.update(port.name for router in snapshot.routers for port in router.ports)
-    for switch in switches:
-        subject = Subject.of("switch", switch)
-        if other := next(filter(_is_foreign_metadata_port, switch.ports), None):
-            plan.warn(subject, f"left alone: its metadata port {other.label} is somebody else's")
-        elif ids[device_id(switch)] > 1:
-            plan.error(
-                subject,
-                "its name gives it the network id of another switch, so their "
-                "guests could be confused; rename one of them",
-            )
-        elif localport_name(switch) in names:
-            plan.error(
-                subject,
-                f"a port that is not ours is named {localport_name(switch)}; rename or delete it",
-            )
-        else:
-            yield switch
+def may_have_localport(switch: Switch, facts: Facts, plan: Plan) -> bool:
+    subject, name = Subject.of("switch", switch), localport_name(switch)
+    if other := next(filter(_is_foreign_metadata_port, switch.ports), None):
+        plan.warn(subject, f"left alone: its metadata port {other.label} is somebody else's")
+    elif len(facts.get(_SWITCH, device_id(switch))) > 1:
+        plan.error(
+            subject,
+            "its name gives it the network id of another switch, so their "
+            "guests could be confused; rename one of them",
+        )
+    elif any(facts.get(_NAME_TAKEN, name)) or any(facts.get(_ROUTER_PORT, name)):
+        plan.error(subject, f"a port that is not ours is named {name}; rename or delete it")
+    else:
+        return True
+    return False
 
 
 def _is_foreign_metadata_port(port: SwitchPort) -> bool:
@@ -123,8 +140,8 @@ class Surroundings:
 
     switch: Switch
     dhcp: tuple[DhcpOptions, ...]
-    attachments: tuple[tuple[Router, RouterPort], ...]
-    vips: tuple[str, ...]
+    router_ports: tuple[RouterPort, ...]
+    is_claimed: Callable[[Ip], bool]  # by a router's rule or a load balancer
 
     def subnets(self) -> list[Subnet]:
         config = self.switch.other_config
@@ -136,7 +153,7 @@ class Surroundings:
                     config.get("subnet", ""),
                     prefix if "/" in prefix else f"{prefix}/64",
                     *(dhcp.cidr for dhcp in self.dhcp),
-                    *(network for _, port in self.attachments for network in port.networks),
+                    *(network for port in self.router_ports for network in port.networks),
                 ],
             )
         )
@@ -151,8 +168,10 @@ class Surroundings:
                 f"other_config:exclude_ips: {unreadable[0]!r} is neither an address nor "
                 "FIRST..LAST, and excludes nothing",
             )
-        claims = [*self._port_claims(), *self._router_claims(), *self._dhcp_claims(), *self.vips]
-        return Taken(frozenset(ip for claim in claims for ip in addresses.ips_in(claim)), ranges)
+        routers = (network for port in self.router_ports for network in port.networks)
+        claims = [*self._port_claims(), *routers, *self._dhcp_claims()]
+        ips = frozenset(ip for claim in claims for ip in addresses.ips_in(claim))
+        return Taken(ips, ranges, self.is_claimed)
 
     def taken_macs(self) -> set[str]:
         return set(
@@ -160,7 +179,7 @@ class Surroundings:
                 " ".join(
                     [
                         *self._port_claims(),
-                        *(port.mac for _, port in self.attachments),
+                        *(port.mac for port in self.router_ports),
                         *(dhcp.options.get("server_mac", "") for dhcp in self.dhcp),
                     ]
                 )
@@ -182,22 +201,6 @@ class Surroundings:
                     for key in ("virtual-ip", "arp_proxy", "nat-addresses")
                 )
 
-    def _router_claims(self) -> Iterator[str]:
-        for router, port in self.attachments:
-            yield from (*port.networks, *router.nat_addresses)
-            # A next hop for the metadata address may well be the localport, whoever wrote it.
-            yield from (
-                route.nexthop
-                for route in router.routes
-                if addresses.subnet_of(route.ip_prefix) != METADATA
-            )
-            yield from (
-                hop
-                for policy in router.policies
-                for hop in policy.nexthops
-                if model.METADATA_IPV4 not in policy.match
-            )
-
     def _dhcp_claims(self) -> Iterator[str]:
         for dhcp in self.dhcp:
             yield from (dhcp.options.get(option, "") for option in _DHCP_HOSTS)
@@ -206,20 +209,21 @@ class Surroundings:
                 yield from (str(route.via) for route in routes if route.destination != METADATA)
 
 
-def surroundings(snapshot: Snapshot, switches: Iterator[Switch]) -> Iterator[Surroundings]:
-    router_ports = {
-        port.name: (router, port) for router in snapshot.routers for port in router.ports
-    }
-    for switch in switches:
-        dhcp = sorted({uuid for port in switch.ports for uuid in port.dhcp} & snapshot.dhcp.keys())
-        peers = (
-            port.options.get("router-port", "") for port in switch.ports if port.type == "router"
+def surroundings(switch: Switch, facts: Facts) -> Surroundings:
+    peers = (port.options.get("router-port") for port in switch.ports if port.type == "router")
+    router_ports = tuple(port for peer in peers for port in facts.get(_ROUTER_PORT, peer))
+    owners = [switch, *(facts.row(router) for port in router_ports for router in port.parents)]
+    parents = [uuid for owner in owners for uuid in (owner.uuid, *owner.balancer_groups)]
+
+    def is_claimed(ip: Ip) -> bool:
+        checked = facts.get(_HEALTH_CHECKED, ip)
+        return any(facts.get(_CLAIM, (parent, ip)) for parent in parents) or any(
+            port.name in names for names in checked for port in switch.ports
         )
-        attached = tuple(router_ports[peer] for peer in peers if peer in router_ports)
-        owners = [switch.uuid, *(router.uuid for router, _ in attached)]
-        yield Surroundings(
-            switch,
-            tuple(snapshot.dhcp[uuid] for uuid in dhcp),
-            attached,
-            tuple(vip for owner in owners for vip in snapshot.vips.get(owner, ())),
-        )
+
+    return Surroundings(switch, dhcp_of(switch, facts), router_ports, is_claimed)
+
+
+def dhcp_of(switch: Switch, facts: Facts) -> tuple[DhcpOptions, ...]:
+    used = sorted({uuid for port in switch.ports for uuid in port.dhcp})
+    return tuple(filter(None, map(facts.row, used)))

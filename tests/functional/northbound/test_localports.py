@@ -59,6 +59,8 @@ def test_it_moves_away_from_every_address_that_somebody_claims(nb):
         "lr-nat-add r dnat_and_snat {} 192.168.0.5",
         "lr-route-add r 0.0.0.0/0 {}",
         "lb-add lb {}:80 10.0.0.5:80\nls-lb-add sw lb",
+        "set Load_Balancer lb 'ip_port_mappings:10.0.0.5=\"not-yet:{}\"'",
+        "create Load_Balancer name=apart 'ip_port_mappings:10.0.0.6=\"sw-vm:{}:zone\"'",
         f"set DHCP_Options {dhcp} options:router={{}}",
         f"set DHCP_Options {dhcp} 'options:classless_static_route=\"{{{{10.5.0.0/16,{{}}}}}}\"'",
     ]
@@ -68,7 +70,7 @@ def test_it_moves_away_from_every_address_that_somebody_claims(nb):
         nb.ctl(claim.format(*nb.ips("sw")))
         assert nb.sync() == []
     (last,) = nb.ips("sw")
-    assert last == "10.0.0.243"
+    assert last == "10.0.0.241"
     assert nb.option(dhcp).startswith(f"{{{MD}/32,{last},")
     assert nb.policies()[f'inport == "r-sw" && ip4.dst == {MD}'] == last
     assert (f"{MD}/32", last, "") in nb.routes()
