@@ -16,6 +16,7 @@ class Diagnosis:
     """One is made for each datapath, also for one that is off: that may be the very fault."""
 
     next_steps: ClassVar[Mapping[str, str]] = {}  # by hop, for faults that its driver finds
+    libvirt_types: ClassVar[tuple[str, ...]] = ()  # those of the interfaces that it serves
 
     def __init__(self, name: str, search: Search) -> None:
         self.name, self.search, self.config = name, search, search.config

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ovn_metadata.config import Config
 from ovn_metadata.config.datapaths import DATAPATHS
@@ -20,6 +21,9 @@ from ovn_metadata.ovs.vswitch import Vswitch
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Instance, Nic
 from ovn_metadata.system import control
+
+if TYPE_CHECKING:
+    from ovn_metadata.diagnosis.libvirt import Domains
 
 MOST_PORTS = 32  # an address such as 10.0.0.5 may be on thousands of networks
 
@@ -62,6 +66,7 @@ class Search:
         if not self._agent:
             self._read_host(start_helper)
         self._files = InstanceDirectory(config.instance_dir).load()
+        self._domains = self._read_libvirt() if config.libvirt_uri else None
         query.learn_from_files(self._files.instances())
         self.vswitch = self._connect()
         if self.vswitch:
@@ -87,6 +92,16 @@ class Search:
         except Error as error:
             self.obstacles.append(remark("host", f"cannot read it: {error}", "run this as root"))
 
+    def _read_libvirt(self) -> Domains | None:
+        from ovn_metadata.diagnosis.libvirt import Domains
+
+        try:
+            return Domains(self.config.libvirt_uri, self._files, self.query)
+        except Error as error:
+            step = "check that libvirtd runs, and [libvirt] uri; no new guest is served until then"
+            self.obstacles.append(fault("libvirt", str(error), step))
+            return None
+
     def _connect(self) -> Vswitch | None:
         if not registry.uses(self.config, "vswitch"):
             return None
@@ -109,6 +124,8 @@ class Search:
             if port["name"] not in explained
         ]
         found += self._absent({each.port for each in found})
+        if self._domains:
+            found = self._domains.complete(found, self._diagnoses)
         return found[:MOST_PORTS] or [self._unknown()]
 
     def host_hops(self, attachment: Json, port: Json) -> Iterator[Verdict]:
@@ -158,7 +175,7 @@ class Search:
             cause = next(filter(None, (owner.stray(interface) for owner in owners)))
             found.append(self._broken(interface.iface_id or interface.name, "", cause))
         for instance, nic in self.query.nics:
-            if nic.port not in names and nic.mac not in macs:
+            if nic.port not in names and nic.mac not in macs and not instance.domain_id:
                 cause = next(
                     filter(None, (owner.unplugged(instance, nic) for owner in owners)),
                     not_plugged_in(
@@ -173,6 +190,8 @@ class Search:
 
     def _unknown(self) -> Explanation:
         step = "check the spelling; 'ovn-metadata status' lists the guests here"
+        if not self.config.libvirt_uri and os.path.exists("/run/libvirt"):
+            step = f"if it is a libvirt domain, set [libvirt] uri; else {step}"
         if problems := self._files.problems():
             step = f"it may be in a file that is refused: {problems[0]}"
         detail = f"found no port, instance, IP or MAC {self.query.text!r}"

@@ -15,6 +15,7 @@ from ovn_metadata.system import control
 
 Inspect = Callable[..., list[dict[str, Any]]]  # takes `datapath` and `attachment`
 
+_NO_REQUEST = "none has arrived since the proxy started"
 _REPAIR = "the agent repairs this within seconds; if it lasts, the agent's log says why"
 _STEPS = {
     "flows": "check that ovs-vswitchd and, with OVN, ovn-controller run; then read the agent's log",
@@ -113,12 +114,16 @@ def _guest_table(config: Config, port: Json) -> Verdict:
     )
 
 
+def has_asked(hops: list[Verdict]) -> bool:
+    return any(hop.name == "last request" and hop.detail != _NO_REQUEST for hop in hops)
+
+
 def _last_request(proxy: Json, port: str) -> Verdict:
     request, error = proxy["last_requests"].get(port), proxy["last_errors"].get(port)
     if not request:
         return remark(
             "last request",
-            "none has arrived since the proxy started",
+            _NO_REQUEST,
             "if the guest has asked, look at its address, routes and firewall",
         )
     age_s = max(0, time.time() - request["time"])

@@ -36,6 +36,9 @@ _SIGNATURES = {
     "virDomainGetXMLDesc": (c_void_p, c_void_p, c_uint),
     "virDomainLookupByUUIDString": (c_void_p, c_void_p, c_char_p),
     "virGetLastErrorMessage": (c_char_p,),
+    "virNetworkFree": (c_int, c_void_p),
+    "virNetworkGetXMLDesc": (c_void_p, c_void_p, c_uint),
+    "virNetworkLookupByName": (c_void_p, c_void_p, c_char_p),
     "virSetErrorFunc": (None, c_void_p, c_void_p),
 }
 
@@ -110,6 +113,17 @@ class Connection:
             library.free(text)
             if domain:
                 library.virDomainFree(domain)
+
+    def network_xml(self, name: str) -> bytes | None:
+        """Return what `virsh net-dumpxml` prints, if that can be had."""
+        library = self._library
+        if not (network := library.virNetworkLookupByName(self._handle, name.encode())):
+            return None
+        text = library.virNetworkGetXMLDesc(network, 0)
+        content = ctypes.string_at(text) if text else None
+        library.free(text)
+        library.virNetworkFree(network)
+        return content
 
     def _uuid(self, domain: int) -> str:
         text = ctypes.create_string_buffer(37)

@@ -22,6 +22,7 @@ class Interface(NamedTuple):
     link: str  # its name on the host, while the domain runs
     type: str  # such as network, bridge, direct or user; or the type of its <virtualport>
     source: str  # the bridge or the lower link
+    network: str  # libvirt's, if it is on one
 
 
 def interfaces(root: Element) -> list[Interface]:
@@ -34,6 +35,7 @@ def interfaces(root: Element) -> list[Interface]:
             get(each, "target", "dev") if root.get("id") else "",
             get(each, "virtualport[@type='openvswitch']", "type") or each.get("type", ""),
             get(each, "source", "bridge") or get(each, "source", "dev"),
+            get(each, "source", "network"),
         )
         for each in root.findall("devices/interface")
     ]

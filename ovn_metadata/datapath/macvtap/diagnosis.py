@@ -9,6 +9,7 @@ from ovn_metadata.store.instance import Instance, Nic
 
 
 class MacvtapDiagnosis(Diagnosis):
+    libvirt_types = ("direct",)
     next_steps = MappingProxyType({"macvtap link": "bring the link and its lower link up"})
 
     def unplugged(self, instance: Instance, nic: Nic) -> Verdict | None:

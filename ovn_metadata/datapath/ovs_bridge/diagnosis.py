@@ -6,6 +6,8 @@ from ovn_metadata.ovs.vswitch import Interface
 
 
 class BridgeDiagnosis(Diagnosis):
+    libvirt_types = ("openvswitch",)
+
     def stray(self, interface: Interface) -> Verdict:
         where = f"{interface.name} is on bridge {interface.bridge}"
         if not self.is_on or interface.bridge not in self.config.flow.bridges:

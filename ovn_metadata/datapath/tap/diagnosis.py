@@ -11,6 +11,7 @@ from ovn_metadata.store.instance import Instance, Nic
 
 
 class TapDiagnosis(Diagnosis):
+    libvirt_types = ("network", "bridge", "ethernet")
     next_steps = MappingProxyType({"tap link": "bring the tap up, and start the guest on it"})
 
     def unplugged(self, instance: Instance, nic: Nic) -> Verdict | None:
