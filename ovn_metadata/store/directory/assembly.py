@@ -71,7 +71,7 @@ class Assembly:
             self._domains.pop(id, None)
             if domain:
                 self._domains[id] = _known(domain)
-        if self.follows_libvirt or any(name.startswith(PROFILES) for name in readings):
+        if self.follows_libvirt or any(n.startswith(PROFILES) for n in (*readings, *self.broken)):
             wanted = dict.fromkeys(self._parts) | dict(self._all())
         else:
             wanted = {self._path(name): self._of_file(name, None) for name in readings}
@@ -98,7 +98,10 @@ class Assembly:
 
     def _all(self) -> Iterator[tuple[str, _Parts | None]]:
         self._profiles, files = {}, []
+        user_data = self.broken - self._broken().keys()
         for name in self.readings:
+            if name in user_data and not self.readings[name].layer:
+                continue
             if name.startswith(PROFILES):
                 profile = name.removeprefix(PROFILES).rpartition(".")[0]
                 self._profiles.setdefault(profile, []).append(name)

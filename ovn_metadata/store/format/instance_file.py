@@ -283,6 +283,8 @@ def layer(
     except Fault as fault:
         raise InputError(f"{path}:{fault.line}: {fault}") from None
     warnings = sorted(review.warnings(values, entries, lines, text), key=lambda each: each[0])
+    if role == "profile" and root.is_null:
+        warnings.append((1, "is empty, and so gives its instances nothing"))
     return Layer(path, values, lines, tuple(f"{path}:{line}: {what}" for line, what in warnings))
 
 

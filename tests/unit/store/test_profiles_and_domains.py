@@ -88,6 +88,12 @@ def test_a_missing_or_broken_profile_refuses_the_instance(store, texts, cause):
     assert [cause in each for each in directory.problems()] == [True]
 
 
+def test_user_data_that_lies_in_profiles_is_no_profile(store):
+    text = "id: a\nuser_data_file: profiles/default.yaml"
+    directory = store({"a": text, "profiles/default": "#cloud-config\nusers: []"})
+    assert (bool(directory.get("a").user_data), directory.problems()) == (True, [])
+
+
 def test_a_running_domain_needs_no_file(store):
     directory, seen = store({"profiles/default": f"public_keys: {KEY}"}, []), []
     directory.subscribe(seen.extend)
