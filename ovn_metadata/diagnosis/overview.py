@@ -147,7 +147,8 @@ def _silent_processes(config: Config, agent: Json) -> Iterator[str]:
 
 def conditions(*accounts: Json | None) -> list[Json]:
     """Return what processes say is wrong with them. One of an earlier release says nothing."""
-    return [each for account in accounts if account for each in account.get("conditions", [])]
+    found = (each for account in accounts if account for each in account.get("conditions", []))
+    return list({each["detail"]: each for each in found}.values())  # both may say the same
 
 
 def outage(proxy: Json) -> Json:
