@@ -80,8 +80,8 @@ def _up(args: argparse.Namespace, config: Config) -> int:
 
 
 def _exec(args: argparse.Namespace, config: Config) -> int:
-    """Create an instance's macvtap NICs, and run COMMAND with the -netdev, -device and -smbios
-    arguments that they need. Signals and the exit status are passed on. The NICs are removed when
+    """Create an instance's macvtap NICs, and run COMMAND with the -netdev, -device, -uuid and
+    -smbios arguments. Signals and the exit status are passed on. The NICs are removed when
     the guest ends."""
     command = _command(args)
     return _launch(args, config).run(command, vhost=args.vhost)

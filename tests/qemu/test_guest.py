@@ -70,6 +70,7 @@ def test_a_guest_fetches_its_metadata_in_every_mode_and_finds_its_tagged_devices
     seen.mkdir()
     host.run(["tar", "-xf", host.directory / "logs.img", "-C", seen])
     assert (seen / "product_name").read_text() == "OpenStack Nova\n"
+    assert (seen / "product_uuid").read_text() == f"{INSTANCE}\n"
     for number, nic in enumerate(nics):
         assert json.loads((seen / f"eth{number}.json").read_text())["uuid"] == INSTANCE
         assert (seen / f"eth{number}.user_data").read_text() == USER_DATA

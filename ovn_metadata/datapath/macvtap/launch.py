@@ -52,7 +52,7 @@ class Launch:
             undo.callback(heir.dismiss)
             self._wait()
             status = process.run(
-                qemu.command(command, handovers),
+                qemu.command(command, handovers, self._instance.id),
                 [heir.token, *(fd for each in handovers for fd in (*each.queues, *each.vhosts))],
             )
             if not status and nics.unheld(self._links) != self._links:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ovn_metadata.model import is_uuid
 from ovn_metadata.store.instance import Nic
 
 # cloud-init asks for OpenStack's metadata only on a machine with this product name.
@@ -24,8 +25,8 @@ class Handover:
     vhosts: Sequence[int]  # one for each queue, or none
 
 
-def command(given: Sequence[str], nics: Sequence[Handover]) -> list[str]:
-    """Return `given` with the NICs added, and the product name unless it sets one."""
+def command(given: Sequence[str], nics: Sequence[Handover], instance_id: str) -> list[str]:
+    """Return `given` with the NICs added, and the UUID and the product name unless it sets them."""
     words = list(given)
     text = " ".join(given)
     ids = (name for n in itertools.count() if (name := f"macvtap{n}") not in text)
@@ -34,7 +35,9 @@ def command(given: Sequence[str], nics: Sequence[Handover]) -> list[str]:
     backends = [(handover, next(ids)) for handover in nics]
     for handover, name in sorted(backends, key=lambda pair: not _slot(pair[0].nic)):
         words += ["-netdev", _netdev(handover, name), "-device", _device(handover, name, model)]
-    if _takes_smbios(given) and not _sets_product(given):
+    if is_uuid(instance_id) and not (any(_values(given, "uuid")) or _sets(given, "uuid")):
+        words += ["-uuid", instance_id]
+    if _takes_smbios(given) and not _sets(given, "product"):
         words += ["-smbios", SMBIOS]
     return words
 
@@ -79,10 +82,11 @@ def _takes_smbios(given: Sequence[str]) -> bool:
     return not any(map(_WITHOUT_SMBIOS.match, _programs(given)))
 
 
-def _sets_product(given: Sequence[str]) -> bool:
+def _sets(given: Sequence[str], key: str) -> bool:
+    """Whether the command sets this field of the system information in SMBIOS."""
     for value in _values(given, "smbios"):
         fields = dict(field.partition("=")[::2] for field in value.replace(",,", "").split(","))
-        if "file" in fields or (fields.get("type") == "1" and "product" in fields):
+        if "file" in fields or (fields.get("type") == "1" and key in fields):
             return True
     return False
 

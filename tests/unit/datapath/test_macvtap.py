@@ -9,8 +9,8 @@ MAC, MAC2 = "52:54:00:00:00:01", "52:54:00:00:00:02"
 SMBIOS = ["-smbios", "type=1,product=OpenStack Nova"]
 
 
-def added(given, *handovers):
-    command = qemu.command(given, handovers or [qemu.Handover(Nic(MAC), [7], [])])
+def added(given, *handovers, instance="web1"):
+    command = qemu.command(given, handovers or [qemu.Handover(Nic(MAC), [7], [])], instance)
     assert command[: len(given)] == given
     return command[len(given) :]
 
@@ -58,3 +58,12 @@ def test_the_product_name_is_added_unless_set_or_impossible(given, is_added):
 )
 def test_a_machine_without_pci_gets_its_own_kind_of_nic(given, model):
     assert added(given.split())[3] == f"{model},netdev=macvtap0,mac={MAC}"
+
+
+@pytest.mark.parametrize(
+    ("given", "is_added"),
+    [("kvm", True), ("kvm --uuid mine", False), ("kvm -smbios type=1,uuid=mine", False)],
+)
+def test_an_id_that_is_a_uuid_is_passed_unless_the_command_has_one(given, is_added):
+    uuid = "11111111-1111-4111-8111-111111111111"
+    assert (f"-uuid {uuid}" in " ".join(added(given.split(), instance=uuid))) == is_added
