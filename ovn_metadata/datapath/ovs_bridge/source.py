@@ -152,9 +152,13 @@ class Interfaces:
         if not (holder := next(filter(is_guest, holders), None)):
             return None
         same_id = self._by_iface_id.get(fold_uuid(holder.iface_id), {}).values()
+        named_by = self._instances.by_port(holder.iface_id) if holder.iface_id else None
+        domain = self._instances.ask_libvirt and fold_uuid(holder.external_ids.get("vm-id", ""))
+        if named_by and domain and domain != named_by.domain_id:
+            named_by = None  # the file may be a deleted domain's, and libvirt not heard yet
         port = port_of(
             holder,
-            self._instances.by_port(holder.iface_id) if holder.iface_id else None,
+            named_by,
             self._instances.get,
             twins=[each for each in same_id if each.uuid != holder.uuid],
             rival=rival_of(holder, claimants),
