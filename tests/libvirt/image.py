@@ -37,10 +37,14 @@ def build():
         # As in Debian's cloud images.
         (root / "etc/default/locale").write_text("LANG=C.UTF-8\n")
         (root / "etc/network/interfaces").write_text("source /etc/network/interfaces.d/*\n")
+        # An RSA key takes an emulated guest a minute or two.
+        (root / "etc/cloud/cloud.cfg.d/keys.cfg").write_text("ssh_genkeytypes: [ecdsa, ed25519]\n")
         busybox_guest.run("mke2fs", "-q", "-t", "ext4", "-d", root, disk, "600M")
         disk.replace(DISK)
 
 
 if __name__ == "__main__":
+    if not busybox_guest.INITRD.exists():
+        busybox_guest.build()
     if not DISK.exists():
         build()
