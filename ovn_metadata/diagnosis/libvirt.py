@@ -123,8 +123,10 @@ def _smbios(domain: _Domain, has_asked: bool) -> Verdict:
     return fault(
         "SMBIOS",
         detail,
-        f'run "virt-xml {shlex.quote(domain.name)} --edit --sysinfo '
-        "type=smbios,system.product='OpenStack Nova'\", then shut the guest down and start it",
+        # virt-xml refuses --sysinfo for a domain that has no <sysinfo> yet.
+        f"run this, then shut the guest down and start it: virt-xml {shlex.quote(domain.name)} "
+        "--edit --xml ./os/smbios/@mode=sysinfo --xml ./sysinfo/@type=smbios "
+        "--xml \"./sysinfo/system/entry[@name='product']=OpenStack Nova\"",
     )
 
 

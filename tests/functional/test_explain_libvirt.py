@@ -46,7 +46,7 @@ def test_it_says_what_each_domain_lacks(host, agent, need):
     agent.start({"metadata.datapaths": "tap", "metadata.backend": "local", "libvirt.uri": uri})
     agent.wait_for(agent.state.agent_control.exists, "the agent to start")
 
-    assert_broken(agent, "web1", "SMBIOS", "virt-xml web1 --edit --sysinfo")
+    assert_broken(agent, "web1", "SMBIOS", "virt-xml web1 --edit --xml")
     guest.wait_served()
     for name in ["web1", guest.instance, guest.mac, guest.tap]:
         port = explain(agent, name)

@@ -51,7 +51,7 @@ class Libvirt:
             rm -rf /etc/libvirt/hooks /etc/libvirt/qemu/*.xml /etc/libvirt/qemu/networks/autostart/*
             echo "127.0.0.1 $(uname -n)" >>/etc/hosts
             cp -a /var/lib/usbutils /run  # virt-install needs it
-            for each in /var/lib /var/log /var/cache; do mount -t tmpfs -o mode=755 tmpfs $each; done
+            for each in lib log cache; do mount -t tmpfs -o mode=755 tmpfs /var/$each; done
             mv /run/usbutils /var/lib
             # libvirt would trip over the machine's control groups and /dev, which are hidden here.
             printf '%s = []\\n' cgroup_controllers namespaces >>/etc/libvirt/qemu.conf
@@ -59,7 +59,8 @@ class Libvirt:
             mkdir -p {IMAGES} /run/dbus /run/initrd /var/lib/polkit-1
             cp {KERNEL} {BOOT["kernel"]}
             install {Path(__file__).with_name("init")} /run/initrd
-            cd /run/initrd; echo init | busybox cpio -o -H newc | cat {INITRD} - >{BOOT["initrd"]}""")
+            cd /run/initrd
+            echo init | busybox cpio -o -H newc | cat {INITRD} - >{BOOT["initrd"]}""")
         bus = ["dbus-daemon", "--system", "--nofork", "--nopidfile", "--nosyslog"]
         host.spawn("dbus", bus, Path("/run/dbus/system_bus_socket").exists)
         host.spawn("virtlogd", ["virtlogd"], Path("/run/libvirt/virtlogd-sock").exists)
@@ -75,7 +76,7 @@ class Libvirt:
     def virsh(self, *arguments, stdin=""):
         return self.host.run(["virsh", "--connect", URI, *arguments], stdin, BOOT_S)
 
-    def define(self, name, *interfaces, keys=None):
+    def define(self, name, *interfaces, keys=None, smbios=True):
         """Define the manual's domain, made small and diskless, and return its UUID."""
         [text] = [each for each in manual.blocks(PAGE, "xml") if each.startswith("<domain")]
         root = ElementTree.fromstring(text)
@@ -85,6 +86,9 @@ class Libvirt:
             ElementTree.SubElement(root.find("os"), tag).text = value
         if keys is not None:
             root.find("metadata/*").text = keys
+        if not smbios:
+            root.remove(root.find("sysinfo"))
+            root.find("os").remove(root.find("os/smbios"))
         devices = root.find("devices")
         for each in devices.findall("disk") + (devices.findall("interface") if interfaces else []):
             devices.remove(each)

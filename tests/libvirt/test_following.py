@@ -2,19 +2,27 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 from ovn_metadata.sandbox.lan import Lan
 from ovn_metadata.sandbox.machine import wait
 from tests import manual
+from tests.functional.reports import explain, hop
 from tests.libvirt.conftest import URI
 
 FOLLOWING = {"metadata.datapaths": "tap,macvtap", "metadata.backend": "local", "libvirt.uri": URI}
 MAC = "52:54:00:00:00:01"
+# MemoryDenyWriteExecute=, where the kernel has it. libvirt's callbacks are code made at run time.
+AS_IN_THE_UNIT = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))); "
+    "os.execv(sys.argv[1], sys.argv[1:])"
+)
 
 
 def interface(kind, source, *more):
-    return f"<interface type='{kind}'><source {source}/><model type='virtio'/>{''.join(more)}</interface>"
+    inside = f"<source {source}/><model type='virtio'/>{''.join(more)}"
+    return f"<interface type='{kind}'>{inside}</interface>"
 
 
 def on_default(*more):
@@ -78,6 +86,7 @@ def test_each_kind_of_nic_hot_plug_a_clone_and_a_restart_of_libvirtd(libvirt, ag
 def test_a_rebuild_a_rename_and_bad_metadata(libvirt, agent, host):
     """The hook writes a file for the first domain, which outlives it."""
     nic = on_default(f"<mac address='{MAC}'/>")
+    agent.command = [sys.executable, "-c", AS_IN_THE_UNIT, *agent.command]
     agent.start(FOLLOWING)
     hook = Path("/etc/libvirt/hooks/qemu.d/ovn-metadata")
     hook.parent.mkdir(parents=True)
@@ -96,12 +105,15 @@ def test_a_rebuild_a_rename_and_bad_metadata(libvirt, agent, host):
     libvirt.daemon.restart()
 
     (agent.instance_dir / "kept.yaml").write_text("domain: db\nmeta: {kept: in-git}\n")
-    second = libvirt.define("draft", nic, keys="")
+    second = libvirt.define("draft", nic, keys="", smbios=False)
     libvirt.virsh("domrename", "draft", "db")
+    host.run(hop(explain(agent, "db"), "SMBIOS")["next_step"].partition(": ")[2])
     libvirt.define("bad", keys="public_keys_file: /etc/shadow")
     db, bad = libvirt.start("db"), libvirt.start("bad")
     seen = db.wait_for("uuid", "-")
     assert (seen["uuid"], seen["meta"]) == (second, {"kept": "in-git"})
+    assert db.run("cat /sys/class/dmi/id/product_name") == "OpenStack Nova"
+    assert explain(agent, "db")["ok"]
 
     bad.wait_for("complaint", "503")
     assert "<metadata> of domain 'bad'" in agent.tool("instance", "validate").stdout + agent.log()
