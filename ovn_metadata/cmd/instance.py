@@ -22,13 +22,15 @@ from typing import Any
 
 from ovn_metadata.cmd import instance_boot, instance_editing, instance_lookup, output
 from ovn_metadata.config import Config, reading
+from ovn_metadata.diagnosis import access
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts
 from ovn_metadata.libvirt import domain, importing
 from ovn_metadata.model import is_uuid
 from ovn_metadata.store.directory import search, validation
+from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.editing import edit
-from ovn_metadata.store.format import encoding, instance_file, merging, ssh_keys
+from ovn_metadata.store.format import instance_file, merging, ssh_keys
 from ovn_metadata.store.instance import Disk, Instance, Nic
 
 
@@ -214,10 +216,17 @@ def _device_row(device: Nic | Disk) -> list[str]:
 
 
 def _validate(args: argparse.Namespace, config: Config) -> int:
-    has_other_reader = not config.has_remote_backend and os.geteuid() == 0
-    reader = accounts.guest_facing(config, 0) if has_other_reader else None
+    directory, closed = config.instance_dir, []
+    is_checked = not args.paths or str(directory) in map(os.path.abspath, args.paths)
+    if is_checked and not config.has_remote_backend and os.geteuid() == 0:
+        closed = access.problems_as(
+            accounts.guest_facing(config, 0),
+            lambda: InstanceDirectory(directory).load().problems(),
+            groups=False,
+        )
     fresh = functools.partial(instance_lookup.fresh, config)
-    found = validation.check(args.paths, config.instance_dir, fresh, reader)
+    found = validation.check(args.paths, directory, fresh)
+    found.warnings.extend(each for each in closed if "permission denied" in each)
     is_valid = not (found.problems or (args.strict and found.warnings))
     count = len(found.instances)
     summary = (
@@ -246,11 +255,7 @@ def _read_xml(name: str) -> domain.Domain:
         if sys.stdin.isatty():
             raise InputError("name a file of domain XML, or pipe 'virsh dumpxml' into this")
         return domain.parse(sys.stdin.buffer.read(domain.MAX_XML_BYTES + 1), "standard input")
-    try:
-        with open(name, "rb") as file:  # may be a pipe, as in <(virsh dumpxml web1)
-            return domain.parse(file.read(domain.MAX_XML_BYTES + 1), name)
-    except OSError as error:
-        raise InputError(encoding.unreadable(name, error)) from None
+    return domain.parse(instance_editing.read_start(name, domain.MAX_XML_BYTES + 1), name)
 
 
 def _import(args: argparse.Namespace, config: Config) -> int:

@@ -41,12 +41,16 @@ def add_actions(action: Callable[..., argparse.ArgumentParser]) -> None:
     action("delete", _delete, "remove an instance's file, password and boot report", of_one=True)
 
 
-def _read(path: str, max_bytes: int) -> bytes:
+def read_start(path: str, size: int) -> bytes:
     try:
-        with open(path, "rb") as file:  # may be a pipe
-            content = file.read(max_bytes + 1)
+        with open(path, "rb") as file:  # may be a pipe, as in <(virsh dumpxml web1)
+            return file.read(size)
     except OSError as error:
         raise InputError(encoding.unreadable(path, error)) from None
+
+
+def _read(path: str, max_bytes: int) -> bytes:
+    content = read_start(path, max_bytes + 1)
     if len(content) > max_bytes:
         raise InputError(f"{path}: over {max_bytes} bytes; name it in the file with a *_file key")
     return content

@@ -240,11 +240,6 @@ class InstanceDirectory:
         with self._lock:
             return list(self._catalog.claimants(claim))
 
-    def needed_files(self) -> set[str]:
-        """Return the paths of the instance files and profiles, and of the files that they name."""
-        with self._lock:
-            return {path for reading in self._readings.values() for path in reading.stamps}
-
     def problems(self) -> list[str]:
         """Return one line for each thing that is wrong, starting with the file's path."""
         with self._lock:

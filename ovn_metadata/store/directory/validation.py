@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from ovn_metadata.errors import InputError
 from ovn_metadata.store.directory.catalog import Catalog
 from ovn_metadata.store.directory.instances import InstanceDirectory
-from ovn_metadata.store.format import encoding, instance_file, merging
+from ovn_metadata.store.format import instance_file, merging
 from ovn_metadata.store.instance import Instance
 
 _PROFILES = instance_file.PROFILES.rstrip("/")
@@ -25,15 +24,11 @@ class Findings(NamedTuple):
 
 
 def check(
-    names: Sequence[str],
-    instance_dir: Path,
-    fresh: Callable[[Path], InstanceDirectory],
-    reader: tuple[int, int] | None,
+    names: Sequence[str], instance_dir: Path, fresh: Callable[[Path], InstanceDirectory]
 ) -> Findings:
     """Check files, directories and instances together; with none named, `instance_dir`.
 
     `fresh` returns a directory that is not loaded yet.
-    `reader` is a user and group, other than ours, that must be able to read `instance_dir`.
     """
     load = functools.cache(lambda path: fresh(path).load())
     catalog, problems, warnings = Catalog(), [], []
@@ -45,8 +40,6 @@ def check(
             found = directory.instances()
             problems += directory.problems()
             warnings += [*directory.warnings(), *_shadowed(directory)]
-            if reader and directory.path == instance_dir:
-                warnings += _closed_to(*reader, directory)
         elif os.path.lexists(path):
             # With the profiles beside it, if there are any, and else with the agent's.
             home = path.parents[is_profile]
@@ -83,25 +76,3 @@ def _shadowed(directory: InstanceDirectory) -> Iterator[str]:
                 f"{instance.file}: is not given to domain {domain!r}, which has the MAC {nic.mac} "
                 f"but another UUID; if it is meant for it, add 'domain: {domain}'"
             )
-
-
-def _closed_to(uid: int, gid: int, directory: InstanceDirectory) -> list[str]:
-    """As root, try the files as another user: only the kernel knows all that bears on access."""
-    paths = sorted(filter(os.path.exists, directory.needed_files()))
-    own_groups, own_gid = os.getgroups(), os.getegid()
-    try:
-        os.setgroups([])
-        os.setegid(gid)
-        os.seteuid(uid)
-        if not os.access(directory.path, os.R_OK | os.X_OK, effective_ids=True):
-            paths = [str(directory.path)]
-        else:
-            paths = [path for path in paths if not os.access(path, os.R_OK, effective_ids=True)]
-        return [encoding.unreadable(path, PermissionError()) for path in paths]
-    except OSError:  # root in a user namespace, which may have no other user
-        return []
-    finally:
-        os.seteuid(0)
-        os.setegid(own_gid)
-        with contextlib.suppress(OSError):
-            os.setgroups(own_groups)
