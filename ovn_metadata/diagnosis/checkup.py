@@ -101,7 +101,14 @@ def _instance_files(config: Config, agent: Account) -> Iterator[Verdict]:
         if not config.has_remote_backend:
             yield remark(name, f"{path} does not exist yet, so no guest is answered")
         return
-    directory = InstanceDirectory(path).load()
+
+    def load() -> InstanceDirectory:
+        directory = InstanceDirectory(path)
+        if config.libvirt_uri:  # a file may then wait for its domain
+            directory.set_domains({})
+        return directory.load()
+
+    directory = load()
     if problems := directory.problems():
         yield from (fault(name, problem) for problem in problems)
         return
@@ -116,7 +123,7 @@ def _instance_files(config: Config, agent: Account) -> Iterator[Verdict]:
         if not access.can_become(account):
             yield remark(name, f"not tried as {who}", "run this as root")
         elif problems := access.problems_as(
-            account, lambda: InstanceDirectory(path).load().problems(), groups=role == "agent"
+            account, lambda: load().problems(), groups=role == "agent"
         ):
             step = "let that user's group read them, and enter every directory above"
             yield fault(name, f"as {who}: {problems[0]}", step)

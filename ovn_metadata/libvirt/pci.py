@@ -34,7 +34,7 @@ def renumber(root: Element, devices: list[dict[str, Any]]) -> dict[str, str]:
 def _guest_buses(root: Element) -> dict[int, int]:
     """Return the guest's bus number by controller index, for those where it is sure.
 
-    SeaBIOS and OVMF number the bridges depth first, each bus in the order of slot and function.
+    Firmware numbers the bridges depth first, each bus in the order of slot and function.
     """
     arch = next((each.get("arch", "") for each in root.iterfind("os/type")), "")
     if arch.startswith("s390"):  # each function is in a PCI domain of its own

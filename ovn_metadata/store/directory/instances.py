@@ -186,6 +186,9 @@ class InstanceDirectory:
             return self.get(id)
         if not instance and self.ask_libvirt:
             self.ask_libvirt(id)
+            with self._lock:
+                if not self._lock.wait_for(lambda: self._has_domains, PATIENCE_S):
+                    return None
         # Its file may be among those that are not read yet.
         if self.catch_up(PATIENCE_S, *stale):
             return self.get(id)
@@ -287,6 +290,7 @@ class InstanceDirectory:
         with self._lock:
             is_news |= domains is not None and not self._has_domains
             self._has_domains |= domains is not None
+            self._lock.notify_all()
             self._assembly.follows_libvirt = self._has_domains or self.ask_libvirt is not None
             is_news |= any(
                 _outcome(self._readings.get(name)) != _outcome(reading)

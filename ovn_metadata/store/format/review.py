@@ -142,9 +142,10 @@ def _link(link: Nic | Vlan, node: Node, label: str) -> Warnings:
     lines = {key: each.line for key, each in node.value.items() if not each.is_null}
     hops = [*(("gateway", via) for via in link.gateway), *(("routes", r.via) for r in link.routes)]
     static = [each for each in link.addresses if "/" in each]
+    interfaces = [ipaddress.ip_interface(each) for each in static] if hops else []
     for key, via in hops:
         hop = ipaddress.ip_address(via)
-        subnets = [ipaddress.ip_interface(each) for each in static if is_ipv6(each) == is_ipv6(via)]
+        subnets = [each for each in interfaces if each.version == hop.version]
         if not subnets:
             what = "no address with a prefix length in that IP version; add one"
             yield lines[key], f"{label} is not told of its route via {via}, as it has {what}"

@@ -1,9 +1,13 @@
 """The commands, on libvirt's own test driver, which runs in this process."""
 
 import json
+import os
 
 import pytest
 
+from ovn_metadata.config import reading
+from ovn_metadata.diagnosis import checkup
+from ovn_metadata.host.accounts import Account
 from tests.unit.store.samples import ID, KEY
 
 GONE, MAC = ID.replace("beef", "dead"), "52:54:00:00:00:01"
@@ -55,6 +59,14 @@ def test_a_domain_gets_a_file_that_names_it_and_that_an_import_leaves(
     assert [path.read_text() for path in folder.iterdir()] == [text]
     shown = tool("instance show web1 --format json").json
     assert (shown["id"], shown["origins"]["id"]) == (ID, "libvirt")
+
+
+def test_a_file_that_waits_for_its_domain_is_no_fault(tool, folder, config):
+    (folder / "soon.yaml").write_text("domain: soon")
+    assert tool("instance validate --strict").status == 0
+    settings, me = reading.load(["--config-file", str(config)]), Account(os.geteuid(), os.getegid())
+    (verdict,) = checkup._instance_files(settings, me)
+    assert "valid in" in verdict.detail
 
 
 def test_a_file_made_for_a_mac_applies_to_the_domain_that_has_it(tool, tmp_path):

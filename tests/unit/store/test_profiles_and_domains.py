@@ -169,7 +169,9 @@ def test_a_mistake_harms_its_own_domain_alone(store, keys, texts, cause):
 def test_nothing_is_known_until_libvirt_has_answered(folder):
     (folder / "a.yaml").write_text(f"id: {ID}")
     directory = InstanceDirectory(folder)
-    directory.ask_libvirt = lambda _: directory.set_domains({ID: WEB1})
+    directory.ask_libvirt = lambda _: threading.Timer(
+        0.1, directory.set_domains, [{ID: WEB1}]
+    ).start()
     assert directory.load().get(ID) is None
     assert "libvirt has not answered" in directory.doubt(("id", ID))
     assert directory.latest(ID).domain == "web1"
