@@ -98,7 +98,7 @@ def start(config: Config, config_flags: Sequence[str]) -> None:
         CONTEXT.start(priv_context.Method.ROOTWRAP)
     except (daemon.FailedToDropPrivileges, OSError):
         raise InputError(
-            f"cannot start the privileged helper with '{CONTEXT.conf.helper_command}'; "
+            "cannot start the privileged helper through sudo; "
             "'ovn-metadata install' sets up sudo and rootwrap, and the log may say more"
         ) from None
     if state_path() != str(config.state_path):
@@ -125,7 +125,9 @@ def _command(config: Config) -> list[str]:
             f"OS_DEFAULT__STATE_PATH={config.state_path}",
             str(scripts / "ovn-metadata-helper"),
         ]
-    return ["sudo", "-n", str(scripts / "ovn-metadata-rootwrap"), ROOTWRAP_CONFIG, "privsep-helper"]
+    # ovn-metadata-rootwrap says why its arguments go by a pipe.
+    sudo = f'printf "%s\\0" "$@" | sudo -n "$0" {ROOTWRAP_CONFIG} privsep-helper "*"'
+    return ["sh", "-c", sudo, str(scripts / "ovn-metadata-rootwrap")]
 
 
 @privileged

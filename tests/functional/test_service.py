@@ -71,15 +71,18 @@ def test_the_unit_and_the_sudoers_line_pass_their_checkers(host, unit):
 
 
 def test_sudo_admits_our_helper_alone(host, unit):
-    def attempt(*words):
+    def attempt(*words, stdin=""):
         rootwrap = [BIN / "ovn-metadata-rootwrap", "/etc/ovn-metadata/rootwrap.conf"]
-        return host.attempt([*AS_AGENT, "sudo", "-n", *rootwrap, *words])
+        return host.attempt([*AS_AGENT, "sudo", "-n", *rootwrap, *words], stdin)
 
     ours = ["--privsep_context", "ovn_metadata.host.helper.CONTEXT"]
     sock = ["--privsep_sock_path", "/run/tmp/privsep.sock"]
     assert "password is required" in attempt("id").stderr
     for words in [["--privsep_context", "os.getuid"], ["--log-file", "/run/tmp/mine", *ours]]:
         assert "Executable not found" in attempt("privsep-helper", *words, *sock).stderr
+
+    piped = "".join(f"{word}\0" for word in ["--privsep_context", "os.getuid", *sock])
+    assert "Executable not found" in attempt("privsep-helper", "*", stdin=piped).stderr
 
     Path("/etc/private").write_text("not-for-the-agent\n")
     Path("/etc/private").chmod(0o640)

@@ -4,7 +4,7 @@ import pytest
 
 from ovn_metadata.sandbox import seal
 from tests.systemd import hypervisor
-from tests.systemd.operator import Operator
+from tests.systemd.manual_steps import Operator
 
 
 @pytest.fixture(scope="module")

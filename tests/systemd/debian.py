@@ -7,6 +7,8 @@ Both need the package mirror and PyPI, so they are not sealed, and no service st
 DEBIAN_SUITE and DEBIAN_MIRROR choose another release or mirror.
 """
 
+import fcntl
+import hashlib
 import os
 import shlex
 import shutil
@@ -18,17 +20,19 @@ from pathlib import Path
 TOP = Path(__file__).parents[2]
 SUITE = os.environ.get("DEBIAN_SUITE", "trixie")
 MIRROR = os.environ.get("DEBIAN_MIRROR", "http://deb.debian.org/debian")
-CACHE = Path("/var/cache/ovn-metadata-tests", SUITE)
-ROOT = CACHE / "root"
 BUILT = TOP / "build" / SUITE  # /out, for a command that runs in the root
 
 INSTALLED = "busybox curl dbus ethtool openvswitch-switch ovn-central ovn-host python3-venv systemd"
 # Fetched but not installed, so that the .deb has to ask for them.
 FETCHED = "haproxy iproute2 nftables sudo" + ("" if SUITE == "bookworm" else " sudo-rs")
+LIBVIRT = "libvirt-clients libvirt-daemon-system qemu-system-x86"
+_DIGEST = hashlib.sha256(f"{INSTALLED} {FETCHED} {LIBVIRT}".encode()).hexdigest()[:8]
+CACHE = Path("/var/cache/ovn-metadata-tests", f"{SUITE}-{_DIGEST}")  # checkouts may share it
+ROOT = CACHE / "root"
 APT_GET = "apt-get -qq --no-install-recommends -o Dpkg::Use-Pty=0"
 
 BUILD = """rm -rf /out/*; cp -a . /out/clone; python3 -m venv /tmp/venv
-    /tmp/venv/bin/pip wheel --quiet --wheel-dir /out/wheels . setuptools
+    /tmp/venv/bin/pip wheel --quiet --wheel-dir /out/wheels '.[identity]' setuptools
     rm /out/wheels/ovn_metadata_agent-*
     PIP_NO_INDEX=1 PIP_FIND_LINKS=/out/wheels tools/build-deb /out"""
 
@@ -57,20 +61,25 @@ def overlay(scratch):
 
 
 def make():
-    stamp, wanted = CACHE / "stamp", f"{INSTALLED}; {FETCHED}"
-    if stamp.exists() and stamp.read_text() == wanted:
-        return
+    CACHE.parent.mkdir(exist_ok=True)
+    with (CACHE.parent / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (CACHE / "complete").exists():
+            _bootstrap()
+            (CACHE / "complete").touch()
+
+
+def _bootstrap():
     shutil.rmtree(CACHE, ignore_errors=True)
-    CACHE.mkdir(parents=True)
+    CACHE.mkdir()
     CACHE.chmod(0o700)  # it holds set-uid programs, which nobody updates
     apart(f"debootstrap --variant=minbase {SUITE} {ROOT} {MIRROR} >{CACHE}/debootstrap.log")
     (ROOT / "etc/dpkg/dpkg.cfg.d/no-sync").write_text("force-unsafe-io\n")
     (ROOT / "etc/hostname").write_text("hypervisor\n")
     (ROOT / "etc/hosts").write_text("127.0.0.1 localhost hypervisor\n")
     apart(f"""cd {ROOT}; {_ENTER}
-        chroot . {APT_GET} install {INSTALLED} >{CACHE}/apt.log
-        chroot . {APT_GET} --download-only install {FETCHED}""")
-    stamp.write_text(wanted)
+        chroot . {APT_GET} install {INSTALLED} >{CACHE}/apt.log 2>&1
+        chroot . {APT_GET} --download-only install {FETCHED} {LIBVIRT}""")
 
 
 def run(command, scratch):

@@ -5,7 +5,7 @@ import subprocess
 
 from tests.systemd import debian
 from tests.systemd.hypervisor import UNIT
-from tests.systemd.operator import CONFIG
+from tests.systemd.manual_steps import CONFIG
 
 RELEASE = "0e727a7"
 DROP_IN = "/etc/systemd/system/ovsdb-server.service.d/metadata.conf"
