@@ -126,11 +126,14 @@ class Cleanup:
     def _remove_state(self) -> None:
         state = self._config.state
         paths = [state.private]
-        # A guest posts its password once, so that is data, like the instance files.
-        if any(state.passwords.glob("*")):
-            self.kept.append(f"{state.passwords}, which holds passwords that guests posted")
+        # A guest posts each of these once, so they are data, like the instance files.
+        posted = {state.passwords: "passwords", state.boots: "boot reports"}
+        if kept := {path: what for path, what in posted.items() if any(path.glob("*"))}:
+            self.kept += [
+                f"{path}, which holds {what} that guests posted" for path, what in kept.items()
+            ]
             inside = {*state.private.iterdir(), *state.shared.iterdir()}
-            paths = sorted(inside - {state.shared, state.passwords})
+            paths = sorted(inside - {state.shared, *kept})
         if self._config.proxy_socket.is_socket():
             paths.append(self._config.proxy_socket)
         for path in filter(Path.exists, paths):

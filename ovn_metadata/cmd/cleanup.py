@@ -1,7 +1,8 @@
 """Remove all that the agent made on this host and in its chassis rows, and nothing else.
 
 Guests here then get no metadata. It refuses while an agent runs. Instance files, guests'
-passwords and macvtap NICs stay; 'northbound remove' takes back the northbound's rows.
+passwords and boot reports, and macvtap NICs stay; 'northbound remove' takes back the northbound's
+rows.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ def chassis_keys(cloud):
     ]
 
 
-def test_only_our_chassis_keys_go_and_passwords_stay(cloud, agent):
+def test_only_our_chassis_keys_go_and_what_guests_posted_stays(cloud, agent):
     for table in ("Chassis", "Chassis_Private"):
         cloud.sbctl("set", table, cloud.host.chassis, "external_ids:theirs=kept")
     before = chassis_keys(cloud)
@@ -19,12 +19,13 @@ def test_only_our_chassis_keys_go_and_passwords_stay(cloud, agent):
     cloud.add_guest(cloud.add_network()).wait_served()
     wait(lambda: all(map(dict.__ne__, chassis_keys(cloud), before)), "our keys in both rows")
     agent.stop()
-    password = agent.state.passwords / "some-instance"
-    password.write_text("encrypted")
+    posted = {folder / "some-instance" for folder in (agent.state.passwords, agent.state.boots)}
+    for path in posted:
+        path.write_text("posted once")
 
     assert report(agent, "cleanup")[0] == 0
     assert chassis_keys(cloud) == before
-    assert [path for path in agent.state_path.rglob("*") if not path.is_dir()] == [password]
+    assert {path for path in agent.state_path.rglob("*") if not path.is_dir()} == posted
 
 
 def test_it_refuses_while_another_agent_listens_on_our_socket(cloud, agent):
