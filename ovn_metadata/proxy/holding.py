@@ -10,6 +10,7 @@ from ovn_metadata.proxy.stage import Context, Exchange
 
 BORNE_SILENCE_S = 9.0  # cloud-init gives up after 10
 CONTINUE_EVERY_S = 4.0
+HAS_SPOKEN = "proxy.has_spoken"  # in the environment of a request that got an interim reply
 
 
 class Hold:
@@ -45,7 +46,7 @@ class Hold:
 
     def speak(self) -> None:
         if self._speaks:
-            self._spoke_at = time.monotonic()
+            self._spoke_at, self._environ[HAS_SPOKEN] = time.monotonic(), True
             try:
                 self._environ["server.send_continue"]()
             except OSError:

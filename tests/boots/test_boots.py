@@ -39,7 +39,7 @@ LONG = {
     "user data never": Trouble(Answer(500), 999, "user_data"),
     "503 beyond our patience": Trouble(Answer(503), PATIENCE_S + 25),
 }
-PAIRS = [*LONG, "refused", "frozen"]
+PAIRS = [*LONG, "refused", "frozen", "restart"]
 
 
 class Rig:
@@ -51,7 +51,7 @@ class Rig:
             name: [cloud.add_guest(network, 10 + 2 * n + m, subnets=(0, 1)) for m in (0, 1)]
             for n, name in enumerate(PAIRS)
         }
-        self._trouble = {
+        self.trouble = {
             guest.instance: trouble for name, trouble in LONG.items() for guest in self.guests[name]
         }
         self._first_asked = {}
@@ -66,7 +66,7 @@ class Rig:
 
     def _decide(self, request):
         instance, path = request["instance"], request["path"]
-        if path != "/ready" and (trouble := self._trouble.get(instance)):
+        if path != "/ready" and (trouble := self.trouble.get(instance)):
             began = self._first_asked.setdefault(instance, time.monotonic())
             if path.endswith(trouble.ending) and time.monotonic() < began + trouble.lasts_s:
                 return trouble.answer
@@ -145,3 +145,15 @@ def test_a_boot_whose_user_data_never_comes_finds_no_data_source(rig):
 
 def test_a_cloud_init_that_waits_on_a_503_outlasts_our_patience(rig):
     assert rig.outcomes("503 beyond our patience") == [NOTHING, WHOLE]
+
+
+def test_a_boot_that_is_held_outlasts_a_restart_of_the_agent(rig):
+    """It comes last, since a restart would renew the others' patience."""
+    instances = [guest.instance for guest in rig.guests["restart"]]
+    rig.trouble |= dict.fromkeys(instances, Trouble(Answer(500), 999, "user_data"))
+    rig.boot("restart")
+    wait(lambda: all(f"instance {each} is kept" in rig.agent.log() for each in instances), "holds")
+    time.sleep(6)  # for the first interim reply, after which haproxy repeats no request
+    rig.agent.restart()
+    rig.trouble.clear()
+    assert rig.outcomes("restart") == [WHOLE, WHOLE]

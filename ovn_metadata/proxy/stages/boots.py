@@ -95,7 +95,7 @@ class Boots(Stage):
                 {"instance": boot.guest.instance, "port": boot.guest.port, **trouble}
                 for boot in self._boots.values()
                 if (trouble := boot.trouble)
-                and (boot.requests or time.monotonic() < boot.active_at + 2 * SLOW_S)
+                and (boot.requests or time.monotonic() < boot.active_at + LONGEST_PAUSE_S + SLOW_S)
             ]
         return {"boots": {"waiting": waiting, "held": self._held, "given_up": self._given_up}}
 
@@ -178,9 +178,11 @@ class Boots(Stage):
             if is_done:
                 return fetch.answer(exchange)
             raise Refusal(504, "backend", cause)
-        self._hold(boot, target, cause)
-        if waits_on_503:
-            raise Refusal(503, "backend", cause)
+        held_s = self._hold(boot, target, cause)
+        if waits_on_503:  # it does the asking again, so it is told the back-off
+            pause_s = math.ceil(min(held_s / 2, LONGEST_PAUSE_S) * random.uniform(0.5, 1))
+            exchange.remark = cause
+            return webob.Response(status=503, content_type="text/plain", retry_after=pause_s or 1)
         boot.probes += 1
         return documents.version_list(self._versions or documents.ANY_BACKENDS_VERSIONS)
 
@@ -237,15 +239,17 @@ class Boots(Stage):
                     503, "changed hands", f"port {boot.guest.port!r} left while it booted"
                 )
 
-    def _hold(self, boot: _Boot, target: str, cause: str) -> None:
+    def _hold(self, boot: _Boot, target: str, cause: str) -> float:
+        """Record that it waits, and return for how long it has."""
         with self._lock:
-            since = boot.trouble["since"] if boot.trouble and boot.was_held else time.time()
+            since: float = boot.trouble["since"] if boot.trouble and boot.was_held else time.time()
             boot.trouble = {"path": target, "since": since, "cause": cause}
             is_news, boot.was_held = not boot.was_held, True
             self._held += is_news
         if is_news:
             message = f"instance {boot.guest.instance} is kept waiting for {target}: {cause}"
             self._warnings.warn("held", message)
+        return max(time.time() - since, 0)
 
     def _give_up(self, boot: _Boot, target: str, cause: str) -> None:
         with self._lock:

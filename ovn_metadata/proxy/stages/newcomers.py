@@ -1,7 +1,7 @@
 """Keeps cloud-init asking while `identify` cannot say yet who it is.
 
-A 503 would not: an old cloud-init takes one to its probe as final, and every cloud-init goes on
-without a document after six.
+A 503 would not: an old cloud-init takes any as final, and a new one goes on without a document
+after six.
 """
 
 from __future__ import annotations
@@ -11,8 +11,9 @@ import time
 
 import webob
 
+from ovn_metadata import wire
 from ovn_metadata.proxy import documents
-from ovn_metadata.proxy.holding import Hold
+from ovn_metadata.proxy.holding import HAS_SPOKEN, Hold
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import NOBODY, Exchange, Refusal, Stage
 
@@ -26,6 +27,16 @@ class Newcomers(Stage):
         self._patience_s, self._timeout_s = settings.outages.patience_s, settings.timeout_s
 
     def answer(self, exchange: Exchange) -> webob.Response:
+        try:
+            return self._answer(exchange)
+        except ConnectionAbortedError:
+            if HAS_SPOKEN not in exchange.request.environ:
+                raise
+        # After an interim reply haproxy would not ask the next proxy, but answer 502. cloud-init
+        # asks again if its connection is closed.
+        return webob.Response(status=503, headers={wire.HANG_UP: "yes", "Content-Length": "0"})
+
+    def _answer(self, exchange: Exchange) -> webob.Response:
         try:
             return self.proceed(exchange)
         except Refusal as refusal:

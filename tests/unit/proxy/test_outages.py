@@ -166,6 +166,16 @@ def test_a_cloud_init_that_waits_on_a_503_still_gets_it(rig, client):
             time.sleep(patience_s)
 
 
+def test_a_probe_that_is_repeated_is_told_to_back_off(rig, monkeypatch):
+    monkeypatch.setattr(boots, "LONGEST_PAUSE_S", 5)
+    rig.trouble["*"] = REFUSES
+    assert rig.get("/openstack", NEW).headers["Retry-After"] == "1"
+    later = time.time() + 60
+    monkeypatch.setattr(time, "time", lambda: later)
+    pauses = {rig.get("/openstack", NEW).headers["Retry-After"] for _ in range(200)}
+    assert pauses == {"3", "4", "5"}
+
+
 def test_what_is_no_part_of_a_boot_is_asked_once(rig):
     rig.configure(stale_for_s=0, read_ahead=False)
     for path in CRAWL:

@@ -1,3 +1,4 @@
+import contextlib
 import http.client
 import json
 import re
@@ -26,6 +27,7 @@ def ask(config, folder, with_secret):
     (folder / "a.yaml").write_text(WEB1)
     with subprocess.Popen(
         [
+            *["prlimit", "--nofile=64:"],  # a soft limit, which it is to raise
             sys.executable,
             "-m",
             "ovn_metadata.cmd.main",
@@ -47,12 +49,21 @@ def ask(config, folder, with_secret):
                 response = client.getresponse()
                 return response.status, response.read()
 
+            request.port = int(port)
             yield request
             client.close()
         finally:
             server.send_signal(signal.SIGTERM)
         assert "s3cret" not in server.stderr.read()
     assert server.returncode == 0
+
+
+def test_it_holds_more_connections_than_its_soft_limit_of_descriptors(ask):
+    with contextlib.ExitStack() as held:
+        for _ in range(100):
+            client = held.enter_context(socket.create_connection(("127.0.0.1", ask.port), 20))
+            client.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+            assert client.recv(12) == b"HTTP/1.1 200"
 
 
 def test_only_a_signed_request_is_answered(ask):

@@ -104,7 +104,10 @@ class Reply:
                 return
             received += len(data)
             self._parser.feed_data(data)
-            if (size := self._announced_bytes or received) > memory.SMALL_BYTES:
+            size = received
+            if self._announced_bytes:  # then the head is left out, unless it is large
+                size = max(self._announced_bytes, received - memory.SMALL_BYTES)
+            if size > memory.SMALL_BYTES:
                 if size > MAX_REPLY_BYTES:
                     raise BackendError(502, f"its reply is over {MAX_REPLY_BYTES} bytes")
                 self._body.reserve(connection.caller.instance, size)
