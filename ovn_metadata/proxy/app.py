@@ -54,6 +54,8 @@ class Application:
             response = self._stages[0].answer(exchange)
         except Refusal as refusal:
             response, kind, exchange.remark = _plain(refusal.status), refusal.kind, str(refusal)
+            if refusal.status in (429, 503):
+                response.retry_after = refusal.retry_after_s
             # cloud-init races IPv6 against IPv4, and takes the first reply, even a refusal.
             if refusal.unidentified and ":" in key.address:
                 response.headers[wire.HANG_UP] = "yes"
@@ -78,6 +80,4 @@ def _past_the_last_stage(exchange: Exchange) -> NoReturn:
 def _plain(status: int) -> webob.Response:
     response = webob.Response(status=status, content_type="text/plain")
     response.text = f"{response.status}\n"
-    if status in (429, 503):
-        response.retry_after = 1
     return response

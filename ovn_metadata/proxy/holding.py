@@ -8,7 +8,7 @@ import time
 from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.stage import Context, Exchange
 
-BORNE_SILENCE_S = 9.0  # cloud-init gives up after 10
+BORNE_SILENCE_S = 8.0  # cloud-init gives up after 10
 CONTINUE_EVERY_S = 4.0
 HAS_SPOKEN = "proxy.has_spoken"  # in the environment of a request that got an interim reply
 

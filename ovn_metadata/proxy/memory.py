@@ -9,6 +9,7 @@ import threading
 import weakref
 
 from ovn_metadata.proxy.backend import Declined
+from ovn_metadata.system import conditions
 
 MIB = 1024 * 1024
 SMALL_BYTES = 64 * 1024  # a reply up to this size fits in a socket's buffer, and is not counted
@@ -18,6 +19,7 @@ KEPT_FOR_THE_MODEST = 64 * MIB  # of those, for instances that hold 1 MiB or les
 
 _lock = threading.Lock()
 _bodies: weakref.WeakValueDictionary[int, Body] = weakref.WeakValueDictionary()
+_at_limit: set[str] = set()  # instances; the empty name stands for all
 
 
 class Body(list[bytes]):
@@ -40,6 +42,21 @@ class Body(list[bytes]):
                 _bodies[id(self)] = self
                 return
             del others  # or the traceback would keep them
-        if own > BYTES_PER_INSTANCE:
-            raise Declined(429, f"instance {instance} has too many bytes of replies still to read")
-        raise Declined(503, "guests have too many bytes of replies still to read")
+            subject = instance if own > BYTES_PER_INSTANCE else ""
+            who = f"instance {instance} has" if subject else "guests have"
+            cause = f"{who} too many bytes of replies still to read"
+            _at_limit.add(subject)
+            conditions.set("reply_memory", cause, subject)
+        raise Declined(429 if subject else 503, cause)
+
+
+def clear_conditions() -> None:
+    """An instance is no longer at its limit once it holds nothing; all, once they hold half."""
+    with _lock:
+        held = [(body.instance, body.reserved) for body in _bodies.values()]
+        still = {instance for instance, _ in held}
+        if sum(size for _, size in held) > BYTES_IN_ALL / 2:
+            still.add("")
+        for subject in _at_limit - still:
+            _at_limit.remove(subject)
+            conditions.clear("reply_memory", subject)

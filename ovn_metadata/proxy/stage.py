@@ -35,6 +35,8 @@ class Exchange:
 class Refusal(Exception):
     """The guest gets only `status`. `cause` is for the operator, whose log is limited by `kind`."""
 
+    retry_after_s = 1
+
     def __init__(self, status: int, kind: str, cause: str, *, unidentified: bool = False) -> None:
         super().__init__(cause)
         self.status, self.kind, self.unidentified = status, kind, unidentified

@@ -181,8 +181,9 @@ class Boots(Stage):
         held_s = self._hold(boot, target, cause)
         if waits_on_503:  # it does the asking again, so it is told the back-off
             pause_s = math.ceil(min(held_s / 2, LONGEST_PAUSE_S) * random.uniform(0.5, 1))
-            exchange.remark = cause
-            return webob.Response(status=503, content_type="text/plain", retry_after=pause_s or 1)
+            refusal = Refusal(503, "backend", cause)
+            refusal.retry_after_s = pause_s or 1
+            raise refusal
         boot.probes += 1
         return documents.version_list(self._versions or documents.ANY_BACKENDS_VERSIONS)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 
 import webob
 
+from ovn_metadata.guest_table import Guest, Key
 from ovn_metadata.proxy import memory
 from ovn_metadata.proxy.backend import BackendError, Declined, Unreachable
 from ovn_metadata.proxy.stage import Exchange, Refusal, Stage
@@ -14,6 +16,9 @@ UNREACHABLE = "unreachable backend"  # a kind of refusal
 
 
 class Forward(Stage):
+    def tidy(self, guests: Mapping[Key, Guest]) -> None:
+        memory.clear_conditions()
+
     def answer(self, exchange: Exchange) -> webob.Response:
         began = time.monotonic()
         try:

@@ -74,11 +74,14 @@ def test_a_guest_that_reads_slowly_holds_little_of_our_memory(agent, nova, guest
             statuses.append(client.recv(12)[-3:])
         assert statuses == [b"200"] * 3 + [b"429"] * (CONNECTIONS - 7)
         assert peak_mib() - before < 64
+        report = agent.tool("status")
+        assert report.returncode == 1 and f"{guest.instance} has too many bytes" in report.stdout
         assert guest.get().status == 200
         with neighbour.connect() as client:
             client.sendall(get("/large"))
             assert client.recv(12).endswith(b"200")
     guest.wait_status(200, path="/large", timeout_s=60)
+    wait(lambda: agent.tool("status").returncode == 0, "status to be content")
 
 
 def test_a_guest_cannot_use_up_its_networks_connections_with_invented_addresses(cloud, agent):

@@ -74,7 +74,7 @@ class NovaBackend:
         if content_type := environ.get("CONTENT_TYPE"):
             fields += _fields({"Content-Type": content_type})
         if environ["CONTENT_LENGTH"] != "0" or method not in ("GET", "HEAD"):
-            body = request.body
+            body = request.body_file.read()  # `body` would spool a large one to the disk
             fields += b"Content-Length: %d\r\n" % len(body)
         start = f"{method} {environ['REQUEST_URI']} HTTP/1.1\r\n".encode("latin-1")
         return b"".join([start, fields, b"\r\n", body])
