@@ -11,6 +11,7 @@ from typing import NamedTuple
 from bench import meters
 from bench.issuer import issuer
 from bench.meters import Figures
+from bench.nics import nics_50, nics_500
 from bench.ovn import northbound, publishing
 from bench.stages import OvnStage, Stage, Subject
 from ovn_metadata.config.datapaths import DATAPATHS
@@ -185,6 +186,7 @@ class Work(NamedTuple):
 
 
 _ON_OVN = [Subject("namespace"), Subject("flow")]
+_REDIRECTED = [Subject("macvtap"), Subject("tap")]
 _ALL = [Subject(datapath, backend) for datapath in DATAPATHS for backend in ("nova", "local")]
 
 WORKS = {
@@ -199,6 +201,8 @@ WORKS = {
         Work(guests_1000, _ON_OVN),
         Work(networks_100, _ON_OVN[1:]),
         Work(networks_1000, _ON_OVN[1:]),
+        Work(nics_50, _REDIRECTED),
+        Work(nics_500, _REDIRECTED),
         Work(store, [Subject("namespace", "local")]),
         Work(northbound, _ON_OVN[:1]),
         Work(publishing, _ON_OVN[:1]),
