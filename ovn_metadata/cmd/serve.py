@@ -91,7 +91,12 @@ def run(args: argparse.Namespace) -> int:
         ) from None
     service = listening.Service(args, config.backlog, tls)
     # After listening, so that a request during a restart waits instead of being turned away.
-    directory = InstanceDirectory(config.instance_dir).watch()
+    directory = InstanceDirectory(config.instance_dir)
+    if config.libvirt_uri:
+        from ovn_metadata.libvirt import following
+
+        following.follow(config.libvirt_uri, directory)
+    directory.watch()
     if guarded := [each.name for each in directory.instances() if any(each.guard)]:
         output.warn(
             f"'guard' holds only where the hypervisor's own file has it too, but {len(guarded)} "

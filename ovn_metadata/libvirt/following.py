@@ -19,7 +19,7 @@ from ovn_metadata.store.instance import Domain
 from ovn_metadata.system import conditions
 
 RETRY_S = 1
-ASK_S = 1  # the longest that a request waits for libvirt
+CONNECT_S, ASK_S = 5, 1  # the longest that a request waits for a connection, and for an answer
 READ_ONCE_S = 20  # libvirtd may first have to start
 
 
@@ -42,7 +42,7 @@ class Follower:
         self._subscribers: list[Callable[[Iterable[int]], object]] = []
         # A domain to read again, a waiter for all before it, or None: the connection has closed.
         self._work: queue.SimpleQueue[str | threading.Event | None] = queue.SimpleQueue()
-        self._is_connected = False
+        self._connected = threading.Event()
         directory.ask_libvirt = self._ask
 
     def subscribe(self, callback: Callable[[Iterable[int]], object]) -> None:
@@ -58,7 +58,7 @@ class Follower:
             self._work.put(owner.uuid)
 
     def _ask(self, uuid: str) -> None:
-        if self._is_connected and is_uuid(uuid):
+        if self._connected.wait(CONNECT_S) and is_uuid(uuid):
             done = threading.Event()
             self._work.put(uuid)
             self._work.put(done)
@@ -70,7 +70,7 @@ class Follower:
                 with contextlib.closing(Connection(self._uri, self._work.put)) as connection:
                     self._follow(connection)
             except Error as error:
-                self._is_connected = False
+                self._connected.clear()
                 conditions.set("libvirt", f"cannot follow libvirt at {self._uri}: {error}")
             time.sleep(RETRY_S)
 
@@ -78,7 +78,7 @@ class Follower:
         self._take_work()  # all is about to be read
         connection.subscribe()
         self.read(connection, {*connection.uuids(), *self._links})
-        self._is_connected = True
+        self._connected.set()
         conditions.clear("libvirt")
         while None not in (work := [self._work.get(), *self._take_work()]):
             self.read(connection, {each for each in work if isinstance(each, str)})

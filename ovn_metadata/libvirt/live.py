@@ -54,6 +54,9 @@ def read(uuid: str, content: bytes) -> tuple[Domain, list[Interface]]:
         return Domain(uuid, name, is_running, nics, disks, _keys(root, source)), found
     except InputError as error:
         return Domain(uuid, name, is_running, problem=str(error)), found
+    except Exception as error:  # one domain must never stop the others from being served
+        problem = f"domain {name!r}: its XML cannot be read ({type(error).__name__})"
+        return Domain(uuid, name, is_running, problem=problem), found
 
 
 def _device(kind: Kind, fields: dict[str, Any], source: str) -> Any:
@@ -72,5 +75,5 @@ def _keys(root: Element, source: str) -> str:
                 f"<metadata> of {source}: expected <instance xmlns='{NAMESPACE}'>, with nothing "
                 "but YAML in it; write '<' as '&lt;'"
             )
-        return textwrap.dedent(element.text or "").strip("\n") + "\n" * bool(element.text)
+        return textwrap.dedent(element.text or "").lstrip("\n")
     return ""

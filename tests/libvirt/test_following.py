@@ -68,6 +68,8 @@ def test_each_kind_of_nic_hot_plug_a_clone_and_a_restart_of_libvirtd(libvirt, ag
     libvirt.daemon.stop()
     wait(lambda: "libvirt" in conditions(agent), "the agent to miss libvirtd")
     assert web1.ask()["uuid"] == original
+    agent.restart()
+    assert "503" in web1.ask()["complaint"]
     libvirt.daemon.start()
     libvirt.virsh("attach-interface", "web1", "bridge", bridge, "--model=virtio", f"--mac={MAC}")
     seen = web1.wait_for("devices", MAC, "eth4")
@@ -126,4 +128,6 @@ def test_a_rebuild_a_rename_and_bad_metadata(libvirt, agent, host):
     assert (states[first], states[second]) == ("missing", "running")
     assert not agent.tool("instance", "delete", first).returncode
     assert not (agent.instance_dir / "db.yaml").exists()
-    assert db.ask()["uuid"] == second
+    # As in a migration, the running guest arrives on a new tap.
+    libvirt.virsh("managedsave", "db")
+    assert libvirt.start("db").wait_for("uuid", "-")["uuid"] == second
