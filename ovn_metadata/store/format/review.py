@@ -77,7 +77,7 @@ def _vendor_data(data: Any) -> Iterator[str]:
     if isinstance(data, bool | int | float):
         yield "cloud-init drops all metadata over a number or a boolean here; give text"
     elif isinstance(data := data.get("cloud-init") if isinstance(data, dict) else data, str):
-        yield from user_data.warnings(data.encode())
+        yield from user_data.warnings(data.encode(), is_vendors=True)
     elif data and not isinstance(data, list):
         yield "cloud-init wants text under 'cloud-init'; write 'cloud-init: |'"
 

@@ -15,9 +15,13 @@ from ovn_metadata.store.format import document
 
 MAX_CHECKED_BYTES = 2**20  # of more, only the start is looked at
 
-_CLOUD_INIT = rb"#(!|include|cloud-config|cloud-boothook|part-handler)|## *template: *jinja"
-_CLOUDBASE_INIT = rb"#ps1|rem\s+cmd\s|<(script|powershell)>|-----begin certificate"
-_KNOWN = re.compile(rb"\s*(%b|%b|content-type: *multipart)" % (_CLOUD_INIT, _CLOUDBASE_INIT))
+_CLOUD_INIT = re.compile(  # in lower case
+    rb"\s*(#(!|include|cloud-config|cloud-boothook|part-handler)|## *template: *jinja"
+    rb"|content-type: *multipart)|(?s:.*)mime-version:"
+)
+_CLOUDBASE_INIT = re.compile(  # as typed
+    rb"#ps1(_sysnative|_x86)?\s|rem\s+cmd\s|\s*-----BEGIN CERTIFICATE|(?s:.*)<(script|powershell)>"
+)
 _MISTAKES = [  # by how it starts, in lower case
     (rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff", "starts with a byte-order mark; save it as plain UTF-8"),
     (rb"#!.*\r\n", "is a script with CRLF line endings, which Linux cannot start; save it with LF"),
@@ -30,8 +34,9 @@ _MISTAKES = [  # by how it starts, in lower case
 
 
 @functools.lru_cache(maxsize=16)  # thousands of instances may have the same
-def warnings(content: bytes) -> tuple[str, ...]:
-    if content.startswith(b"\x1f\x8b"):
+def warnings(content: bytes, *, is_vendors: bool = False) -> tuple[str, ...]:
+    """Of the three, cloud-init alone reads vendor data."""
+    if is_packed := content.startswith(b"\x1f\x8b"):
         try:
             content = zlib.decompressobj(31).decompress(content, MAX_CHECKED_BYTES + 1)
         except zlib.error:
@@ -42,9 +47,13 @@ def warnings(content: bytes) -> tuple[str, ...]:
             return (what,)
     if re.match(rb"\s*#cloud-config\s", start):
         return tuple(_cloud_config(content)) if is_small else ()
-    if start.lstrip().startswith(b"{"):
+    if start.lstrip().startswith(b"{") and not is_vendors:
+        if is_packed:
+            return ("is gzipped JSON, which Ignition may not unpack; give it as it is",)
         return tuple(_ignition(content)) if is_small else ()
-    if not content or _KNOWN.match(start) or b"mime-version:" in start:
+    if not content or _CLOUD_INIT.match(start):
+        return ()
+    if not is_vendors and _CLOUDBASE_INIT.match(content[:4096]):
         return ()
     return ("no client will recognise it; start it with '#cloud-config', or with '#!' if a script",)
 
@@ -83,7 +92,9 @@ def _cloud_config(content: bytes) -> Iterator[str]:
 
 def _ignition(content: bytes) -> Iterator[str]:
     try:
-        json.loads(content)["ignition"]["version"]
+        version = json.loads(content)["ignition"]["version"]
+        if not (isinstance(version, str) and re.match(r"\d+\.\d+\.\d+", version)):
+            yield 'Ignition wants its version as text in three parts, such as "3.4.0"'
     except json.JSONDecodeError as error:
         yield f"line {error.lineno} of it is not valid JSON, which Ignition needs: {error.msg}"
     except (ValueError, LookupError, TypeError, RecursionError):

@@ -126,10 +126,28 @@ def test_what_a_guest_will_ignore_is_spoken_up_about(text, expected):
         data(gzip.compress(b"#!/bin/sh\n")),
         data('{"ignition": {"version": "3.4.0"}}'),
         data("#ps1_sysnative\r\ndir"),
-        data("<powershell>dir</powershell>"),
+        data("<persist>true</persist><powershell>dir</powershell>"),
         f"{NIC}addresses: fd00::2/64\n  gateway: fe80::1",
     ],
     ids=lambda text: text[:40],
 )
 def test_what_clients_understand_is_not(text):
     assert parse(text).layers[0].warnings == ()
+
+
+@pytest.mark.parametrize(
+    "text, advice",
+    [
+        (data(gzip.compress(b'{"ignition": {"version": "3.4.0"}}', mtime=0)), "gzipped JSON"),
+        (data('{"ignition": {"version": "3.4"}}'), "three parts"),
+        (data('{"ignition": {"version": 3}}'), "three parts"),
+        (data("REM CMD\r\ndir"), "no client"),
+        (data("\n#ps1\ndir"), "no client"),
+        (data("#ps1_native\ndir"), "no client"),
+        ('vendor_data: "#ps1\\ndir"', "no client"),
+        ("""vendor_data: '{"ignition": {"version": "3.4.0"}}'""", "no client"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_what_ignition_or_cloudbase_init_would_not_run_is_warned_of(text, advice):
+    assert advice in str(parse(text).layers[0].warnings)
