@@ -34,6 +34,7 @@ class Database(Daemon):
     ) -> None:
         self.database, self.path, self.address = database, path, f"unix:{path}"
         self.file = machine.directory / f"{name}.db"
+        self._control = f"{machine.directory}/{name}.ctl"
         self.schema = schema or Path(_SCHEMAS[database])
         super().__init__(
             machine,
@@ -42,7 +43,7 @@ class Database(Daemon):
                 "ovsdb-server",
                 self.file,
                 f"--remote=p{self.address}",
-                f"--unixctl={machine.directory}/{name}.ctl",
+                f"--unixctl={self._control}",
                 *arguments,
             ],
             self._listens,
@@ -56,12 +57,12 @@ class Database(Daemon):
         super().start()
 
     def _listens(self) -> bool:
-        with socket.socket(socket.AF_UNIX) as client:
-            return not client.connect_ex(str(self.path))
+        """It opens its control socket after the database's."""
+        with socket.socket(socket.AF_UNIX) as client, socket.socket(socket.AF_UNIX) as control:
+            return not (client.connect_ex(str(self.path)) or control.connect_ex(self._control))
 
     def appctl(self, *arguments: str) -> str:
-        control = self.machine.directory / f"{self.name}.ctl"
-        return self.machine.run(["ovs-appctl", "-t", control, *arguments])
+        return self.machine.run(["ovs-appctl", "-t", self._control, *arguments])
 
     def transact(self, *operations: Row) -> list[Row]:
         """Run operations, in the notation of RFC 7047, as one transaction."""
