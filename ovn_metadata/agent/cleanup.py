@@ -119,7 +119,10 @@ class Cleanup:
                     self._remove(
                         Item(table, f"external_ids:{','.join(keys)}"),
                         functools.partial(
-                            chassis.edit_external_ids, southbound, table, name, dict.fromkeys(keys)
+                            chassis.edit_external_ids,
+                            southbound,
+                            name,
+                            {table: dict.fromkeys(keys)},
                         ),
                     )
 

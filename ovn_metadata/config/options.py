@@ -165,7 +165,7 @@ SECTIONS: dict[str, list[Any]] = {
             default="true",
             help="Where the served networks are listed, for 'ovn-metadata wait'. true: in this "
             "host's Chassis and Chassis_Private rows. private: in the latter alone, which costs "
-            "ovn-northd and the other hypervisors nothing.",
+            "the other hypervisors nothing, and spares a recent ovn-northd a full recompute.",
         ),
         cfg.StrOpt(
             "register_as",

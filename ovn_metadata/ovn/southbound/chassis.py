@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import random
@@ -77,12 +78,13 @@ def own_row(tables: Tables, table: str, chassis: str) -> Any:
     return next((row for row in rows if row.name == chassis), None)
 
 
-def edit_external_ids(database: Database, table: str, chassis: str, edits: Edits) -> None:
-    """Change single keys, and leave those of others alone."""
+def edit_external_ids(database: Database, chassis: str, edits: Mapping[str, Edits]) -> None:
+    """Change single keys, by table and in one transaction, and leave those of others alone."""
 
     def edit(txn: Any, tables: Tables) -> None:
-        if row := own_row(tables, table, chassis):
-            for key, value in edits.items():
+        for table, keys in edits.items():
+            row = own_row(tables, table, chassis)
+            for key, value in keys.items() if row else ():
                 if value is None:
                     row.delkey("external_ids", key)
                 else:
@@ -196,25 +198,31 @@ class Registration:
         if (published := {each: listed[each] | wanted[each] for each in found}) != self._published:
             self._published = published
             self._on_change()
-        wrote = False
+        edits: dict[str, Edits] = {}
         for table, ids in found.items():
             keys = {NETWORKS_KEY: ",".join(sorted(wanted[table])) or None}
             if table == private:
                 keys |= {BRIDGE_KEY: bridge, **self._heartbeat.edits(ids, chassis, ping, now)}
-            if edits := {key: value for key, value in keys.items() if ids.get(key) != value}:
-                self._write(table, chassis, edits)
-                wrote = True
+            if differing := {key: value for key, value in keys.items() if ids.get(key) != value}:
+                edits[table] = differing
             else:
                 self._errors.pop(table, None)
-        return wrote
+        self._write(chassis, edits)
+        return bool(edits)
 
-    def _write(self, table: str, chassis: str, edits: Edits) -> None:
-        try:
-            edit_external_ids(self._database, table, chassis, edits)
-            self._errors.pop(table, None)
-        except DatabaseError as error:
-            if self._database.live and self._errors.get(table) != str(error):
-                denied = "permission error" in str(error)
-                LOG.warning("cannot write our %s row: %s", table, _RBAC_HINT if denied else error)
-                self._errors[table] = str(error)
-                self._on_change()
+    def _write(self, chassis: str, edits: Mapping[str, Edits]) -> None:
+        """Together if possible, for each transaction may cost ovn-northd a full recompute."""
+        if len(edits) > 1 and not self._errors:
+            with contextlib.suppress(DatabaseError):
+                edit_external_ids(self._database, chassis, edits)
+                return
+        for table, keys in edits.items():
+            try:
+                edit_external_ids(self._database, chassis, {table: keys})
+                self._errors.pop(table, None)
+            except DatabaseError as error:
+                if self._database.live and self._errors.get(table) != str(error):
+                    cause = _RBAC_HINT if "permission error" in str(error) else error
+                    LOG.warning("cannot write our %s row: %s", table, cause)
+                    self._errors[table] = str(error)
+                    self._on_change()
