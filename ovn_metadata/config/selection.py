@@ -13,6 +13,8 @@ from typing import Any
 
 from oslo_config import cfg
 
+from ovn_metadata.ovs import compat
+
 FILE, DIRECTORY = "--config-file", "--config-dir"
 # oslo.config derives the implicit ones from a project's name and a program's.
 OURS = ("ovn-metadata", "ovn-metadata-agent")
@@ -59,5 +61,5 @@ def files(chosen: Sequence[tuple[str, Path]]) -> list[Path]:
 
 
 def read_by(conf: Any) -> list[tuple[str, Path]]:
-    """Return what a parsed ConfigOpts was given. It has no public record of their order."""
-    return named(conf._args)
+    """Return what a parsed ConfigOpts was given."""
+    return named(compat.command_line_of(conf))

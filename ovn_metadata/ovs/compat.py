@@ -26,6 +26,11 @@ def read_config_with(parser: type) -> None:
     cfg.ConfigParser = parser
 
 
+def command_line_of(conf: Any) -> list[str]:
+    """oslo.config keeps --config-file and --config-dir apart, and so does not tell their order."""
+    return list(conf._args)
+
+
 def log_to_journal_with(journal: ModuleType) -> None:
     """oslo.log's `use_journal` needs systemd-python, of which PyPI has no wheel."""
     from oslo_log import handlers

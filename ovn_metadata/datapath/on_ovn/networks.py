@@ -39,7 +39,7 @@ def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | str | N
             macs.append(mac)
             for ip in [*ips, model.link_local(mac)]:
                 addresses.setdefault(ip, Address(ip, mac))
-    doubt, filed = (from_file, None) if isinstance(from_file, str) else ("", from_file)
+    not_yet, filed = (from_file, None) if isinstance(from_file, str) else ("", from_file)
     instance, project = (
         (binding.device_id, binding.project) if binding.device_id else (filed or ("", ""))
     )
@@ -50,8 +50,8 @@ def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | str | N
         plug_id,
         tuple(dict.fromkeys(macs)),
         tuple(addresses.values()),
-        refusal=doubt or _refusal(binding, macs, instance, project),
-        in_doubt=bool(doubt),
+        refusal=not_yet or _refusal(binding, macs, instance, project),
+        in_doubt=bool(not_yet),
         is_unused=bool(binding.parent) and not instance,  # Neutron gives a subport no device id
     )
 

@@ -49,11 +49,11 @@ def port_of(
     *,
     twins: Iterable[Interface] = (),
     rival: str = "",
-    doubt: Callable[[tuple[str, str]], str] = lambda _: "",
+    not_yet: Callable[[tuple[str, str]], str] = lambda _: "",
 ) -> Port:
     """Return a guest's port. `named_by` is the instance whose file names its iface-id.
 
-    `twins` are other ports with the same iface-id; `rival` has a claim on its ofport. `doubt`
+    `twins` are other ports with the same iface-id; `rival` has a claim on its ofport. `not_yet`
     says why a file may yet name a port or an id.
     """
     name = interface.iface_id or interface.name
@@ -63,7 +63,9 @@ def port_of(
     nics = named_by.nics if named_by else ()
     filed_mac = next((nic.mac for nic in nics if nic.port == fold_uuid(name)), "")
     is_usable = model.is_unicast(mac := _mac_of(interface, filed_mac))
-    unsure = "" if described else doubt(("port", name)) or (instance and doubt(("id", instance)))
+    unsure = (
+        "" if described else not_yet(("port", name)) or (instance and not_yet(("id", instance)))
+    )
     if unsure:
         refusal = unsure
     elif not instance:
@@ -162,7 +164,7 @@ class Interfaces:
             self._instances.get,
             twins=[each for each in same_id if each.uuid != holder.uuid],
             rival=rival_of(holder, claimants),
-            doubt=self._instances.doubt,
+            not_yet=self._instances.doubt,
         )
         return Attachment(attachment, (port,))
 

@@ -83,6 +83,13 @@ def test_oslo_config_takes_a_byte_order_mark_for_text(tmp_path):
         cfg.ConfigOpts()(["--config-file", str(path)])
 
 
+def test_oslo_config_does_not_tell_the_command_line_that_it_read(tmp_path):
+    conf, flags = unpatched("oslo_config.cfg").ConfigOpts(), ["--config-dir", str(tmp_path)]
+    conf(flags)
+    assert compat.command_line_of(conf) == flags
+    assert flags not in [value for name, value in vars(conf).items() if not name.startswith("_")]
+
+
 def test_oslo_log_has_no_journal_and_no_public_list_of_its_options():
     assert unpatched("oslo_log.handlers").journal is None
     assert not hasattr(log, "list_opts")
