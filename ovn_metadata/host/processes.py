@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import socket
+import struct
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -58,6 +60,9 @@ def start_proxy(backend: str) -> int:
     config, agent_uid = helper.settings()
     account = accounts.guest_facing(config, agent_uid)
     with unix_socket.connect(config.state.proxy_launch, START_TIMEOUT_S) as channel:
+        _, owner = struct.unpack("iI", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 8))
+        if owner != agent_uid:  # the agent chooses what lies at that path
+            raise HostError(f"{config.state.proxy_launch} is not the agent's socket")
         channel.setblocking(True)
         command = [sys.executable, "-m", "ovn_metadata.proxy", backend]
         command += [str(account.uid), str(account.gid)]
