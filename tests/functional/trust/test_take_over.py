@@ -7,8 +7,9 @@ import pytest
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox import processes
 from ovn_metadata.sandbox.machine import wait
+from tests.functional.reports import assert_broken, report, wait_fine
 from tests.functional.traffic import SteadyRequests
-from tests.functional.trust.checks import serve
+from tests.functional.trust.checks import kill, serve
 
 AGENT_ID = "an-id-that-neutron-already-knows"
 
@@ -129,3 +130,32 @@ def test_it_leaves_what_neutrons_agent_needs_to_return(cloud, host, agent, guest
     successor = cloud.add_guest(work.network)
     successor.wait_status(503)
     serve(agent, successor)
+
+
+@pytest.fixture
+def side_container(host, guest, work):
+    """Its haproxy is a master with a worker, and has the state path somewhere else."""
+    kill([work.haproxy()])
+    config = work.config.rename(host.directory / work.config.name)
+    container = host.spawn("side", f"exec {work.inside} haproxy -Ws -f {config}")
+    guest.wait_status(503)
+    return container
+
+
+def test_it_ends_the_haproxy_of_a_side_container(agent, guest, side_container):
+    serve(agent, guest)
+    wait(lambda: not side_container.is_running(), "the side container to end")
+    guest.wait_served()
+    wait_fine(agent)
+
+
+def test_it_names_a_side_container_that_it_cannot_see(host, agent, guest, side_container):
+    apart = ["unshare", "--pid", "--kill-child", "--mount-proc", "--propagation=unchanged"]
+    agent.command = [*apart, *agent.command]
+    serve(agent, guest)
+    advice = f"stop the container whose name ends in {guest.port.network.namespace}"
+    assert_broken(agent, guest.ip, "haproxy", advice)
+    status, found = report(agent, "status")
+    assert status == 1 and advice in str(found["problems"])
+    side_container.stop()
+    wait_fine(agent)
