@@ -8,13 +8,12 @@ from __future__ import annotations
 import array
 import errno
 import fcntl
-import ipaddress
 import socket
 import struct
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ovn_metadata.host import netns, rtnetlink
+from ovn_metadata.host import rtnetlink
 
 # The alias of a macvtap link that we made, followed by its instance's id. 1 is the version.
 NIC_MARK = "ovn-metadata:1:instance:"
@@ -111,55 +110,6 @@ def delete(route: Any, link: Link) -> None:
         route.link("del", index=link.ifindex)
 
 
-def add_veth(route: Any, name: str, peer: str, namespace: str, **peer_settings: Any) -> None:
-    """Create a veth pair whose `peer` end is born in one of our namespaces."""
-    with open(netns.path(namespace)) as target:
-        route.link(
-            "add",
-            ifname=name,
-            kind="veth",
-            peer={"ifname": peer, "net_ns_fd": target.fileno(), **peer_settings},
-        )
-
-
-def nsid(route: Any, namespace: str) -> int | None:
-    """Return the number by which this thread's namespace knows another, if it has one."""
-    with open(netns.path(namespace)) as target:
-        number: int = route.get_netnsid(fd=target.fileno())["nsid"]
-    return number if number < 2**31 else None
-
-
-def veths_into(route: Any, namespace: str) -> list[tuple[Link, Link]]:
-    """Return the outer and inner end of each veth pair that leads from here into `namespace`."""
-    with netns.inside(namespace), rtnetlink.connect() as inner_route:
-        inner_ends = [link for link in every(inner_route) if link.veth_peer]
-    number = nsid(route, namespace) if inner_ends else None
-    pairs = [(get(route, inner.veth_peer), inner) for inner in inner_ends]
-    return [
-        (outer, inner)
-        for outer, inner in pairs
-        if outer
-        and number is not None
-        and (outer.veth_peer, outer.peer_nsid) == (inner.ifindex, number)
-    ]
-
-
-def ensure_settings(route: Any, link: Link, **wanted: Any) -> bool:
-    """Set any of `mac`, `mtu`, `alias` and `up`."""
-    differing = {name: value for name, value in wanted.items() if getattr(link, name) != value}
-    if not differing:
-        return False
-    if "up" in differing:
-        differing["state"] = "up" if differing.pop("up") else "down"
-    spelling = {"mac": "address", "alias": "ifalias"}
-    route.link(
-        "set",
-        index=link.ifindex,
-        **{spelling.get(name, name): value for name, value in differing.items()},
-    )
-    return True
-
-
 def ensure_sysctls(values: Mapping[str, int]) -> bool:
     """Set files below /proc/sys/net. Those of IPv6 are missing if a link or host has none."""
     changed = False
@@ -200,38 +150,3 @@ def ensure_own_checksums(name: str) -> bool:
         if offloaded:
             ethtool(_ETHTOOL_STXCSUM)
     return bool(offloaded)
-
-
-def ensure_addresses(route: Any, link: Link, cidrs: Collection[str]) -> bool:
-    """Give a link these addresses, and no others but IPv6 link-local ones."""
-    wanted = {ipaddress.ip_interface(cidr) for cidr in cidrs}
-    found = {
-        ipaddress.ip_interface((message.get_attr("IFA_ADDRESS"), message["prefixlen"]))
-        for message in route.get_addr()
-        if message["index"] == link.ifindex
-    }
-    unwanted = [
-        address for address in found - wanted if address.version == 4 or not address.is_link_local
-    ]
-    for address in unwanted:
-        route.addr(
-            "del", index=link.ifindex, address=str(address.ip), prefixlen=address.network.prefixlen
-        )
-    add_addresses(route, link.ifindex, map(str, wanted - found))
-    return bool(unwanted or wanted - found)
-
-
-def add_addresses(route: Any, ifindex: int, cidrs: Iterable[str]) -> None:
-    for address in map(ipaddress.ip_interface, sorted(cidrs)):
-        route.addr(
-            "replace",
-            index=ifindex,
-            address=str(address.ip),
-            prefixlen=address.network.prefixlen,
-            **({"flags": rtnetlink.IFA_F_NODAD} if address.version == 6 else {}),
-        )
-
-
-def ensure_loopback_up(route: Any) -> bool:
-    loopback = get(route, LOOPBACK)
-    return bool(loopback and ensure_settings(route, loopback, up=True))

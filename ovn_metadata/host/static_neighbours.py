@@ -6,43 +6,53 @@ even connect. A host route besides serves an address that lies in none of the lo
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import socket
+import struct
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
-from ovn_metadata.host import rtnetlink
-from ovn_metadata.host.rtnetlink import (
-    NUD_PERMANENT,
-    RT_SCOPE_LINK,
-    RT_TABLE_MAIN,
-    RTPROT_STATIC,
-    tolerating,
-)
+from ovn_metadata.host import netlink
+from ovn_metadata.host.rtnetlink import NUD_PERMANENT, RT_SCOPE_LINK, RT_TABLE_MAIN, RTPROT_STATIC
 from ovn_metadata.system import programs
 
 _ADDRESSES_PER_FILTER = 200  # the kernel takes 64 KiB of filter
+_NEW_ROUTE, _DELETE_ROUTE, _GET_ROUTE = 24, 25, 26
+_NEW_NEIGHBOUR, _DELETE_NEIGHBOUR, _GET_NEIGHBOUR = 28, 29, 30
+_NEIGHBOUR = struct.Struct("=B3xiH2x")  # family, link, state
+_ROUTE = struct.Struct("=BB2xBBBB4x")  # family, prefix length, table, protocol, scope, type
+_DST, _LLADDR, _OIF, _UNICAST = 1, 2, 4, 1
+_PUT = netlink.CREATE | netlink.REPLACE
 
 
 def _family(ip: str) -> int:
     return socket.AF_INET6 if ":" in ip else socket.AF_INET
 
 
-def read(route: Any, ifindex: int) -> dict[str, str]:
+def _destination(ip: str) -> bytes:
+    return netlink.attribute(_DST, socket.inet_pton(_family(ip), ip))
+
+
+def _dump(kind: int, header: struct.Struct) -> Iterable[tuple[tuple[int, ...], dict[int, bytes]]]:
+    with netlink.Socket() as kernel:
+        found = kernel.ask(kind, bytes(header.size), netlink.DUMP)
+    return ((header.unpack_from(body), netlink.attributes(body[header.size :])) for body in found)
+
+
+def read(ifindex: int) -> dict[str, str]:
     return {
-        message.get_attr("NDA_DST"): message.get_attr("NDA_LLADDR")
-        for message in route.get_neighbours()
-        if message["ifindex"] == ifindex and message["state"] & NUD_PERMANENT
+        socket.inet_ntop(family, fields[_DST]): fields.get(_LLADDR, b"").hex(":")
+        for (family, index, state), fields in _dump(_GET_NEIGHBOUR, _NEIGHBOUR)
+        if index == ifindex and state & NUD_PERMANENT
     }
 
 
-def host_routes(route: Any, ifindex: int) -> set[str]:
+def host_routes(ifindex: int) -> set[str]:
     return {
-        message.get_attr("RTA_DST")
-        for message in route.route("dump")
-        if (message["table"], message["proto"]) == (RT_TABLE_MAIN, RTPROT_STATIC)
-        and message.get_attr("RTA_OIF") == ifindex
-        and message["dst_len"] in (32, 128)
+        socket.inet_ntop(family, fields[_DST])
+        for (family, length, table, protocol, _, _), fields in _dump(_GET_ROUTE, _ROUTE)
+        if (table, protocol, fields.get(_OIF))
+        == (RT_TABLE_MAIN, RTPROT_STATIC, struct.pack("=I", ifindex))
+        and length == 8 * len(fields.get(_DST, b"-"))
     }
 
 
@@ -61,49 +71,34 @@ def hang_up(ips: Collection[str]) -> None:
         programs.run("ss", "--kill", "--tcp", "--numeric", "state", "connected", chosen)
 
 
-def _last_user(route: Any, ifindex: int, ip: str) -> str | None:
-    """Return the MAC that last answered for an address."""
-    with rtnetlink.tolerating(errno.ENOENT):
-        [entry] = route.neigh("get", ifindex=ifindex, family=_family(ip), dst=ip, state=0)
-        mac: str | None = entry.get_attr("NDA_LLADDR")
-        return mac
-    return None
+def change_neighbours(ifindex: int, add: Mapping[str, str], drop: Iterable[str]) -> None:
+    def entry(ip: str, state: int = 0) -> bytes:
+        return _NEIGHBOUR.pack(_family(ip), ifindex, state) + _destination(ip)
 
-
-def change_neighbours(
-    route: Any, ifindex: int, add: Mapping[str, str], drop: Iterable[str]
-) -> None:
-    for ip in drop:
-        _delete(route.neigh, ifindex=ifindex, family=_family(ip), dst=ip)
     # A guest may have connected from an address while it was free, to speak for its next owner.
-    squatted = [ip for ip, mac in add.items() if _last_user(route, ifindex, ip) not in (None, mac)]
-    add_neighbours(route, ifindex, add)
+    squatted = []
+    with netlink.Socket() as kernel:
+        for ip in drop:
+            kernel.find(_DELETE_NEIGHBOUR, entry(ip))
+        for ip, mac in add.items():
+            packed = bytes.fromhex(mac.replace(":", ""))
+            for last in kernel.find(_GET_NEIGHBOUR, entry(ip)):
+                if netlink.attributes(last[_NEIGHBOUR.size :]).get(_LLADDR, packed) != packed:
+                    squatted.append(ip)
+            pinned = entry(ip, NUD_PERMANENT) + netlink.attribute(_LLADDR, packed)
+            kernel.ask(_NEW_NEIGHBOUR, pinned, _PUT)
     hang_up(squatted)
 
 
-def add_neighbours(route: Any, ifindex: int, add: Mapping[str, str]) -> None:
-    for ip, mac in add.items():
-        route.neigh(
-            "replace", ifindex=ifindex, family=_family(ip), dst=ip, lladdr=mac, state=NUD_PERMANENT
-        )
+def change_routes(ifindex: int, add: Iterable[str], drop: Iterable[str]) -> None:
+    def route(ip: str) -> bytes:
+        kind = (RT_TABLE_MAIN, RTPROT_STATIC, RT_SCOPE_LINK, _UNICAST)
+        header = _ROUTE.pack(_family(ip), 128 if ":" in ip else 32, *kind)
+        return header + _destination(ip) + netlink.attribute(_OIF, ifindex)
 
-
-def change_routes(route: Any, ifindex: int, add: Iterable[str], drop: Iterable[str]) -> None:
-    def fields(ip: str) -> dict[str, Any]:
-        return {
-            "family": _family(ip),
-            "dst": f"{ip}/{128 if ':' in ip else 32}",
-            "oif": ifindex,
-            "proto": RTPROT_STATIC,
-            "scope": RT_SCOPE_LINK,
-        }
-
-    for ip in drop:
-        _delete(route.route, **fields(ip))
-    for ip in add:
-        route.route("replace", **fields(ip))
-
-
-def _delete(request: Any, **fields: Any) -> None:
-    with tolerating(errno.ENOENT, errno.ESRCH):
-        request("del", **fields)
+    with netlink.Socket() as kernel:
+        for ip in drop:
+            with contextlib.suppress(ProcessLookupError):  # ESRCH: there is no such route
+                kernel.find(_DELETE_ROUTE, route(ip))
+        for ip in add:
+            kernel.ask(_NEW_ROUTE, route(ip), _PUT)

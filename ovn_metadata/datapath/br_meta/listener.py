@@ -12,7 +12,16 @@ from typing import Any
 
 from ovn_metadata.datapath.br_meta.addresses import IPV6_PREFIX, MetaRange
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import drift, helper, links, netns, rtnetlink, static_neighbours
+from ovn_metadata.host import (
+    addresses,
+    drift,
+    helper,
+    links,
+    netns,
+    rtnetlink,
+    static_neighbours,
+    veths,
+)
 from ovn_metadata.host.checks import number
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.rtnetlink import RT_SCOPE_HOST, RT_TABLE_MAIN, RTNH_F_ONLINK
@@ -39,8 +48,8 @@ def _meta() -> MetaRange:
     return MetaRange(helper.settings().config.flow)
 
 
-def _outer(route: Any) -> links.Link | None:
-    pairs = links.veths_into(route, NAMESPACE) if netns.identity(NAMESPACE) else []
+def _outer() -> links.Link | None:
+    pairs = veths.into(NAMESPACE)
     return next(
         (outer for outer, inner in pairs if (outer.name, inner.name) == (OUTER, INNER)), None
     )
@@ -52,17 +61,17 @@ def build_listener() -> dict[str, Any]:
     meta = _meta()
     changed = {"namespace": netns.ensure(NAMESPACE)}
     with rtnetlink.connect() as route:
-        changed[OUTER] = not (outer := _outer(route))
+        changed[OUTER] = not (outer := _outer())
         if not outer:
             _delete_link(route)
             if links.get(route, OUTER):
                 raise HostError(f"a link named {OUTER} exists, and is not ours; remove it")
-            links.add_veth(route, OUTER, INNER, NAMESPACE, address=meta.listener_mac)
-        if not (outer := outer or _outer(route)):
+            veths.add(OUTER, INNER, NAMESPACE, address=meta.listener_mac)
+        if not (outer := outer or _outer()):
             raise HostError(f"the veth {OUTER} has vanished")
         changed["outer link"] = links.ensure_sysctls(
             {f"ipv6/conf/{OUTER}/disable_ipv6": 1}
-        ) | links.ensure_settings(route, outer, alias=NAMESPACE, up=True)
+        ) | veths.ensure_settings(outer, alias=NAMESPACE, up=True)
         route.link("set", index=outer.ifindex, arp=False)
     with netns.inside(NAMESPACE), rtnetlink.connect() as route:
         changed["listener's addresses and routes"] = _configure(route, meta)
@@ -91,12 +100,12 @@ def _configure(route: Any, meta: MetaRange) -> bool:
     changed = links.ensure_sysctls(_SYSCTLS) | links.ensure_own_checksums(INNER)
     if not _fault(route, meta) or not (link := links.get(route, INNER)):
         return changed
-    links.ensure_loopback_up(route)
-    links.ensure_settings(route, link, mac=meta.listener_mac, mtu=_MTU, up=True)
-    links.ensure_addresses(route, link, [f"{METADATA_IPV6}/64"] if links.has_ipv6(INNER) else [])
+    veths.ensure_loopback_up()
+    veths.ensure_settings(link, mac=meta.listener_mac, mtu=_MTU, up=True)
+    addresses.ensure(link.ifindex, [f"{METADATA_IPV6}/64"] if links.has_ipv6(INNER) else [])
     for cidr, next_hop in _next_hops(meta).items():
         family = _family(cidr)
-        static_neighbours.change_neighbours(route, link.ifindex, {next_hop: meta.next_hop_mac}, [])
+        static_neighbours.change_neighbours(link.ifindex, {next_hop: meta.next_hop_mac}, [])
         local = {"family": family, "table": _TABLE, "type": "local"}
         if family == socket.AF_INET:
             route.route("replace", dst="0.0.0.0/0", oif=1, scope=RT_SCOPE_HOST, **local)
@@ -117,14 +126,14 @@ def _fault(route: Any, meta: MetaRange) -> str:
         return f"{INNER} or lo is down"
     if (link.mac, link.mtu) != (meta.listener_mac, _MTU):
         return f"{INNER} has another MAC or MTU"
-    addresses = {message.get_attr("IFA_ADDRESS") for message in route.get_addr()}
-    if links.has_ipv6(INNER) and METADATA_IPV6 not in addresses:
+    found = {str(each.ip) for each in addresses.read(link.ifindex)}
+    if links.has_ipv6(INNER) and METADATA_IPV6 not in found:
         return f"{INNER} lacks {METADATA_IPV6}"
     routes = {
         (message["table"], message.get_attr("RTA_GATEWAY") or message["family"])
         for message in route.route("dump")
     }
-    neighbours = static_neighbours.read(route, link.ifindex)
+    neighbours = static_neighbours.read(link.ifindex)
     for cidr, next_hop in _next_hops(meta).items():
         if (RT_TABLE_MAIN, next_hop) not in routes or neighbours.get(next_hop) != meta.next_hop_mac:
             return f"the route to {cidr}, or its next hop, is missing"
@@ -136,8 +145,7 @@ def _fault(route: Any, meta: MetaRange) -> str:
 @privileged
 def fault_of_listener() -> str:
     """Return the first thing that is wrong with the namespace, if any is."""
-    with rtnetlink.connect() as route:
-        outer = _outer(route)
+    outer = _outer()
     if not outer or not outer.up:
         return f"{NAMESPACE} is missing, or its veth {OUTER} is missing or down"
     with netns.inside(NAMESPACE), rtnetlink.connect() as route:
@@ -146,8 +154,8 @@ def fault_of_listener() -> str:
 
 def _delete_link(route: Any) -> None:
     """Its alias proves it ours even if the namespace has lost its name."""
-    link = _outer(route) or links.get(route, OUTER)
-    if link and (link.alias == NAMESPACE or link == _outer(route)):
+    link = _outer() or links.get(route, OUTER)
+    if link and (link.alias == NAMESPACE or link == _outer()):
         links.delete(route, link)
 
 

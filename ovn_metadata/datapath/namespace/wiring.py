@@ -8,7 +8,7 @@ from typing import Any
 
 from ovn_metadata import model
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import checks, drift, links, netns, rtnetlink, static_neighbours
+from ovn_metadata.host import addresses, checks, drift, links, netns, static_neighbours, veths
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.links import Link
 
@@ -63,26 +63,17 @@ def build_namespace(
     checks.mac(mac), checks.number(mtu, 68, 65535)
     cidrs, neighbours = [checks.cidr(cidr) for cidr in cidrs], _checked(neighbours)
     changed = {"namespace": netns.ensure(namespace)}
-    with rtnetlink.connect() as route:
-        pairs = [] if changed["namespace"] else links.veths_into(route, namespace)
-        changed["veth"] = not pairs
-        outer, inner_name = (
-            (pairs[0][0], pairs[0][1].name)
-            if pairs
-            else _add_veth(route, network, mac, mtu, name_is_taken)
-        )
-        changed["outer link"] = links.ensure_settings(
-            route, outer, mtu=mtu, alias=namespace, up=True
-        )
-        # Afterwards, since a change of MTU can reset it. A new pair has no carrier yet.
-        links.ensure_sysctls({f"ipv6/conf/{outer.name}/disable_ipv6": 1})
-    with netns.inside(namespace), rtnetlink.connect() as route:
-        if changed["namespace"]:
-            own, usable = _own_cidrs(inner_name, mac, cidrs), _usable(neighbours, inner_name)
-            _configure_new(route, inner_name, outer.veth_peer, own, usable)
-        else:
-            static_neighbours.hang_up([checks.ip(ip) for ip in changed_hands])
-            changed |= _configure(route, _existing(route, inner_name), mac, mtu, cidrs, neighbours)
+    pairs = veths.into(namespace)
+    changed["veth"] = not pairs
+    outer, inner_name = (
+        (pairs[0][0], pairs[0][1].name) if pairs else _add_veth(network, mac, mtu, name_is_taken)
+    )
+    changed["outer link"] = veths.ensure_settings(outer, mtu=mtu, alias=namespace, up=True)
+    # Afterwards, since a change of MTU can reset it. A new pair has no carrier yet.
+    links.ensure_sysctls({f"ipv6/conf/{outer.name}/disable_ipv6": 1})
+    with netns.inside(namespace):
+        static_neighbours.hang_up([checks.ip(ip) for ip in changed_hands])
+        changed |= _configure(_existing(inner_name), mac, mtu, cidrs, neighbours)
     drift.follow(namespace, outer.peer_nsid)
     return {
         "outer": outer.name,
@@ -92,63 +83,47 @@ def build_namespace(
     }
 
 
-def _add_veth(
-    route: Any, network: str, mac: str, mtu: int, name_is_taken: bool
-) -> tuple[Link, str]:
+def _add_veth(network: str, mac: str, mtu: int, name_is_taken: bool) -> tuple[Link, str]:
     namespace = model.namespace_of(network)
     names = [usual_link_name(network), _other_link_name(network)]
     for name in names[1:] if name_is_taken else names:
-        if holder := links.get(route, name):
+        if holder := veths.get(name):
             if holder.alias != namespace:
                 continue
-            links.delete(route, holder)  # it leads to a namespace that has lost its name
-        links.add_veth(route, name, f"{name[:-1]}1", namespace, address=mac, mtu=mtu)
-        if outer := links.get(route, name):
+            veths.delete(holder)  # it leads to a namespace that has lost its name
+        veths.add(name, f"{name[:-1]}1", namespace, address=mac, mtu=mtu)
+        if outer := veths.get(name):
             return outer, f"{name[:-1]}1"
     raise HostError(f"the link names {' and '.join(names)} are both taken by others")
 
 
 def _configure(
-    route: Any, link: Link, mac: str, mtu: int, cidrs: Sequence[str], neighbours: Mapping[str, str]
+    link: Link, mac: str, mtu: int, cidrs: Sequence[str], neighbours: Mapping[str, str]
 ) -> dict[str, bool]:
-    """Make an inner end that has been in use match."""
     # A new MAC flushes the static neighbours, which must be back before the link carries anything.
     stays_up = link.up and link.mac == mac
-    changed = {"inner link": links.ensure_settings(route, link, mac=mac, mtu=mtu, up=stays_up)}
-    changed["settings"] = _ensure_link_settings(link.name) | links.ensure_loopback_up(route)
-    neighbours, found = _usable(neighbours, link.name), static_neighbours.read(route, link.ifindex)
+    changed = {"inner link": veths.ensure_settings(link, mac=mac, mtu=mtu, up=stays_up)}
+    changed["settings"] = (
+        links.ensure_sysctls(_sysctls(link.name))
+        | links.ensure_own_checksums(link.name)
+        | veths.ensure_loopback_up()
+    )
+    neighbours, found = _usable(neighbours, link.name), static_neighbours.read(link.ifindex)
     static_neighbours.hang_up([ip for ip in found if found[ip] != neighbours.get(ip)])
     static_neighbours.change_neighbours(
-        route,
         link.ifindex,
         dict(neighbours.items() - found.items()),
         found.keys() - neighbours.keys(),
     )
-    changed["inner link"] |= links.ensure_settings(route, link._replace(up=stays_up), up=True)
-    changed["addresses"] = links.ensure_addresses(route, link, _own_cidrs(link.name, mac, cidrs))
+    changed["inner link"] |= veths.ensure_settings(link._replace(up=stays_up), up=True)
+    changed["addresses"] = addresses.ensure(link.ifindex, _own_cidrs(link.name, mac, cidrs))
     routed, routes = (
         static_neighbours.routed(neighbours),
-        static_neighbours.host_routes(route, link.ifindex),
+        static_neighbours.host_routes(link.ifindex),
     )
-    static_neighbours.change_routes(route, link.ifindex, routed - routes, routes - routed)
+    static_neighbours.change_routes(link.ifindex, routed - routes, routes - routed)
     changed["neighbours"] = found != neighbours or routed != routes
     return changed
-
-
-def _configure_new(
-    route: Any, name: str, ifindex: int, cidrs: Sequence[str], neighbours: Mapping[str, str]
-) -> None:
-    """The same for one just made in a new namespace. Not looking first halves the time."""
-    _ensure_link_settings(name)
-    static_neighbours.add_neighbours(route, ifindex, neighbours)
-    for index in (links.LOOPBACK, ifindex):
-        route.link("set", index=index, state="up")
-    links.add_addresses(route, ifindex, cidrs)
-    static_neighbours.change_routes(route, ifindex, static_neighbours.routed(neighbours), ())
-
-
-def _ensure_link_settings(name: str) -> bool:
-    return links.ensure_sysctls(_sysctls(name)) | links.ensure_own_checksums(name)
 
 
 def _own_cidrs(name: str, mac: str, subnets: Sequence[str]) -> list[str]:
@@ -156,8 +131,8 @@ def _own_cidrs(name: str, mac: str, subnets: Sequence[str]) -> list[str]:
     return [f"{model.METADATA_IPV4}/32", *subnets, *(ipv6 if links.has_ipv6(name) else [])]
 
 
-def _existing(route: Any, name: str) -> Link:
-    link = links.get(route, name)
+def _existing(name: str) -> Link:
+    link = veths.get(name)
     if not link or not link.veth_peer:
         raise HostError(f"the veth {name} has vanished")
     return link
@@ -170,13 +145,13 @@ def change_neighbours(
     """Follow a change of ports alone, at a cost that does not depend on the other ports."""
     add, drop = _checked(add), [checks.ip(ip) for ip in drop]
     namespace = model.namespace_of(checks.uuid(network))
-    with netns.inside(namespace), rtnetlink.connect() as route:
-        link = _existing(route, inner)
+    with netns.inside(namespace):
+        link = _existing(inner)
         add, gone = _usable(add, link.name), set(drop) - add.keys()
         static_neighbours.hang_up(drop)
-        static_neighbours.change_neighbours(route, link.ifindex, add, gone)
+        static_neighbours.change_neighbours(link.ifindex, add, gone)
         static_neighbours.change_routes(
-            route, link.ifindex, static_neighbours.routed(add), static_neighbours.routed(gone)
+            link.ifindex, static_neighbours.routed(add), static_neighbours.routed(gone)
         )
     drift.ignore_echo(namespace)
 
@@ -185,18 +160,14 @@ def change_neighbours(
 def describe_namespace(network: str) -> dict[str, Any] | None:
     """Return the `outer` end's name, and the inner end's state; None without a veth pair."""
     namespace = model.namespace_of(checks.uuid(network))
-    if not netns.identity(namespace):
-        return None
-    with rtnetlink.connect() as route:
-        pairs = links.veths_into(route, namespace)
-    for outer, inner in pairs:
-        with netns.inside(namespace), rtnetlink.connect() as route:
+    for outer, inner in veths.into(namespace):
+        with netns.inside(namespace):
             return {
                 "outer": outer.name,
                 "up": outer.up and inner.up,
                 "mac": inner.mac,
-                "addresses": [message.get_attr("IFA_ADDRESS") for message in route.get_addr()],
-                "neighbours": static_neighbours.read(route, inner.ifindex),
+                "addresses": [str(each.ip) for each in addresses.read(inner.ifindex)],
+                "neighbours": static_neighbours.read(inner.ifindex),
             }
     return None
 
@@ -205,11 +176,9 @@ def describe_namespace(network: str) -> dict[str, Any] | None:
 def remove_namespace(network: str) -> None:
     namespace = model.namespace_of(checks.uuid(network))
     drift.unfollow(namespace)
-    with rtnetlink.connect() as route:
-        pairs = links.veths_into(route, namespace) if netns.identity(namespace) else []
-        named = [links.get(route, name(network)) for name in (usual_link_name, _other_link_name)]
-        for link in {outer for outer, _ in pairs} | {
-            link for link in named if link and link.alias == namespace
-        }:
-            links.delete(route, link)
+    named = [veths.get(name(network)) for name in (usual_link_name, _other_link_name)]
+    for link in {outer for outer, _ in veths.into(namespace)} | {
+        link for link in named if link and link.alias == namespace
+    }:
+        veths.delete(link)
     netns.delete(namespace)
