@@ -22,7 +22,7 @@ from ovn_metadata.system import conditions, files
 
 LOG = logging.getLogger(__name__)
 
-CHECK_INTERVAL_S = 6
+CHECK_INTERVAL_S = 8
 PATIENCE_S = 4  # for one that is not idle, to answer in
 UNSEEN = (
     "a haproxy that this agent cannot see listens beside its own in {0}; stop the container "
