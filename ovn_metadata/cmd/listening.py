@@ -59,11 +59,10 @@ def tls(args: argparse.Namespace, clients: ssl.VerifyMode) -> ssl.SSLContext | N
     return context
 
 
-def _reload(context: ssl.SSLContext | None, args: argparse.Namespace) -> None:
+def _reload(server: Server, args: argparse.Namespace) -> None:
     try:
-        if context:
-            tls(args, context.verify_mode)  # a load that fails half-way would spoil `context`
-            _load_tls(context, args)
+        if server.tls:  # a context never forgets a CA, so it takes a new one
+            server.tls = tls(args, server.tls.verify_mode)
             LOG.info("read the TLS files again")
     except InputError as error:
         LOG.error("keeping the old certificate: %s", error)
@@ -93,7 +92,7 @@ class Service:
 
     def _follow_signals(self, server: Server) -> None:
         while signal.sigwait(_SIGNALS) == signal.SIGHUP:
-            _reload(self._tls, self._args)
+            _reload(server, self._args)
         server.stop()
 
     def run(self, application: Application, what: str) -> None:

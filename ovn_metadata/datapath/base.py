@@ -17,6 +17,7 @@ LookAgain = Callable[[str | None], None]
 class Provisioned(NamedTuple):
     entries: Mapping[Key, Entry]  # for the guest table; the host now vouches for each key
     changes: Sequence[str] = ()  # what had to be made or mended, such as "veth", for the log
+    failure: Exception | None = None  # why some entries are missing; it is tried again
 
 
 class Datapath(Protocol[S]):

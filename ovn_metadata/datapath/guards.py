@@ -100,16 +100,14 @@ class GuardedDriver:
         try:
             self._limits.ensure(self._namespace_of(attachment))
         except HostError as error:
-            cause = f"cannot set the hop limit: {error}"
-            refused = {
-                key: entry._replace(refusal=cause)
-                for key, entry in result.entries.items()
-                if self._limits.for_all or entry.port.guard.hop_limit
-            }
-            if len(refused) == len(result.entries):
-                return HostError(cause)
             # One instance's guard must not cost its neighbours their answers.
-            return result._replace(entries={**result.entries, **refused})
+            unguarded = {
+                key: entry
+                for key, entry in result.entries.items()
+                if not (self._limits.for_all or entry.port.guard.hop_limit)
+            }
+            failure = HostError(f"cannot set the hop limit: {error}")
+            return result._replace(entries=unguarded, failure=failure)
         return result
 
     def remove(self, attachment: str) -> None:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ovn_metadata.ovs.vswitch import Vswitch
     from ovn_metadata.store.directory.instances import InstanceDirectory
 
+FIRST_FILE_S = 0.25
+
 T = TypeVar("T")
 
 
@@ -43,7 +45,9 @@ class Parts:
             return
         for database in self.databases.values():
             database.catch_up()
-        if not self.instances.catch_up():
+        if self.instances.is_empty:  # then no identity rests on the disk, which may hang
+            self.instances.catch_up(FIRST_FILE_S)
+        elif not self.instances.catch_up():
             raise Error("the instance files are still being read")
 
     def shared(self, make: Callable[[Parts], T]) -> T:

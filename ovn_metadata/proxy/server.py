@@ -50,7 +50,7 @@ class Server:
         listeners: Iterable[socket.socket],
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        self._application, self._tls = application, tls
+        self._application, self.tls = application, tls
         self._listeners = {listener.fileno(): listener for listener in listeners}
         self._stop_signal, self._stop_sender = socket.socketpair()
         self._changed = threading.Condition()
@@ -96,8 +96,8 @@ class Server:
                 raise RuntimeError("too many connections")
             if client.family != socket.AF_UNIX:
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if self._tls:  # the first read shakes hands, in the connection's own thread
-                client = self._tls.wrap_socket(client, True, do_handshake_on_connect=False)
+            if self.tls:  # the first read shakes hands, in the connection's own thread
+                client = self.tls.wrap_socket(client, True, do_handshake_on_connect=False)
             timeouts.set_on(client, REQUEST_TIMEOUT_S)
             with self._changed:
                 self._clients.add(client)
@@ -118,7 +118,7 @@ class Server:
             "SERVER_PORT": "80",
             "REMOTE_ADDR": peer[0] if isinstance(peer, tuple) else "",
             "wsgi.version": (1, 0),
-            "wsgi.url_scheme": "https" if self._tls else "http",
+            "wsgi.url_scheme": "https" if self.tls else "http",
             "server.send_continue": lambda: client.sendall(_CONTINUE),
         }
         # A UNIX socket has haproxy before it, which admits a guest's script that names no host.
@@ -171,7 +171,7 @@ class Server:
                 headers = [*headers, ("Connection", "keep-alive")]
             head = _head(status, headers)
 
-        if self._tls:
+        if self.tls:
             environ["server.peer_certificate"] = client.getpeercert()  # type: ignore[attr-defined]
         try:
             body = self._application(environ, start_response)

@@ -31,6 +31,7 @@ LOG = logging.getLogger(__name__)
 RESYNC_INTERVAL_S = 900  # a safety net: drift that we know how to notice is repaired at once
 ROUTINE_BATCH_SIZE = 8  # a guest that arrives during a resync waits for one such batch
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.25, 15
+FAILURES_IN_DOUBT = 13  # about two minutes, for which its guests get 503 and no final 404
 FIRST_READY_CHECK_S, LONGEST_READY_CHECK_S = 0.05, 2
 LONGEST_START_S = 120  # a new cloud-init repeats its probe at every 503, so doubt must end
 
@@ -146,7 +147,7 @@ class Reconciler:
         arriving = any(
             (progress := self.attachments[attachment_id]).wanted
             and progress.wanted != progress.built
-            and not progress.failures
+            and progress.failures < FAILURES_IN_DOUBT
             for state in (State.PENDING, State.SETTING_UP, State.TEARING_DOWN)
             for attachment_id in self.attachments.due_at[state]
         )
@@ -233,6 +234,14 @@ class Reconciler:
         if isinstance(result, Exception):
             self._fail(attachment.id, "cannot be set up", result, now)
             return
+        if attachment is progress.wanted:
+            self._table.put(Owner(self.name, attachment.id), result.entries)
+        else:
+            self._admit(attachment.id, result.entries)
+        if result.failure:
+            progress.built = None
+            self._fail(attachment.id, "is only partly set up", result.failure, now)
+            return
         if progress.built == attachment and result.changes:
             self.repairs += 1
             LOG.warning("%s %s: repaired %s", self.name, attachment.id, ", ".join(result.changes))
@@ -241,10 +250,6 @@ class Reconciler:
                 "%s %s: set up for %d port(s)", self.name, attachment.id, len(attachment.ports)
             )
         progress.built, progress.error, progress.failures = attachment, "", 0
-        if attachment is progress.wanted:
-            self._table.put(Owner(self.name, attachment.id), result.entries)
-        else:
-            self._admit(attachment.id, result.entries)
         progress.check_pause_s = FIRST_READY_CHECK_S
         due_at = now + (FIRST_READY_CHECK_S if result.changes else 0)
         self.attachments.move(attachment.id, State.UNCHECKED, due_at)

@@ -1,5 +1,6 @@
 """The built-in store as a guest sees it: through the agent, from local files and from `serve`."""
 
+import contextlib
 import signal
 import socket
 import ssl
@@ -162,3 +163,15 @@ def test_serve_stands_in_for_nova_over_mutual_tls(host, agent, guests):
     authority.issue("127.0.0.1")
     serve.send_signal(signal.SIGHUP)
     wait(lambda: serial_seen_by(client) not in (False, first), "the new certificate")
+
+    def is_refused():
+        with contextlib.suppress(OSError):
+            return not serial_seen_by(client)
+        return True
+
+    trusted = authority.certificate.read_bytes()
+    authority.certificate.write_bytes(server.certificate.read_bytes())  # no client's CA
+    serve.send_signal(signal.SIGHUP)
+    wait(lambda: serve.log().count("read the TLS files again") == 2, "the reload")
+    authority.certificate.write_bytes(trusted)
+    assert is_refused()

@@ -49,5 +49,5 @@ def test_a_profile_s_limit_that_cannot_be_set_refuses_its_guests_alone(cloud, ho
     agent.command = ["env", f"PATH={host.directory}:{os.environ['PATH']}", *agent.command]
     agent.start()
     neighbour.wait_served()
-    assert guest.get().status == 404
+    assert guest.get().status == 503
     agent.wait_for_log("cannot set the hop limit: nft failed")

@@ -106,6 +106,10 @@ class InstanceDirectory:
         """Take in libvirt's domains by UUID; None for one that is gone."""
         self._commit({}, changed)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._readings
+
     def get(self, id: str) -> Instance | None:
         """Return the instance with this id, or that of the domain with this UUID."""
         return self._owner(("id", id))

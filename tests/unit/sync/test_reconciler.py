@@ -53,6 +53,8 @@ def test_a_failing_network_backs_off_alone_and_is_logged_once(world, caplog):
         "fake blue cannot be set up, and will be retried: haproxy fails"
     ]
     assert (world.served(), world.host.published) == ({RED: "vm-a"}, {"red"})
+    assert world.table.look_up(BLUE) == (None, Certainty.EXPECTING)  # for a 404 would be final
+    world.run_for(90)
     assert world.table.look_up(BLUE) == (None, Certainty.SETTLED)
 
 
