@@ -18,6 +18,7 @@ from ovn_metadata.datapath.source import Source, View
 from ovn_metadata.errors import HostError
 from ovn_metadata.host.hop_limits import HopLimits
 from ovn_metadata.model import Attachment, Guard
+from ovn_metadata.store.instance import Instance
 
 
 def hop_limits(parts: Parts) -> HopLimits:
@@ -29,12 +30,14 @@ class GuardedSource:
         self._source, self._instances, self._wake = source, parts.instances, parts.wake
         self._attachments: dict[str, Attachment] = {}  # as the source has them
         self._guard_of = functools.lru_cache(4096)(self._look_up)
-        self._is_outdated = False
-        parts.on_instance_change.append(self._instance_files_changed)
+        self._is_outdated = self._has_seen_a_guard = False
+        self._instances.subscribe(self._instances_changed)
 
-    def _instance_files_changed(self) -> None:
-        self._is_outdated = True
-        self._wake()
+    def _instances_changed(self, changed: list[Instance]) -> None:
+        self._has_seen_a_guard |= any(any(instance.guard) for instance in changed)
+        if self._has_seen_a_guard:
+            self._is_outdated = True
+            self._wake()
 
     def poll(self) -> View:
         view = self._source.poll()
@@ -43,6 +46,8 @@ class GuardedSource:
             self._attachments.pop(attachment_id, None)
             if attachment:
                 self._attachments[attachment_id] = attachment
+        if not self._has_seen_a_guard:
+            return view
         if self._is_outdated:
             self._is_outdated = False
             self._guard_of.cache_clear()

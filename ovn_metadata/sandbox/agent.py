@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import configparser
 import contextlib
+import io
 import json
 import os
 import signal
@@ -58,8 +59,13 @@ class Agent(Daemon):
             section, _, option = key.rpartition(".")
             if value is not None:
                 config.read_dict({section or "DEFAULT": {option: str(value)}})
-        with self.config_path.open("w") as file:
-            config.write(file)
+        config.write(text := io.StringIO())
+        # Only if it differs, for an agent that is reloading would find it empty.
+        if (
+            not self.config_path.exists()
+            or self.config_path.read_bytes() != text.getvalue().encode()
+        ):
+            self.config_path.write_text(text.getvalue())
 
     def start(self, settings: Settings | None = None) -> None:
         """Start the process. That a guest is served, only the guest can tell."""

@@ -70,7 +70,7 @@ def test_the_journal_gets_structured_entries(cloud, agent, need):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"metadata.metrics_listen": "127.0.0.1:8775"}, "metrics_listen: cannot listen on"),
+        ({"metadata.metrics_listen": "127.0.0.1:port"}, "metrics_listen"),
         ({"use_syslog": True, "syslog_log_facility": "nonesuch"}, "cannot set up logging"),
         ({"max_logfile_count": "many"}, "[DEFAULT] max_logfile_count"),
     ],

@@ -176,16 +176,14 @@ class InstanceDirectory:
     def latest(self, id: str) -> Instance | None:
         """Like `get`, but a change that was complete before this call is sure to be seen."""
         with self._lock:
-            instance = self.get(id)
+            instance, profiles_stamp = self.get(id), self._profiles_stamp
             layers = instance.layers if instance else ()
             names = [layer.source.removeprefix(self._prefix) for layer in layers]
             readings = {name: self._readings[name] for name in names if name in self._readings}
         stale = [name for name, reading in readings.items() if not reading.is_current()]
-        if stamp(self._prefix + PROFILES) != self._profiles_stamp:
+        if stamp(self._prefix + PROFILES) != profiles_stamp:
             stale.append(PROFILES)
         if instance and instance.file:
-            if not stale:
-                return instance
             self.catch_up(CATCH_UP_S, *stale)
             return self.get(id)
         if not instance and self.ask_libvirt:
