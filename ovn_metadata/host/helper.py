@@ -91,7 +91,12 @@ def start(config: Config, config_flags: Sequence[str]) -> None:
     if os.geteuid() == 0:
         adopt(Settings(config, 0))
         interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback in the fork
-        CONTEXT.start(priv_context.Method.FORK)
+        agent = os.getpid()
+        try:
+            CONTEXT.start(priv_context.Method.FORK)
+        finally:
+            if os.getpid() != agent:  # the helper raises if the agent ends with a reply unread
+                os._exit(0)
         signal.signal(signal.SIGINT, interrupt)
         return
     try:
