@@ -34,3 +34,10 @@ class Backend(Protocol):
 
     def status(self) -> dict[str, Any]:
         """Describe the backend, as JSON."""
+
+
+def own_request(target: str, **environ: str) -> webob.Request:
+    """Return a GET of the proxy's own making, with what a backend reads of the server's."""
+    request = webob.Request.blank(target)
+    request.environ.update(environ, REQUEST_URI=target, CONTENT_LENGTH="0")
+    return request

@@ -12,6 +12,7 @@ from collections import deque
 import webob
 
 from ovn_metadata.proxy import documents, memory
+from ovn_metadata.proxy.backend import own_request
 from ovn_metadata.proxy.stage import Exchange, Proceed, Refusal
 
 LOG = logging.getLogger(__name__)
@@ -25,12 +26,8 @@ class Fetch:
     """One try for one document."""
 
     def __init__(self, target: str, cause: Exchange) -> None:
-        environ = {
-            "REQUEST_URI": target,
-            "CONTENT_LENGTH": "0",
-            "HTTP_USER_AGENT": cause.request.environ.get("HTTP_USER_AGENT", ""),
-        }
-        request = webob.Request.blank(target, environ)
+        client = cause.request.environ.get("HTTP_USER_AGENT", "")
+        request = own_request(target, HTTP_USER_AGENT=client)
         self.exchange = dataclasses.replace(cause, request=request, remark="", is_for_boot=True)
         self.target = target
         self.done = threading.Event()
@@ -80,8 +77,8 @@ class Fetch:
 
 
 class Documents:
-    def __init__(self, proceed: Proceed, reads_ahead: bool) -> None:
-        self._proceed, self.reads_ahead = proceed, reads_ahead
+    def __init__(self, proceed: Proceed) -> None:
+        self._proceed, self.reads_ahead = proceed, False
         self._lock = threading.RLock()
         self._fetches: dict[str, Fetch] = {}
         self._pending: deque[Fetch] = deque()

@@ -8,11 +8,14 @@ from __future__ import annotations
 import threading
 import weakref
 
+import webob
+
 from ovn_metadata.proxy.backend import Declined
 from ovn_metadata.system import conditions
 
 MIB = 1024 * 1024
 SMALL_BYTES = 64 * 1024  # a reply up to this size fits in a socket's buffer, and is not counted
+SMALL_DOCUMENT_BYTES = 2048  # the same for a boot's, which lies here until it is asked for
 BYTES_PER_INSTANCE = 48 * MIB
 BYTES_IN_ALL = 256 * MIB
 KEPT_FOR_THE_MODEST = 64 * MIB  # of those, for instances that hold 1 MiB or less
@@ -29,7 +32,7 @@ class Body(list[bytes]):
 
     def reserve(self, instance: str, size: int) -> None:
         """Let this body grow to `size`, or raise Declined."""
-        if size <= SMALL_BYTES or size <= self.reserved:
+        if size <= self.reserved:
             return
         with _lock:
             others = [body for body in _bodies.values() if body is not self]
@@ -48,6 +51,15 @@ class Body(list[bytes]):
             _at_limit.add(subject)
             conditions.set("reply_memory", cause, subject)
         raise Declined(429 if subject else 503, cause)
+
+
+def count(response: webob.Response, instance: str, free_bytes: int) -> None:
+    """Count its body if it is larger than that, unless it was counted as it came."""
+    if (size := sum(map(len, body := response.app_iter))) > free_bytes:
+        if not isinstance(body, Body):
+            response.app_iter = body = Body(body)
+            response.content_length = size
+        body.reserve(instance, size)
 
 
 def clear_conditions() -> None:

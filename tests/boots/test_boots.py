@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import pytest
 
-from ovn_metadata.sandbox import seal
 from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.cloud import Cloud
 from ovn_metadata.sandbox.host import Host
@@ -100,14 +99,6 @@ class Rig:
 
 
 WHOLE, NOTHING = True, None  # False would be half a boot
-
-
-@pytest.fixture(scope="module")
-def sealed():
-    if not seal.is_sealed():
-        pytest.skip(seal.obstacle() or "this process was not sealed")
-    with seal.scope():
-        yield
 
 
 @pytest.fixture(scope="module")

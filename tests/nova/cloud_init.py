@@ -17,11 +17,16 @@ _AS_A_NOVA_GUEST = r"""
 """
 
 
-def read(guest, source, directory, generation=OLD):
-    """Return what a data source made of the instance; None if it found no data source."""
-    command = [
+def as_a_nova_guest(generation=OLD):
+    """Return the prefix of a command that finds cloud-init, and cannot write in /etc or /var."""
+    return [
         *["unshare", "--mount", "sh", "-ec", _AS_A_NOVA_GUEST, "sh"],
         *["env", "no_proxy=*", f"PYTHONPATH={sys.prefix}/{generation}"],
-        *[sys.executable, Path(__file__).with_name("real_cloud_init.py"), source, directory],
     ]
+
+
+def read(guest, source, directory, generation=OLD):
+    """Return what a data source made of the instance; None if it found no data source."""
+    script = Path(__file__).with_name("real_cloud_init.py")
+    command = [*as_a_nova_guest(generation), sys.executable, script, source, directory]
     return json.loads(guest.run(command, timeout_s=280))

@@ -12,7 +12,7 @@ import yaml
 
 from ovn_metadata.store.format import instance_file
 from ovn_metadata.store.views import network_data
-from tests.nova.test_cloud_init import AS_A_NOVA_GUEST
+from tests.nova.cloud_init import as_a_nova_guest
 
 A, B = "mac: 52:54:00:00:00:01", "mac: 52:54:00:00:00:02"
 METADATA = "169.254.169.254/32", "0.0.0.0"
@@ -83,7 +83,7 @@ def instance(name):
 @pytest.fixture(scope="module")
 def written(host):
     script = Path(__file__).with_name("render_network.py")
-    command = [*AS_A_NOVA_GUEST, sys.executable, script]  # to which /etc and /var are read-only
+    command = [*as_a_nova_guest(), sys.executable, script]
     data = {name: network_data.describe(instance(name)) for name in CASES}
     return json.loads(host.run(command, stdin=json.dumps(data), timeout_s=120))
 

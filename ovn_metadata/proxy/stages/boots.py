@@ -29,6 +29,7 @@ from ovn_metadata.system import warnings
 LOG = logging.getLogger(__name__)
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 5.0
+LAST_TRY_S = 0.25  # before our patience ends
 SLOW_S = 2.0  # a backend that takes longer is not waited for, where there is something else to say
 IDLE_S = 15.0  # as long as Nova caches an instance
 OTHER_CLIENTS_FRESH_S = 1.0
@@ -116,7 +117,7 @@ class Boots(Stage):
         """Return the boot that this request is part of, or begins."""
         environ = exchange.request.environ
         client, is_probe = environ.get("HTTP_USER_AGENT", ""), documents.is_probe(target)
-        is_cloud_init = client.startswith("Cloud-Init/")
+        is_cloud_init = bool(documents.cloud_init(environ))
         key = exchange.guest, is_cloud_init
         if not (is_probe or is_cloud_init or key in self._boots):
             return None
@@ -132,7 +133,7 @@ class Boots(Stage):
                 # cloud-init has probed, though perhaps not this proxy, or before it was known.
                 if not (is_probe or (is_cloud_init and documents.is_standard(target))):
                     return None
-                fetched = Documents(self.proceed, self._reads_ahead and is_cloud_init)
+                fetched = Documents(self.proceed)
                 boot = self._boots[key] = _Boot(exchange.guest, client, is_cloud_init, fetched)
                 self._begin(boot, client, now)
             elif not is_probe:
@@ -229,11 +230,11 @@ class Boots(Stage):
                     raise Refusal(504, "backend", _SILENT)
             if not fetch.may_pass:
                 return fetch
-            if (left_s := hold.deadline - time.monotonic()) <= SLOW_S / 8:
+            if (left_s := hold.deadline - time.monotonic()) <= LAST_TRY_S:
                 self._give_up(boot, target, fetch.cause)
                 return fetch
             self._hold(boot, target, fetch.cause)
-            hold.wait(min(pause_s * random.uniform(0.5, 1), left_s - SLOW_S / 8))
+            hold.wait(min(pause_s * random.uniform(0.5, 1), left_s - LAST_TRY_S))
             pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
             if self.context.table.look_up(exchange.key)[0] != exchange.guest:
                 raise Refusal(

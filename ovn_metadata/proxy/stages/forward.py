@@ -23,8 +23,8 @@ class Forward(Stage):
         began = time.monotonic()
         try:
             response = self.context.backend.answer(exchange.request, exchange.caller)
-            if not isinstance(response.app_iter, memory.Body):  # which was counted as it came
-                _count(response, exchange.caller.instance)
+            free = memory.SMALL_DOCUMENT_BYTES if exchange.is_for_boot else memory.SMALL_BYTES
+            memory.count(response, exchange.caller.instance, free)
         except Declined as error:
             raise Refusal(error.status, "limit", str(error)) from None
         except BackendError as error:
@@ -37,11 +37,3 @@ class Forward(Stage):
                 "the backend refused our signature; compare metadata_proxy_shared_secret"
             )
         return response
-
-
-def _count(response: webob.Response, instance: str) -> None:
-    if (size := sum(map(len, response.app_iter))) > memory.SMALL_BYTES:
-        body = memory.Body(response.app_iter)
-        body.reserve(instance, size)
-        response.app_iter = body
-        response.content_length = size

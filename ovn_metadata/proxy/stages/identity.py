@@ -12,6 +12,7 @@ from ovn_metadata import wire
 from ovn_metadata.config import State
 from ovn_metadata.errors import Error
 from ovn_metadata.proxy import probe
+from ovn_metadata.proxy.backend import own_request
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Exchange, Refusal, Stage
 from ovn_metadata.proxy.stages import tokens
@@ -51,8 +52,7 @@ class Identity(Stage):
 
     def _ask_backend(self, exchange: Exchange) -> None:
         """A tenant can give a port any `device_id`. The backend knows the instance's project."""
-        request = webob.Request.blank(probe.PATH, headers={"Cache-Control": "no-cache"})
-        request.environ.update(REQUEST_URI=probe.PATH, CONTENT_LENGTH="0")
+        request = own_request(probe.PATH, HTTP_CACHE_CONTROL="no-cache")
         status = self.proceed(dataclasses.replace(exchange, request=request)).status_code
         if status != 200:
             raise tokens.refusal(

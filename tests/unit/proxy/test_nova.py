@@ -10,8 +10,8 @@ import webob
 
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import memory
-from ovn_metadata.proxy.backend import BackendError
-from ovn_metadata.proxy.backends.nova import connections
+from ovn_metadata.proxy.backend import BackendError, own_request
+from ovn_metadata.proxy.backends.nova import addresses, connections
 from ovn_metadata.proxy.backends.nova.client import NovaBackend
 from ovn_metadata.proxy.settings import Settings
 
@@ -175,7 +175,7 @@ def test_a_full_pool_closes_its_oldest_connection(nova, monkeypatch):
 
 @pytest.mark.parametrize("death", ["refuses", "drops", "says nothing"])
 def test_a_dead_address_is_tried_once(nova, monkeypatch, death):
-    script, tried = nova(*[OK] * 3, timeout_s=2), []
+    script, tried = nova(*[OK] * 3, timeout_s=3 if death == "says nothing" else 20), []
     with socket.socket() as dead, socket.socket() as filler:
         dead.bind(("127.0.0.1", 0))
         if death != "refuses":
@@ -193,6 +193,34 @@ def test_a_dead_address_is_tried_once(nova, monkeypatch, death):
                 script.ask()
         assert [script.ask(caller=CALLER._replace(instance=n)).body for n in "abc"] == [b"ok"] * 3
         assert tried.count(dead.getsockname()) == 1
+
+
+def test_a_slow_name_server_uses_up_no_connect_time(nova, monkeypatch):
+    script, resolve = nova(OK), socket.getaddrinfo
+    monkeypatch.setattr(connections, "CONNECT_TIMEOUT_S", 2)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *a, **k: time.sleep(2.1) or resolve(*a, **k))
+    assert script.ask().body == b"ok"
+
+
+@pytest.mark.parametrize("is_silent", [True, False])
+def test_without_a_name_server_the_last_addresses_serve(nova, monkeypatch, is_silent):
+    known, cold, ended = (
+        nova(OK, OK),
+        NovaBackend(Settings("", "nova.invalid", 1, None, 0.1, "", None)),
+        threading.Event(),
+    )
+    known.ask()
+
+    def fail(*_, **__):
+        ended.wait(60 * is_silent)
+        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure")
+
+    monkeypatch.setattr(addresses, "GOOD_FOR_S", 0)
+    monkeypatch.setattr(socket, "getaddrinfo", fail)
+    assert known.ask(caller=CALLER._replace(instance="other")).body == b"ok"
+    with pytest.raises(BackendError, match=r"no name server answers|Temporary failure"):
+        cold.answer(own_request("/"), CALLER)
+    ended.set()
 
 
 def test_the_status_says_since_when_nova_fails_but_not_for_a_500_that_a_guest_can_cause(nova):
@@ -217,7 +245,8 @@ def test_a_large_reply_counts_against_its_instance_until_it_is_gone(nova, monkey
     assert script.ask().body == bytes(200_000)
 
 
-def test_guests_that_hoard_leave_room_for_a_modest_one():
+def test_guests_that_hoard_leave_room_for_a_modest_one(monkeypatch):
+    monkeypatch.setattr(memory, "_bodies", type(memory._bodies)())
     hoarded = [memory.Body() for _ in range(4)]
     for number, body in enumerate(hoarded):
         body.reserve(str(number), 48 * memory.MIB)

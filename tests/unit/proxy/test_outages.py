@@ -14,7 +14,7 @@ import webob
 from ovn_metadata import wire
 from ovn_metadata.config import Outages
 from ovn_metadata.guest_table import Certainty, Key, Proof
-from ovn_metadata.proxy import holding
+from ovn_metadata.proxy import holding, memory
 from ovn_metadata.proxy.backend import DEADLINE, BackendError, Unreachable
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stages import boots, identify, stale
@@ -94,6 +94,9 @@ def rig(proxy, monkeypatch):
     monkeypatch.setattr(boots, "FIRST_PAUSE_S", 0.02)
     monkeypatch.setattr(boots, "LONGEST_PAUSE_S", 0.05)
     monkeypatch.setattr(holding, "CONTINUE_EVERY_S", 0.05)
+    for name in ("SLOW_S", "IDLE_S", "OTHER_CLIENTS_FRESH_S", "BORNE_SILENCE_S"):
+        monkeypatch.setattr(boots, name, 600)  # so that a busy machine changes no outcome
+    monkeypatch.setattr(memory, "_bodies", type(memory._bodies)())
     rig = Rig(proxy)
     yield rig
     proxy.app.context.has_agent = False
@@ -225,6 +228,17 @@ def test_a_document_that_has_lain_in_hand_is_asked_for_again(rig, monkeypatch):
     rig.get(META)
     rig.padding = "new"
     assert rig.get(NET).json["padding"] == "new"
+
+
+def test_documents_in_hand_count_towards_the_hosts_memory(rig, monkeypatch):
+    rig.configure(read_ahead=False, stale_for_s=0, patience_s=0.4)
+    rig.padding = "x" * 10_000
+    monkeypatch.setattr(memory, "BYTES_IN_ALL", 45_000)
+    rig.get("/openstack", OLD)
+    assert rig.get(META, OLD).status_code == 200
+    assert rig.get(META, OLD, OTHER).status_code == 503
+    rig.proxy.table({})
+    wait(lambda: rig.proxy.app.tidy() or not memory._at_limit, "the documents to go")
 
 
 def test_a_held_request_ends_when_its_port_changes_hands(rig):

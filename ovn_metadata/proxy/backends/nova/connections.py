@@ -17,6 +17,7 @@ from ovn_metadata.errors import InputError
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import timeouts
 from ovn_metadata.proxy.backend import Unreachable
+from ovn_metadata.proxy.backends.nova.addresses import Addresses
 from ovn_metadata.proxy.settings import Settings, Tls
 
 MAX_IDLE_CONNECTIONS = 128
@@ -50,7 +51,8 @@ class Connection:
 
 class Pool:
     def __init__(self, settings: Settings) -> None:
-        self._host, self._port = settings.nova_host, settings.nova_port
+        self._host = settings.nova_host
+        self._addresses = Addresses(settings.nova_host, settings.nova_port)
         self._tls = settings.tls and tls_context(settings.tls)
         self._lock = threading.Lock()
         self._idle: list[Connection] = []  # the oldest first
@@ -87,10 +89,11 @@ class Pool:
                 connection.socket.close()
 
     def connect(self, caller: Caller, deadline: float) -> Connection:
+        found = self._addresses.get(deadline)
         address, began = None, time.monotonic()
         deadline = min(deadline, began + CONNECT_TIMEOUT_S)
         try:
-            opened, address = self._race(deadline)
+            opened, address = self._race(found, deadline)
             opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if self._tls:
                 opened.settimeout(max(deadline - time.monotonic(), 0.001))
@@ -103,18 +106,17 @@ class Pool:
             raise Unreachable(503, error.strerror or str(error)) from None
         return Connection(opened, address, caller)
 
-    def _race(self, deadline: float) -> tuple[socket.socket, Any]:
+    def _race(self, found: list[tuple[int, Any]], deadline: float) -> tuple[socket.socket, Any]:
         """Try each address without giving up on the earlier ones. The first to accept wins."""
-        found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
         with self._lock:
-            self._failed_at = {each[4]: self._failed_at.get(each[4], 0) for each in found}
-            untried = sorted(found, key=lambda each: self._failed_at[each[4]])
+            self._failed_at = {address: self._failed_at.get(address, 0) for _, address in found}
+            untried = sorted(found, key=lambda each: self._failed_at[each[1]])
         poller, code = select.poll(), errno.ETIMEDOUT
         trying: dict[int, tuple[socket.socket, Any]] = {}
         try:
             while untried or trying:
                 if untried:
-                    family, *_, address = untried.pop(0)
+                    family, address = untried.pop(0)
                     try:
                         attempt = _start_connecting(family, address)
                     except OSError as error:
