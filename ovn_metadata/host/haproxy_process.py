@@ -72,19 +72,6 @@ def find_haproxies() -> Sequence[tuple[int, str, str]]:
     return [(pid, *found) for pid in pids if (found := _recognise(pid))]
 
 
-@contextlib.contextmanager
-def _shared_directory() -> Iterator[int]:
-    """The agent chooses what lies at that path, so it must lead to the agent's own directory."""
-    config, agent_uid = helper.settings()
-    descriptor = os.open(config.state.shared, os.O_PATH | os.O_DIRECTORY)
-    try:
-        if agent_uid not in (0, os.fstat(descriptor).st_uid):
-            raise HostError(f"{config.state.shared} does not belong to the agent's user")
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
 @privileged
 def start_haproxy(namespace: str, scope: str, digest: str) -> int:
     """Start haproxy in a namespace, on listeners that are bound here. Return its pid.
@@ -97,7 +84,7 @@ def start_haproxy(namespace: str, scope: str, digest: str) -> int:
         raise HostError(f"{scope!r} is not a scope")
     is_shared = not model.network_of(checks.namespace(namespace))
     with contextlib.ExitStack() as stack:
-        directory = stack.enter_context(_shared_directory())
+        directory = stack.enter_context(processes.shared_directory())
         text, complaints = (
             stack.enter_context(open(os.memfd_create("haproxy"), "r+b", 0)) for _ in range(2)
         )

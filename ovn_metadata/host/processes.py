@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,19 @@ def reap() -> None:
     _children.difference_update([each for each in list(_children) if each.poll() is not None])
 
 
+@contextlib.contextmanager
+def shared_directory() -> Iterator[int]:
+    """The agent chooses what lies at that path, so it must lead to the agent's own directory."""
+    config, agent_uid = helper.settings()
+    descriptor = os.open(config.state.shared, os.O_PATH | os.O_DIRECTORY)
+    try:
+        if agent_uid not in (0, os.fstat(descriptor).st_uid):
+            raise HostError(f"{config.state.shared} does not belong to the agent's user")
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 @privileged
 def start_proxy(backend: str) -> int:
     """Start the proxy, connected to the agent's launch socket. Return its pid.
@@ -59,7 +74,10 @@ def start_proxy(backend: str) -> int:
         raise HostError(f"there is no backend {backend!r}")
     config, agent_uid = helper.settings()
     account = accounts.guest_facing(config, agent_uid)
-    with unix_socket.connect(config.state.proxy_launch, START_TIMEOUT_S) as channel:
+    with (
+        shared_directory() as shared,
+        unix_socket.connect(config.state.proxy_launch, START_TIMEOUT_S) as channel,
+    ):
         _, owner = struct.unpack("iI", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 8))
         if owner != agent_uid:  # the agent chooses what lies at that path
             raise HostError(f"{config.state.proxy_launch} is not the agent's socket")
@@ -68,5 +86,5 @@ def start_proxy(backend: str) -> int:
         command += [str(account.uid), str(account.gid)]
         if config.libvirt_uri and BACKENDS.get(backend) is IN_THE_PROXY:
             command.append(config.libvirt_uri)
-        grants = {"writable": [config.state.shared], "connects": True}
+        grants = {"writable": [Path(f"/proc/self/fd/{shared}")], "connects": True}
         return spawn(command, stdin=channel.fileno(), umask=0o022, **grants)

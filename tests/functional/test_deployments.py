@@ -78,11 +78,13 @@ def test_where_proc_hides_haproxy_a_restart_adopts_it_and_repairs_nothing(cloud,
     assert "repaired" not in agent.log()
 
 
-def test_a_file_of_the_agents_user_cannot_choose_another_account(agent, start):
+@pytest.mark.parametrize(
+    "text",
+    ["[DEFAULT]\nmetadata_proxy_group = disk", "[libvirt]\nuri = qemu+ext:///system?command=true"],
+)
+def test_a_file_of_the_agents_user_chooses_no_other_account_nor_a_program(agent, start, text):
     deployment = deployments.helm("/run/tmp")
-    deployment.files["/etc/neutron/neutron.conf.d/user.conf"] = deployments.File(
-        "[DEFAULT]\nmetadata_proxy_group = disk\n", NEUTRON_UID
-    )
+    deployment.files["/etc/neutron/neutron.conf.d/user.conf"] = deployments.File(text, NEUTRON_UID)
     start(deployment)
     assert agent.process.wait(60) == 2
     assert "only root can change" in agent.log()
