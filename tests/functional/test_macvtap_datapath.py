@@ -129,6 +129,10 @@ def test_no_metadata_frame_crosses_the_wire_and_all_others_do(rig):
 @in_every_mode
 def test_a_copy_of_anothers_ip_and_mac_never_yields_that_guests_data(rig):
     thief, victim = rig.serve(10, 11)
+    assert_a_copy_is_no_use(thief, victim)
+
+
+def assert_a_copy_is_no_use(thief, victim):
     thief.port.cidrs = victim.port.cidrs
     thief.configure()
     assert thief.get(source_port=4000).instance == thief.instance

@@ -10,6 +10,7 @@ from tests.functional.rigs.tap import TapRig
 from tests.functional.test_macvtap_datapath import (
     BROADCAST,
     WRAPPINGS,
+    assert_a_copy_is_no_use,
     crossing,
     packets_about,
     ports,
@@ -38,15 +39,7 @@ def test_identity_is_the_tap_and_no_request_meets_the_bridge_or_the_firewall(rig
     chain = "chain closed { type filter hook prerouting priority 0; iif != lo drop; }"
     for family in ("bridge", "inet"):
         rig.host.run(["nft", f"table {family} closed {{ {chain}; }}"])
-    thief.port.cidrs = victim.port.cidrs
-    thief.configure()
-    assert thief.get(source_port=4000).instance == thief.instance
-    assert victim.get(source_port=4000).instance == victim.instance
-    thief.run(f"ip link set eth0 down; ip link set eth0 address {victim.mac} promisc on")
-    thief.configure()
-    for v6 in (False, True):
-        assert thief.get(v6=v6, timeout_s=0.3).instance in (None, thief.instance)
-        assert victim.wait_served(v6=v6)
+    assert_a_copy_is_no_use(thief, victim)
 
 
 def test_a_routed_tap_is_found_by_name_and_two_taps_for_one_nic_are_refused(rig):
