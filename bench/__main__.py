@@ -6,12 +6,13 @@ import argparse
 import json
 import os
 import platform
+import statistics
 import sys
 from pathlib import Path
 
 from bench.meters import Figures
 from bench.stages import STAGES, Subject
-from bench.works import WORKS
+from bench.works import WORKS, Work
 from ovn_metadata.cmd import output
 from ovn_metadata.errors import Error
 from ovn_metadata.sandbox import seal
@@ -28,6 +29,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("works", nargs="*", metavar="WORK", help="default: all")
     parser.add_argument("--peer", type=Path, help="the path of neutron-ovn-metadata-agent")
     parser.add_argument("--only", help="one subject, such as flow/nova or neutron")
+    parser.add_argument("--runs", type=int, default=3, help="of each measurement (default: 3)")
     parser.add_argument("--networks", type=int, default=100, help="in `dense` (default: 100)")
     parser.add_argument("--ports", type=int, default=20000, help="in `large` (default: 20000)")
     parser.add_argument(
@@ -42,28 +44,40 @@ def _parse() -> argparse.Namespace:
     return args
 
 
-def _table(by_subject: dict[str, Figures]) -> str:
-    names = dict.fromkeys(name for figures in by_subject.values() for name in figures)
-    return output.table(
-        ["figure", *by_subject],
-        (
-            [
-                name,
-                *(
-                    f"{each[name]:,.{2 if each[name] < 100 else 0}f}" if name in each else "-"
-                    for each in by_subject.values()
-                ),
-            ]
-            for name in names
-        ),
+def _summary(runs: list[Figures]) -> tuple[Figures, Figures]:
+    """Return each figure's median, and its spread: the highest less the lowest."""
+    values = {name: [run[name] for run in runs] for name in runs[0]}
+    return (
+        {name: round(statistics.median(each), 3) for name, each in values.items()},
+        {name: round(max(each) - min(each), 3) for name, each in values.items()},
     )
+
+
+def _table(medians: dict[str, Figures], spreads: dict[str, Figures]) -> str:
+    def cell(subject: str, name: str) -> str:
+        if (median := medians[subject].get(name)) is None:
+            return "-"
+        digits, spread = 2 if median < 100 else 0, spreads.get(subject, {}).get(name)
+        return f"{median:,.{digits}f}" + (f" ({spread:,.{digits}f})" if spread else "")
+
+    names = dict.fromkeys(name for figures in medians.values() for name in figures)
+    return output.table(
+        ["median (spread)", *medians],
+        ([name, *(cell(subject, name) for subject in medians)] for name in names),
+    )
+
+
+def _measure(work: Work, subject: Subject, args: argparse.Namespace) -> Figures:
+    with seal.scope():
+        return work.measure(STAGES[subject.datapath](subject), args)
 
 
 def main() -> None:
     args = _parse()
     seal.enter()
     descriptors.raise_limit()
-    works = json.loads(args.json.read_text())["works"] if args.json.exists() else {}
+    earlier = json.loads(args.json.read_text()) if args.json.exists() else {}
+    works, spreads = earlier.get("works", {}), earlier.get("spreads", {})
     machine = {
         "cores": os.cpu_count(),
         "architecture": platform.machine(),
@@ -71,7 +85,11 @@ def main() -> None:
     }
     args.json.parent.mkdir(parents=True, exist_ok=True)
     for name in args.works or WORKS:
-        work, by_subject = WORKS[name], works.setdefault(name, {})
+        work, medians, spread = (
+            WORKS[name],
+            works.setdefault(name, {}),
+            spreads.setdefault(name, {}),
+        )
         peers = (
             [Subject("namespace", peer=args.peer.absolute())]
             if args.peer and work.with_peer
@@ -79,12 +97,11 @@ def main() -> None:
         )
         for subject in [*work.subjects, *peers]:
             if args.only in (None, str(subject)):
-                with seal.scope():
-                    figures = work.measure(STAGES[subject.datapath](subject), args)
-                by_subject[str(subject)] = {key: round(value, 3) for key, value in figures.items()}
-                document = {"format": 1, "machine": machine, "works": works}
+                runs = [_measure(work, subject, args) for _ in range(args.runs)]
+                medians[str(subject)], spread[str(subject)] = _summary(runs)
+                document = {"format": 1, "machine": machine, "works": works, "spreads": spreads}
                 args.json.write_text(json.dumps(document, indent=1) + "\n")
-        print(f"{name}: {work.measure.__doc__}\n{_table(by_subject)}\n", flush=True)
+        print(f"{name}: {work.measure.__doc__}\n{_table(medians, spread)}\n", flush=True)
 
 
 if __name__ == "__main__":
