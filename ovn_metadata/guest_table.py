@@ -199,6 +199,10 @@ class Reader:
             self._refresh()
             return dict(self._guests)
 
+    def version(self) -> float:
+        with self._lock:
+            return self._numbers[_VERSION]
+
     def vouched_at(self, proof: Proof) -> float:
         return self._numbers[proof]
 

@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from typing import Any, BinaryIO
 
 from ovn_metadata import guest_table
@@ -28,6 +29,7 @@ from ovn_metadata.proxy.stage import Context
 from ovn_metadata.system import conditions, control, descriptors, process_name, threads
 
 DRAIN_S = 30
+TIDY_EVERY_S = 20  # and at the first ping after the table has changed
 _PR_SET_NAME, _PR_SET_NO_NEW_PRIVS = 15, 38
 
 
@@ -68,10 +70,14 @@ def _follow_agent(
     make_backend: backends.Make,
     server: Server,
 ) -> None:
+    tidied = None
     try:
         for line in lines:
             if line == log_relay.PING:
-                app.tidy()
+                state = app.context.table.version(), time.monotonic() // TIDY_EVERY_S
+                if state != tidied or conditions.status():
+                    app.tidy()
+                    tidied = state
                 relay.send(log_relay.PING)
             else:
                 settings = Settings.decode(line)

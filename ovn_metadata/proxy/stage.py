@@ -68,7 +68,7 @@ class Stage:
         """Called before the first request, and at every reload."""
 
     def tidy(self, guests: Mapping[Key, Guest]) -> None:
-        """Forget whoever is not among `guests`. Called every few seconds."""
+        """Forget whoever is not among `guests`. Called soon after they change, and on a timer."""
 
     def status(self) -> dict[str, Any]:
         """Return keys for the proxy's status, as JSON."""
