@@ -4,7 +4,7 @@
     python -m tests.systemd.debian COMMAND...  run a command there, in a copy of this checkout
 
 Both need the package mirror and PyPI, so they are not sealed, and no service starts in them.
-DEBIAN_SUITE and DEBIAN_MIRROR choose another release or mirror.
+DEBIAN_MIRROR chooses another mirror.
 """
 
 import fcntl
@@ -18,13 +18,13 @@ import tempfile
 from pathlib import Path
 
 TOP = Path(__file__).parents[2]
-SUITE = os.environ.get("DEBIAN_SUITE", "trixie")
+SUITE = "trixie"
 MIRROR = os.environ.get("DEBIAN_MIRROR", "http://deb.debian.org/debian")
 BUILT = TOP / "build" / SUITE  # /out, for a command that runs in the root
 
 INSTALLED = "busybox curl dbus ethtool openvswitch-switch ovn-central ovn-host python3-venv systemd"
 # Fetched but not installed, so that the .deb has to ask for them.
-FETCHED = "haproxy iproute2 nftables sudo" + ("" if SUITE == "bookworm" else " sudo-rs")
+FETCHED = "haproxy iproute2 nftables sudo sudo-rs"
 LIBVIRT = "libvirt-clients libvirt-daemon-system qemu-system-x86"
 _DIGEST = hashlib.sha256(f"{INSTALLED} {FETCHED} {LIBVIRT}".encode()).hexdigest()[:8]
 CACHE = Path("/var/cache/ovn-metadata-tests", f"{SUITE}-{_DIGEST}")  # checkouts may share it

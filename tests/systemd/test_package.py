@@ -2,12 +2,11 @@
 
 import re
 
-from tests.systemd import debian
 from tests.systemd.hypervisor import UNIT
 from tests.systemd.manual_steps import CONFIG
 
 DATABASES = "ovsdb-server ovn-ovsdb-server-sb ovn-ovsdb-server-nb"
-EXPOSURE = 7.5 if debian.SUITE == "bookworm" else 5.1  # of 10; systemd 252 bears less
+EXPOSURE = 5.1  # of 10
 
 
 def test_it_starts_with_no_edit_but_novas_address_and_secret(host, operator):

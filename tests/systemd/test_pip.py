@@ -9,7 +9,6 @@ from tests.systemd.manual_steps import CONFIG
 
 RELEASE = "0e727a7"
 DROP_IN = "/etc/systemd/system/ovsdb-server.service.d/metadata.conf"
-HAS_SUDO_RS = "sudo-rs" in debian.FETCHED
 
 
 def install(host):
@@ -19,12 +18,10 @@ def install(host):
 
 def test_it_serves_the_tutorials_guest_through_sudo_rs(host, operator):
     host.run(f"apt install {debian.FETCHED}; cp -a /out/clone /root/")
-    if HAS_SUDO_RS:
-        host.run("ln -s /usr/bin/sudo-rs /usr/local/bin/sudo; chmod -x /usr/bin/sudo")
+    host.run("ln -s /usr/bin/sudo-rs /usr/local/bin/sudo; chmod -x /usr/bin/sudo")
     operator.follow("With pip", 0, "/root/clone")
-    if HAS_SUDO_RS:
-        checked = host.attempt("visudo-rs --check --file=/etc/sudoers.d/ovn-metadata")
-        assert (checked.returncode, checked.stderr) == (0, "")
+    checked = host.attempt("visudo-rs --check --file=/etc/sudoers.d/ovn-metadata")
+    assert (checked.returncode, checked.stderr) == (0, "")
     assert operator.follow_tutorial()["name"] == "web1"
     assert host.journal("--priority=warning", f"--identifier={UNIT}") == ""
     host.run("rm -f /usr/local/bin/sudo; chmod +x /usr/bin/sudo")

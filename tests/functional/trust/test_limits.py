@@ -130,6 +130,7 @@ def test_time(agent, nova, guest):
             "metadata_haproxy.timeout_http_request": 2,
             "metadata_haproxy.timeout_http_keep_alive": 2,
             "metadata_haproxy.timeout_server": 3,
+            "metadata_haproxy.timeout_client": 5,
         },
     )
     post = b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 40000\r\n\r\n" + b"x" * 40000
@@ -143,8 +144,9 @@ def test_time(agent, nova, guest):
         for client in stalled:
             client.settimeout(15)  # well short of the default time-outs
         assert [status(client) for client in stalled[:2]] == [408, 408]
-        # A body that overflows haproxy's buffer is passed on as it comes, on the proxy's clock.
-        assert status(stalled[2]) in (408, 504)
+        # A body that overflows haproxy's buffer is passed on as it comes, on another clock:
+        # the server's in haproxy 2.6, and the client's in 3.0.
+        assert status(stalled[2]) in (400, 408, 504)
         assert idle.recv(1) == b""
 
 
