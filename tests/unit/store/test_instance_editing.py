@@ -113,7 +113,7 @@ def test_delete_takes_the_password_and_boot_report_too(tool, folder, tmp_path):
 
 def test_names_need_not_be_ascii_under_an_ascii_locale(config, folder):
     (folder / "dätä").write_text("#!/bin/sh")
-    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
     script = """import sys; from ovn_metadata.cmd.main import main
 for words in sys.argv[2:]: assert not main(["--config-file", sys.argv[1], *words.split()])"""
     commands = ["create wéb", "set wéb user_data_file=dätä", "list", "show wéb", "validate"]
