@@ -232,8 +232,9 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         return changes
 
     def notify(self, event: str, row: Any, updates: Any = None) -> None:
-        if self._changes is not None:
-            self._changes[compat.table_of(row)].add(row.uuid)
+        # With ovs 3.5, a change of leader comes here too, as a row of the database `_Server`.
+        if self._changes is not None and (table := compat.table_of(row)) in self.tables:
+            self._changes[table].add(row.uuid)
 
     def run(self) -> bool:
         if self.retired.is_set():

@@ -199,7 +199,7 @@ def test_a_schema_without_route_tables_nexthops_and_balancer_groups_will_do(host
     assert sorted(nb.policies().values()) == ["10.0.0.254", "drop"]
 
 
-def test_watchers_on_each_member_of_a_cluster_make_each_thing_once(host):
+def test_watchers_on_each_member_of_a_cluster_make_each_thing_once(host, caplog):
     members = [Database(host, f"nb{n}", SCHEMA, Path(f"/run/ovn/nb{n}.sock")) for n in range(3)]
     raft = [f"unix:/run/ovn/raft{n}" for n in range(3)]
     host.run(["ovsdb-tool", "create-cluster", members[0].file, members[0].schema, raft[0]])
@@ -219,6 +219,12 @@ def test_watchers_on_each_member_of_a_cluster_make_each_thing_once(host):
             nb.switch(f"sw{number}")
             nb.attach(f"sw{number}", f"10.{number}.0.1/24")
         wait(lambda: len(nb.policies()) == 9, "the policies")
+        members[0].appctl("cluster/failure-test", "transfer-leadership")  # as before a snapshot
+        wait(lambda: "follower" in members[0].appctl("cluster/status", SCHEMA), "another leader")
+        nb.switch("late")
+        nb.attach("late", "10.8.0.1/24")
+        wait(lambda: len(nb.policies()) == 10, "one more policy")
         wait(lambda: not any(watcher.status()["problems"] for watcher in watchers), "calm")
-    assert (len(nb.localports()), len(nb.routes())) == (8, 1)
-    assert len(nb.database.rows("Logical_Router_Policy")) == 9
+    assert (len(nb.localports()), len(nb.routes())) == (9, 1)
+    assert len(nb.database.rows("Logical_Router_Policy")) == 10
+    assert "sync failed" not in caplog.text
