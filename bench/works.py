@@ -68,6 +68,16 @@ def dense(stage: Stage, size: argparse.Namespace) -> Figures:
     return figures
 
 
+def restart(stage: Stage, size: argparse.Namespace) -> Figures:
+    """The container of an agent with many networks starts again: no haproxy is left."""
+    guests = _plugged(stage, size.networks)
+    cold_s = meters.start(stage, guests)["start to all served, s"]
+    stage.agent.kill_all()
+    stage.settle()
+    again_s = meters.start(stage, guests)["start to all served, s"]
+    return {"first start, s": cold_s, "next start, s": again_s, "their ratio": again_s / cold_s}
+
+
 def _remote(stage: Stage, ports: int) -> Figures:
     assert isinstance(stage, OvnStage)
     [guest] = _plugged(stage)
@@ -194,6 +204,7 @@ WORKS = {
     for work in [
         Work(small, _ALL, with_peer=True),
         Work(dense, [Subject(datapath) for datapath in DATAPATHS], with_peer=True),
+        Work(restart, _ON_OVN[:1]),
         Work(large, _ON_OVN, with_peer=True),
         Work(southbound, _ON_OVN[:1], with_peer=True),
         Work(huge, _ON_OVN[:1]),
