@@ -8,6 +8,7 @@ import os
 import select
 import struct
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from ovn_metadata.sandbox.guest import Guest
@@ -72,8 +73,20 @@ class TapGuest(EmulatedGuest):
         return {"id": self.instance, "name": self.name, "project": self.project, "nics": [nic]}
 
     def attach(self, host: Host, bridge: str = "") -> None:
-        """Make the tap as libvirt does: it has a MAC like the guest's, and goes with `detach`."""
+        with self.booting(host, bridge):
+            pass
+
+    @contextlib.contextmanager
+    def booting(self, host: Host, bridge: str = "") -> Iterator[None]:
+        """Make the tap as libvirt does: it has a MAC like the guest's, and goes with `detach`.
+
+        The guest's frames pass once the block has ended.
+        """
         self.detach()
-        self._connect(_open_tap(self.tap))
-        master = ["master", bridge] if bridge else []
-        host.run(["ip", "link", "set", self.tap, "address", f"fe{self.mac[2:]}", *master, "up"])
+        queue = _open_tap(self.tap)
+        try:
+            master = ["master", bridge] if bridge else []
+            host.run(["ip", "link", "set", self.tap, "address", f"fe{self.mac[2:]}", *master, "up"])
+            yield
+        finally:
+            self._connect(queue)

@@ -19,8 +19,8 @@ class TapRig(MacvtapRig):
         return guest
 
     def plug(self, guest, is_aided=True):
-        guest.attach(self.host, self.lowers[guest])
-        self.fence(guest.tap, is_aided)
+        with guest.booting(self.host, self.lowers[guest]):
+            self.fence(guest.tap, is_aided)
 
     def unplug(self, guest):
         guest.detach()
