@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from ovn_metadata.proxy.stages.identify import VOUCHED_FOR_S
 from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.cloud import Cloud
 from ovn_metadata.sandbox.host import Host
@@ -26,7 +27,7 @@ USER_DATA = b"#cloud-config\n"
 @dataclass(frozen=True)
 class Trouble:
     answer: Answer
-    lasts_s: float  # from the guest's first request
+    lasts_s: float  # from the start of cloud-init
     ending: str = ""  # of the paths that have it
 
 
@@ -53,7 +54,7 @@ class Rig:
         self.trouble = {
             guest.instance: trouble for name, trouble in LONG.items() for guest in self.guests[name]
         }
-        self._first_asked = {}
+        self._began = {}
         self.nova.decide = self._decide
         self.agent.start()
         for guest, _ in self.guests.values():
@@ -66,8 +67,8 @@ class Rig:
     def _decide(self, request):
         instance, path = request["instance"], request["path"]
         if path != "/ready" and (trouble := self.trouble.get(instance)):
-            began = self._first_asked.setdefault(instance, time.monotonic())
-            if path.endswith(trouble.ending) and time.monotonic() < began + trouble.lasts_s:
+            ends_at = self._began[instance] + trouble.lasts_s
+            if path.endswith(trouble.ending) and time.monotonic() < ends_at:
                 return trouble.answer
         body = {
             "openstack": b"2018-08-27\nlatest",
@@ -80,6 +81,7 @@ class Rig:
         return Answer(200, body) if body else Answer(404, b"")
 
     def boot(self, name):
+        self._began |= {guest.instance: time.monotonic() for guest in self.guests[name]}
         self.boots[name] = [
             self._pool.submit(
                 cloud_init.read, guest, "OpenStack", self._directories.mktemp("boot"), generation
@@ -119,6 +121,7 @@ def test_a_boot_outlasts_a_backend_that_refuses(rig):
 
 def test_a_boot_outlasts_an_agent_that_cannot_say_who_is_asking(rig):
     with rig.agent.freeze():
+        time.sleep(VOUCHED_FOR_S)  # its last word holds for that long
         rig.boot("frozen")
         time.sleep(2 * BEYOND_RETRIES_S)
         assert not any(boot.done() for boot in rig.boots["frozen"])
