@@ -164,9 +164,12 @@ class InstanceDirectory:
 
     def catch_up(self, timeout_s: float = CATCH_UP_S, *names: str) -> bool:
         """Wait until all that inotify has queued, and `names`, are read. False: not in time."""
+        # Not under the lock, where a system call has all requests queue. And before `is_busy`: news
+        # that is gone by now was taken by a pass that has begun.
+        has_news = (watches := self._watches) and watches.has_news()
         with self._lock:
             is_busy = self._is_behind or self._passes_begun > self._passes_done
-            if not self._watches or not (names or is_busy or self._watches.has_news()):
+            if not self._watches or not (names or is_busy or has_news):
                 return True
             self._asked.update(names)
             self._watches.wake()
