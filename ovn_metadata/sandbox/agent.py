@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -71,6 +72,13 @@ class Agent(Daemon):
         """Start the process. That a guest is served, only the guest can tell."""
         self.configure(settings)
         super().start()
+
+    def out_of_descriptors(self) -> contextlib.AbstractContextManager[object]:
+        """It never closes its first six. With a limit of 0, even `poll` would fail."""
+        limits, restore = resource.prlimit(self.pid, resource.RLIMIT_NOFILE), contextlib.ExitStack()
+        resource.prlimit(self.pid, resource.RLIMIT_NOFILE, (6, limits[1]))
+        restore.callback(resource.prlimit, self.pid, resource.RLIMIT_NOFILE, limits)
+        return restore
 
     def tool_argv(self, *arguments: str | Path) -> list[str | Path]:
         self.configure()

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -67,10 +66,8 @@ def test_troubles_of_the_agents_surroundings(cloud, host, agent, guest):
     assert_names(agent, f"but on {disk}")
     agent.configure({"state_path": disk})
 
-    limits = resource.prlimit(agent.pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
-    assert_names(agent, "run out of file descriptors")
-    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, limits)
+    with agent.out_of_descriptors():
+        assert_names(agent, "run out of file descriptors")
 
     nameless = cloud.add_guest(cloud.add_network(), instance="")
     assert_names(agent, "not served: it has no neutron:device_id")

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import resource
 import signal
 import socket
 
@@ -36,7 +35,8 @@ def test_a_stopped_proxy_and_helper_are_replaced_and_no_request_fails(cloud, age
         wait(lambda: not any(process.is_alive() for process in stopped), "both to be ended")
     cloud.add_guest(cloud.add_network()).wait_served()
     wait(lambda: not troubles(agent), "all to be well")
-    assert [agent.status()[each]["restarts"] for each in ("proxy", "helper")] == [1, 1]
+    assert agent.status()["helper"]["restarts"] == 1
+    assert agent.status()["proxy"]["restarts"] in (1, 2)  # the first try may meet the old helper
 
 
 @pytest.mark.parametrize(
@@ -72,12 +72,9 @@ def test_a_directory_that_is_not_mounted_yet_is_no_reason_to_give_up(host, agent
 
 def test_the_control_socket_outlasts_a_lack_of_descriptors(agent, guest):
     serve(agent, guest)
-    limits = resource.prlimit(agent.pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
-    with pytest.raises(Error):  # a waiting `accept` has one descriptor in hand
-        for _ in range(2):
+    with agent.out_of_descriptors(), pytest.raises(Error):
+        for _ in range(2):  # a waiting `accept` has one descriptor in hand
             control.ask(agent.state.agent_control, "status", 0.5)
-    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, limits)
     assert agent.status()["pid"] == agent.pid
     guest.wait_served()
 
