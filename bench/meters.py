@@ -6,30 +6,44 @@ import os
 import re
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bench.stages import Stage
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.guest import META_DATA, Guest
 from ovn_metadata.sandbox.machine import SandboxError
+from ovn_metadata.sandbox.processes import Process
 
 LOAD_S = 8
 LONGEST_WAIT_S = 900
 Figures = dict[str, float]
 
 
+def _total(stage: Stage, measure: Callable[[Process], float]) -> float:
+    """Sum over the agent's processes. A program that it runs may end before it is measured."""
+    total = 0.0
+    for process in stage.agent.processes():
+        try:
+            total += measure(process)
+        except OSError:
+            if process.is_alive():
+                raise
+    return total
+
+
 def memory_mib(stage: Stage) -> float:
-    return sum(process.pss_mib() for process in stage.agent.processes())
+    return _total(stage, Process.pss_mib)
+
+
+def _cpu_s_with_children(process: Process) -> float:
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return process.cpu_s() + (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
 
 
 def cpu_s(stage: Stage) -> float:
     """Return the CPU time of all the agent's processes, and of the programs that they have run."""
-    total = 0.0
-    for process in stage.agent.processes():
-        fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-        total += process.cpu_s() + (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
-    return total
+    return _total(stage, _cpu_s_with_children)
 
 
 def cpu_s_during(stage: Stage, seconds: float) -> float:

@@ -39,11 +39,8 @@ class Process:
         return targets
 
     def pss_mib(self) -> float:
-        """0 if it has just ended, as a program that the agent runs may have."""
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            rollup = Path(f"/proc/{self.pid}/smaps_rollup").read_text()
-            return int(rollup.split("Pss:")[1].split()[0]) / 1024
-        return 0
+        rollup = Path(f"/proc/{self.pid}/smaps_rollup").read_text()
+        return int(rollup.split("Pss:")[1].split()[0]) / 1024
 
     def cpu_s(self) -> float:
         """Return the time that its threads have run. The id is clock_getcpuclockid's."""
