@@ -47,7 +47,7 @@ class ProxyProcess:
     def __init__(self, config: Config, settings: Settings, table: Sequence[int]) -> None:
         """`table` has the guest table's descriptors."""
         self.pid: int | None = None
-        self.restarts = 0
+        self._starts = 0
         self._config, self._settings, self._table = config, settings, table
         self._lock = threading.Lock()
         self._channel: socket.socket | None = None
@@ -65,6 +65,10 @@ class ProxyProcess:
         }
         self._sockets: list[socket.socket] = []
         self._bind()
+
+    @property
+    def restarts(self) -> int:
+        return max(self._starts - 1, 0)
 
     def start(self) -> None:
         self._thread.start()
@@ -127,7 +131,6 @@ class ProxyProcess:
             if cause != reported and not self._stopping.is_set():
                 LOG.warning("%s; starting it again", cause)
             self.pid, reported = None, cause
-            self.restarts += 1
             pause_s = 0 if steady else min(2 * pause_s + 0.05, LONGEST_PAUSE_S)
 
     def _run_one(self) -> None:
@@ -138,6 +141,7 @@ class ProxyProcess:
             self._bind()
         launch, *handed_over = self._sockets
         pid = processes.start_proxy(self._config.backend)
+        self._starts += 1
         launch.settimeout(1)  # the helper has already connected
         channel, _ = launch.accept()
         retired = threading.Event()

@@ -36,7 +36,7 @@ def test_a_stopped_proxy_and_helper_are_replaced_and_no_request_fails(cloud, age
     cloud.add_guest(cloud.add_network()).wait_served()
     wait(lambda: not troubles(agent), "all to be well")
     assert agent.status()["helper"]["restarts"] == 1
-    assert agent.status()["proxy"]["restarts"] in (1, 2)  # the first try may meet the old helper
+    assert agent.status()["proxy"]["restarts"] == 1
 
 
 @pytest.mark.parametrize(
