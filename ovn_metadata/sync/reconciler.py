@@ -34,6 +34,7 @@ FIRST_RETRY_S, LONGEST_RETRY_S = 0.25, 15
 FAILURES_IN_DOUBT = 13  # about two minutes, for which its guests get 503 and no final 404
 FIRST_READY_CHECK_S, LONGEST_READY_CHECK_S = 0.05, 2
 LONGEST_START_S = 120  # a new cloud-init repeats its probe at every 503, so doubt must end
+PASSING_DOUBT_S = 2  # not logged: an instance file is being read, say, and its guest just waits
 
 
 class Reconciler:
@@ -57,7 +58,7 @@ class Reconciler:
         self._workers = {job: new_worker() for job in ("set up", "check", "tear down")}
         self._jobs: dict[str, tuple[Future[Any], Callable[[Any, float], None]]] = {}
         self._drifted: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._unreported: set[str] = set()
+        self._unreported: dict[str, float] = {}  # by attachment: when it changed
         self._resync_at, self._resynced, self._resync_error = 0.0, False, ""
         self._started_at: float | None = None
         self._starting = True
@@ -87,7 +88,7 @@ class Reconciler:
             elif drifted in self.attachments:
                 self.attachments.outdate(drifted, keeps_back_off=True)
         if self.view.complete:
-            self._report_problems()
+            self._report_problems(now)
         return self._certainty(now)
 
     def act(self, now: float) -> float:
@@ -125,7 +126,7 @@ class Reconciler:
             progress.ready = False
         if not has_only_grown:
             self._admit(attachment_id, self.entries(attachment_id))
-        self._unreported.add(attachment_id)
+        self._unreported[attachment_id] = now
         self._note_readiness(attachment_id)
 
     def _admit(self, attachment_id: str, entries: Mapping[Key, Entry]) -> None:
@@ -157,14 +158,17 @@ class Reconciler:
             return Certainty.STARTING
         return Certainty.EXPECTING if arriving or self.view.expecting else Certainty.SETTLED
 
-    def _report_problems(self) -> None:
-        for attachment_id in self._unreported & self.attachments.keys():
-            progress = self.attachments[attachment_id]
+    def _report_problems(self, now: float) -> None:
+        for attachment_id, changed_at in list(self._unreported.items()):
+            progress = self.attachments.get(attachment_id, Progress())
+            ports = progress.attachment.ports if progress.attachment else ()
+            if now < changed_at + PASSING_DOUBT_S and any(port.in_doubt for port in ports):
+                continue
+            del self._unreported[attachment_id]
             problems = frozenset(_problems(progress.attachment) if progress.attachment else ())
             for problem in sorted(problems - progress.reported):
                 LOG.warning("%s %s: %s", self.name, attachment_id, problem)
             progress.reported = problems
-        self._unreported.clear()
 
     def _note_readiness(self, attachment_id: str) -> None:
         progress = self.attachments[attachment_id]

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from ovn_metadata.guest_table import Certainty, Key
@@ -56,6 +58,20 @@ def test_a_failing_network_backs_off_alone_and_is_logged_once(world, caplog):
     assert world.table.look_up(BLUE) == (None, Certainty.EXPECTING)  # for a 404 would be final
     world.run_for(90)
     assert world.table.look_up(BLUE) == (None, Certainty.SETTLED)
+
+
+def test_a_refusal_is_logged_at_once_but_a_doubt_only_if_it_lasts(world, caplog):
+    def warnings_after(seconds, **changes):
+        caplog.clear()
+        world.cloud.ports["a"] = ("red", dataclasses.replace(port("a", RED.address), **changes))
+        world.run_for(seconds)
+        return [record.message for record in caplog.records if record.levelname == "WARNING"]
+
+    refused, unread = {"refusal": "no file"}, {"refusal": "unread", "in_doubt": True}
+    assert warnings_after(1, **unread) + warnings_after(10) == []
+    assert warnings_after(1, **refused) == ["fake red: port 'a' is not answered: no file"]
+    assert warnings_after(1, **unread) + warnings_after(10, **refused) == []
+    assert warnings_after(10, **unread) == ["fake red: port 'a' is not answered: unread"]
 
 
 def test_a_restart_leaves_the_published_networks_alone(world):
