@@ -1,3 +1,3 @@
 """Instance metadata for guests on OVN, Open vSwitch and libvirt hosts."""
 
-__version__ = "1.1.0"
+__version__ = "2.0.0"

@@ -109,6 +109,21 @@ class Attachment:
 
 
 @dataclass(frozen=True)
+class Localport:
+    name: str
+    mac: str
+    cidrs: tuple[str, ...]
+    mtu: int | None
+
+
+@dataclass(frozen=True)
+class Network(Attachment):
+    """A logical switch with a port bound here."""
+
+    localport: Localport
+
+
+@dataclass(frozen=True)
 class Unservable(Attachment):
     """An attachment for which nothing can be built until something else is mended."""
 

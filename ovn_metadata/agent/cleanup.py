@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ovn_metadata.agent import datapaths
 from ovn_metadata.config import Config
-from ovn_metadata.datapath import registry
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error
 from ovn_metadata.ovn.southbound import chassis
@@ -66,19 +66,19 @@ class Cleanup:
         self._parts = Parts(config, lambda: None)
 
     def run(self) -> None:
-        datapaths = {
-            name: registry.get(name).driver(self._parts, lambda _: None)
-            for name in [*self._config.datapaths, *registry.retired(self._config, thorough=True)]
+        drivers = {
+            name: datapaths.driver(name, self._parts, lambda _: None)
+            for name in [*self._config.datapaths, *datapaths.retired(self._config, thorough=True)]
         }
         for database in self._parts.databases.values():
             database.start()
         for database in self._parts.databases.values():
             database.wait_until_settled(CONNECT_TIMEOUT_S)
-        if registry.uses(self._config, "southbound"):
+        if self._config.uses("southbound"):
             with self._noting_failure("the chassis rows"):
                 self._unregister()
         problems_elsewhere = len(self.problems)
-        for name, datapath in datapaths.items():
+        for name, datapath in drivers.items():
             with self._noting_failure(name):
                 for attachment in sorted(datapath.resync()):
                     self._remove(

@@ -14,7 +14,7 @@ import ovn_metadata
 from ovn_metadata.agent import journal, log_queue
 from ovn_metadata.config import ini, reading, spelling
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.ovs import compat
+from ovn_metadata.system import compat
 
 LOG = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from prometheus_client.core import (
 from ovn_metadata.agent import report
 from ovn_metadata.config import State
 from ovn_metadata.errors import Error
-from ovn_metadata.proxy.server import Server
+from ovn_metadata.http.server import Server
 from ovn_metadata.system import conditions, control, tcp_socket
 
 SERVED_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)

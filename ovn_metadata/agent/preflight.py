@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import os
 import ssl
+from collections.abc import Callable
 
 from ovn_metadata.config import Config, Remote
-from ovn_metadata.datapath import registry
-from ovn_metadata.datapath.descriptor import Check
+from ovn_metadata.config.datapaths import PROGRAMS
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts
 from ovn_metadata.proxy import backends
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.system import programs
 
+Check = Callable[[Config], None]
+
 
 def check(config: Config) -> None:
-    registry.check_options(config)
+    check_options(config)
     for each in checks(config).values():
         each(config)
-    for name in config.datapaths:  # before the helper is forked, so that it shares these pages
-        registry.module(name, "driver")
+
+
+def check_options(config: Config) -> None:
+    if {"namespace", "flow"} <= set(config.datapaths):
+        raise InputError("[metadata] datapaths: namespace and flow exclude each other; keep one")
+    if "bridge" in config.datapaths and not config.flow.bridges:
+        raise InputError("[flow] bridges: empty, but the bridge datapath needs at least one")
 
 
 def checks(config: Config) -> dict[str, Check]:
     return {
         "programs": check_programs,
-        **{name: each for owner in registry.in_use(config) for name, each in owner.checks.items()},
+        **({"flow options": check_flow_options} if "br_meta" in config.mechanisms else {}),
         "proxy's user": check_account,
         "backend's files": check_backend_files,
         **({"identity's files": check_identity_files} if config.identity else {}),
@@ -35,9 +42,15 @@ def checks(config: Config) -> dict[str, Check]:
 
 
 def check_programs(config: Config) -> None:
-    needed = [name for datapath in registry.in_use(config) for name in datapath.programs]
+    needed = [name for mechanism in config.mechanisms for name in PROGRAMS[mechanism]]
     for name in ["haproxy", "setpriv", *needed, *(["nft"] if config.guard.hop_limit else [])]:
         programs.find(name)
+
+
+def check_flow_options(config: Config) -> None:
+    from ovn_metadata.datapath.br_meta import bridge
+
+    bridge.check_options(config)
 
 
 def check_account(config: Config) -> None:
@@ -56,7 +69,7 @@ def check_identity_files(config: Config) -> None:
 
 
 def check_database_files(config: Config) -> None:
-    if registry.uses(config, "southbound"):
+    if config.uses("southbound"):
         _check_tls_files(config.southbound, "ovn_sb")
     if config.manage_northbound:
         _check_tls_files(config.northbound, "ovn_nb")

@@ -13,7 +13,7 @@ from oslo_service import backend
 
 import ovn_metadata
 from ovn_metadata import guest_table
-from ovn_metadata.agent import heartbeat, parts, report, state_directory
+from ovn_metadata.agent import datapaths, heartbeat, report, state_directory
 from ovn_metadata.agent.helper_process import HelperProcess
 from ovn_metadata.agent.identity_socket import IdentitySocket
 from ovn_metadata.agent.log_queue import LogQueue
@@ -21,9 +21,10 @@ from ovn_metadata.agent.proxy_process import ProxyProcess
 from ovn_metadata.agent.reloading import Reloader
 from ovn_metadata.agent.service_manager import ServiceManager
 from ovn_metadata.config import Config
-from ovn_metadata.datapath import guards
-from ovn_metadata.host import haproxy
+from ovn_metadata.datapath.parts import Parts
+from ovn_metadata.host.haproxy import haproxies
 from ovn_metadata.proxy.settings import Settings
+from ovn_metadata.source import guards
 from ovn_metadata.sync.loop import Loop
 from ovn_metadata.sync.reconciler import Reconciler
 from ovn_metadata.system import conditions, control, threads, unix_socket
@@ -49,8 +50,8 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         self.loop = Loop(guest_table.Writer())
         self.proxy = ProxyProcess(config, Settings.of(config), self.loop.table.descriptors)
         self._identity = IdentitySocket(config, self.loop.table)
-        self.parts = parts.Parts(config, self.loop.wake)
-        parts.add_reconcilers(self.loop, self.parts)
+        self.parts = Parts(config, self.loop.wake)
+        datapaths.add_reconcilers(self.loop, self.parts)
         self.northbound = None
         if config.manage_northbound:
             from ovn_metadata.ovn.northbound import watch
@@ -85,7 +86,7 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
                 "status": self.status,
                 "inspect": self.inspect,
                 "reload": self.reset,
-                "silent": haproxy.silent,
+                "silent": haproxies.silent,
             },
         )
         self.loop.start(self.parts.catch_up)

@@ -10,7 +10,8 @@ from oslo_config import cfg
 from ovn_metadata.agent import logs, reloading, service
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error
-from ovn_metadata.host import database_sockets, haproxy, helper
+from ovn_metadata.host import database_sockets, helper
+from ovn_metadata.host.haproxy import haproxies
 from ovn_metadata.system import agent_lock, descriptors
 
 
@@ -29,7 +30,7 @@ def prepare(argv: Sequence[str]) -> service.Agent:
     descriptors.raise_limit()  # one for each haproxy
     gc.freeze()  # or the collector would write to the pages that a forked helper shares with us
     helper.start(config, reading.flags(cfg.CONF))
-    haproxy.hold_ports(config)
+    haproxies.hold_ports(config)
     database_sockets.reach_through_helper()
     agent_lock.announce(host_lock, config.state.agent_control)
     return service.Agent(config, argv)

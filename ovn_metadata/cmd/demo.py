@@ -15,11 +15,10 @@ import time
 
 from ovn_metadata.cmd import issuer, output
 from ovn_metadata.config.datapaths import DATAPATHS
-from ovn_metadata.datapath import registry
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.sandbox import seal
 from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.demo import shell
+from ovn_metadata.sandbox.demo import bridge, flow, macvtap, namespace, shell, tap
 from ovn_metadata.sandbox.demo.narrator import Narrator
 from ovn_metadata.sandbox.demo.story import Story
 from ovn_metadata.sandbox.demo.topology import Topology
@@ -27,6 +26,15 @@ from ovn_metadata.sandbox.host import Host
 
 _PROGRAMS = {"ip": "iproute2", "ethtool": "ethtool", "haproxy": "haproxy"}
 _LOG_LINES_SHOWN = 20
+
+
+TOPOLOGIES: dict[str, type[Topology]] = {
+    "namespace": namespace.NamespaceTopology,
+    "flow": flow.FlowTopology,
+    "bridge": bridge.BridgeTopology,
+    "macvtap": macvtap.MacvtapTopology,
+    "tap": tap.TapTopology,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    topology_class: type[Topology] = registry.module(args.datapath, "demo").TOPOLOGY
+    topology_class: type[Topology] = TOPOLOGIES[args.datapath]
     _check_needs({**_PROGRAMS, **topology_class.programs})
     if args.identity:
         _check_needs({"nft": "nftables", "openssl": "openssl"})

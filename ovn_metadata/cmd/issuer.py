@@ -70,7 +70,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _serve(args: argparse.Namespace) -> None:
     from ovn_metadata.agent import preflight
-    from ovn_metadata.datapath import registry
     from ovn_metadata.identity import issuer, keys, placement, southbound
     from ovn_metadata.store.directory.instances import InstanceDirectory
 
@@ -83,9 +82,7 @@ def _serve(args: argparse.Namespace) -> None:
     service = listening.Service(args, config.backlog, tls)
     places = placement.Placement(
         InstanceDirectory(config.instance_dir).watch(),
-        southbound.Southbound(config.southbound).owner
-        if registry.uses(config, "southbound")
-        else None,
+        southbound.Southbound(config.southbound).owner if config.uses("southbound") else None,
     )
     service.run(
         issuer.Issuer(url, directory, places.confirm),

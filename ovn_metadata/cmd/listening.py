@@ -11,7 +11,7 @@ import threading
 
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
-from ovn_metadata.proxy.server import Application, Server
+from ovn_metadata.http.server import Application, Server
 from ovn_metadata.system import descriptors, tcp_socket, threads
 
 LOG = logging.getLogger(__name__)

@@ -13,11 +13,11 @@ from typing import Any
 
 from ovn_metadata.cmd import arguments, output
 from ovn_metadata.config import Config, reading
-from ovn_metadata.datapath.macvtap import device, nics
-from ovn_metadata.datapath.macvtap.launch import Launch
 from ovn_metadata.errors import InputError
-from ovn_metadata.host import links, rtnetlink
-from ovn_metadata.host.links import Link
+from ovn_metadata.host.kernel import links, rtnetlink
+from ovn_metadata.host.kernel.links import Link
+from ovn_metadata.macvtap import device, nics
+from ovn_metadata.macvtap.launch import Launch
 from ovn_metadata.store.directory import search
 from ovn_metadata.store.instance import canonical_id
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ovn_metadata.config import backends
+from ovn_metadata.config.datapaths import DATABASES, DATAPATHS
 from ovn_metadata.model import Guard
 
 
@@ -86,6 +86,7 @@ class Identity:
     ca_cert: str
     certificate: str
     private_key: str
+    allow_containers: bool = False
 
 
 @dataclass(frozen=True)
@@ -173,13 +174,22 @@ class Config:
     timeouts: Timeouts
     flow: Flow
     macvtap: Macvtap
-    libvirt_uri: str
+    libvirt_uri: str  # empty: libvirt is not followed
+    answer_dhcp: bool
     guard: Guard
     identity: Identity | None
 
     @property
     def has_remote_backend(self) -> bool:
-        return backends.BACKENDS[self.backend] is backends.REMOTE
+        return self.backend == "nova"
+
+    @property
+    def mechanisms(self) -> list[str]:
+        return sorted({DATAPATHS[name].mechanism for name in self.datapaths})
+
+    def uses(self, database: str) -> bool:
+        """Whether a datapath reads the "vswitch" or the "southbound" database."""
+        return any(database in DATABASES[DATAPATHS[name].source] for name in self.datapaths)
 
     @property
     def state(self) -> State:

@@ -1,10 +1,24 @@
-"""The registry of datapaths. It lies this low because the options have to know the names."""
+"""The names in [metadata] datapaths. Each is a pair of a source and a mechanism."""
 
-# By its name in [metadata] datapaths: its folder in ovn_metadata/datapath/, which has a DESCRIPTOR.
+from typing import NamedTuple
+
+
+class Pair(NamedTuple):
+    source: str  # says who is plugged in: a module of source/
+    mechanism: str  # carries a request and proves its origin: a folder of datapath/
+    namespace: str = ""  # that of its one haproxy; empty if each network has its own
+
+
 DATAPATHS = {
-    "namespace": "namespace",
-    "flow": "flow",
-    "bridge": "ovs_bridge",
-    "macvtap": "macvtap",
-    "tap": "tap",
+    "namespace": Pair("ovn", "namespace"),
+    "flow": Pair("ovn", "br_meta", "ovn-metadata-flow"),
+    "bridge": Pair("ovs_ports", "br_meta", "ovn-metadata-flow"),
+    "macvtap": Pair("links", "redirect", "ovn-metadata-macvtap"),
+    "tap": Pair("links", "redirect", "ovn-metadata-tap"),
+}
+DATABASES = {"ovn": ("vswitch", "southbound"), "ovs_ports": ("vswitch",), "links": ()}  # by source
+PROGRAMS = {  # by mechanism, besides haproxy
+    "namespace": ("ovs-ofctl", "ss"),
+    "br_meta": ("ovs-ofctl", "ss"),
+    "redirect": ("nft", "ss"),
 }

@@ -7,7 +7,6 @@ from typing import Any
 
 from oslo_config import cfg, types
 
-from ovn_metadata.config.backends import BACKENDS
 from ovn_metadata.config.datapaths import DATAPATHS
 
 MACVTAP_MODES = ("bridge", "vepa", "private", "passthru")
@@ -128,8 +127,8 @@ SECTIONS: dict[str, list[Any]] = {
         ),
         cfg.StrOpt(
             "backend",
-            default=next(iter(BACKENDS)),
-            choices=list(BACKENDS),
+            default="nova",
+            choices=["nova", "local"],
             help="Who answers: Nova, or the built-in store of instance files.",
         ),
         cfg.IntOpt(
@@ -158,6 +157,12 @@ SECTIONS: dict[str, list[Any]] = {
         ),
         cfg.StrOpt(
             "instance_dir", default="$state_path/instances", help="Directory of instance files."
+        ),
+        cfg.BoolOpt(
+            "answer_dhcp",
+            default=True,
+            help="On the tap and macvtap datapaths, lease a NIC the static IPv4 address that its "
+            "instance file gives it.",
         ),
         cfg.Opt(
             "publish_networks",
@@ -248,7 +253,6 @@ SECTIONS: dict[str, list[Any]] = {
         cfg.StrOpt(
             "provider_base_mac", default="fa:16:ee:00:00:00", help="First of the Meta MACs."
         ),
-        cfg.IntOpt("provider_vlan_id", help="Accepted and unused."),
         cfg.ListOpt(
             "bridges",
             default=[],
@@ -319,6 +323,11 @@ SECTIONS: dict[str, list[Any]] = {
         ),
         cfg.StrOpt(
             "private_key", default="", help="PEM file with its key. Empty: ovn_sb_private_key."
+        ),
+        cfg.BoolOpt(
+            "allow_containers",
+            default=False,
+            help="Let a token reach what is behind the guest's own NAT, such as its containers.",
         ),
     ],
     "metadata_rate_limiting": [

@@ -31,7 +31,7 @@ from ovn_metadata.config import (
 )
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import Guard, parse_mac
-from ovn_metadata.ovs import compat
+from ovn_metadata.system import compat
 
 _OVSDB_ADDRESS = re.compile(r"unix:.+|(tcp|ssl):(\[[^\]]+\]|[^:\s]+):\d{1,5}")
 
@@ -140,6 +140,7 @@ def build(conf: Any) -> Config:
         flow=_flow(_section(conf, "flow")),
         macvtap=Macvtap(macvtap.default_link, macvtap.default_mode),
         libvirt_uri=_section(conf, "libvirt").uri,
+        answer_dhcp=metadata.answer_dhcp,
         guard=Guard(**vars(_section(conf, "guard"))),
         identity=_identity(_section(conf, "identity"), ovn),
     )
@@ -258,7 +259,11 @@ def _identity(identity: SimpleNamespace, ovn: SimpleNamespace) -> Identity | Non
                 f"[identity] {name}: empty, as is [ovn] ovn_sb_{name}, but the issuer knows a "
                 "host by its certificate"
             )
-    return Identity(https_url(identity.issuer_url, "[identity] issuer_url"), **files)
+    return Identity(
+        https_url(identity.issuer_url, "[identity] issuer_url"),
+        **files,
+        allow_containers=identity.allow_containers,
+    )
 
 
 def _flow(flow: SimpleNamespace) -> Flow:

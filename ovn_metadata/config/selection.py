@@ -13,7 +13,7 @@ from typing import Any
 
 from oslo_config import cfg
 
-from ovn_metadata.ovs import compat
+from ovn_metadata.system import compat
 
 FILE, DIRECTORY = "--config-file", "--config-dir"
 # oslo.config derives the implicit ones from a project's name and a program's.

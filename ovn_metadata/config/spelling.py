@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ovn_metadata.config import options
 from ovn_metadata.config.ini import Assignment
-from ovn_metadata.ovs import compat
+from ovn_metadata.system import compat
 
 LIKENESS = 0.85  # one slip in a name of seven letters
 

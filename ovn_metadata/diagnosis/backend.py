@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Mapping
 from typing import Any
 
 from ovn_metadata.config import Config
-from ovn_metadata.diagnosis.verdicts import Verdict
+from ovn_metadata.diagnosis.hops import local, nova
+from ovn_metadata.diagnosis.verdicts import Answer, Verdict
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Caller
 from ovn_metadata.system import control
 
 # Nova checks the signature before it looks for the instance, so 404 proves the secret right.
 NOBODY = Caller("00000000-0000-0000-0000-000000000000", "0" * 32, "192.0.2.1")
-
-Answer = Mapping[str, Any]  # its `status`, and the `error` if the backend gave none
 
 
 def through_proxy(config: Config, caller: Caller) -> Answer:
@@ -38,4 +35,4 @@ def judge(config: Config, caller: Caller, answer: Answer) -> list[Verdict]:
 
 
 def _diagnosis(config: Config) -> Any:
-    return importlib.import_module(f"ovn_metadata.proxy.backends.{config.backend}.diagnosis")
+    return nova if config.has_remote_backend else local

@@ -9,7 +9,6 @@ from typing import Any
 
 from ovn_metadata.agent import logs, preflight
 from ovn_metadata.config import Config, ini, reading, spelling
-from ovn_metadata.datapath import registry
 from ovn_metadata.diagnosis import access, trial
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
@@ -29,7 +28,7 @@ def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
             verdict = remark if mistake.is_harmless else fault
             yield verdict("spelling", mistake.detail, mistake.advice)
         config = reading.build(conf)
-        registry.check_options(config)
+        preflight.check_options(config)
         logs.check_options(conf)
     except Error as error:
         yield fault(OPTIONS, str(error))

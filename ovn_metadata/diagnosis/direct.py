@@ -12,13 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata.agent import report
+from ovn_metadata.agent import datapaths, report
 from ovn_metadata.config import Config, State
-from ovn_metadata.datapath import registry
 from ovn_metadata.datapath.parts import Parts
-from ovn_metadata.datapath.source import Source
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Attachment
+from ovn_metadata.source.base import Source
 from ovn_metadata.sync.progress import Progress
 
 LOAD_TIMEOUT_S = 10
@@ -33,8 +32,7 @@ class Host:
         self._attachments: dict[tuple[str, str], Attachment] = {}
         self._parts = Parts(config, lambda: None)
         self._datapaths = {
-            name: registry.get(name).driver(self._parts, lambda _: None)
-            for name in config.datapaths
+            name: datapaths.driver(name, self._parts, lambda _: None) for name in config.datapaths
         }
         self._resynced: set[str] = set()
         for database in self._parts.databases.values():
@@ -44,7 +42,7 @@ class Host:
         woken = threading.Event()
         with _scratch_state(self._config) as config:
             onlooker = Parts(config, woken.set, look_only=True)
-            sources = {name: registry.get(name).source(onlooker)[0] for name in config.datapaths}
+            sources = {name: datapaths.source(name, onlooker)[0] for name in config.datapaths}
             onlooker.start()
             deadline = time.monotonic() + LOAD_TIMEOUT_S
             while time.monotonic() < deadline:

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ovn_metadata.config import Config
-from ovn_metadata.config.datapaths import DATAPATHS
-from ovn_metadata.datapath import registry
-from ovn_metadata.diagnosis import host_hops, overview
+from ovn_metadata.diagnosis import overview
 from ovn_metadata.diagnosis.datapath import Diagnosis
+from ovn_metadata.diagnosis.hops import host_hops
 from ovn_metadata.diagnosis.overview import Json
 from ovn_metadata.diagnosis.query import Query
 from ovn_metadata.diagnosis.southbound import CONNECT_TIMEOUT_S
@@ -78,8 +77,14 @@ class Search:
             if query.means(port)
         ]
         query.ports.update(port["name"] for _, port in self.known)
+        from ovn_metadata.diagnosis.hops import bridge, macvtap, ovn, tap
+
         self._diagnoses: dict[str, Diagnosis] = {
-            name: registry.module(name, "diagnosis").DIAGNOSIS(name, self) for name in DATAPATHS
+            "namespace": ovn.OvnDiagnosis("namespace", self),
+            "flow": ovn.FlowDiagnosis("flow", self),
+            "bridge": bridge.BridgeDiagnosis("bridge", self),
+            "macvtap": macvtap.MacvtapDiagnosis("macvtap", self),
+            "tap": tap.TapDiagnosis("tap", self),
         }
 
     def _read_host(self, start_helper: Callable[[], None]) -> None:
@@ -103,7 +108,7 @@ class Search:
             return None
 
     def _connect(self) -> Vswitch | None:
-        if not registry.uses(self.config, "vswitch"):
+        if not self.config.uses("vswitch"):
             return None
         vswitch = Vswitch(self.config.vswitch)
         vswitch.database.start()

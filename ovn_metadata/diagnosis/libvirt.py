@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from defusedxml import ElementTree
 
-from ovn_metadata.diagnosis import host_hops
 from ovn_metadata.diagnosis.datapath import Diagnosis
 from ovn_metadata.diagnosis.explanation import Explanation
+from ovn_metadata.diagnosis.hops import host_hops
 from ovn_metadata.diagnosis.query import Query
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import InputError

@@ -18,7 +18,6 @@ from oslo_config import cfg
 
 from ovn_metadata.agent import logs, preflight
 from ovn_metadata.config import Config, Remote, reading
-from ovn_metadata.datapath import registry
 from ovn_metadata.diagnosis import access, backend, overview
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok
 from ovn_metadata.errors import Error
@@ -88,9 +87,9 @@ def _start(flags: Sequence[str]) -> Iterator[Verdict]:
 def _remotes(config: Config) -> dict[str, tuple[Remote, str, str]]:
     """Return the databases in use, each with its schema and its option."""
     remotes = {}
-    if registry.uses(config, "vswitch"):
+    if config.uses("vswitch"):
         remotes["vswitch"] = config.vswitch, "Open_vSwitch", "[ovs] ovsdb_connection"
-    if registry.uses(config, "southbound"):
+    if config.uses("southbound"):
         remotes["southbound"] = config.southbound, "OVN_Southbound", "[ovn] ovn_sb_connection"
     if config.manage_northbound:
         remotes["northbound"] = config.northbound, "OVN_Northbound", "[ovn] ovn_nb_connection"

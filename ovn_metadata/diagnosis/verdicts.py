@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+Answer = Mapping[str, Any]  # its `status`, and the `error` if the backend gave none
 
 
 class Verdict(NamedTuple):

@@ -23,7 +23,7 @@ from oslo_privsep import capabilities, daemon, priv_context
 import ovn_metadata
 from ovn_metadata.config import Config
 from ovn_metadata.errors import HostError, InputError
-from ovn_metadata.host import rtnetlink
+from ovn_metadata.host.kernel import rtnetlink
 
 ROOTWRAP_CONFIG = "/etc/ovn-metadata/rootwrap.conf"
 SECTION = "ovn_metadata_privsep"  # [privsep] is Neutron's, and names its helper

@@ -11,8 +11,9 @@ import threading
 from collections.abc import Mapping
 
 from ovn_metadata.config import Config
-from ovn_metadata.host import checks, netns
+from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
+from ovn_metadata.host.kernel import netns
 from ovn_metadata.system import programs
 
 TABLE = "inet hop_limits"

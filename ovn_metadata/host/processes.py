@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from ovn_metadata import model
-from ovn_metadata.config.backends import BACKENDS, IN_THE_PROXY
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import accounts, helper
 from ovn_metadata.host.helper import privileged
@@ -84,7 +83,7 @@ def start_proxy(backend: str) -> int:
         channel.setblocking(True)
         command = [sys.executable, "-m", "ovn_metadata.proxy", backend]
         command += [str(account.uid), str(account.gid)]
-        if config.libvirt_uri and BACKENDS.get(backend) is IN_THE_PROXY:
+        if config.libvirt_uri and backend == "local":
             command.append(config.libvirt_uri)
         grants = {"writable": [Path(f"/proc/self/fd/{shared}")], "connects": True}
         return spawn(command, stdin=channel.fileno(), umask=0o022, **grants)

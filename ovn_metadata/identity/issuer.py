@@ -14,11 +14,11 @@ from typing import Any
 import jwt
 import webob
 
-from ovn_metadata import wire
+from ovn_metadata.http import wire
 from ovn_metadata.identity import claim, keys
 from ovn_metadata.identity.claim import Claim, Refused
 from ovn_metadata.identity.placement import Owner
-from ovn_metadata.system import warnings
+from ovn_metadata.system import log_once
 
 LOG = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Issuer:
         confirm: Callable[[Claim, str], Owner],
     ) -> None:
         self._url, self._directory, self._confirm = url, directory, confirm
-        self._warn = warnings.Limiter(LOG).warn
+        self._warn = log_once.LogOnce(LOG, log_once.FLOOD_S).warn
         self._allowances = Allowances()
         self._routes = {
             claim.PATH: (("POST",), self._token),

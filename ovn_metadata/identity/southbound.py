@@ -15,9 +15,9 @@ from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
 from ovn_metadata.identity.claim import Refused
 from ovn_metadata.ovn.southbound.bindings import GUEST_TYPES
-from ovn_metadata.ovs.compat import references, string_map
 from ovn_metadata.ovs.database import Database
-from ovn_metadata.system import warnings
+from ovn_metadata.system import log_once
+from ovn_metadata.system.compat import references, string_map
 
 LOG = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Southbound:
             on_change=self._follow,
             conditions={"Port_Binding": [["type", "==", each] for each in GUEST_TYPES]},
         )
-        self._warn = warnings.Limiter(LOG).warn
+        self._warn = log_once.LogOnce(LOG, log_once.FLOOD_S).warn
         self._ports: dict[str, UUID] = {}  # by name; some may have gone since
         self._chassis: dict[str, Any] = {}  # rows, by name
         self._hostnames: dict[str, list[str]] = {}  # the names of the chassis that have each

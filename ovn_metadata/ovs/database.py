@@ -19,7 +19,8 @@ from ovsdbapp.backend.ovs_idl import command, connection, idlutils, transaction
 
 from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
-from ovn_metadata.ovs import compat, failover, session
+from ovn_metadata.ovs import failover, session
+from ovn_metadata.system import compat
 
 LOG = logging.getLogger(__name__)
 

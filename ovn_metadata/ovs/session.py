@@ -19,7 +19,7 @@ from ovsdbapp.backend.ovs_idl import connection
 
 from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
-from ovn_metadata.ovs import compat
+from ovn_metadata.system import compat
 
 SCHEMA_TIMEOUT_S = 10
 QUICK_S = 2  # for one member to answer, while there are others to try

@@ -11,8 +11,8 @@ from uuid import UUID
 
 from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError, HostError
-from ovn_metadata.ovs.compat import atoms, references, string_map
 from ovn_metadata.ovs.database import Changes, Database, Tables
+from ovn_metadata.system.compat import atoms, references, string_map
 
 APPLY_TIMEOUT_S = 10
 APPLY_TIMEOUT_PER_PORT_S = 0.2

@@ -19,11 +19,11 @@ import time
 from typing import Any, BinaryIO
 
 from ovn_metadata import guest_table
+from ovn_metadata.http.server import Server
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import backends, log_relay, probe
 from ovn_metadata.proxy.activity import Activity
 from ovn_metadata.proxy.app import Application
-from ovn_metadata.proxy.server import Server
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Context
 from ovn_metadata.system import conditions, control, descriptors, process_name, threads

@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 import webob
 
-from ovn_metadata import wire
 from ovn_metadata.guest_table import Key
+from ovn_metadata.http import wire
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import NOBODY, Context, Exchange, Proceed, Refusal, Stage, last_value
 from ovn_metadata.proxy.stages import STAGES
-from ovn_metadata.system import warnings
+from ovn_metadata.system import log_once
 
 LOG = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ LOG = logging.getLogger(__name__)
 class Application:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._warnings = warnings.Limiter(LOG)
+        self._warnings = log_once.LogOnce(LOG, log_once.FLOOD_S)
         self._stages: list[Stage] = []
         proceed: Proceed = _past_the_last_stage
         for stage in reversed(STAGES):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ovn_metadata.datapath.macvtap import device
-from ovn_metadata.host import links, rtnetlink
+from ovn_metadata.host.kernel import links, rtnetlink
+from ovn_metadata.macvtap import device
 from ovn_metadata.sandbox.machine import SandboxError
 from ovn_metadata.sandbox.tap import EmulatedGuest
 

@@ -20,10 +20,10 @@ from typing import Any
 
 from ovn_metadata import guest_table
 from ovn_metadata.datapath.base import Datapath, Provisioned
-from ovn_metadata.datapath.source import Publisher, Source, View
 from ovn_metadata.errors import Error
 from ovn_metadata.guest_table import Certainty, Entry, Key, Owner
 from ovn_metadata.model import Attachment, Unservable, newcomers
+from ovn_metadata.source.base import Publisher, Source, View
 from ovn_metadata.sync.progress import Attachments, Progress, State
 
 LOG = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""No thread ends unnoticed."""
+"""Starts threads, and sees to it that none ends unnoticed."""
 
 from __future__ import annotations
 
@@ -6,9 +6,15 @@ import logging
 import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import NoReturn
 
 LOG = logging.getLogger(__name__)
+
+
+def start(name: str, function: Callable[..., object], *arguments: object) -> None:
+    """Run `function` in a thread of its own. A `watcher.Task` serves most needs better."""
+    threading.Thread(target=function, args=arguments, name=name, daemon=True).start()
 
 
 def end_process_on_failure() -> None:

@@ -116,9 +116,7 @@ def test_it_can_be_ended_half_way(host, send, number, status):
 
 def test_without_root_it_says_what_it_needs(host):
     # The interpreter may lie where only root can read, so root is given up after the imports.
-    done = host.attempt(
-        patched("demo.registry.module('namespace', 'demo'); main.build_parser(); os.setuid(65534)")
-    )
+    done = host.attempt(patched("main.build_parser(); os.setuid(65534)"))
     assert (done.returncode, done.stdout) == (2, "")
     assert "needs root" in done.stderr and len(done.stderr.splitlines()) == 1
 

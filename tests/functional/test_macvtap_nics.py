@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from ovn_metadata.config.options import MACVTAP_MODES
-from ovn_metadata.datapath.macvtap import nics
-from ovn_metadata.datapath.macvtap.plan import UNFINISHED_GROUP
 from ovn_metadata.errors import Error
+from ovn_metadata.macvtap import nics
+from ovn_metadata.macvtap.plan import UNFINISHED_GROUP
 from ovn_metadata.sandbox.machine import wait
 
 MAC, MAC2 = "52:54:00:00:00:01", "52:54:00:00:00:02"

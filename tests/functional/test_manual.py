@@ -8,7 +8,7 @@ import pytest
 from tests import manual
 from tests.functional.reports import wait_fine
 
-# Their blocks need a cloud and an agent: northbound/test_guests.py and tests/identity run them.
+# Their blocks need a cloud and an agent: the northbound and identity tests run them.
 OWN_TEST = ("ovn-without-neutron.md", "identity.md")
 # They install packages, which the sandbox cannot; test_tools.py and CI itself run them.
 FROM_A_CHECKOUT = re.compile(r"^(sudo )?tools/(demo|test)\b.*", re.MULTILINE)

@@ -10,8 +10,9 @@ from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, LISTENER_OFPORT
 from ovn_metadata.datapath.br_meta.listener import NAMESPACE, OUTER
 from ovn_metadata.errors import HostError, InputError
-from ovn_metadata.host import checks, drift, localports, netns
-from ovn_metadata.host.haproxy import Haproxies
+from ovn_metadata.host import checks, localports
+from ovn_metadata.host.haproxy.haproxies import Haproxies
+from ovn_metadata.host.kernel import drift, netns
 from ovn_metadata.model import Finding
 from ovn_metadata.ovs.vswitch import Interface, Vswitch
 

@@ -12,19 +12,19 @@ from typing import Any
 
 from ovn_metadata.datapath.br_meta.addresses import IPV6_PREFIX, MetaRange
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import (
+from ovn_metadata.host import helper
+from ovn_metadata.host.checks import number
+from ovn_metadata.host.helper import privileged
+from ovn_metadata.host.kernel import (
     addresses,
     drift,
-    helper,
     links,
     netns,
     rtnetlink,
     static_neighbours,
     veths,
 )
-from ovn_metadata.host.checks import number
-from ovn_metadata.host.helper import privileged
-from ovn_metadata.host.rtnetlink import RT_SCOPE_HOST, RT_TABLE_MAIN, RTNH_F_ONLINK
+from ovn_metadata.host.kernel.rtnetlink import RT_SCOPE_HOST, RT_TABLE_MAIN, RTNH_F_ONLINK
 from ovn_metadata.model import METADATA_IPV6
 from ovn_metadata.system import programs
 

@@ -21,9 +21,10 @@ from ovn_metadata.datapath.br_meta.bridge import SCOPE, MetaBridge
 from ovn_metadata.datapath.br_meta.flow_cache import BridgeFlows
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, COMMON_KEY, Group
 from ovn_metadata.datapath.br_meta.pool import QUARANTINE_S, Lease, MetaPool, lease_for
+from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
-from ovn_metadata.host import drift
+from ovn_metadata.host.kernel import drift
 from ovn_metadata.model import Attachment, Finding, Port
 from ovn_metadata.ovs.vswitch import Vswitch
 
@@ -313,3 +314,7 @@ def _inspect_flows(bridge: str, groups: Sequence[Group]) -> Finding:
     cookies = ", ".join(f"{flow_tables.COOKIE | key:#x}" for key in wrong[:4])
     detail = f"those with cookie {cookies} are missing or changed" if wrong else "all are in place"
     return Finding(f"flows on {bridge}", not wrong, detail)
+
+
+def make(parts: Parts) -> MetaSwitch:
+    return MetaSwitch(parts.config, parts.vswitch, parts.drift)

@@ -15,13 +15,13 @@ from ovn_metadata import model
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import LookAgain, Provisioned
 from ovn_metadata.datapath.namespace import wiring
-from ovn_metadata.datapath.on_ovn.networks import Network
+from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error
 from ovn_metadata.guest_table import Entry, Key
-from ovn_metadata.host import drift, netns
-from ovn_metadata.host.haproxy import Haproxies
+from ovn_metadata.host.haproxy.haproxies import Haproxies
+from ovn_metadata.host.kernel import drift, netns
 from ovn_metadata.host.localports import Localports, Plug
-from ovn_metadata.model import Finding
+from ovn_metadata.model import Finding, Network
 from ovn_metadata.ovs.vswitch import Vswitch
 
 DEFAULT_MTU = 1500
@@ -215,3 +215,7 @@ class NamespaceDatapath:
             *self._localports.inspect(attachment.id, attachment.localport.name),
             self._haproxies.inspect(namespace),
         ]
+
+
+def make(parts: Parts, look_again: LookAgain) -> NamespaceDatapath:
+    return NamespaceDatapath(parts.config, parts.vswitch, parts.drift, look_again)

@@ -8,9 +8,10 @@ from typing import Any
 
 from ovn_metadata import model
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import addresses, checks, drift, links, netns, static_neighbours, veths
+from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
-from ovn_metadata.host.links import Link
+from ovn_metadata.host.kernel import addresses, drift, links, netns, static_neighbours, veths
+from ovn_metadata.host.kernel.links import Link
 
 
 def usual_link_name(network: str) -> str:

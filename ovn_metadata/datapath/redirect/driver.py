@@ -13,14 +13,19 @@ from typing import NamedTuple
 
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import LookAgain, Provisioned
-from ovn_metadata.datapath.redirect import link_events, nft, tc, wiring
-from ovn_metadata.datapath.redirect.link_types import LinkType
-from ovn_metadata.datapath.redirect.plan import LIBVIRT_SETTLES_S, attachment_id, ifindex
+from ovn_metadata.datapath.parts import Parts
+from ovn_metadata.datapath.redirect import link_events, link_types, nft, tc, wiring
+from ovn_metadata.datapath.redirect.link_types import (
+    LIBVIRT_SETTLES_S,
+    LinkType,
+    attachment_id,
+    ifindex,
+)
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
-from ovn_metadata.host import drift, netlink, netns, rtnetlink
-from ovn_metadata.host.haproxy import Haproxies
-from ovn_metadata.host.links import Link
+from ovn_metadata.host.haproxy.haproxies import Haproxies
+from ovn_metadata.host.kernel import drift, netlink, netns, rtnetlink
+from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.model import Attachment, Finding
 
 LOG = logging.getLogger(__name__)
@@ -50,10 +55,12 @@ def _identities(attachment: Attachment) -> list[str]:
 
 
 class RedirectDatapath:
-    link_type: LinkType
     batch_size = 32
 
-    def __init__(self, config: Config, drift_watch: drift.Watch, look_again: LookAgain) -> None:
+    def __init__(
+        self, link_type: LinkType, drift_watch: drift.Watch, look_again: LookAgain, config: Config
+    ) -> None:
+        self.link_type = link_type
         self._name, self._namespace = self.link_type.datapath, self.link_type.namespace
         self._look_again = look_again
         self._lock = threading.Lock()  # held to change `_on_host`, and while its last one goes
@@ -195,3 +202,8 @@ class RedirectDatapath:
             except Exception as error:  # the helper or the namespace has just gone
                 LOG.debug("cannot audit %s: %s", self._namespace, error)
                 self._has_drifted = True
+
+
+def make(name: str, parts: Parts, look_again: LookAgain) -> RedirectDatapath:
+    link_type = link_types.TAP if name == "tap" else link_types.MACVTAP
+    return RedirectDatapath(link_type, parts.drift, look_again, parts.config)

@@ -8,7 +8,7 @@ import socket
 import threading
 from collections.abc import Callable
 
-from ovn_metadata.host import netlink
+from ovn_metadata.host.kernel import netlink
 
 LINKS, TC = 0x1, 0x8
 

@@ -56,3 +56,17 @@ def named(datapath: str) -> LinkType:
         if link_type.datapath == datapath:
             return link_type
     raise HostError(f"{datapath!r} is not a type of link")
+
+
+# libvirt sets a bandwidth limit by deleting a link's qdiscs and adding its own, one command at a
+# time. It fails if ours comes in between, so we leave it this long.
+LIBVIRT_SETTLES_S = 0.5
+
+
+def attachment_id(index: int) -> str:
+    """A name could be another link's by now."""
+    return f"if{index}"
+
+
+def ifindex(attachment: str) -> int:
+    return int(attachment.removeprefix("if"))

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ovn_metadata.datapath.redirect import nft
-from ovn_metadata.host import links, netlink, netns, rtnetlink
-from ovn_metadata.host.netlink import attribute
+from ovn_metadata.host.kernel import links, netlink, netns, rtnetlink
+from ovn_metadata.host.kernel.netlink import attribute
 from ovn_metadata.model import METADATA_IPV6
 
 LINK_PREFIX = "nic"

@@ -14,8 +14,8 @@ import ipaddress
 import struct
 from typing import NamedTuple
 
-from ovn_metadata.host import netlink
-from ovn_metadata.host.netlink import attribute, attributes, nested
+from ovn_metadata.host.kernel import netlink
+from ovn_metadata.host.kernel.netlink import attribute, attributes, nested
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 from ovn_metadata.system import programs
 

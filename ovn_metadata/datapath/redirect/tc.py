@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import netlink
-from ovn_metadata.host.netlink import attribute, attributes, nested
+from ovn_metadata.host.kernel import netlink
+from ovn_metadata.host.kernel.netlink import attribute, attributes, nested
 
 _NEW_QDISC, DELETE_QDISC, _GET_QDISC, _NEW_FILTER, DELETE_FILTER, _GET_FILTER = (
     36,

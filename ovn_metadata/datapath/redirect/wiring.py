@@ -10,10 +10,11 @@ from ovn_metadata.datapath.redirect import link_types, namespace, nft, tc
 from ovn_metadata.datapath.redirect.link_types import LinkType
 from ovn_metadata.datapath.redirect.namespace import LINK_PREFIX, Namespace, Nic
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import checks, drift, links, netlink, netns, rtnetlink, static_neighbours
+from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
-from ovn_metadata.host.links import Link
-from ovn_metadata.host.netlink import attribute, nested
+from ovn_metadata.host.kernel import drift, links, netlink, netns, rtnetlink, static_neighbours
+from ovn_metadata.host.kernel.links import Link
+from ovn_metadata.host.kernel.netlink import attribute, nested
 
 _OUTER_PREFIX = "ovmtap"
 _IFLA_NET_NS_FD, _IFLA_NUM_TX_QUEUES, _IFLA_NUM_RX_QUEUES = 28, 31, 32

@@ -21,8 +21,8 @@ from ovn_metadata.ovn.northbound.rows import (
     Switch,
     SwitchPort,
 )
-from ovn_metadata.ovs.compat import atoms, references, string_map
 from ovn_metadata.ovs.database import Changes, Tables
+from ovn_metadata.system.compat import atoms, references, string_map
 
 # A port's `up` is left out, so that guests starting and stopping cause no work.
 COLUMNS = {

@@ -24,7 +24,7 @@ from ovn_metadata.proxy.boot import Documents, Fetch
 from ovn_metadata.proxy.holding import BORNE_SILENCE_S, Hold
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Context, Exchange, Proceed, Refusal, Stage
-from ovn_metadata.system import warnings
+from ovn_metadata.system import log_once
 
 LOG = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class Boots(Stage):
         self._boots: dict[tuple[Guest, bool], _Boot] = {}  # cloud-init's, and any other client's
         self._versions = b""  # the last list that this host saw; it is the same for all
         self._held = self._given_up = 0
-        self._warnings = warnings.Limiter(LOG)
+        self._warnings = log_once.LogOnce(LOG, log_once.FLOOD_S)
 
     def configure(self, settings: Settings) -> None:
         self._patience_s, self._timeout_s = settings.outages.patience_s, settings.timeout_s

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 
 import webob
 
-from ovn_metadata import model, wire
+from ovn_metadata import model
 from ovn_metadata.guest_table import Certainty, Guest, Key, Proof
+from ovn_metadata.http import wire
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy.stage import Context, Exchange, Proceed, Refusal, Stage, last_value
 from ovn_metadata.system import conditions

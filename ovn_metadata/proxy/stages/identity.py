@@ -8,9 +8,9 @@ from pathlib import Path
 
 import webob
 
-from ovn_metadata import wire
 from ovn_metadata.config import State
 from ovn_metadata.errors import Error
+from ovn_metadata.http import wire
 from ovn_metadata.proxy import probe
 from ovn_metadata.proxy.backend import own_request
 from ovn_metadata.proxy.settings import Settings

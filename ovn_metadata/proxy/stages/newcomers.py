@@ -11,7 +11,7 @@ import time
 
 import webob
 
-from ovn_metadata import wire
+from ovn_metadata.http import wire
 from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.holding import HAS_SPOKEN, Hold
 from ovn_metadata.proxy.settings import Settings

@@ -3,7 +3,7 @@ import socket
 
 from ovn_metadata.config.options import MACVTAP_MODES
 from ovn_metadata.datapath.redirect import link_types, tc
-from ovn_metadata.host import netlink
+from ovn_metadata.host.kernel import netlink
 from ovn_metadata.sandbox.lan import Lan
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.macvtap import MacvtapGuest

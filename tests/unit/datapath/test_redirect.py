@@ -6,15 +6,16 @@ import types
 import pytest
 
 from ovn_metadata.config import reading
-from ovn_metadata.datapath.macvtap import source as macvtap
-from ovn_metadata.datapath.redirect import link_types, nft, source, wiring
-from ovn_metadata.datapath.redirect.first_macs import FirstMacs
-from ovn_metadata.datapath.tap import source as tap
+from ovn_metadata.datapath.redirect import link_types, nft, wiring
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import helper
-from ovn_metadata.host.links import NIC_MARK, Link
+from ovn_metadata.host.kernel.links import NIC_MARK, Link
 from ovn_metadata.libvirt.following import Follower, Owner
 from ovn_metadata.model import Unservable
+from ovn_metadata.source.links import macvtaps as macvtap
+from ovn_metadata.source.links import source
+from ovn_metadata.source.links import taps as tap
+from ovn_metadata.source.links.first_macs import FirstMacs
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Domain, Nic
 

@@ -6,9 +6,9 @@ import jwt
 import pytest
 import webob
 
-from ovn_metadata import wire
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
+from ovn_metadata.http import wire
 from ovn_metadata.identity import issuer, keys
 from ovn_metadata.identity.placement import Placement
 from ovn_metadata.store.directory.instances import InstanceDirectory

@@ -5,8 +5,9 @@ import time
 import pytest
 import webob
 
-from ovn_metadata import guest_table, wire
+from ovn_metadata import guest_table
 from ovn_metadata.guest_table import Certainty, Entry, Key, Owner, Proof
+from ovn_metadata.http import wire
 from ovn_metadata.model import Port
 from ovn_metadata.proxy.activity import Activity
 from ovn_metadata.proxy.app import Application

@@ -4,13 +4,13 @@ import threading
 
 import pytest
 
-from ovn_metadata import wire
 from ovn_metadata.config import RateLimit
 from ovn_metadata.guest_table import Certainty, Key, Proof
+from ovn_metadata.http import wire
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy.backend import BackendError
 from ovn_metadata.proxy.stages import identify, limits
-from ovn_metadata.system import warnings
+from ovn_metadata.system import log_once
 from tests.unit.proxy.conftest import NETWORK, V4, V6
 
 
@@ -120,11 +120,11 @@ def test_a_flood_of_unknown_addresses_does_not_hide_a_backend_outage(proxy, capl
 
     identify.PATIENCE_S[Certainty.SETTLED] = 0
     proxy.table({V4: "vm"})
-    for number in range(2 * warnings.MOST_OF_A_KIND):
+    for number in range(2 * log_once.MOST_OF_A_KIND):
         proxy.ask(Key(NETWORK, f"10.1.0.{number}"))
     proxy.meanwhile = fail
     proxy.ask(V4)
-    assert len(caplog.records) == warnings.MOST_OF_A_KIND + 1 and "Nova is down" in caplog.text
+    assert len(caplog.records) == log_once.MOST_OF_A_KIND + 1 and "Nova is down" in caplog.text
 
 
 def test_a_health_probe_gets_404_and_no_log(proxy, caplog):

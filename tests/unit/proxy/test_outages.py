@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import webob
 
-from ovn_metadata import wire
 from ovn_metadata.config import Outages
 from ovn_metadata.guest_table import Certainty, Key, Proof
+from ovn_metadata.http import wire
 from ovn_metadata.proxy import holding, memory
 from ovn_metadata.proxy.backend import DEADLINE, BackendError, Unreachable
 from ovn_metadata.proxy.settings import Settings

@@ -10,7 +10,7 @@ import webob
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovn_metadata.proxy import framing, server
+from ovn_metadata.http import framing, server
 from ovn_metadata.system import unix_socket
 
 

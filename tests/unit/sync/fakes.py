@@ -7,11 +7,11 @@ from concurrent.futures import Executor, Future
 from ovn_metadata import guest_table
 from ovn_metadata.datapath.base import Provisioned
 from ovn_metadata.datapath.namespace import driver
-from ovn_metadata.datapath.on_ovn.binding_index import Claims
-from ovn_metadata.datapath.on_ovn.networks import Localport, Network
-from ovn_metadata.datapath.source import View
 from ovn_metadata.errors import HostError
 from ovn_metadata.model import Address, Port
+from ovn_metadata.source.base import View
+from ovn_metadata.source.ovn.binding_index import Claims
+from ovn_metadata.source.ovn.networks import Localport, Network
 from ovn_metadata.sync.loop import Loop
 from ovn_metadata.sync.reconciler import Reconciler
 

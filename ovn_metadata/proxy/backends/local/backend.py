@@ -15,7 +15,7 @@ from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import DEFAULT_PROJECT, Instance, canonical_id
 from ovn_metadata.store.records import MAX_PASSWORD_BYTES, Boots, Passwords
 from ovn_metadata.store.views import boot_report, trees
-from ovn_metadata.system.warnings import Limiter
+from ovn_metadata.system.log_once import FLOOD_S, LogOnce
 
 LOG = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class LocalBackend:
     def __init__(self, directory: InstanceDirectory, passwords_dir: Path) -> None:
         self.directory, self._passwords = directory, Passwords(passwords_dir)
         self._boots = Boots(passwords_dir.with_name("boots"))
-        self.warn = Limiter(LOG).warn
+        self.warn = LogOnce(LOG, FLOOD_S).warn
 
     def status(self) -> dict[str, Any]:
         return {

@@ -15,8 +15,9 @@ from typing import Any
 import httptools
 import webob
 
+from ovn_metadata.http import timeouts
 from ovn_metadata.model import Caller
-from ovn_metadata.proxy import documents, timeouts
+from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.backend import DEADLINE, BackendError, Declined
 from ovn_metadata.proxy.backends import signing
 from ovn_metadata.proxy.backends.nova.connections import MAX_IDLE_CONNECTIONS, Connection, Pool

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ovn_metadata.errors import InputError
+from ovn_metadata.http import timeouts
 from ovn_metadata.model import Caller
-from ovn_metadata.proxy import timeouts
 from ovn_metadata.proxy.backend import Unreachable
 from ovn_metadata.proxy.backends.nova.addresses import Addresses
 from ovn_metadata.proxy.settings import Settings, Tls

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from ovn_metadata.config import Flow
-from ovn_metadata.datapath.br_meta import flow_mods
+from ovn_metadata.datapath.br_meta import flow, flow_mods
 from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import (
     Common,
@@ -15,10 +15,9 @@ from ovn_metadata.datapath.br_meta.flow_tables import (
     PlainPort,
     render,
 )
-from ovn_metadata.datapath.flow import driver
-from ovn_metadata.datapath.on_ovn.networks import Localport, Network
 from ovn_metadata.errors import HostError
 from ovn_metadata.model import Address, Port
+from ovn_metadata.source.ovn.networks import Localport, Network
 
 META = MetaRange(Flow("100.100.0.0/16", "fa:16:ee:00:00:00", (), ()))
 MAC, OTHER_MAC = "fa:16:3e:00:00:01", "fa:16:3e:00:00:02"
@@ -54,7 +53,7 @@ def test_a_port_is_given_the_next_hops_of_its_own_subnets_and_none_that_a_guest_
         Port("without a MAC", "i", "p"),
     )
     localport = Localport("lp", OTHER_MAC, ("10.0.0.2/24", "10.0.1.2/24", "fd::2/64"), None)
-    [nic] = driver.plan(Network("id", ports, localport), 7, ["10.0.0.3", "10.0.1.3"]).nics
+    [nic] = flow.plan(Network("id", ports, localport), 7, ["10.0.0.3", "10.0.1.3"]).nics
     assert nic.groups(5) == {
         "br-meta": OvnPort(5, 7, MAC, OTHER_MAC, ("10.0.1.3",), ("10.0.1.2", "10.0.0.3"))
     }

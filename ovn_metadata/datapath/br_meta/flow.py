@@ -1,0 +1,222 @@
+"""OVN's networks on br-meta: a veth pair for each network, and one haproxy for all.
+
+A guest is known by its network and MAC. That is proof because replies go only to that MAC, which
+OVN delivers only to the port that owns it.
+"""
+
+from __future__ import annotations
+
+import functools
+import ipaddress
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ovn_metadata import model
+from ovn_metadata.config import Config
+from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.br_meta import veths
+from ovn_metadata.datapath.br_meta.bridge import MARK, is_open
+from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, OvnPort
+from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, MetaSwitch, Nic, Plan
+from ovn_metadata.datapath.br_meta.switch import make as make_switch
+from ovn_metadata.datapath.br_meta.veths import pair_of
+from ovn_metadata.datapath.parts import Parts
+from ovn_metadata.errors import HostError
+from ovn_metadata.guest_table import Entry, Key
+from ovn_metadata.host import localports
+from ovn_metadata.host.localports import IFINDEX, Localports, Plug
+from ovn_metadata.model import Finding, Network, Port
+from ovn_metadata.ovs.vswitch import Interface, Vswitch
+
+
+def _addresses(network: Network) -> set[str]:
+    return {address.ip for port in network.ports for address in port.addresses}
+
+
+def _free_hops(network: Network, next_hops: Sequence[str]) -> list[str]:
+    """A configured next hop means nothing on a network where it is a guest's own address."""
+    taken = _addresses(network) if next_hops else set()
+    return [ip for ip in next_hops if ip not in taken]
+
+
+def plan(network: Network, link: int, next_hops: Sequence[str]) -> Plan:
+    """`link` is the ofport of the network's veth on br-meta."""
+    hops = _free_hops(network, next_hops)
+    # OVN answers ARP for the localport's addresses itself, but newer releases only if broadcast.
+    own = [ipaddress.ip_interface(cidr) for cidr in network.localport.cidrs if ":" not in cidr]
+    subnets = {str(address.ip): address.network for address in own}
+
+    def groups(port: Port, mac: str, key: int) -> Groups:
+        ips = tuple(ip for ip, owner in port.addresses if owner == mac and ":" not in ip)
+        parsed = list(map(ipaddress.IPv4Address, ips))
+        near = [hop for hop, subnet in subnets.items() if any(ip in subnet for ip in parsed)]
+        return {BRIDGE: OvnPort(key, link, mac, network.localport.mac, ips, (*near, *hops))}
+
+    nics = [
+        Nic(port, mac, functools.partial(groups, port, mac))
+        for port in network.ports
+        for mac in port.macs
+    ]
+    return Plan(network, pair_of(network.id).meta_end, nics)
+
+
+class _Served(NamedTuple):
+    network: Network
+    link: int
+    entries: Mapping[Key, Entry]
+
+
+class FlowDatapath:
+    batch_size = 256  # ovs-vswitchd looks at all its ports for each transaction
+
+    def __init__(
+        self, config: Config, vswitch: Vswitch, switch: MetaSwitch, look_again: LookAgain
+    ) -> None:
+        self._next_hops, self._vswitch = config.flow.next_hops, vswitch
+        self._switch, self._look_again = switch, look_again
+        self._served: dict[str, _Served] = {}
+        self._trusted: set[str] = set()  # nothing has touched them since they were served
+        self._localports = Localports(vswitch, "flow", self._drifted)
+        vswitch.subscribe(self._follow)
+
+    def _drifted(self, network: str | None) -> None:
+        if network is None:
+            self._trusted.clear()
+        else:
+            self._trusted.discard(network)
+        self._look_again(network)
+
+    def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
+        for before, after in changed:
+            if (
+                before
+                and model.is_uuid(network := before.external_ids.get(MARK, ""))
+                and not (after and localports.is_intact(before, after, MARK))
+            ):
+                self._drifted(network)
+
+    def resync(self) -> set[str]:
+        self._trusted.clear()
+        found = self._localports.resync()
+        links = list(self._switch.bridge.links.values())
+        found.update(filter(model.is_uuid, (link.external_ids[MARK] for link in links)))
+        if unplugged := [n for n in veths.ovn_ends() if not self._vswitch.interface(n)]:
+            found.update(veths.networks_of_veths(unplugged))
+        return self._switch.resync(model.is_uuid, found)
+
+    def provision(self, attachments: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
+        changes: dict[str, list[str]] = {network.id: [] for network in attachments}
+        served = {network: self._served.pop(network, None) for network in changes}
+        unverified = changes.keys() - self._trusted
+        self._trusted.update(changes)  # first, so that drift during the work is not forgotten
+        common = self._switch.enter(changes, self._drifted)
+        changes[attachments[0].id] += common
+        failed = self._build_veths(
+            [each.id for each in attachments if not self._works(each.id)], changes
+        )
+        self._plug([network for network in attachments if network.id not in failed], changes)
+        plans, now = [], {}
+        for network in attachments:
+            link = self._vswitch.interface(name := pair_of(network.id).meta_end)
+            if link and (ofport := link.ofport or 0) > 0 and network.id not in failed:
+                is_intact = not (common or changes[network.id] or network.id in unverified)
+                step, kept = self._plan(network, ofport, served[network.id] if is_intact else None)
+                plans.append(step)
+                now[network.id] = _Served(network, ofport, kept)
+            else:
+                failed.setdefault(network.id, HostError(f"ovs-vswitchd cannot open {name}"))
+        results = self._switch.serve(plans, changes, {})
+        for network_id, result in results.items():
+            if isinstance(result, Provisioned):
+                entries = {**now[network_id].entries, **result.entries}
+                self._served[network_id] = now[network_id]._replace(entries=entries)
+                results[network_id] = result._replace(entries=entries)
+        return {**failed, **results}
+
+    def _plan(
+        self, network: Network, link: int, served: _Served | None
+    ) -> tuple[Plan, Mapping[Key, Entry]]:
+        """Plan for the new ports alone if possible. Also return the entries that then stay."""
+        if (
+            served
+            and served.link == link
+            and (newcomers := model.newcomers(served.network, network))
+            and _addresses(newcomers).isdisjoint(self._next_hops)
+        ):
+            hops = _free_hops(network, self._next_hops)
+            return plan(newcomers, link, hops)._replace(is_addition=True), served.entries
+        return plan(network, link, self._next_hops), {}
+
+    def _works(self, network: str) -> bool:
+        """Whether both ends of its veth pair are open, which spares us asking the kernel."""
+        ends = map(self._vswitch.interface, pair_of(network)[:2])
+        return all(
+            end and is_open(end) and end.external_ids.get(IFINDEX) == str(veths.ifindex(end.name))
+            for end in ends
+        )
+
+    def _build_veths(
+        self, networks: Sequence[str], changes: Mapping[str, list[str]]
+    ) -> dict[str, Exception]:
+        failed: dict[str, Exception] = {}
+        outcomes = veths.build_veths(networks) if networks else ()
+        for network, outcome in zip(networks, outcomes, strict=True):
+            if "error" in outcome:
+                failed[network] = HostError(outcome["error"])
+            else:
+                changes[network] += outcome["changes"]
+        return failed
+
+    def _plug(self, networks: Sequence[Network], changes: Mapping[str, list[str]]) -> None:
+        plugs, dead, missing = {}, [], {}
+        for network in networks:
+            pair, is_new = pair_of(network.id), "veth" in changes[network.id]
+            plugs[network.id] = Plug(
+                pair.ovn_end, veths.ifindex(pair.ovn_end), network.localport.name, is_new
+            )
+            ifindex, found = (
+                veths.ifindex(pair.meta_end),
+                self._vswitch.interface(pair.meta_end),
+            )
+            if found:
+                is_marked = found.external_ids.get(MARK) == network.id
+                if is_marked and not is_new and not localports.is_dead(found, BRIDGE, ifindex):
+                    continue
+                dead.append(pair.meta_end)
+            missing[pair.meta_end] = {MARK: network.id, IFINDEX: str(ifindex)}
+            changes[network.id].append(f"port on {BRIDGE}")
+        # br-int goes first: ovn-controller then works on its flows while we work on ours.
+        for network_id in self._localports.plug(plugs):
+            changes[network_id].append("OVS port")
+        self._vswitch.unplug(dead, wait=True)
+        self._switch.bridge.plug(missing)
+        self._vswitch.wait_until_opened([pair_of(network.id).meta_end for network in networks])
+
+    def ready(self, attachments: Collection[str]) -> set[str]:
+        return (
+            self._localports.with_flows(attachments) if self._switch.bridge.is_listening else set()
+        )
+
+    def remove(self, attachment: str) -> None:
+        self._served.pop(attachment, None)
+        self._trusted.discard(attachment)
+        if attachment != COMMON:
+            link = pair_of(attachment).meta_end
+            self._switch.release(attachment, link)
+            self._localports.unplug(attachment, [link] if link in self._switch.bridge.links else [])
+            veths.remove_veth(attachment)
+        self._switch.leave(attachment)
+
+    def inspect(self, attachment: Network) -> list[Finding]:
+        link = self._vswitch.interface(name := pair_of(attachment.id).meta_end)
+        findings = self._localports.inspect(attachment.id, attachment.localport.name)
+        findings.append(self._switch.bridge.inspect_ports(f"link to {BRIDGE}", [name]))
+        if link and is_open(link):
+            findings += self._switch.inspect(
+                plan(attachment, link.ofport or 0, self._next_hops), {}
+            )
+        return findings + self._switch.bridge.inspect_listener()
+
+
+def make(parts: Parts, look_again: LookAgain) -> FlowDatapath:
+    return FlowDatapath(parts.config, parts.vswitch, parts.shared(make_switch), look_again)

@@ -1,0 +1,251 @@
+"""Plain bridges on br-meta: a patch pair for each bridge, and one haproxy for all.
+
+A guest is known by its OpenFlow port. Nothing in its frames is believed. An attachment is one
+ofport of one bridge, so a guest that takes over an ofport changes it, and ends the old lease.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from ovn_metadata.config import Config
+from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.br_meta.bridge import MARK, NOT_SWITCHED, is_open
+from ovn_metadata.datapath.br_meta.flow_tables import (
+    BRIDGE,
+    COMMON_KEY,
+    Diversion,
+    Guard,
+    PlainPort,
+)
+from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, MetaSwitch, Nic, Plan
+from ovn_metadata.datapath.br_meta.switch import make as make_switch
+from ovn_metadata.datapath.parts import Parts
+from ovn_metadata.errors import Error, HostError
+from ovn_metadata.host import localports
+from ovn_metadata.model import Attachment, Finding
+from ovn_metadata.ovs.vswitch import Interface, Vswitch
+
+_THEIR_MARK = "ovn-metadata:bridge"  # on the end of a patch pair that is on the operator's bridge
+_NO_OFPORT = 0  # its attachment stands for a patch pair, when no guest of that bridge is left
+# Spanning tree would block a new port for half a minute.
+_THEIR_PORT = {**NOT_SWITCHED, "other_config": {"stp-enable": "false", "rstp-enable": "false"}}
+_ATTACHMENT = re.compile(r"(.+):(\d{1,5})", re.ASCII)
+
+
+def attachment_id(bridge: str, ofport: int) -> str:
+    return f"{bridge}:{ofport}"
+
+
+def place_of(attachment: str) -> tuple[str, int] | None:
+    """Return the bridge and the ofport of an attachment, if it is a port of a plain bridge."""
+    found = _ATTACHMENT.fullmatch(attachment)
+    return (found[1], int(found[2])) if found else None
+
+
+def our_end(bridge: str) -> str:
+    return f"meta-to-{bridge}"
+
+
+def their_end(bridge: str) -> str:
+    return f"{bridge}-to-meta"
+
+
+def _place(attachment: str) -> tuple[str, int]:
+    place = place_of(attachment)
+    assert place, attachment
+    return place
+
+
+def plan(attachment: Attachment, ends: tuple[int, int], next_hops: tuple[str, ...]) -> Plan:
+    """`ends` are the ofports of the patch pair: on br-meta, and on the attachment's bridge."""
+    [port], (bridge, ofport) = attachment.ports, _place(attachment.id)
+
+    def groups(key: int) -> Groups:
+        return {
+            BRIDGE: PlainPort(key, ends[0], port.macs[0], next_hops),
+            bridge: Diversion(key, ends[1], ofport, next_hops),
+        }
+
+    return Plan(attachment, our_end(bridge), [Nic(port, port.macs[0], groups)])
+
+
+class BridgeDatapath:
+    batch_size = 256
+
+    def __init__(
+        self, config: Config, vswitch: Vswitch, switch: MetaSwitch, look_again: LookAgain
+    ) -> None:
+        self._config, self._vswitch = config, vswitch
+        self._switch, self._look_again = switch, look_again
+        self._lock = threading.Lock()  # held to change `_attachments`
+        # By bridge: held while its patch pair goes, so that no set-up there counts on it.
+        self._unpatching: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+        self._attachments: dict[str, set[str]] = {}  # by bridge, those that need its patch pair
+        self._refused: set[str] = set()
+        vswitch.subscribe(self._follow)
+
+    def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
+        for before, after in changed:
+            for mark in (MARK, _THEIR_MARK):
+                if (
+                    before
+                    and self._attachments.get(before.external_ids.get(mark, ""))
+                    and not (after and localports.is_intact(before, after, mark))
+                ):
+                    self._look_again(None)
+
+    def resync(self) -> set[str]:
+        self._vswitch.wait_until_loaded()
+        patched = {
+            bridge
+            for port in self._vswitch.interfaces()
+            for mark, end in [(MARK, our_end), (_THEIR_MARK, their_end)]
+            if port.name == end(bridge := port.external_ids.get(mark, ""))
+        }
+        with self._lock:
+            attachments = self._switch.resync(place_of, ()) - {COMMON}
+            for attachment in attachments:
+                self._attachments.setdefault(_place(attachment)[0], set()).add(attachment)
+            idle = {
+                attachment_id(bridge, _NO_OFPORT) for bridge in patched - self._attachments.keys()
+            }
+        return attachments | idle or self._switch.resync(place_of, ())
+
+    def provision(self, attachments: Sequence[Attachment]) -> Mapping[str, Provisioned | Exception]:
+        batches: dict[str, list[Attachment]] = {}
+        results: dict[str, Provisioned | Exception] = {}
+
+        @contextlib.contextmanager
+        def failing(batch: Sequence[Attachment]) -> Iterator[None]:
+            try:
+                yield
+            except (Error, OSError) as error:
+                results.update({attachment.id: error for attachment in batch})
+
+        for attachment in attachments:
+            if not attachment.ports[0].refusal:
+                batches.setdefault(_place(attachment.id)[0], []).append(attachment)
+        for bridge, batch in batches.items():
+            with failing(batch):
+                results.update(self._serve(bridge, batch))
+        for attachment in attachments:
+            if attachment.ports[0].refusal:
+                with failing([attachment]):
+                    results[attachment.id] = self._refuse(attachment.id)
+        return results
+
+    def _refuse(self, attachment: str) -> Provisioned:
+        """A port that nobody answers for has no flows: its traffic is the operator's business."""
+        if attachment in self._attachments.get(_place(attachment)[0], ()):
+            self.remove(attachment)
+        self._refused.add(attachment)
+        return Provisioned({})
+
+    def _serve(
+        self, bridge: str, attachments: Sequence[Attachment]
+    ) -> dict[str, Provisioned | Exception]:
+        if bridge == self._vswitch.integration_bridge and self._vswitch.has_ovn:
+            raise HostError(
+                f"{bridge} is ovn-controller's, which would delete our flows; "
+                "use the flow or namespace datapath for it"
+            )
+        ids = [attachment.id for attachment in attachments]
+        self._refused.difference_update(ids)
+        with self._unpatching[bridge], self._lock:
+            self._attachments.setdefault(bridge, set()).update(ids)
+        changes: dict[str, list[str]] = {attachment: [] for attachment in ids}
+        changes[ids[0]] = self._switch.enter(ids, self._look_again) + self._patch(bridge)
+        if not (ends := self._ends(bridge)):
+            raise HostError(f"ovs-vswitchd cannot open the patch pair of {bridge}")
+        plans = [plan(attachment, ends, self._config.flow.next_hops) for attachment in attachments]
+        return self._switch.serve(plans, changes, {bridge: Guard(COMMON_KEY, ends[1])})
+
+    def _patch(self, bridge: str) -> list[str]:
+        theirs, ours = self._vswitch.bridge(bridge), self._vswitch.bridge(BRIDGE)
+        if theirs and ours and theirs.datapath_type != ours.datapath_type:
+            raise HostError(
+                f"{bridge} has datapath_type {theirs.datapath_type}, but {BRIDGE} has "
+                f"{ours.datapath_type}; all of [flow] bridges must have the same"
+            )
+        near, far = our_end(bridge), their_end(bridge)
+        changed = False
+        if self._make_room(near, BRIDGE, MARK):
+            self._switch.bridge.plug({near: {MARK: bridge}}, _patch_to(far))
+            changed = True
+        if self._make_room(far, bridge, _THEIR_MARK):
+            self._vswitch.plug(bridge, {far: {_THEIR_MARK: bridge}}, _patch_to(near), _THEIR_PORT)
+            changed = True
+        self._vswitch.wait_until_opened([near, far])
+        return ["patch pair"] if changed else []
+
+    def _make_room(self, name: str, bridge: str, mark: str) -> bool:
+        """Return whether one end of a patch pair has to be plugged in."""
+        if not (found := self._vswitch.interface(name)):
+            return True
+        if mark not in found.external_ids:
+            raise HostError(f"an Open vSwitch port named {name} exists, and is not ours")
+        if is_dead := found.bridge != bridge or found.ofport == -1:
+            self._vswitch.unplug([name], wait=True)
+        return is_dead
+
+    def _ends(self, bridge: str) -> tuple[int, int] | None:
+        near, far = map(self._vswitch.interface, (our_end(bridge), their_end(bridge)))
+        if near and far and is_open(near) and is_open(far):
+            return near.ofport or 0, far.ofport or 0
+        return None
+
+    def ready(self, attachments: Collection[str]) -> set[str]:
+        return (
+            set(attachments)
+            if self._switch.bridge.is_listening
+            else self._refused & set(attachments)
+        )
+
+    def remove(self, attachment: str) -> None:
+        self._refused.discard(attachment)
+        if attachment != COMMON:
+            bridge, _ = _place(attachment)
+            has_flows = [bridge] if self._vswitch.bridge(bridge) else []
+            self._switch.release(attachment, our_end(bridge), has_flows)
+            with self._unpatching[bridge]:
+                with self._lock:
+                    if others := self._attachments.pop(bridge, set()) - {attachment}:
+                        self._attachments[bridge] = others
+                if not others:
+                    self._unpatch(bridge)
+        self._switch.leave(attachment)
+
+    def _unpatch(self, bridge: str) -> None:
+        ends = [
+            name
+            for name, mark in [(our_end(bridge), MARK), (their_end(bridge), _THEIR_MARK)]
+            if (port := self._vswitch.interface(name)) and mark in port.external_ids
+        ]
+        # The flows go first: the pair is how a later resync would know of them.
+        self._switch.clear(bridge)
+        self._vswitch.unplug(ends)
+
+    def inspect(self, attachment: Attachment) -> list[Finding]:
+        [port], (bridge, ofport) = attachment.ports, _place(attachment.id)
+        findings = [Finding("OVS port", True, f"{port.name} is port {ofport} of {bridge}")]
+        if port.refusal:
+            return [*findings, Finding("flows", False, f"it has none: {port.refusal}")]
+        pair = [their_end(bridge), our_end(bridge)]
+        findings.append(self._switch.bridge.inspect_ports(f"link to {BRIDGE}", pair))
+        if ends := self._ends(bridge):
+            wanted = plan(attachment, ends, self._config.flow.next_hops)
+            findings += self._switch.inspect(wanted, {bridge: Guard(COMMON_KEY, ends[1])})
+        return findings + self._switch.bridge.inspect_listener()
+
+
+def _patch_to(peer: str) -> dict[str, object]:
+    return {"type": "patch", "options": {"peer": peer}}
+
+
+def make(parts: Parts, look_again: LookAgain) -> BridgeDatapath:
+    return BridgeDatapath(parts.config, parts.vswitch, parts.shared(make_switch), look_again)

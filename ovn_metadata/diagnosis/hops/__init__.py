@@ -1,0 +1,1 @@
+"""The hops of a request that differ by datapath or backend."""

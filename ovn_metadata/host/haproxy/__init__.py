@@ -1,0 +1,1 @@
+"""The haproxy processes that accept the guests' connections."""

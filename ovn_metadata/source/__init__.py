@@ -1,0 +1,1 @@
+"""Sources: each says which guests are plugged in on this host."""

@@ -1,0 +1,1 @@
+"""The source that reads the host's tap and macvtap links."""

@@ -1,0 +1,109 @@
+"""Reads the text of bindings. Pure: bindings in, a `Port` or a `Network` out."""
+
+from __future__ import annotations
+
+import ipaddress
+from collections.abc import Iterable, Sequence
+
+from ovn_metadata import model
+from ovn_metadata.model import Address, Attachment, Localport, Network, Port, Unservable
+from ovn_metadata.ovn.southbound.bindings import Binding
+
+
+def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | str | None) -> Port:
+    """Return a port with all that it claims. `from_file` is an instance file's id and project.
+
+    As text, it says why a file may yet name the port.
+    """
+    macs: list[str] = []
+    addresses: dict[str, Address] = {}
+    for entry in binding.macs:
+        mac, ips = _parse_entry(binding.dynamic if "dynamic" in entry.split() else entry)
+        if mac:
+            macs.append(mac)
+            for ip in [*ips, model.link_local(mac)]:
+                addresses.setdefault(ip, Address(ip, mac))
+    not_yet, filed = (from_file, None) if isinstance(from_file, str) else ("", from_file)
+    instance, project = (
+        (binding.device_id, binding.project) if binding.device_id else (filed or ("", ""))
+    )
+    return Port(
+        binding.name,
+        instance,
+        project,
+        plug_id,
+        tuple(dict.fromkeys(macs)),
+        tuple(addresses.values()),
+        refusal=not_yet or _refusal(binding, macs, instance, project),
+        in_doubt=bool(not_yet),
+        is_unused=bool(binding.parent) and not instance,  # Neutron gives a subport no device id
+    )
+
+
+def _refusal(binding: Binding, macs: Sequence[str], instance: str, project: str) -> str:
+    if binding.parent and not instance:
+        return "it is a trunk's subport with no instance; the guest asks through the parent port"
+    if not macs and any("dynamic" in entry.split() for entry in binding.macs):
+        return (
+            "its address is 'dynamic', which the southbound does not resolve; "
+            "run 'ovn-metadata northbound sync'"
+        )
+    if not macs:
+        return "it has no MAC address of its own, so a neighbour could pose as it"
+    if not instance:
+        return "it has no neutron:device_id, and no instance file names it"
+    if not f"{instance}{project}".isprintable():
+        return "its instance or project id holds a control character"
+    return ""
+
+
+def _parse_entry(entry: str) -> tuple[str, list[str]]:
+    """Split `MAC IP...`. There is no MAC in `unknown`, nor in an entry that OVN would reject."""
+    first, *rest = entry.split() or [""]
+    if first.count(":") != 5 or not model.is_unicast(mac := model.parse_mac(first)):
+        return "", []
+    return mac, [str(found.ip) for found in _interfaces(rest)]
+
+
+def _interfaces(words: Iterable[str]) -> list[ipaddress.IPv4Interface | ipaddress.IPv6Interface]:
+    """Return the words that are addresses which a host on the network may have."""
+    found = []
+    for word in words:
+        try:
+            interface = ipaddress.ip_interface(word)
+        except ValueError:
+            continue
+        ip = interface.ip
+        if not (
+            ip.is_multicast
+            or ip.is_unspecified
+            or ip.is_loopback
+            or "%" in word
+            or str(ip) in (model.METADATA_IPV4, model.METADATA_IPV6, "255.255.255.255")
+            or getattr(ip, "ipv4_mapped", None)
+        ):
+            found.append(interface)
+    return found
+
+
+def network_of(network: str, ports: tuple[Port, ...], localports: Iterable[Binding]) -> Attachment:
+    """Return the network with these local ports, or why it cannot be served."""
+    candidates = sorted(
+        each for each in localports if each.device_id == model.namespace_of(network)
+    )
+    if not candidates:
+        return Unservable(
+            network,
+            ports,
+            "it has no metadata localport; Neutron creates one, "
+            "as does 'ovn-metadata northbound sync'",
+        )
+    binding = candidates[0]
+    mac = next((mac for mac, _ in map(_parse_entry, binding.macs) if mac), None)
+    if not mac:
+        return Unservable(network, ports, f"its localport {binding.name!r} has no MAC address")
+    mtu = int(binding.mtu) if binding.mtu.isdecimal() and len(binding.mtu) < 6 else 0
+    cidrs = tuple(map(str, _interfaces(binding.cidrs.split())))
+    return Network(
+        network, ports, Localport(binding.name, mac, cidrs, mtu if 68 <= mtu <= 65535 else None)
+    )

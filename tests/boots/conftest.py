@@ -1,1 +1,0 @@
-from tests.nova.conftest import sealed  # noqa: F401  (one sandbox for the whole run)
