@@ -11,9 +11,6 @@ from ovn_metadata.errors import Error
 from ovn_metadata.model import Caller
 from ovn_metadata.system import control
 
-# Nova checks the signature before it looks for the instance, so 404 proves the secret right.
-NOBODY = Caller("00000000-0000-0000-0000-000000000000", "0" * 32, "192.0.2.1")
-
 
 def through_proxy(config: Config, caller: Caller) -> Answer:
     """Use the running proxy, and so the secret and the files that guests' requests meet."""

@@ -14,6 +14,7 @@ from typing import Any
 
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import backend, verdicts
+from ovn_metadata.diagnosis.verdicts import NOBODY
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Caller
 from ovn_metadata.system import agent_lock, control, unix_socket
@@ -69,9 +70,7 @@ def absence(config: Config) -> tuple[str, str]:
 
 
 def caller_of(port: Mapping[str, Any]) -> Caller:
-    return Caller(
-        port["instance"], port["project"], [*port["addresses"], backend.NOBODY.address][0]
-    )
+    return Caller(port["instance"], port["project"], [*port["addresses"], NOBODY.address][0])
 
 
 def gather(config: Config) -> Json:
@@ -212,7 +211,7 @@ def _try_backend(config: Config, described: Json, guests: list[Json]) -> Iterato
         )
 
     if config.has_remote_backend:
-        broken = fault_for(backend.NOBODY)
+        broken = fault_for(NOBODY)
         described["problems"] = [f"{broken.name}: {broken.detail}"] if broken else []
         yield from described["problems"]
         return

@@ -19,7 +19,7 @@ from oslo_config import cfg
 from ovn_metadata.agent import logs, preflight
 from ovn_metadata.config import Config, Remote, reading
 from ovn_metadata.diagnosis import access, backend, overview
-from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok
+from ovn_metadata.diagnosis.verdicts import NOBODY, Verdict, fault, ok
 from ovn_metadata.errors import Error
 from ovn_metadata.host import database_sockets, helper
 from ovn_metadata.host.accounts import Account
@@ -104,7 +104,7 @@ def _connections(config: Config) -> Iterator[Verdict]:
         except Error as error:
             yield fault(name, f"{remote}: {error}", f"check that it runs, and {option}")
     if config.has_remote_backend:
-        yield from backend.judge(config, backend.NOBODY, backend.directly(config, backend.NOBODY))
+        yield from backend.judge(config, NOBODY, backend.directly(config, backend.NOBODY))
     if config.metrics_listen:
         try:
             if not overview.ask_agent(config):  # which would hold the port itself

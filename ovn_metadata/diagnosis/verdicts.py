@@ -5,6 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from ovn_metadata.model import Caller
+
+# Nova checks the signature before it looks for the instance, so 404 proves the secret right.
+NOBODY = Caller("00000000-0000-0000-0000-000000000000", "0" * 32, "192.0.2.1")
+
 Answer = Mapping[str, Any]  # its `status`, and the `error` if the backend gave none
 
 
