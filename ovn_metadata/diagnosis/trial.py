@@ -104,7 +104,7 @@ def _connections(config: Config) -> Iterator[Verdict]:
         except Error as error:
             yield fault(name, f"{remote}: {error}", f"check that it runs, and {option}")
     if config.has_remote_backend:
-        yield from backend.judge(config, NOBODY, backend.directly(config, backend.NOBODY))
+        yield from backend.judge(config, NOBODY, backend.directly(config, NOBODY))
     if config.metrics_listen:
         try:
             if not overview.ask_agent(config):  # which would hold the port itself
