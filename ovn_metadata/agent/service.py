@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import logging
-import os
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 from oslo_config import cfg
 from oslo_service import backend
 
 import ovn_metadata
 from ovn_metadata import guest_table
-from ovn_metadata.agent import datapaths, heartbeat, report, state_directory
+from ovn_metadata.agent import datapaths, heartbeat, report
 from ovn_metadata.agent.helper_process import HelperProcess
 from ovn_metadata.agent.identity_socket import IdentitySocket
 from ovn_metadata.agent.log_queue import LogQueue
@@ -26,7 +24,6 @@ from ovn_metadata.host.haproxy import haproxies
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.source import guards
 from ovn_metadata.sync.loop import Loop
-from ovn_metadata.sync.reconciler import Reconciler
 from ovn_metadata.system import conditions, control, threads, unix_socket
 
 backend.init_backend(backend.BackendType.THREADING)  # or the next import would ask for eventlet
@@ -46,7 +43,9 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         if config.metrics_listen:
             from ovn_metadata.agent.metrics import Metrics  # prometheus_client is slow to import
 
-            self.metrics = Metrics(config.metrics_listen, config.state, self.status)
+            self.metrics = Metrics(
+                config.metrics_listen, config.state, lambda: self.reporter.status()
+            )
         self.loop = Loop(guest_table.Writer())
         self.proxy = ProxyProcess(config, Settings.of(config), self.loop.table.descriptors)
         self._identity = IdentitySocket(config, self.loop.table)
@@ -57,6 +56,9 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
             from ovn_metadata.ovn.northbound import watch
 
             self.northbound = watch.Watcher(config.northbound)
+        self.reporter: report.Reporter = report.Reporter(
+            self.loop, self.parts, self.proxy, self.helper, self.log, self.northbound
+        )
         self._control = unix_socket.listen(config.state.agent_control, 0o600)
         self._reloader = Reloader(config, argv, self.log, self._apply, self._resync)
 
@@ -77,14 +79,14 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         if self.northbound:
             self.northbound.start()
         if self.metrics:
-            for reconciler in self._reconcilers_in_use():
+            for reconciler in self.reporter.in_use():
                 reconciler.on_served = self.metrics.served_timer(reconciler.name)
             self.metrics.start()
         control.serve(
             self._control,
             {
-                "status": self.status,
-                "inspect": self.inspect,
+                "status": self.reporter.status,
+                "inspect": self.reporter.inspect,
                 "reload": self.reset,
                 "silent": haproxies.silent,
             },
@@ -125,60 +127,3 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
         if self.service_manager and not self.loop.has_stalled():
             troubles = [condition["detail"] for condition in conditions.status()]
             self.service_manager.still_alive("; ".join([self.loop.table.summary(), *troubles]))
-
-    def _reconcilers_in_use(self) -> list[Reconciler]:
-        return [
-            reconciler
-            for reconciler in self.loop.reconcilers
-            if reconciler.name in self.config.datapaths
-        ]
-
-    def status(self) -> dict[str, Any]:
-        state_directory.look(self.config.state.private)
-        connections = {
-            name: {
-                "remote": str(database.remote),
-                "connected": database.live,
-                "problem": database.problem,
-            }
-            for name, database in self.parts.databases.items()
-        }
-        northbound = self.northbound.status() if self.northbound else None
-        if northbound:
-            connections["northbound"] = {
-                "remote": str(self.config.northbound),
-                "connected": northbound["connected"],
-                "problem": "" if northbound["connected"] else "not connected",
-            }
-        with self.loop.paused():
-            attachments = [
-                attachment
-                for reconciler in self.loop.reconcilers
-                for attachment in report.attachments(reconciler)
-            ]
-            in_use = self._reconcilers_in_use()
-            return {
-                "version": ovn_metadata.__version__,
-                "pid": os.getpid(),
-                "datapaths": self.config.datapaths,
-                "connections": connections,
-                "loaded": all(reconciler.view.loaded for reconciler in in_use),
-                "northbound": northbound,
-                "proxy": {"pid": self.proxy.pid, "restarts": self.proxy.restarts},
-                "helper": {"pid": self.helper.pid, "restarts": self.helper.restarts},
-                "log": {"dropped": self.log.dropped},
-                "conditions": conditions.status(),
-                "repairs": {reconciler.name: reconciler.repairs for reconciler in in_use},
-                "sites": attachments,
-            }
-
-    def inspect(self, datapath: str, attachment: str) -> list[dict[str, Any]]:
-        with self.loop.paused():
-            found = [
-                (reconciler.datapath, progress.wanted)
-                for reconciler in self.loop.reconcilers
-                if reconciler.name == datapath
-                and (progress := reconciler.attachments.get(attachment))
-                and progress.wanted
-            ]
-        return [finding._asdict() for owner, wanted in found for finding in owner.inspect(wanted)]

@@ -93,8 +93,8 @@ SECTIONS: dict[str, list[Any]] = {
             "metadata_proxy_socket_mode",
             default="deduce",
             choices=["deduce", "user", "group", "all"],
-            help="Who may connect to that socket: user is 0644, group 0664, all 0666. "
-            "deduce takes the least that admits metadata_proxy_user.",
+            help="Who may connect to that socket, and so ask as any guest: user is 0644, group "
+            "0664, all 0666. deduce is user, or 0660 if metadata_proxy_user is another.",
         ),
         cfg.StrOpt(
             "metadata_proxy_user",
@@ -281,9 +281,10 @@ SECTIONS: dict[str, list[Any]] = {
     "libvirt": [
         cfg.StrOpt(
             "uri",
-            default="",
-            help="Follow this libvirtd, as a rule qemu:///system: its domains are served with no "
-            "instance file. Empty: off.",
+            default="auto",
+            help="The libvirt whose domains are followed and served. auto: qemu:///system, if "
+            "the tap, macvtap or bridge datapath is on and libvirt's socket is in place. "
+            "Empty: none.",
         ),
     ],
     "guard": [

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import ipaddress
+import os
 import re
 import string
 import urllib.parse
@@ -29,11 +31,13 @@ from ovn_metadata.config import (
     options,
     selection,
 )
+from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import Guard, parse_mac
 from ovn_metadata.system import compat
 
 _OVSDB_ADDRESS = re.compile(r"unix:.+|(tcp|ssl):(\[[^\]]+\]|[^:\s]+):\d{1,5}")
+_LIBVIRT_SOCKETS = ("/run/libvirt/libvirt-sock-ro", "/run/libvirt/virtqemud-sock-ro")
 
 
 def load(argv: Sequence[str] = ()) -> Config:
@@ -139,7 +143,7 @@ def build(conf: Any) -> Config:
         ),
         flow=_flow(_section(conf, "flow")),
         macvtap=Macvtap(macvtap.default_link, macvtap.default_mode),
-        libvirt_uri=_section(conf, "libvirt").uri,
+        libvirt_uri=_libvirt_uri(conf, metadata.datapaths),
         answer_dhcp=metadata.answer_dhcp,
         guard=Guard(**vars(_section(conf, "guard"))),
         identity=_identity(_section(conf, "identity"), ovn),
@@ -232,6 +236,18 @@ def _ovn_remote(ovn: SimpleNamespace, prefix: str) -> Remote:
         ovn.ovsdb_probe_interval,
         *tls_files,
     )
+
+
+def _libvirt_uri(conf: Any, datapaths: Sequence[str]) -> str:
+    uri: str = _section(conf, "libvirt").uri
+    if uri != "auto":
+        return uri
+    is_wanted = conf.libvirt.uri and any(DATAPATHS[name].source != "ovn" for name in datapaths)
+    if is_wanted and any(map(os.path.exists, _LIBVIRT_SOCKETS)):
+        with contextlib.suppress(OSError):  # a container may see the socket, and lack the library
+            ctypes.CDLL("libvirt.so.0")
+            return "qemu:///system"
+    return ""
 
 
 def _rate_limit(limits: SimpleNamespace) -> RateLimit | None:
