@@ -44,7 +44,8 @@ class Macvtap:
 @dataclass(frozen=True, slots=True)
 class Route:
     to: str
-    via: str
+    via: str  # 0.0.0.0 or :: for a network that is on the link
+    metric: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,14 +58,15 @@ class Vlan:
     routes: tuple[Route, ...] = ()
     dns: tuple[str, ...] = ()
     mtu: int | None = None
-    dhcp: bool = True
+    dhcp: bool | None = None
+    search: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Nic:
     type: ClassVar[str] = "nic"
 
-    mac: str
+    mac: str = ""  # empty in a file that leaves it to its domain; never in a served instance
     port: str = ""
     addresses: tuple[str, ...] = ()  # IP/PREFIX is static; a bare IP comes by DHCP
     gateway: tuple[str, ...] = ()  # at most one for each IP version
@@ -78,9 +80,18 @@ class Nic:
     vlan: int | None = None
     vf_trusted: bool = False
     tags: tuple[str, ...] = ()
-    dhcp: bool = True  # counts only if there is no address
+    dhcp: bool | None = None  # as typed; see `uses_dhcp4`
     vlans: tuple[Vlan, ...] = ()
     tap: str = ""
+    name: str = ""  # that the guest is to give the interface
+    search: tuple[str, ...] = ()
+
+
+def uses_dhcp4(link: Nic | Vlan) -> bool:
+    """Return whether the guest is to leave this link's IPv4 to DHCP."""
+    if ipv4 := [address for address in link.addresses if not is_ipv6(address)]:
+        return any("/" not in address for address in ipv4)
+    return not link.addresses if link.dhcp is None else link.dhcp
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +144,9 @@ class Instance:
     domain: str = ""  # its name
     domain_id: str = ""  # its UUID, if libvirt has the domain
     is_running: bool = False  # whether libvirt says so
+    domain_uuid: str = ""  # the UUID of the one domain that its file is bound to, if it says
     profiles: tuple[str, ...] = ()
+    default_profile: bool = True
     report_boot: bool = False
     guard: Guard = field(default_factory=Guard)
     hosts: tuple[str, ...] = ()

@@ -9,11 +9,20 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovn_metadata.errors import InputError
-from ovn_metadata.model import Guard
-from ovn_metadata.store.format import devices, document, encoding, kinds, merging, review, ssh_keys
+from ovn_metadata.model import Guard, is_uuid
+from ovn_metadata.store.format import (
+    devices,
+    document,
+    encoding,
+    kinds,
+    merging,
+    review,
+    ssh_keys,
+    user_data,
+)
 from ovn_metadata.store.format.document import Fault, Node
 from ovn_metadata.store.format.kinds import Kind
 from ovn_metadata.store.instance import (
@@ -32,8 +41,9 @@ MAX_FILE_BYTES = 4 * 2**20
 MAX_USER_DATA_BYTES = 16 * 2**20
 PROFILES = "profiles/"  # below the directory of instance files
 
-_OF_ONE_MACHINE = ("id", "name", "hostname", "domain", "nics", "disks", "profiles")
-_OF_FILES_ALONE = ("id", "domain", "hosts", "user_data_file", "public_keys_file")
+_OF_ONE_MACHINE = ("id", "name", "hostname", "domain", "domain_uuid", "nics", "disks", "profiles")
+_FILE_KEYS = ("user_data_file", "vendor_data_file", "public_keys_file")
+_OF_FILES_ALONE = ("id", "domain", "domain_uuid", "hosts", *_FILE_KEYS)
 
 
 def is_instance_file(name: str) -> bool:
@@ -53,24 +63,26 @@ def _placed(values: dict[str, Any]) -> dict[str, Any]:
     return {**values, "bus": bus, "address": address, "tags": tags}
 
 
-def _route(to: str, via: str) -> Route:
+def _route(to: str, via: str, metric: int | None = None) -> Route:
     if to == "default":
         to = "::/0" if is_ipv6(via) else "0.0.0.0/0"
     if is_ipv6(to) != is_ipv6(via):
         raise ValueError(f"via: {via} is not of the same IP version as {to}")
-    return Route(to, via)
+    return Route(to, via, metric)
 
 
 def _addressed(link: Nic | Vlan) -> Nic | Vlan:
     if len({is_ipv6(gateway) for gateway in link.gateway}) < len(link.gateway):
         raise ValueError("gateway: give at most one for IPv4 and one for IPv6")
-    if not link.dhcp and not all("/" in address for address in link.addresses):
+    if link.dhcp is False and not all("/" in address for address in link.addresses):
         raise ValueError("dhcp: is false, so each address needs a prefix length, such as /24")
     return link
 
 
 def _nic(**values: Any) -> Nic | Vlan:
     nic = Nic(**_placed(values))
+    if claims(nic) and not nic.mac:
+        raise ValueError("nics: 'mac' is missing; a NIC with a port, tap or macvtap needs one")
     if len({vlan.id for vlan in nic.vlans}) < len(nic.vlans):
         raise ValueError("vlans: two have the same id")
     if nic.tap and nic.macvtap:
@@ -128,6 +140,7 @@ _ROUTE = kinds.record(
     {
         "to": (kinds.DESTINATION, "A network such as 10.1.0.0/16, or 'default'."),
         "via": (kinds.IP, "The next hop."),
+        "metric": (kinds.integer(0, 2**32 - 1), "Of two routes to a network, the lower wins."),
     },
     required=["to", "via"],
 )
@@ -144,10 +157,14 @@ _ADDRESS_KEYS = {
         kinds.list_of(kinds.ADDRESS, split=True),
         "IP/PREFIX is configured statically. With none, or a bare IP, DHCP is used.",
     ),
-    "dhcp": (kinds.BOOLEAN, "If false, with no address, the link is left unconfigured."),
+    "dhcp": (
+        kinds.BOOLEAN,
+        "false leaves a link with no address unconfigured; true adds IPv4 to static IPv6.",
+    ),
     "gateway": (kinds.list_of(kinds.IP, split=True), "The default router of each IP version."),
     "routes": (kinds.list_of(_ROUTE), "Further routes, for static addresses."),
     "dns": (kinds.list_of(kinds.IP, split=True), "Name servers."),
+    "search": (kinds.list_of(kinds.SEARCH_DOMAIN, split=True), "DNS search domains."),
     "mtu": (kinds.integer(68, 65535), "The link's MTU."),
 }
 _VLAN = kinds.record(
@@ -165,7 +182,8 @@ _GUARD = kinds.record(
 NIC = kinds.record(
     _nic,
     {
-        "mac": (kinds.MAC, "The guest's MAC address."),
+        "mac": (kinds.MAC, "The guest's MAC address. A domain's only NIC needs none."),
+        "name": (kinds.GUEST_LINK, "The name that the guest gives the interface."),
         "port": (kinds.PORT, "The OVN logical port, or the Open vSwitch iface-id."),
         "tap": (kinds.TAP, "Its tap device's name, where the launcher chooses one."),
         **_ADDRESS_KEYS,
@@ -179,7 +197,6 @@ NIC = kinds.record(
         "vf_trusted": (kinds.BOOLEAN, "Whether this is a trusted SR-IOV function."),
         **_DEVICE_KEYS,
     },
-    required=["mac"],
 )
 DISK = kinds.record(
     _disk,
@@ -197,12 +214,14 @@ _INSTANCE = kinds.record(
             "The instance's UUID. When it changes, cloud-init sets the guest up anew.",
         ),
         "domain": (kinds.NAME, "The libvirt domain's name. Its UUID is the default id."),
+        "domain_uuid": (kinds.UUID, "Instead, the domain's UUID, which a rename does not change."),
         "name": (kinds.NAME, "Default: the domain's, the hostname's first label, or the id."),
         "profiles": (
             kinds.list_of(kinds.NAME, split=True),
             "Files in profiles/, less their ending. They apply after 'default', in this order.",
         ),
-        "project": (kinds.PROJECT, "If given, a port of any other project is refused."),
+        "default_profile": (kinds.BOOLEAN, "If false, the profile 'default' does not apply."),
+        "project": (kinds.PROJECT, "A port of any other project is refused. Default: default."),
         "hostname": (kinds.NAME, "Default: the name, made fit for DNS."),
         "availability_zone": (kinds.NAME, "Default: nova."),
         "public_keys": (kinds.PUBLIC_KEYS, "SSH public keys by name, or a list of them."),
@@ -211,6 +230,7 @@ _INSTANCE = kinds.record(
         "user_data": (kinds.USER_DATA, "User data, as text or as !!binary."),
         "user_data_file": (kinds.PATH, "A file of user data, relative to this file's directory."),
         "vendor_data": (kinds.JSON, "The content of vendor_data.json."),
+        "vendor_data_file": (kinds.PATH, "A file of vendor data: text, or JSON if named *.json."),
         "report_boot": (kinds.BOOLEAN, "Have cloud-init report the end of its first boot."),
         "guard": (_GUARD, "Tightens the host's [guard] options."),
         "hosts": (
@@ -231,7 +251,7 @@ def schema() -> dict[str, Any]:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": f"ovn-metadata instance file, format {FORMAT}",
         **_INSTANCE.schema,
-        "anyOf": [{"required": ["id"]}, {"required": ["domain"]}],
+        "anyOf": [{"required": [key]} for key in ["id", "domain", "domain_uuid"]],
     }
 
 
@@ -244,22 +264,41 @@ def parse(text: str, path: str) -> Instance:
     return merging.merge([layer(text, path)], path)
 
 
+class NamedFile(NamedTuple):
+    """The checked content of a file that a key such as `user_data_file` names."""
+
+    value: Any
+    warnings: tuple[str, ...]
+
+
+def read_named(key: str, path: str) -> NamedFile:
+    """Read and check a named file, or raise InputError. All who name it can share the result."""
+    if key == "public_keys_file":
+        keys = tuple(ssh_keys.in_file(encoding.read_bytes(path, MAX_FILE_BYTES), path))
+        return NamedFile(keys, tuple(review.keys(ssh_keys.Listed("", keys, 0))))
+    content = encoding.read_bytes(path, MAX_USER_DATA_BYTES)
+    if key == "user_data_file":
+        return NamedFile(_shared(content), user_data.warnings(content))
+    data: Any = encoding.text_of(content, path)
+    if is_json(path):
+        try:
+            data = kinds.json_value(document.parse(data, is_json=True))
+        except Fault as fault:
+            raise InputError(f"{path}:{fault.line}: {fault}") from None
+    return NamedFile(data, tuple(review.vendor_data(data)))
+
+
 def layer(
-    text: str, path: str, role: str = "instance", before_reading: Callable[[str], object] = str
+    text: str,
+    path: str,
+    role: str = "instance",
+    before_reading: Callable[[str], object] = str,
+    read_named: Callable[[str, str], NamedFile] = read_named,
 ) -> Layer:
     """Read the keys of an instance, a profile or a domain, or raise InputError with the line.
 
     `before_reading` is told the path of each other file that they name.
     """
-
-    def named_file(key: str, max_bytes: int, convert: Callable[[bytes, str], Any]) -> Any:
-        other = _beside(path, values.pop(key))
-        before_reading(other)
-        try:
-            return convert(encoding.read_bytes(other, max_bytes), other)
-        except InputError as error:
-            raise Fault(lines[key], f"{key}: {error}") from None
-
     try:
         root = document.parse(text, is_json=role != "domain" and is_json(path))
         entries = root.value if isinstance(root.value, dict) else {}
@@ -269,28 +308,38 @@ def layer(
         values = {} if root.is_null else _INSTANCE.read(root, f"the {role}")
         _check_role(role, values, lines)
         _check_claims(values.get("nics", ()), entries)
-        if values.get("user_data_file"):
-            line = lines["user_data"] = lines["user_data_file"]
-            if "user_data" in values:
-                raise Fault(line, "user_data and user_data_file exclude each other; keep one")
-            values["user_data"] = named_file(
-                "user_data_file", MAX_USER_DATA_BYTES, lambda content, _: _shared(content)
-            )
-        if values.get("public_keys_file"):
-            keys = named_file("public_keys_file", MAX_FILE_BYTES, ssh_keys.in_file)
-            listed = ssh_keys.Listed("", keys, lines["public_keys_file"])
-            values["public_keys"] = [*values.get("public_keys", ()), listed]
+        warnings = list(review.warnings(values, entries, lines, text))
+        for file_key in filter(values.get, _FILE_KEYS):
+            key, line = file_key.removesuffix("_file"), lines[file_key]
+            if key in values and key != "public_keys":
+                raise Fault(line, f"{key} and {file_key} exclude each other; keep one")
+            before_reading(other := _beside(path, values.pop(file_key)))
+            try:
+                value, found = read_named(file_key, other)
+            except InputError as error:
+                raise Fault(line, f"{file_key}: {error}") from None
+            if key == "public_keys":
+                value = (*values.get(key, ()), ssh_keys.Listed("", value, line))
+            values[key], lines[key] = value, line
+            warnings += [(line, f"{key}: {what}") for what in found]
     except Fault as fault:
         raise InputError(f"{path}:{fault.line}: {fault}") from None
-    warnings = sorted(review.warnings(values, entries, lines, text), key=lambda each: each[0])
+    warnings.sort(key=lambda each: each[0])
     if role == "profile" and root.is_null:
         warnings.append((1, "is empty, and so gives its instances nothing"))
     return Layer(path, values, lines, tuple(f"{path}:{line}: {what}" for line, what in warnings))
 
 
 def _check_role(role: str, values: dict[str, Any], lines: dict[str, int]) -> None:
-    if role == "instance" and not (values.get("id") or values.get("domain")):
+    names_domain = values.get("domain") or values.get("domain_uuid")
+    if role == "instance" and not (values.get("id") or names_domain):
         raise Fault(1, f"{'' if lines else 'is empty; '}an instance needs an 'id' or a 'domain'")
+    if values.get("domain") and values.get("domain_uuid"):
+        raise Fault(lines["domain"], "domain and domain_uuid exclude each other; keep one")
+    nics = values.get("nics", ())
+    may_have_domain = role == "domain" or names_domain or is_uuid(values.get("id", ""))
+    if not all(nic.mac for nic in nics) and (len(nics) > 1 or not may_have_domain):
+        raise Fault(lines["nics"], "nics: 'mac' is missing; only a domain's one NIC needs none")
     for key in values:
         if role == "profile" and key in _OF_ONE_MACHINE:
             raise Fault(lines[key], f"{key}: is for one machine, and so not for a profile")

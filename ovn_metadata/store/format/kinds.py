@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from configparser import ConfigParser
 from typing import Any, NamedTuple
 
-from ovn_metadata.model import parse_mac
+from ovn_metadata.model import is_uuid, parse_mac
 from ovn_metadata.store.format import ssh_keys
 from ovn_metadata.store.format.document import Fault, Node, quote
 from ovn_metadata.store.instance import canonical_id, fold_uuid
@@ -79,7 +79,7 @@ def choice(*valid: str) -> Kind:
 
 def integer(lowest: int, highest: int) -> Kind:
     def convert(text: str) -> int:
-        found = re.fullmatch(r"\+?([0-9]{1,9})(\.0+)?", text)
+        found = re.fullmatch(r"\+?([0-9]{1,10})(\.0+)?", text)
         if not found or not lowest <= int(found[1]) <= highest:
             raise ValueError(f"is not a whole number from {lowest} to {highest}")
         return int(found[1])
@@ -209,6 +209,25 @@ def _tap(text: str) -> str:
     return _link(text)
 
 
+def _guest_link(text: str) -> str:
+    if not re.fullmatch(r"(?!\.\.?$)[A-Za-z0-9_.-]{0,15}", text):
+        raise ValueError("is not an interface's name: up to 15 letters, digits, '.', '_' and '-'")
+    return text
+
+
+def _search_domain(text: str) -> str:
+    name = text.lower().removesuffix(".")
+    if len(name) > 253 or not re.fullmatch(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*", name):
+        raise ValueError("is not a DNS domain in ASCII, such as example.org")
+    return name
+
+
+def _uuid(text: str) -> str:
+    if not is_uuid(canonical_id(text)):
+        raise ValueError("is not a UUID; give what 'virsh domuuid' prints")
+    return canonical_id(text)
+
+
 def _boolean(text: str) -> bool:
     if text.lower() not in ConfigParser.BOOLEAN_STATES:
         raise ValueError("is neither true nor false")
@@ -294,6 +313,9 @@ PROJECT = scalar(_project, maxLength=MAX_NAME_CHARACTERS)
 PORT = scalar(lambda text: fold_uuid(_name(text)), maxLength=MAX_NAME_CHARACTERS)
 MAC = scalar(mac, pattern="^[0-9A-Fa-f:.-]{11,17}$")
 LINK = scalar(_link)
+UUID = scalar(_uuid)
+GUEST_LINK = scalar(_guest_link, maxLength=15)
+SEARCH_DOMAIN = scalar(_search_domain)
 TAP = scalar(_tap)
 PATH = scalar(lambda text: text if not _CONTROL.search(text) else _name(text))
 BOOLEAN = scalar(_boolean)

@@ -36,7 +36,12 @@ def merge(
             nics=_as_libvirt_has(domain.nics, given.get("nics", ())),
             disks=_as_libvirt_has(domain.disks, given.get("disks", ())),
         )
-    given.setdefault("id", domain.id if domain else "")
+    macs = {nic.mac for nic in domain.nics} if domain else set()
+    if len(macs) != 1 and not all(nic.mac for nic in values.get("nics", ())):
+        at = next(each for each in reversed(layers) if "nics" in each.values)
+        cause = f"domain {domain.name!r} has {len(macs)} NICs" if domain else "no domain gives it"
+        refusal = refusal or f"{at.source}:{at.lines['nics']}: nics: 'mac' is missing, and {cause}"
+    given.setdefault("id", domain.id if domain else given.get("domain_uuid", ""))
     given.setdefault(
         "name", given.get("domain") or given.get("hostname", "").partition(".")[0] or given["id"]
     )
@@ -55,7 +60,7 @@ def _hostname(name: str) -> str:
 
 def _public_keys(layers: Sequence[Layer]) -> Iterator[tuple[str, str, str]]:
     """Yield each key's name, its text and where it is written."""
-    by_name: dict[str | int, tuple[list[str], str]] = {}
+    by_name: dict[str | int, tuple[Sequence[str], str]] = {}
     for layer in layers:
         for name, keys, line in layer.values.get("public_keys", ()):
             by_name[name or len(by_name)] = keys, f"{layer.source}:{line}"
@@ -82,7 +87,7 @@ def _match(described: Nic | Disk, present: Sequence[Nic | Disk]) -> int | None:
 
     def sign(device: Nic | Disk) -> object:
         if isinstance(device, Nic):
-            return device.mac
+            return device.mac if getattr(described, "mac", "") else "any"
         return device.serial if getattr(described, "serial", "") else devices.slot(device)
 
     found = [index for index, each in enumerate(present) if sign(each) == sign(described) != ()]
@@ -98,7 +103,7 @@ def _as_libvirt_has(
             real = present[index]
             facts = {
                 key: getattr(real, key)
-                for key in ["port", "mtu", "devname", "vlan", "serial", "path"]
+                for key in ["mac", "port", "mtu", "devname", "vlan", "serial", "path"]
                 if getattr(real, key, None)
             }
             if isinstance(real, Nic):

@@ -10,7 +10,7 @@ from typing import Any
 from ovn_metadata.model import is_unicast
 from ovn_metadata.store.format import devices, kinds, merging, ssh_keys, user_data
 from ovn_metadata.store.format.document import Node, quote
-from ovn_metadata.store.instance import Disk, Nic, Vlan, is_ipv6
+from ovn_metadata.store.instance import Disk, Nic, Vlan, is_ipv6, uses_dhcp4
 
 Warnings = Iterator[tuple[int, str]]  # each with its line
 
@@ -38,7 +38,7 @@ def warnings(
         if (node := nodes.get(key)) and node.key and _lacks_bar(node, text[node.key.end :][:200]):
             yield lines[key], f"{key}: cloud-init wants text here; write '{key}: |'"
     for listed in values.get("public_keys", ()):
-        yield from ((listed.line, f"public_keys: {what}") for what in _keys(listed))
+        yield from ((listed.line, f"public_keys: {what}") for what in keys(listed))
     yield from _devices(
         [
             (device, node)
@@ -73,7 +73,7 @@ def _meta(meta: Mapping[str, str]) -> Iterator[str]:
         yield f"cloud-init reads 'dsmode' as one of {', '.join(_DSMODES)}; choose another key"
 
 
-def _vendor_data(data: Any) -> Iterator[str]:
+def vendor_data(data: Any) -> Iterator[str]:
     if isinstance(data, bool | int | float):
         yield "cloud-init drops all metadata over a number or a boolean here; give text"
     elif isinstance(data := data.get("cloud-init") if isinstance(data, dict) else data, str):
@@ -86,11 +86,11 @@ _CHECKS: dict[str, Any] = {
     "hostname": _hostname,
     "meta": _meta,
     "user_data": user_data.warnings,
-    "vendor_data": _vendor_data,
+    "vendor_data": vendor_data,
 }
 
 
-def _keys(listed: ssh_keys.Listed) -> Iterator[str]:
+def keys(listed: ssh_keys.Listed) -> Iterator[str]:
     if not listed.keys:
         yield "there is no key here, only comments"
     if "=" in listed.name or "/" in listed.name:
@@ -155,9 +155,12 @@ def _link(link: Nic | Vlan, node: Node, label: str) -> Warnings:
             or any(hop in each.network for each in subnets)
         ):
             yield lines[key], f"{via} is outside every subnet of {label}; check the prefix length"
-    if link.dhcp and "dhcp" in lines and static and len(static) == len(link.addresses):
-        yield lines["dhcp"], f"{label} has static addresses, and so uses no DHCP; remove 'dhcp'"
-    if link.dns and not (link.dhcp or link.addresses):
+    if link.dhcp and not uses_dhcp4(link):
+        yield (
+            lines["dhcp"],
+            f"{label} has a static IPv4 address, and so uses no DHCP; remove 'dhcp'",
+        )
+    if link.dns and not (uses_dhcp4(link) or link.addresses):
         yield lines["dns"], f"{label} is unconfigured; put its name servers on another link"
     elif link.dns and not static:
         what = "cloud-init gives netplan no name servers for a link with DHCP alone"

@@ -21,14 +21,14 @@ class Listed(NamedTuple):
     """The keys of one text in a file."""
 
     name: str  # may be empty
-    keys: list[str]
+    keys: tuple[str, ...]
     line: int
 
 
-def split(text: str) -> list[str]:
+def split(text: str) -> tuple[str, ...]:
     """Return each key, without comments and empty lines. A certificate in PEM is one key."""
     lines = "\n".join(line.strip() for line in re.split("[\r\n]", text) if line.strip())
-    return [
+    return tuple(
         key
         for found in _BLOCK_OR_LINE.findall(lines)
         for key in (
@@ -36,14 +36,14 @@ def split(text: str) -> list[str]:
             if found.startswith("----") or "#" in found or '"' in found
             else _FOLD.sub("\\1\n", found).split("\n")
         )
-    ]
+    )
 
 
 def in_file(content: bytes, path: str) -> list[str]:
     text = encoding.text_of(content, path)
     if re.search("PRIVATE KEY ?----|^PuTTY-User-Key-File", text):
         raise InputError(f"{path}: holds a private key; name the public one, which ends in .pub")
-    return split(text)
+    return list(split(text))
 
 
 def checked(line: str) -> str:

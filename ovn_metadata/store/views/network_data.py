@@ -9,7 +9,7 @@ from typing import Any
 
 from ovn_metadata.model import METADATA_IPV4, is_uuid
 from ovn_metadata.store.format.instance_file import claims
-from ovn_metadata.store.instance import Instance, Nic, Route, Vlan, is_ipv6
+from ovn_metadata.store.instance import Instance, Nic, Route, Vlan, is_ipv6, uses_dhcp4
 
 # On-link, since a gateway need not lead there: an OVN router does not.
 _METADATA_ROUTE = Route(f"{METADATA_IPV4}/32", "0.0.0.0")
@@ -72,17 +72,11 @@ def _asking_nic(nics: Sequence[Nic]) -> Nic | None:
     if any(route.to == _METADATA_ROUTE.to for nic in nics for route in nic.routes):
         return None
     for nic in [nic for nic in nics if claims(nic)] or nics:
-        if _uses_dhcp4(nic):
+        if uses_dhcp4(nic):
             return None
         if not all(map(is_ipv6, nic.addresses)):
             return nic
     return None
-
-
-def _uses_dhcp4(link: Nic | Vlan) -> bool:
-    if not link.addresses:
-        return link.dhcp
-    return any("/" not in address and not is_ipv6(address) for address in link.addresses)
 
 
 def _derived_id(*parts: str) -> str:
@@ -99,7 +93,7 @@ def _networks(link: Nic | Vlan, more: list[Route]) -> Iterator[dict[str, Any]]:
         # The second is not Nova's, but is all that older releases of cloud-init read here.
         return {"services": _services(servers), **({"dns_nameservers": servers} if servers else {})}
 
-    if _uses_dhcp4(link):
+    if uses_dhcp4(link):
         yield {"type": "ipv4_dhcp", **name_servers(4)}
     static = [ipaddress.ip_interface(address) for address in link.addresses if "/" in address]
     routes = [

@@ -296,6 +296,11 @@ def test_the_published_schema_is_current_and_agrees_with_the_reader():
     validator = jsonschema.Draft7Validator(schema)
     validator.validate(yaml.safe_load(WEB1))
     validator.validate(yaml.safe_load("id: a\nname: no\nmeta:\ndisks: {serial: 0123, tags: t}"))
-    for wrong in ["name: a", "id: a\nnmae: b", "id: a\nnics: [{}]", "id: a\ndisks: [{bus: isa}]"]:
+    for wrong in [
+        "name: a",
+        "id: a\nnmae: b",
+        "id: a\nnics: [{mtu: 1}]",
+        "id: a\ndisks: [{bus: isa}]",
+    ]:
         assert not validator.is_valid(yaml.safe_load(wrong))
         assert refusal(wrong)
