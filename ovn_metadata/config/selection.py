@@ -19,6 +19,12 @@ FILE, DIRECTORY = "--config-file", "--config-dir"
 # oslo.config derives the implicit ones from a project's name and a program's.
 OURS = ("ovn-metadata", "ovn-metadata-agent")
 NEUTRONS = ("neutron", "neutron-ovn-metadata-agent")
+SUCCESSORS = ("neutron", "neutron-ovn-agent")
+
+
+def runs_as(names: tuple[str, str]) -> bool:
+    """Whether this process was started under that program's name, as in our image."""
+    return Path(sys.argv[0]).name == names[1]
 
 
 def named(argv: Sequence[str]) -> list[tuple[str, Path]]:
@@ -38,17 +44,18 @@ def _with_path(flag: str, text: str) -> tuple[str, Path]:
 def implicit(argv: Sequence[str]) -> list[str]:
     """Return the flags for what is read besides, and before, all that `argv` names.
 
-    Under the name of Neutron's agent, or given its neutron.conf, that is what it would read.
+    Under the name of one of Neutron's agents, or given neutron.conf, that is what it would read.
     """
     given = named(argv)
     names = {path.name for flag, path in given if flag == FILE}
-    is_neutrons = Path(sys.argv[0]).name == NEUTRONS[1] or "neutron.conf" in names
-    project = NEUTRONS if is_neutrons else OURS
-    found = [] if names else [(FILE, path) for path in cfg.find_config_files(*project)]
+    project = NEUTRONS if "neutron.conf" in names else OURS
+    project = next(filter(runs_as, [NEUTRONS, SUCCESSORS]), project)
+    # The image's defaults are in our own directory, which lies beneath all of Neutron's files.
+    found = [(DIRECTORY, path) for path in cfg.find_config_dirs(*OURS) if project != OURS]
+    if not names:
+        found += [(FILE, path) for path in cfg.find_config_files(*project)]
     if all(flag != DIRECTORY for flag, _ in given):
         found += [(DIRECTORY, path) for path in cfg.find_config_dirs(*project)]
-        if is_neutrons:  # ours are beneath all of Neutron's
-            found[:0] = [(DIRECTORY, path) for path in cfg.find_config_dirs(*OURS)]
     return [word for flag in found for word in flag]
 
 

@@ -19,6 +19,10 @@ LIKENESS = 0.85  # one slip in a name of seven letters
 
 _OURS_ALONE = ("metadata", "northbound", "flow", "metadata_rate_limiting", "metadata_haproxy")
 _EXTENSIONS = ("agent", "extensions")  # neutron-ovn-agent's
+_RUN_BESIDE = (
+    "keep Neutron's own neutron-ovn-agent for those, take 'metadata' out of its list, and run this "
+    "agent beside it as neutron-ovn-metadata-agent, with no [metadata] register_as"
+)
 _RENAMED = {"nova_metadata_ip": "nova_metadata_host"}
 
 
@@ -55,12 +59,17 @@ def review(assignments: list[Assignment]) -> Iterator[Mistake]:
             yield Mistake(f"{each} is ignored", advice, is_harmless=meant in present)
         elif each.section in _OURS_ALONE:
             yield Mistake(f"{each} is no option", "see ovn-metadata-agent.conf.sample")
-    extensions = [each for each in assignments if (each.section, each.name) == _EXTENSIONS]
-    for each in extensions[-1:]:
-        if lacking := sorted(set(re.findall(r"[\w-]+", each.text)) - {"metadata"}):
-            detail = f"{each} names {', '.join(lacking)}, but this agent serves metadata alone"
-            advice = "keep neutron-ovn-agent running for the others, without 'metadata'"
-            yield Mistake(detail, advice, is_harmless=True, is_logged=True)
+    if extensions := other_extensions(assignments):
+        yield extensions
+
+
+def other_extensions(assignments: list[Assignment]) -> Mistake | None:
+    """Return what would be lost if we replaced a neutron-ovn-agent that has these options."""
+    for each in [each for each in assignments if (each.section, each.name) == _EXTENSIONS][-1:]:
+        if others := sorted(set(re.findall(r"[\w-]+", each.text)) - {"metadata"}):
+            detail = f"{each} names {', '.join(others)}, but this agent serves metadata alone"
+            return Mistake(detail, _RUN_BESIDE, is_harmless=True, is_logged=True)
+    return None
 
 
 def _meant(assignment: Assignment, known: dict[str, set[str]]) -> tuple[str, str] | None:

@@ -14,6 +14,8 @@ TREE = [
     "neutron.conf.d/a.conf",
     "neutron.conf.d/.hidden.conf",
     "neutron-ovn-metadata-agent.conf.d/a.conf",
+    "neutron-ovn-agent.conf",
+    "neutron-ovn-agent.conf.d/a.conf",
     "own.ini",
     "extra/a.conf",
 ]
@@ -42,14 +44,16 @@ def order(parse):
         ("neutron-ovn-metadata-agent", ""),
         ("neutron-ovn-metadata-agent", "--config-file own.ini"),
         ("neutron-ovn-metadata-agent", "--config-dir extra"),
+        ("neutron-ovn-agent", ""),
+        ("neutron-ovn-agent", "--config-file neutron.conf --config-file own.ini"),
         ("ovn-metadata-agent", "--config-file=neutron.conf --config-file own.ini"),
         ("ovn-metadata", "--config-file own.ini --config-dir extra --config-file neutron.conf"),
     ],
 )
 def test_it_reads_what_neutrons_agent_would_in_that_order(home, monkeypatch, program, flags):
     monkeypatch.setattr(sys, "argv", [f"/usr/bin/{program}"])
-    argv, (project, prog) = flags.split(), selection.NEUTRONS
-    theirs, _ = order(lambda conf: conf(argv, project=project, prog=prog))
+    argv, prog = flags.split(), program if "neutron" in program else selection.NEUTRONS[1]
+    theirs, _ = order(lambda conf: conf(argv, project="neutron", prog=prog))
     ours, conf = order(lambda conf: reading.parse(conf, argv))
     assert ours == theirs
     assert [path for path in ini.paths(conf) if path.startswith(str(home))] == [
@@ -61,3 +65,12 @@ def test_it_reads_what_neutrons_agent_would_in_that_order(home, monkeypatch, pro
 
 def test_otherwise_neutrons_files_are_left_alone():
     assert order(lambda conf: reading.parse(conf, ["--config-file", "own.ini"]))[0] == ["own.ini"]
+
+
+@pytest.mark.parametrize("program", ["neutron-ovn-metadata-agent", "neutron-ovn-agent"])
+@pytest.mark.parametrize("flags", ["", "--config-file neutron.conf --config-dir extra"])
+def test_the_images_defaults_lie_beneath_neutrons_files(home, monkeypatch, program, flags):
+    monkeypatch.setattr(sys, "argv", [program])
+    (home / "ovn-metadata-agent.conf.d").mkdir()
+    (home / "ovn-metadata-agent.conf.d/image.conf").write_text("[DEFAULT]\nseen = image\n")
+    assert order(lambda conf: reading.parse(conf, flags.split()))[0][0] == "image"
