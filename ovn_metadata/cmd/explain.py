@@ -12,8 +12,6 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from oslo_config import cfg
-
 from ovn_metadata.cmd import output, verdicts
 from ovn_metadata.config import reading
 from ovn_metadata.diagnosis.explanation import Explanation, explain
@@ -31,15 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    def start_helper() -> None:
-        from ovn_metadata.host import helper
-
-        helper.start(config, reading.flags(cfg.CONF))
-
     logging.getLogger().addHandler(logging.NullHandler())  # the result says what went wrong
     query = Query(args.port)
-    config = reading.build(reading.parse(cfg.CONF, args.config_flags))
-    found = explain(config, query, start_helper)
+    config = reading.load(args.config_flags)
+    found = explain(config, query)
     is_fine = not any(first_fault(each.hops) for each in found)
     data = {"query": query.text, "ok": is_fine, "ports": [_as_data(each) for each in found]}
     output.report(args, data, [line for each in found for line in ("", *_lines(each))][1:])

@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, ClassVar
 
+from ovn_metadata.diagnosis.verdicts import Verdict, fault
+
 if TYPE_CHECKING:
     from ovn_metadata.diagnosis.explanation import Explanation, Search
-    from ovn_metadata.diagnosis.verdicts import Verdict
     from ovn_metadata.ovs.vswitch import Interface
     from ovn_metadata.store.instance import Instance, Nic
+
+
+def not_plugged_in(instance: Instance, nic: Nic, next_step: str) -> Verdict:
+    detail = f"{instance.file} has a NIC with MAC {nic.mac}, but it is not plugged in here"
+    return fault("binding", detail, next_step)
 
 
 class Diagnosis:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import overview
 from ovn_metadata.diagnosis.datapath import Diagnosis
+from ovn_metadata.diagnosis.datapath import not_plugged_in as not_plugged_in
 from ovn_metadata.diagnosis.hops import host_hops
 from ovn_metadata.diagnosis.overview import Json
 from ovn_metadata.diagnosis.query import Query
 from ovn_metadata.diagnosis.southbound import CONNECT_TIMEOUT_S
-from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
+from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok
 from ovn_metadata.errors import DatabaseError, Error
 from ovn_metadata.ovs.vswitch import Vswitch
 from ovn_metadata.store.directory.instances import InstanceDirectory
-from ovn_metadata.store.instance import Instance, Nic
 from ovn_metadata.system import control
 
 if TYPE_CHECKING:
@@ -35,20 +35,14 @@ class Explanation(NamedTuple):
     hops: list[Verdict]
 
 
-def explain(config: Config, query: Query, start_helper: Callable[[], None]) -> list[Explanation]:
-    """`start_helper` is called, before any thread, if the host has to be read directly."""
-    return Search(config, query, start_helper).explanations()
-
-
-def not_plugged_in(instance: Instance, nic: Nic, next_step: str) -> Verdict:
-    detail = f"{instance.file} has a NIC with MAC {nic.mac}, but it is not plugged in here"
-    return fault("binding", detail, next_step)
+def explain(config: Config, query: Query) -> list[Explanation]:
+    return Search(config, query).explanations()
 
 
 class Search:
     """What has been found out about a query. Each datapath's `Diagnosis` may add to it."""
 
-    def __init__(self, config: Config, query: Query, start_helper: Callable[[], None]) -> None:
+    def __init__(self, config: Config, query: Query) -> None:
         self.config, self.query = config, query
         self.obstacles: list[Verdict] = []  # what could not be looked at
         try:
@@ -62,8 +56,6 @@ class Search:
         self._inspect: host_hops.Inspect = functools.partial(
             control.ask, config.state.agent_control, "inspect"
         )
-        if not self._agent:
-            self._read_host(start_helper)
         self._files = InstanceDirectory(config.instance_dir).load()
         self._domains = self._read_libvirt() if config.libvirt_uri else None
         query.learn_from_files(self._files.instances())
@@ -86,16 +78,6 @@ class Search:
             "macvtap": macvtap.MacvtapDiagnosis("macvtap", self),
             "tap": tap.TapDiagnosis("tap", self),
         }
-
-    def _read_host(self, start_helper: Callable[[], None]) -> None:
-        from ovn_metadata.diagnosis import direct  # it brings pyroute2
-
-        try:
-            start_helper()
-            host = direct.Host(self.config)
-            self._attachments, self._inspect = host.attachments(), host.inspect
-        except Error as error:
-            self.obstacles.append(remark("host", f"cannot read it: {error}", "run this as root"))
 
     def _read_libvirt(self) -> Domains | None:
         from ovn_metadata.diagnosis.libvirt import Domains
