@@ -1,4 +1,9 @@
-"""What guests post, a password or a boot report: one file for each instance, written once."""
+"""What guests post: a password and a boot report, each in one small file for each instance.
+
+A record belongs to the domain that posted it. It stands for as long as the guest stays plugged in,
+so that no later program in the guest can replace it. After a new plug the guest may have been
+rebuilt, and its first post takes the old one's place.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +11,24 @@ import base64
 import contextlib
 import json
 import os
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ovn_metadata.errors import Error
 from ovn_metadata.store.instance import Instance
+from ovn_metadata.system import files
 
 FORMAT = 1
 MAX_PASSWORD_BYTES = 1020  # Nova's limit
+# A domain that libvirt no longer has may come back: a transient one that was stopped, or one that
+# was migrated or defined again. A password cannot be had a second time.
+KEEP_AFTER_DOMAIN_S = 7 * 86400
+MAX_ADDRESSES = 10_000
+
+_KINDS = {"passwords": "password file", "boots": "boot report"}  # by folder
 
 T = TypeVar("T")
 
@@ -23,6 +37,132 @@ class Boot(NamedTuple):
     time: str
     address: str  # that the request came from; may be empty
     host_keys: list[str]  # each a type and base64
+    is_confirmed: bool = False  # the guest's port has that address; else the guest chose it
+    shared_with: tuple[str, ...] = ()  # other instances that last asked from that address
+
+
+class _Record(NamedTuple):
+    value: Any  # bytes or Boot
+    plug: str
+    domain: str
+    domain_id: str
+
+
+class Records:
+    """The records below one directory, which may be relative. Safe among threads.
+
+    A `plug` tells one attachment of a guest's NIC from every other, and is "" if it is not known.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._lock = threading.Lock()
+        self._addresses: dict[str, str] = {}  # by instance id
+        self._orphaned_at: dict[Path, float] = {}
+
+    def note_address(self, instance: Instance, address: str) -> None:
+        """Remember where a request came from, to notice two guests with one address."""
+        with self._lock:
+            self._addresses.pop(instance.id, None)
+            self._addresses[instance.id] = address
+            if len(self._addresses) > MAX_ADDRESSES:
+                del self._addresses[next(iter(self._addresses))]
+
+    def password(self, instance: Instance, plug: str = "") -> bytes:
+        """Return the password, or b"". That of another plug is hidden from the guest.
+
+        cloudbase-init does not post a password while it can read one.
+        """
+        record = self._of("passwords", instance)
+        is_current = record and (not plug or record.plug in ("", plug))
+        return record.value if record and is_current else b""
+
+    def post_password(self, instance: Instance, plug: str, password: bytes) -> bool:
+        """Return whether `password` is now the one in force."""
+        with self._lock:
+            if (old := self._of("passwords", instance)) and old.plug == plug:
+                return bool(old.value == password)
+            content = {"password_base64": base64.b64encode(password).decode()}
+            self._write("passwords", instance, plug, content)
+        return True
+
+    def boot(self, instance: Instance) -> Boot | None:
+        record = self._of("boots", instance)
+        return record.value if record else None
+
+    def post_boot(self, instance: Instance, plug: str, boot: Boot) -> bool:
+        """Return whether the host keys of `boot` are now the ones in force."""
+        with self._lock:
+            if (old := self._of("boots", instance)) and old.plug == plug:
+                return bool(old.value.host_keys == boot.host_keys)
+            others = (id for id, at in self._addresses.items() if at == boot.address)
+            boot = boot._replace(shared_with=tuple(id for id in others if id != instance.id))
+            self._write("boots", instance, plug, boot._asdict())
+        return True
+
+    def paths(self, id: str) -> list[Path]:
+        """Return where an instance's records are, if it has any."""
+        return [self._path(kind, id) for kind in _KINDS] if id else []
+
+    def domains(self) -> dict[str, str]:
+        """Return the ids that have a record, each with the name of its domain, or ""."""
+        return {path.stem: record.domain if record else "" for path, record in self._all().items()}
+
+    def prune(self, domains: Mapping[str, str]) -> None:
+        """Remove what deleted domains left. `domains` has all of libvirt's names, by UUID."""
+        now, names, orphaned_at = time.monotonic(), set(domains.values()), {}
+        with self._lock:
+            for path, record in self._all().items():
+                if not (record and record.domain) or (record.domain_id or path.stem) in domains:
+                    continue
+                if record.domain in names and not record.domain_id:
+                    continue  # an earlier release's, under a file's own id: it may be this domain's
+                orphaned_at[path] = self._orphaned_at.get(path, now)
+                if record.domain in names or now - orphaned_at[path] >= KEEP_AFTER_DOMAIN_S:
+                    path.unlink(missing_ok=True)
+            self._orphaned_at = orphaned_at
+
+    def _path(self, kind: str, id: str) -> Path:
+        return self._directory / kind / f"{id}.json"  # an instance file's id is safe in a path
+
+    def _all(self) -> dict[Path, _Record | None]:
+        found: dict[Path, _Record | None] = {}
+        for path in (path for kind in _KINDS for path in self._directory.glob(f"{kind}/*.json")):
+            found[path] = None
+            with contextlib.suppress(Error, OSError):
+                found[path] = _read(path)
+        return found
+
+    def _of(self, kind: str, instance: Instance) -> _Record | None:
+        record = _read(self._path(kind, instance.id))
+        if record and instance.domain_id and record.domain_id not in ("", instance.domain_id):
+            return None
+        return record
+
+    def _write(self, kind: str, instance: Instance, plug: str, content: dict[str, Any]) -> None:
+        if instance.domain_id:
+            content.update(domain=instance.domain, domain_id=instance.domain_id)
+        text = json.dumps({"format": FORMAT, "plug": plug, **content})
+        files.replace(self._path(kind, instance.id), text.encode(), durable=True)
+
+
+def _read(path: Path) -> _Record | None:
+    """Read a record. Earlier releases wrote the same format with fewer keys."""
+    kind = path.parent.name
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] == FORMAT:
+            value = (
+                base64.b64decode(stored["password_base64"], validate=True)
+                if kind == "passwords"
+                else Boot(**{key: stored[key] for key in Boot._fields if key in stored})
+            )
+            return _Record(value, *(str(stored.get(key, "")) for key in _Record._fields[1:]))
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise Error(f"{path}: not a {_KINDS[kind]} of format {FORMAT}; remove it to start afresh")
 
 
 class _Records:
@@ -94,7 +234,9 @@ class Passwords(_Records):
 
 class Boots(_Records):
     def get(self, instance: str) -> Boot | None:
-        return self._get(instance, "boot report", lambda at: Boot(*(at[k] for k in Boot._fields)))
+        return self._get(
+            instance, "boot report", lambda at: Boot(*(at[k] for k in Boot._fields[:3]))
+        )
 
     def add(self, instance: Instance, boot: Boot) -> bool:
         return self._add(instance, boot._asdict())

@@ -31,7 +31,7 @@ phone_home:
 """
 
 
-def parse(body: bytes, address: str) -> Boot:
+def parse(body: bytes, address: str, is_confirmed: bool = False) -> Boot:
     """Read phone_home's form. Only its keys are kept: the names in it are the guest's word."""
     if len(body) > MAX_BYTES:
         raise InputError(f"The report is larger than {MAX_BYTES} bytes.")
@@ -57,4 +57,4 @@ def parse(body: bytes, address: str) -> Boot:
     source = ""
     with contextlib.suppress(ValueError):  # under `serve`, it comes from a header
         source = str(ipaddress.ip_address(address.partition("%")[0]))
-    return Boot(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), source, keys)
+    return Boot(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), source, keys, is_confirmed)
