@@ -4,6 +4,8 @@ SCOPE = "X-OVN-Network-ID"  # a network's id, or the name of a datapath with one
 SOURCE = "X-Forwarded-For"  # with the scope, the key in the guest table
 GUEST_ADDRESS = "X-Guest-Address"  # the guest's own address, where the source is one of ours
 HANG_UP = "X-Hang-Up"  # in a reply: close the guest's connection without one
+LAST_HOP = "X-Last-Hop"  # in a reply: for the guest itself, and not for what it routes to
+LAST_HOP_TOS = 0x04  # haproxy marks such a reply's packets so, and nftables gives them a TTL of 1
 
 MAX_BODY_BYTES = 64 * 1024  # a password, the one thing that guests post, has at most 1020
 
