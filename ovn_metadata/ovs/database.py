@@ -1,13 +1,14 @@
 """A replica of chosen rows and columns of an OVSDB database, kept by ovsdbapp.
 
-Rows change in the connection's thread. Read them in `on_change`, which runs in that thread, or
-inside `read()`, and copy what is needed into values of your own.
+Rows change in the connection's thread, under a lock. Read them in `on_change`, which is called with
+that lock held, or inside `read()`, and copy what is needed into values of your own.
 """
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +21,8 @@ from ovsdbapp.backend.ovs_idl import command, connection, idlutils, transaction
 from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
 from ovn_metadata.ovs import failover, session
-from ovn_metadata.system import compat
+from ovn_metadata.system import compat, watcher
+from ovn_metadata.system.backoff import Backoff
 
 LOG = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ LOG = logging.getLogger(__name__)
 # whose low log index it takes for stale data. After this long it is replaced by a new one.
 START_AFRESH_AFTER_S = 15
 CATCH_UP_S = 1
+ASK_LEADER_S = 3
 
 _NOT_YET = "not connected yet"
 
@@ -52,6 +55,7 @@ class Database:
     `columns` names what to replicate; tables and columns that the server's schema lacks are left
     out. `conditions` limits the first dump; a table without one is replicated whole.
     `fails_over` is for a small replica: a member is silent while it composes a large dump, too.
+    With `asks_leader`, a cluster's leader has to confirm each ping and `catch_up_with_server`.
     """
 
     def __init__(
@@ -63,26 +67,37 @@ class Database:
         on_change: Callable[[], None] = lambda: None,
         conditions: Mapping[str, Clauses] | None = None,
         fails_over: bool = False,
+        asks_leader: bool = False,
     ) -> None:
         self.remote, self.schema = remote, schema
         self.problem = _NOT_YET  # empty while `live`
         self._columns, self._on_change, self._fails_over = columns, on_change, fails_over
         self._conditions = dict(conditions or {})
+        self.position = session.Position()  # no server that is behind it is believed
         self._link: Any = None
-        self._state = threading.Condition()
-        self._closed = self._interrupted = False
+        self._failover: failover.Failover | None = None
+        self._replicated: dict[str, list[str]] = {}
+        self._lock, self._state = threading.RLock(), threading.Condition()
+        self._asks_leader, self._closed = asks_leader, False
+        self._lost_at = math.inf  # the connection's first loss since the schema was fetched
+        self._task = watcher.Task(self._maintain)
+        self._backoff = Backoff(0.1, session.longest_pause_s(remote))
         self._reported: set[str] = set()  # each cause of one outage is logged once
 
     def __str__(self) -> str:
         return f"{self.schema} at {self.remote}"
 
     def start(self) -> None:
-        threading.Thread(target=self._keep_connected, name=self.schema, daemon=True).start()
+        self._task.wake()
 
     def close(self) -> None:
-        with self._state:
-            self._closed = True
-            self._state.notify_all()
+        self._closed = True
+        self._task.wake()
+
+    @property
+    def server(self) -> str:
+        """The address of the server in use; empty unless `live`."""
+        return str(self._link.idl.server) if self.live else ""
 
     @property
     def live(self) -> bool:
@@ -119,9 +134,8 @@ class Database:
         """Hold the rows still. Waits for a running transaction."""
         if not self._link:
             raise DatabaseError(f"no answer from {self}: {self.problem}")
-        link = self._link
-        with link.lock:
-            yield link.idl.tables
+        with self._lock:
+            yield self.tables
 
     def has_column(self, table: str, column: str) -> bool:
         return table in self.tables and column in self.tables[table].columns
@@ -134,33 +148,40 @@ class Database:
     def watch(self, table: str, clauses: Clauses) -> None:
         """Replace a table's condition. `settled` is false until the server has followed."""
         self._conditions[table] = clauses
-        if link := self._link:
-            with link.lock:
-                link.idl.watch(table, clauses)
+        if self._link:
+            with self._lock:
+                self._link.idl.watch(table, clauses)
 
     def ping(self) -> None:
         """Ask for a reply, which advances `heard_at` to now or later, and calls `on_change`."""
         if self._link:
             self._link.idl.ping()
 
+    def compare_servers(self) -> None:
+        """Change to another member if it is ahead of ours. For when an expected row is late."""
+        if self._failover:
+            self._failover.compare()
+
     def catch_up(self) -> None:
         """Return once `on_change` has seen all that had reached us before this call."""
         if self.live:
             idl, asked_at = self._link.idl, time.monotonic()
             idl.wake()
-            self._await(idl, lambda: idl.drained_at >= asked_at or not self.live)
+            self._await(idl, lambda: idl.drained_at >= asked_at or not self.live, CATCH_UP_S)
 
     def catch_up_with_server(self) -> None:
         """Return once `on_change` has seen all that was committed before this call."""
         self.wait_until_settled(CATCH_UP_S)
         idl, asked_at = self._link.idl, time.monotonic()
         idl.ping()
-        self._await(idl, lambda: idl.answered_at >= asked_at)
+        timeout_s = ASK_LEADER_S if self._asks_leader else CATCH_UP_S
+        self._await(idl, lambda: idl.answered_at >= asked_at and self.live, timeout_s)
 
-    def _await(self, idl: session.Idl, is_done: Callable[[], bool]) -> None:
+    def _await(self, idl: session.Idl, is_done: Callable[[], bool], timeout_s: float) -> None:
         with idl.progress:
-            if not idl.progress.wait_for(is_done, CATCH_UP_S):
-                raise DatabaseError(f"no answer from {self}: {self.problem or 'timed out'}")
+            if not idl.progress.wait_for(is_done, timeout_s):
+                cause = self.problem or idl.unconfirmed or "timed out"
+                raise DatabaseError(f"no answer from {self}: {cause}")
 
     def transact(self, edit: Callable[[Any, Tables], T]) -> T:
         """Run `edit(txn, tables)` on the rows, commit, and return its result.
@@ -172,28 +193,43 @@ class Database:
         link = self._link
         pending = transaction.Transaction(link, link, check_error=True, log_errors=False)
         step = pending.add(_Edit(link, edit))
-        link.idl.writers.add(pending)
+        link.idl.writers[pending] = time.monotonic()
         try:
             pending.commit()
         except (RuntimeError, exceptions.TimeoutException) as error:
             raise DatabaseError(f"a transaction on {self} failed: {error}") from None
         finally:
-            link.idl.writers.discard(pending)
+            del link.idl.writers[pending]
         result: T = step.result
         return result
 
-    def _keep_connected(self) -> None:
-        pause_s = 0.1
-        while not self._closed:
-            try:
-                self._follow(*session.find_member(self.remote, self.schema))
-                pause_s = 0.1
-            except (DatabaseError, exceptions.TimeoutException, OSError) as error:
-                self._set_problem(str(error) or "timed out")
-                self._on_change()
-                with self._state:
-                    self._state.wait_for(lambda: self._closed, pause_s)
-                pause_s = min(2 * pause_s, session.longest_pause_s(self.remote))
+    def _maintain(self) -> float | None:
+        """Make an IDL, and replace it once it is stuck or the schema has gained our columns."""
+        if self._closed:
+            self._retire()
+            return None
+        try:
+            if not self._link or self._link.idl.is_retired:
+                self._connect(*session.find_member(self.remote, self.schema))
+                self._backoff.reset()
+            if self._link.idl.is_monitoring:
+                if self._lost_at == math.inf or not self._has_new_columns():
+                    return None
+            elif (left_s := self._lost_at + START_AFRESH_AFTER_S - time.monotonic()) > 0:
+                return min(left_s, START_AFRESH_AFTER_S)
+            self._retire()
+            return 0
+        except (DatabaseError, exceptions.TimeoutException, OSError) as error:
+            self._retire()
+            self._after_run(str(error) or "timed out")
+            return self._backoff.next_s()
+
+    def _has_new_columns(self) -> bool:
+        self._lost_at = math.inf
+        with contextlib.suppress(DatabaseError):  # then another loss follows
+            schema = session.fetch_schema(self.remote, self.schema)
+            return self._columns_in(schema) != self._replicated
+        return False
 
     def _columns_in(self, schema: Any) -> dict[str, list[str]]:
         return {
@@ -202,55 +238,53 @@ class Database:
             if table in schema["tables"]
         }
 
-    def _follow(self, member: str, schema: Any) -> None:
+    def _connect(self, member: str, schema: Any) -> None:
         helper = idlutils.create_schema_helper(schema)
-        replicated = self._columns_in(schema)
-        for table, columns in replicated.items():
+        self._replicated, self._lost_at = self._columns_in(schema), math.inf
+        for table, columns in self._replicated.items():
             helper.register_columns(table, columns)
-        idl = session.Idl(self.remote, member, helper, self._after_run)
-        if self._fails_over and len(set(self.remote.addresses)) > 1:
-            watched = [idl, self.remote, self.schema]
-            threading.Thread(
-                target=failover.watch, args=watched, name="failover", daemon=True
-            ).start()
+        idl = session.Idl(
+            self.remote, member, helper, self._after_run, self.position, self._asks_leader
+        )
         link = connection.Connection(idl, self.remote.timeout_s)
-        try:
-            with link.lock:
-                self._link = link
-                for table, clauses in list(self._conditions.items()):
-                    idl.watch(table, clauses)
-                link.start()
-            self._wait_until_unfit(replicated)
-        finally:
-            idl.retired.set()
+        link.lock = self._lock
+        if self._fails_over:
+            self._failover = failover.Failover(idl)
+            self._failover.task.wake(failover.IDLE_S)
+        with self._lock:
+            self._link = link
+            for table, clauses in list(self._conditions.items()):
+                idl.watch(table, clauses)
+            link.start()
+
+    def _retire(self) -> None:
+        if not (link := self._link) or link.idl.is_retired:
+            return
+        link.idl.is_retired = True
+        if self._failover:
+            self._failover.task.close()
+        if link.thread:
+            compat.stop_without_waiting(link)  # its thread closes the IDL
+            link.idl.wake()
+        else:
+            link.idl.close()
+        with self._lock:
             self._set_problem(self.problem or "its schema has changed")
-            if link.thread:
-                compat.stop_without_waiting(link)  # its thread closes the IDL
-                idl.ping()
-            else:
-                idl.close()
 
-    def _wait_until_unfit(self, columns: Mapping[str, list[str]]) -> None:
-        """Return when the IDL seems stuck, or the schema has gained some of our columns."""
-        while True:
-            with self._state:
-                self._state.wait_for(lambda: self._closed or self._interrupted)
-                self._state.wait_for(lambda: self._closed or self.live, START_AFRESH_AFTER_S)
-                self._interrupted = False
-                if self._closed or not self.live:
-                    return
-            with contextlib.suppress(DatabaseError):  # then another interruption follows
-                if self._columns_in(session.fetch_schema(self.remote, self.schema)) != columns:
-                    return
-
-    def _after_run(self, problem: str) -> None:
-        self._interrupted |= bool(problem) and self.live
-        self._set_problem(problem)
-        try:
-            self._on_change()
-        finally:
-            with self._state:
-                self._state.notify_all()
+    def _after_run(self, problem: str | None) -> None:
+        with self._lock:
+            if self._link and not self._link.idl.is_retired:
+                self.position = self._link.idl.position
+                if problem and self._lost_at == math.inf:
+                    self._lost_at = time.monotonic()
+                if self._lost_at < math.inf and problem != self.problem:
+                    self._task.wake()
+            self._set_problem((self.problem or _NOT_YET) if problem is None else problem)
+            try:
+                self._on_change()
+            finally:
+                with self._state:
+                    self._state.notify_all()
 
     def _set_problem(self, problem: str) -> None:
         self.problem = problem

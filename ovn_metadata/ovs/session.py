@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import random
 import socket
@@ -11,8 +12,8 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
-from uuid import UUID
+from typing import Any, NamedTuple
+from uuid import UUID, uuid4
 
 from ovs import jsonrpc, poller, stream, timeval
 from ovsdbapp.backend.ovs_idl import connection
@@ -25,7 +26,13 @@ SCHEMA_TIMEOUT_S = 10
 QUICK_S = 2  # for one member to answer, while there are others to try
 LONGEST_PAUSE_S = 8  # a guest may be booting; the library's own cap is the same
 
+# A member that is cut off says so within two election timers. One that is still behind after
+# this long has been restored from a backup.
+BEHIND_FOR_S = 120
+
 _PING = "ping"  # the id of our requests for a sign of life
+_COMMIT = {"op": "commit", "durable": False}  # changes nothing, but a relay passes it on
+_CONFIRMED_KEY = "ovn-metadata:confirmed"
 
 _tls_lock = threading.Lock()
 
@@ -65,6 +72,17 @@ def find_member(remote: Remote, name: str) -> tuple[str, Any]:
             except DatabaseError as error:
                 causes.append(str(error))
     raise DatabaseError("; ".join(dict.fromkeys(causes)))
+
+
+def check_server(remote: Remote, address: str, name: str) -> int:
+    """Return a server's log index, or 0 if it has none. Raise if it has lost its cluster."""
+    where = [["name", "==", name], ["connected", "==", True]]
+    select = {"op": "select", "table": "Database", "where": where, "columns": ["index", "model"]}
+    for row in ask(remote, address, "transact", ["_Server", select], QUICK_S)[0].get("rows", ()):
+        if row["model"] == "relay":
+            ask(remote, address, "transact", [name, _COMMIT], QUICK_S)
+        return row["index"] if isinstance(row["index"], int) else 0
+    raise DatabaseError("the server has lost its cluster")
 
 
 def ask(remote: Remote, address: str, method: str, params: list[Any], timeout_s: float) -> Any:
@@ -112,106 +130,76 @@ def _cause(address: str, code: int) -> str:
     return os.strerror(code) if code > 0 else "the server closed the connection"
 
 
+class Position(NamedTuple):
+    """How far a cluster's log has been seen."""
+
+    cluster: str = ""
+    log_index: int = 0
+    seen_at: float = 0.0  # by `time.monotonic`
+
+
+def _write_through_leader() -> dict[str, Any]:
+    """Return the least write that enters a cluster's log, which no read or empty commit does.
+
+    ovn-controller does not monitor this table, and ovn-northd computes nothing from it.
+    """
+    mutations = [
+        ["external_ids", "delete", ["set", [_CONFIRMED_KEY]]],
+        ["external_ids", "insert", ["map", [[_CONFIRMED_KEY, uuid4().hex]]]],
+    ]
+    return {"op": "mutate", "table": "Connection", "where": [], "mutations": mutations}
+
+
 class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
-    """Calls `after_run(problem)` whenever the server was heard, or came or went."""
+    """An IDL that knows how fresh its rows are.
+
+    It calls `after_run(problem)` whenever the server was heard, or came or went. A server's rows
+    count only if it is not behind `position` and, if it is a relay, once it has reached its source.
+    """
 
     def __init__(
-        self, remote: Remote, first: str, helper: Any, after_run: Callable[[str], None]
+        self,
+        remote: Remote,
+        first: str,
+        helper: Any,
+        after_run: Callable[[str | None], None],
+        position: Position,
+        asks_leader: bool,
     ) -> None:
-        schema = helper.schema_json["name"]  # the IDL uses the helper up
+        self.remote, self.schema_name = remote, helper.schema_json["name"]  # the IDL uses it up
         super().__init__(
             str(remote), helper, leader_only=False, probe_interval=remote.probe_interval_ms
         )
         self.session.reconnect.set_backoff(1000, 1000 * longest_pause_s(remote))
-        self._remote, self._schema = remote, schema
         self._try_next(first)
         self.session.pick_remote()
         self.guard_connecting(self._run_session)
         self.filter_messages(self._receive)
-        self.heard_at = 0.0
-        self._is_drained = False
+        self.position, self.index = position, 0  # the second is this server's
+        self.is_retired = False
+        self.heard_at = 0.0  # when the last ping that was answered was sent
+        self.received_at = time.monotonic()  # or when the connection was made or lost
         self.progress = threading.Condition()  # on the next two, which `after_run` has covered
         self.drained_at = self.answered_at = 0.0
-        self.writers: set[object] = set()  # transactions that a caller waits for
-        self._after_run, self.retired = after_run, threading.Event()
-        self.received_at = time.monotonic()  # or when the connection was made or lost
-        self._probe_wanted, self._move = False, ("", 0.0)
-        self._was_live, self._received = False, 0
+        self.unconfirmed = ""  # why the leader cannot be asked
+        self.writers: dict[object, float] = {}  # transactions that a caller waits for, since when
+        self._after_run, self._asks_leader = after_run, asks_leader
+        self._is_drained = self._was_live = self._ping_wanted = self._probe_wanted = False
+        self._connected_at, self._received, self._move_to = 0.0, 0, ""
+        self._pinged_at = self._probed_at = math.inf  # while one is without a reply
         self._changes: dict[str, set[UUID]] | None = None
-        self._ping_wanted = False
-        self._pinged_at: float | None = None  # while one is without a reply
         self._alarm, self._alarm_sender = socket.socketpair()
         self._alarm.setblocking(False)
         self._alarm_sender.setblocking(False)
 
-    def _run_session(self, run: Callable[[], None]) -> None:
-        try:
-            with _tls_files(self._remote):
-                run()
-        except OSError as error:  # a key or certificate is being replaced
-            self.session.reconnect.connect_failed(timeval.msec(), error.errno or errno.EIO)
-            if not self.retired.is_set():
-                self._after_run(f"cannot use the TLS files: {error.strerror}")
-
-    def _send_ping(self) -> None:
-        """A relay answers an echo even when cut off from its source, but passes on a commit."""
-        rows = self.server_tables["Database"].rows.values() if self.server_tables else ()
-        if any((row.name, row.model) == (self._schema, "relay") for row in rows):
-            request = jsonrpc.Message.create_request(
-                "transact", [self._schema, {"op": "commit", "durable": False}]
-            )
-        else:
-            request = jsonrpc.Message.create_request("echo", [])
-        request.id, self._ping_wanted, self._pinged_at = _PING, False, time.monotonic()
-        self.session.send(request)
-
-    def _receive(self, recv: Callable[[], Any]) -> Any:
-        """Take out the replies to `ping`.
-
-        The server sends its updates before it reads a request, so a reply shows that none is
-        missing from before the request was sent. Mere traffic does not: it may be a backlog.
-        """
-        while (message := recv()) and message.id == _PING:
-            if message.type == message.T_REPLY:
-                self.heard_at = self._pinged_at or self.heard_at
-            elif "canceled" in str(message.error):  # a relay has reconnected to its source
-                self._ping_wanted = True
-            self._pinged_at = None
-        self._is_drained = not message
-        return message
+    @property
+    def server(self) -> str:
+        return str(self.session.get_name()) if self.session.is_connected() else ""
 
     @property
-    def member(self) -> str | None:
-        return self.session.get_name() if self.session.is_connected() else None
-
-    def probe(self) -> None:
-        """Ask for any sign of life, which advances `received_at`."""
-        self._probe_wanted = True
-        self.wake()
-
-    def move_to(self, address: str, silent_since: float) -> None:
-        """Change to another member, unless `received_at` turns out to have advanced."""
-        self._move = (address, silent_since)
-        self.wake()
-
-    def _try_next(self, address: str) -> None:
-        self.session.next_remote = self.session.remotes.index(address)
-
-    def _probe_or_move(self) -> None:
-        if self._probe_wanted:
-            self._probe_wanted, request = False, jsonrpc.Message.create_request("echo", [])
-            request.id = "echo"  # the session drops the reply to this id
-            self.session.send(request)
-        if self._move[1] == self.received_at:
-            self._try_next(self._move[0])
-            self._move = ("", 0.0)
-            self.session.reset_backoff()
-            self.session.force_reconnect()
-
-    def close(self) -> None:
-        super().close()
-        self._alarm.close()
-        self._alarm_sender.close()
+    def silent_since(self) -> float:
+        """Since when the server has owed us a reply, and sent no rows either; else infinity."""
+        return max(self.received_at, min(self._pinged_at, self._probed_at))
 
     def watch(self, table: str, clauses: Any) -> None:
         if table in self.tables:
@@ -220,7 +208,17 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
                 self.wake()
 
     def ping(self) -> None:
+        """Ask for proof that the rows are fresh, which advances `heard_at`."""
         self._ping_wanted = True
+        self.wake()
+
+    def probe(self) -> None:
+        """Ask for any sign of life, which advances `received_at`."""
+        self._probe_wanted = True
+        self.wake()
+
+    def move_to(self, address: str) -> None:
+        self._move_to = address
         self.wake()
 
     def wake(self) -> None:
@@ -236,41 +234,140 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         if self._changes is not None and (table := compat.table_of(row)) in self.tables:
             self._changes[table].add(row.uuid)
 
+    def wait(self, waiting: Any) -> None:
+        waiting.fd_wait(self._alarm, poller.POLLIN)
+        super().wait(waiting)
+
+    def close(self) -> None:
+        super().close()
+        self._alarm.close()
+        self._alarm_sender.close()
+
     def run(self) -> bool:
-        if self.retired.is_set():
-            if self.writers:
-                raise DatabaseError("the connection was lost during a transaction")
+        if self.is_retired:
+            if self.writers or not self.has_ever_connected():
+                raise DatabaseError("the connection was lost")
             return False
         with contextlib.suppress(BlockingIOError):
             self._alarm.recv(4096)
         seqno, began, self._is_drained = self.session.get_seqno(), time.monotonic(), False
         changed = bool(super().run())
-        live = self.is_monitoring
-        received = self.session.rpc.get_received_bytes() if self.member else 0
-        heard = received != self._received
-        if seqno != self.session.get_seqno():
-            self._pinged_at = None
-        self._ping_wanted |= not live  # a reply may be lost with the connection
-        if live and self._ping_wanted and self._pinged_at is None:
-            self._send_ping()
-        if not live:
-            self._changes = None  # the next dump reports no deletes
-        was_live, self._was_live, self._received = self._was_live, live, received
-        if changed or (heard and live) or live != was_live:
-            try:
-                self._after_run("" if live else "the connection was lost")
-            except Exception:
-                self._changes = None  # or those that it took would be lost
-                raise
-        if heard or seqno != self.session.get_seqno():
-            self.received_at = time.monotonic()
-        self._probe_or_move()
+        received = self.session.rpc.get_received_bytes() if self.server else 0
+        heard, self._received = received != self._received, received
+        if has_moved := seqno != self.session.get_seqno():
+            self._connected_at, self._pinged_at = began, math.inf
+        # A relay without its source still sends echoes, so they do not make up for a ping's reply.
+        if changed or has_moved or (heard and self._pinged_at == math.inf):
+            self.received_at, self._probed_at = time.monotonic(), math.inf
+        self._ping_wanted |= not self.is_monitoring  # a reply may be lost with the connection
+        problem = self._problem()
+        self._send()
+        self._report(problem, changed or (heard and problem == ""))
         with self.progress:
             self.drained_at = began if self._is_drained else self.drained_at
             self.answered_at = self.heard_at
             self.progress.notify_all()
         return changed
 
-    def wait(self, waiting: Any) -> None:
-        waiting.fd_wait(self._alarm, poller.POLLIN)
-        super().wait(waiting)
+    def _report(self, problem: str | None, was_heard: bool) -> None:
+        was_live, self._was_live = self._was_live, problem == ""
+        if not self._was_live:
+            self._changes = None  # the next dump reports no deletes
+        if was_heard or was_live != self._was_live:
+            try:
+                self._after_run(problem)
+            except Exception:
+                self._changes = None  # or those that it took would be lost
+                raise
+
+    def _status(self) -> Any:
+        """Return the server's own row about our database."""
+        rows = self.server_tables["Database"].rows.values() if self.server_tables else ()
+        return next((row for row in rows if row.name == self.schema_name), None)
+
+    def _problem(self) -> str | None:
+        """Return why the rows do not count; "" if they do; None if that is not known yet."""
+        if not self.is_monitoring:
+            return "the connection was lost"
+        status, now = self._status(), time.monotonic()
+        self.index = sum(status.index) if status else 0
+        if status and status.model == "relay" and self.heard_at < self._connected_at:
+            return self.unconfirmed or None
+        if status and self.index:
+            cluster, seen = "".join(map(str, status.cid)), self.position
+            if (
+                seen.cluster == cluster
+                and self.index < seen.log_index
+                and now < seen.seen_at + BEHIND_FOR_S
+            ):
+                self.session.force_reconnect()  # unlike the IDL's, this backs off
+                return "the server is behind what another has sent"
+            self.position = Position(cluster, self.index, now)
+        return ""
+
+    def _send(self) -> None:
+        if self.is_monitoring and self._ping_wanted and self._pinged_at == math.inf:
+            model = getattr(self._status(), "model", "standalone")
+            if self._asks_leader and model != "standalone":
+                self._request(_PING, "transact", self.schema_name, _write_through_leader())
+            elif model == "relay":
+                self._request(_PING, "transact", self.schema_name, _COMMIT)
+            else:
+                self._request(_PING, "echo")
+            self._ping_wanted, self._pinged_at = False, time.monotonic()
+        if self._probe_wanted:
+            self._request("echo", "echo")  # the session drops the reply to this id
+            self._probe_wanted, self._probed_at = False, min(self._probed_at, time.monotonic())
+        if address := self._move_to:
+            self._move_to = ""
+            self._try_next(address)
+            self.session.reset_backoff()
+            self.session.force_reconnect()
+
+    def _request(self, name: str, method: str, *params: object) -> None:
+        request = jsonrpc.Message.create_request(method, list(params))
+        request.id = name
+        self.session.send(request)
+
+    def _receive(self, recv: Callable[[], Any]) -> Any:
+        """Take out the replies to `ping`.
+
+        The server sends its updates before a reply, so a reply shows that none is missing from
+        before the request was sent. Mere traffic does not: it may be a backlog.
+        """
+        while (message := recv()) and message.id == _PING:
+            pinged_at, self._pinged_at = self._pinged_at, math.inf
+            if message.type != message.T_REPLY:
+                self._ping_wanted |= "canceled" in str(message.error)  # a relay has reconnected
+            elif pinged_at < math.inf and self._confirms(message.result):
+                self.heard_at = pinged_at
+        self._is_drained = not message
+        return message
+
+    def _confirms(self, results: list[Any]) -> bool:
+        """Whether a ping's reply is proof. Where we cannot write, only the leader's own is."""
+        status, self.unconfirmed = self._status(), ""
+        has_written = len(results) == 1 and results[0].get("count")
+        if not self._asks_leader or not results or has_written:
+            return True
+        if status.model == "clustered" and status.leader:
+            return True
+        self.unconfirmed = (
+            "the leader cannot be asked through this server, which takes a write to the table "
+            "Connection; allow that, or list every member of the cluster"
+        )
+        if status.model == "clustered" and self.remote.addresses[1:]:
+            self.leader_only = True
+            self.force_reconnect()
+        return False
+
+    def _run_session(self, run: Callable[[], None]) -> None:
+        try:
+            with _tls_files(self.remote):
+                run()
+        except OSError as error:  # a key or certificate is being replaced
+            self.session.reconnect.connect_failed(timeval.msec(), error.errno or errno.EIO)
+            self._after_run(f"cannot use the TLS files: {error.strerror}")
+
+    def _try_next(self, address: str) -> None:
+        self.session.next_remote = self.session.remotes.index(address)

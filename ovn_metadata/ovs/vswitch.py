@@ -56,6 +56,11 @@ class Interface:
     def iface_id(self) -> str:
         return self.external_ids.get("iface-id", "")
 
+    @property
+    def instance(self) -> str:
+        """Whom the hypervisor plugged in, if it says: os-vif writes one key, libvirt the other."""
+        return (self.external_ids.get("vm-uuid") or self.external_ids.get("vm-id", "")).lower()
+
 
 # Called in the connection's thread with (before, after) for each interface that changed, if any.
 Subscriber = Callable[[list[tuple[Interface | None, Interface | None]]], None]
@@ -121,7 +126,7 @@ class Vswitch:
     def put_secure_bridge(
         self, name: str, datapath_type: str, external_ids: Mapping[str, str]
     ) -> None:
-        """Create or mend a bridge. In one transaction, so that it never has a NORMAL flow."""
+        """Create or repair a bridge. In one transaction, so that it never has a NORMAL flow."""
 
         def edit(txn: Any, tables: Tables) -> None:
             if (row := _bridge_row(tables, name)) is None:
@@ -207,8 +212,8 @@ class Vswitch:
     def _copy(self) -> None:
         changed: list[tuple[Interface | None, Interface | None]] = []
         if self.database.live:
-            with self._changed:
-                changed = self._copy_rows(self.database.tables, self.database.take_changes())
+            with self.database.read() as tables, self._changed:
+                changed = self._copy_rows(tables, self.database.take_changes())
                 self._changed.notify_all()
         for subscriber in self._subscribers:
             subscriber(changed)

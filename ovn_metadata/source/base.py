@@ -24,7 +24,7 @@ class Source(Protocol):
 
 
 class Publisher(Protocol):
-    """Tells the outside which attachments are served. Neither method blocks."""
+    """Tells the outside which attachments are served, and how the agent is. Nothing blocks."""
 
     def publish(self, served: Set[str], undecided: Set[str] | None) -> None:
         """List `served`, and drop the rest, except `undecided`. None: drop nothing.
@@ -33,6 +33,12 @@ class Publisher(Protocol):
         """
 
     def is_published(self, attachment: str) -> bool: ...
+
+    def report(self, problems: tuple[str, ...]) -> None:
+        """Say what is wrong on this host, in short texts that seldom change. A repeat is free."""
+
+    def report_stop(self) -> None:
+        """Say that the agent ends. This alone waits, for a second at most."""
 
 
 class Nobody:

@@ -66,22 +66,19 @@ def test_each_mode_lists_the_network_in_its_rows_and_in_no_other(cloud, agent):
     assert cloud.sb.row("Chassis")["_version"] == version
 
 
-def test_it_stands_in_for_either_agent_and_removes_what_the_other_left(cloud, agent):
+def test_it_stands_in_for_either_agent_and_never_removes_the_ovn_agents_id(cloud, agent):
     def registered():
         keys = private_keys(cloud)
         return [kind for kind in (METADATA_AGENT, OVN_AGENT) if kind.id_key in keys]
 
-    agent.start({"agent_down_time": 1, "agent.extensions": "metadata, ovn-bgp"})
+    agent.start({"agent_down_time": 1})
     agent.wait_for(lambda: registered() == [METADATA_AGENT], "its registration")
-    agent.wait_for_log("extensions names ovn-bgp, but")
     agent.stop()
     agent.start({"metadata.register_as": "ovn-agent"})
     agent.wait_for(lambda: registered() == [OVN_AGENT], "its other registration")
     agent.stop()
     agent.start({"metadata.register_as": None})
     agent.wait_for(lambda: registered() == [METADATA_AGENT, OVN_AGENT], "both")
-    cloud.settle()  # a ping, which only we echo
-    agent.wait_for(lambda: registered() == [METADATA_AGENT], "the silent agent's keys to go")
 
 
 def test_neutron_sees_the_agent_alive(cloud, agent):

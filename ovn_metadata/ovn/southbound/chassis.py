@@ -1,4 +1,4 @@
-"""What we write in our own chassis rows: the served networks, and the heartbeat for Neutron."""
+"""What we write in our own chassis rows: served networks, our state, and Neutron's heartbeat."""
 
 from __future__ import annotations
 
@@ -12,19 +12,29 @@ import uuid
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
+from ovn_metadata import __version__
 from ovn_metadata.config import Config
 from ovn_metadata.errors import DatabaseError
 from ovn_metadata.ovs.database import Database, Tables
+from ovn_metadata.system import watcher
+from ovn_metadata.system.backoff import Backoff
 
 LOG = logging.getLogger(__name__)
 
 NETWORKS_KEY = "neutron-metadata-proxy-networks"
 BRIDGE_KEY = "neutron:ovn-bridge"
+VERSION_KEY = "ovn-metadata:version"
+STATE_KEY = "ovn-metadata:state"  # FINE, STOPPED, or what is wrong
+PING_KEY = "ovn-metadata:ping"  # `wait` sets it, and an agent that runs removes it
+FINE, STOPPED = "ok", "stopped"
+MAX_STATE_CHARACTERS = 200
 
 _RBAC_HINT = "RBAC forbids it; the common name of ovn_sb_certificate must be the chassis's name"
 
 PAUSE_AFTER_WRITE_S = 0.2  # every hypervisor is sent each write, so changes are gathered
-PAUSE_AFTER_FAILURE_S = 5
+LONGEST_RETRY_S = 5
+LONGEST_ECHO_S = 10
+STOP_TIMEOUT_S = 1
 
 Edits = Mapping[str, str | None]  # None deletes the key
 
@@ -65,7 +75,10 @@ def own_keys(config: Config) -> dict[str, list[str]]:
     kind = _KINDS[config.register_as]
     return {
         "Chassis": [NETWORKS_KEY],
-        "Chassis_Private": [kind.id_key, kind.heartbeat_key, BRIDGE_KEY, NETWORKS_KEY],
+        "Chassis_Private": [
+            *(kind.id_key, kind.heartbeat_key, BRIDGE_KEY, NETWORKS_KEY),
+            *(VERSION_KEY, STATE_KEY, PING_KEY),
+        ],
     }
 
 
@@ -97,45 +110,27 @@ class Heartbeat:
     """Our agent's keys. neutron-server pings by raising nb_cfg, and an agent echoes the number."""
 
     def __init__(self, register_as: str, agent_down_time_s: int) -> None:
-        self._kind, self._down_time_s = _KINDS[register_as], agent_down_time_s
-        self._echo_at = 0.0  # the first is sent at once
-        self._their_echo: str | None = None
-        self._they_are_down_at = math.inf
-
-    def next_at(self, now: float) -> float:
-        """Return when `edits` will differ, though the row has not changed."""
-        return min(at for at in (self._echo_at, self._they_are_down_at, math.inf) if at > now)
+        self._kind = _KINDS[register_as]
+        self._spread_s = max(3, min(LONGEST_ECHO_S, agent_down_time_s // 3))
+        self.echo_at = 0.0  # the first is sent at once
 
     def edits(self, ids: Mapping[str, str], chassis: str, ping: int, now: float) -> Edits:
+        """neutron-ovn-agent's keys stay: it may run beside us, and writes its id only once."""
         echo = ids.get(self._kind.heartbeat_key)
         if echo == str(ping):
-            self._echo_at = math.inf
-        elif self._echo_at == math.inf:  # or every hypervisor would answer in the same instant
-            self._echo_at = now + random.uniform(0, max(3, min(10, self._down_time_s // 3)))
+            self.echo_at = math.inf
+        elif self.echo_at == math.inf:  # or every hypervisor would answer in the same instant
+            self.echo_at = now + random.uniform(0, self._spread_s)
         return {
+            METADATA_AGENT.id_key: None,
+            METADATA_AGENT.heartbeat_key: None,
             self._kind.id_key: ids.get(self._kind.id_key) or self._kind.id_on(chassis),
-            self._kind.heartbeat_key: str(ping) if echo is None or now >= self._echo_at else echo,
-            **dict.fromkeys(self._leftovers(ids, ping, now)),
+            self._kind.heartbeat_key: str(ping) if echo is None or now >= self.echo_at else echo,
         }
-
-    def _leftovers(self, ids: Mapping[str, str], ping: int, now: float) -> list[str]:
-        """neutron-server sees no metadata agent on a row that has neutron-ovn-agent's keys.
-
-        That agent may run beside us, for its other extensions, so they stay while it echoes.
-        """
-        if self._kind == OVN_AGENT:
-            return [METADATA_AGENT.id_key, METADATA_AGENT.heartbeat_key]
-        theirs, echo = [OVN_AGENT.id_key, OVN_AGENT.heartbeat_key], ids.get(OVN_AGENT.heartbeat_key)
-        if echo == str(ping) or ids.keys().isdisjoint(theirs):
-            self._they_are_down_at = math.inf
-        elif echo != self._their_echo or self._they_are_down_at == math.inf:
-            self._they_are_down_at = now + self._down_time_s
-        self._their_echo = echo
-        return theirs if now >= self._they_are_down_at else []
 
 
 class Registration:
-    """Keeps both rows right, in a thread of its own. `identity` returns our name and bridge."""
+    """Keeps our keys in both rows right. `identity` returns our chassis's name and bridge."""
 
     def __init__(
         self,
@@ -150,13 +145,18 @@ class Registration:
         self._wanted: tuple[Set[str], Set[str] | None] = (frozenset(), None)
         self._published: dict[str, frozenset[str]] = {}  # by table
         self._errors: dict[str, str] = {}
-        self._woken = threading.Event()
+        self._state, self._has_stopped = FINE, threading.Event()
+        self._write_at = math.inf  # not before `start`
+        self._backoff = Backoff(1, LONGEST_RETRY_S, jitter=0.2)
+        self._task = watcher.Task(self._run)
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="chassis", daemon=True).start()
+        self._write_at = 0
+        self.wake()
 
     def wake(self) -> None:
-        self._woken.set()
+        if self._write_at < math.inf:
+            self._task.wake(self._write_at - time.monotonic())
 
     def publish(self, served: Set[str], undecided: Set[str] | None) -> None:
         if (served, undecided) != self._wanted:
@@ -170,16 +170,37 @@ class Registration:
             for table, networks in self._published.items()
         )
 
-    def _run(self) -> None:
-        while True:
-            self._woken.clear()
-            now = time.monotonic()
-            if self._database.live and self._write_what_differs(now):
-                time.sleep(PAUSE_AFTER_FAILURE_S if self._errors else PAUSE_AFTER_WRITE_S)
-            else:
-                self._woken.wait(min(self._heartbeat.next_at(now) - now, threading.TIMEOUT_MAX))
+    def report(self, problems: tuple[str, ...]) -> None:
+        state = "; ".join(problems)[:MAX_STATE_CHARACTERS] or FINE
+        if self._state not in (state, STOPPED):
+            self._state = state
+            self.wake()
 
-    def _write_what_differs(self, now: float) -> bool:
+    def report_stop(self) -> None:
+        self._state = STOPPED
+        if self._database.live and self._write_at < math.inf and not self._errors:
+            self.start()
+            self._has_stopped.wait(STOP_TIMEOUT_S)
+
+    def _run(self) -> float | None:
+        now, state = time.monotonic(), self._state
+        if not self._database.live:
+            return None
+        if now < self._write_at and state != STOPPED:
+            return self._write_at - now
+        has_written = self._write_what_differs(state, now)
+        if state == STOPPED:
+            self._task.close()
+            self._has_stopped.set()
+        if not self._errors:
+            self._backoff.reset()
+        if has_written:
+            pause_s = self._backoff.next_s() if self._errors else PAUSE_AFTER_WRITE_S
+            self._write_at = time.monotonic() + pause_s
+            return pause_s
+        return self._heartbeat.echo_at - now if now < self._heartbeat.echo_at < math.inf else None
+
+    def _write_what_differs(self, state: str, now: float) -> bool:
         chassis, bridge = self._identity()
         with self._database.read() as tables:
             found = {
@@ -202,7 +223,9 @@ class Registration:
         for table, ids in found.items():
             keys = {NETWORKS_KEY: ",".join(sorted(wanted[table])) or None}
             if table == private:
-                keys |= {BRIDGE_KEY: bridge, **self._heartbeat.edits(ids, chassis, ping, now)}
+                keys |= self._heartbeat.edits(ids, chassis, ping, now)
+                keys |= {BRIDGE_KEY: bridge, VERSION_KEY: __version__, STATE_KEY: state}
+                keys[PING_KEY] = None
             if differing := {key: value for key, value in keys.items() if ids.get(key) != value}:
                 edits[table] = differing
             else:
