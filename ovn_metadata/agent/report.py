@@ -1,15 +1,14 @@
-"""The agent's state as JSON, for the control socket and the metrics."""
+"""The agent's status, for the control socket and the metrics."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ovn_metadata
-from ovn_metadata.guest_table import Entry, Key
+from ovn_metadata.guest_table import Key
 from ovn_metadata.model import Port, Unservable
 from ovn_metadata.sync.progress import Progress
 from ovn_metadata.sync.reconciler import Reconciler
@@ -26,6 +25,80 @@ if TYPE_CHECKING:
 FULL_BELOW_BYTES = 64 * 1024
 ATTACHMENT_STATES = ("served", "starting", "failing", "leaving")
 PORT_STATES = ("served", "starting", "failing", "refused")
+
+
+@dataclass(frozen=True)
+class PortStatus:
+    name: str
+    instance: str
+    instance_name: str  # empty unless an instance file or a domain gives one
+    project: str
+    macs: list[str]
+    addresses: list[str]
+    disputed: list[str]
+    attachment: str  # its plug id
+    keys: list[Key]
+    state: str  # one of PORT_STATES, or "unused"
+    error: str
+
+
+@dataclass(frozen=True)
+class AttachmentStatus:
+    id: str
+    datapath: str
+    state: str
+    error: str
+    ports: list[PortStatus]
+
+
+@dataclass(frozen=True)
+class Connection:
+    remote: str
+    connected: bool
+    problem: str
+
+
+@dataclass(frozen=True)
+class Northbound:
+    connected: bool
+    problems: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int | None
+    restarts: int
+
+
+@dataclass(frozen=True)
+class Condition:
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Files:
+    directory: str
+    instances: int
+    problems: list[str]
+
+
+@dataclass(frozen=True)
+class Status:
+    version: str
+    pid: int
+    datapaths: list[str]
+    connections: dict[str, Connection]
+    loaded: bool  # every source has had its first look
+    northbound: Northbound | None
+    proxy: Process
+    helper: Process
+    log: dict[str, int]
+    conditions: list[Condition]
+    repairs: dict[str, int]  # by datapath
+    files: Files
+    sites: list[AttachmentStatus]
 
 
 @dataclass
@@ -45,43 +118,41 @@ class Reporter:
         ]
 
     def status(self) -> dict[str, Any]:
-        _check_state_directory(self.parts.config.state.private)
+        return asdict(self.snapshot())
+
+    def snapshot(self) -> Status:
+        config, instances = self.parts.config, self.parts.instances
+        _check_state_directory(config.state.private)
         connections = {
-            name: {
-                "remote": str(database.remote),
-                "connected": database.live,
-                "problem": database.problem,
-            }
+            name: Connection(str(database.remote), database.live, database.problem)
             for name, database in self.parts.databases.items()
         }
-        northbound = self.northbound.status() if self.northbound else None
+        northbound = Northbound(**self.northbound.status()) if self.northbound else None
         if northbound:
-            connections["northbound"] = {
-                "remote": str(self.parts.config.northbound),
-                "connected": northbound["connected"],
-                "problem": "" if northbound["connected"] else "not connected",
-            }
+            problem = "" if northbound.connected else "not connected"
+            connections["northbound"] = Connection(str(config.northbound), not problem, problem)
+        names = {instance.id: instance.name for instance in instances.instances()}
+        files = Files(str(instances.path), len(names), instances.problems())
         with self.loop.paused():
-            attachments = [
-                attachment
-                for reconciler in self.loop.reconcilers
-                for attachment in _attachments(reconciler)
-            ]
-            in_use = self.in_use()
-            return {
-                "version": ovn_metadata.__version__,
-                "pid": os.getpid(),
-                "datapaths": self.parts.config.datapaths,
-                "connections": connections,
-                "loaded": all(reconciler.view.loaded for reconciler in in_use),
-                "northbound": northbound,
-                "proxy": {"pid": self.proxy.pid, "restarts": self.proxy.restarts},
-                "helper": {"pid": self.helper.pid, "restarts": self.helper.restarts},
-                "log": {"dropped": self.log.dropped},
-                "conditions": conditions.status(),
-                "repairs": {reconciler.name: reconciler.repairs for reconciler in in_use},
-                "sites": attachments,
-            }
+            return Status(
+                version=ovn_metadata.__version__,
+                pid=os.getpid(),
+                datapaths=list(config.datapaths),
+                connections=connections,
+                loaded=all(reconciler.view.loaded for reconciler in self.in_use()),
+                northbound=northbound,
+                proxy=Process(self.proxy.pid, self.proxy.restarts),
+                helper=Process(self.helper.pid, self.helper.restarts),
+                log={"dropped": self.log.dropped},
+                conditions=[Condition(**each) for each in conditions.status()],
+                repairs={reconciler.name: reconciler.repairs for reconciler in self.in_use()},
+                files=files,
+                sites=[
+                    _attachment(reconciler, attachment_id, names)
+                    for reconciler in self.loop.reconcilers
+                    for attachment_id in sorted(reconciler.attachments)
+                ],
+            )
 
     def inspect(self, datapath: str, attachment: str) -> list[dict[str, Any]]:
         with self.loop.paused():
@@ -95,13 +166,6 @@ class Reporter:
         return [finding._asdict() for owner, wanted in found for finding in owner.inspect(wanted)]
 
 
-def _attachments(reconciler: Reconciler) -> list[dict[str, Any]]:
-    return [
-        attachment(reconciler.name, attachment_id, progress, reconciler.entries(attachment_id))
-        for attachment_id, progress in sorted(reconciler.attachments.items())
-    ]
-
-
 def _state(progress: Progress) -> tuple[str, str]:
     if isinstance(progress.attachment, Unservable):
         return "failing", progress.attachment.problem
@@ -112,45 +176,40 @@ def _state(progress: Progress) -> tuple[str, str]:
     return "served" if progress.ready else "starting", ""
 
 
-def attachment(
-    datapath: str, attachment_id: str, progress: Progress, entries: Mapping[Key, Entry]
-) -> dict[str, Any]:
+def _attachment(reconciler: Reconciler, id: str, names: dict[str, str]) -> AttachmentStatus:
+    progress = reconciler.attachments[id]
     state, error = _state(progress)
     keys: dict[str, list[Key]] = {}
-    for key, entry in entries.items():
+    for key, entry in reconciler.entries(id).items():
         if not entry.refusal:
             keys.setdefault(entry.port.name, []).append(key)
-    ports = progress.attachment.ports if progress.attachment else ()
-    return {
-        "id": attachment_id,
-        "datapath": datapath,
-        "state": state,
-        "error": error,
-        "unservable": isinstance(progress.attachment, Unservable),
-        "ports": [_port(port, keys.get(port.name, []), state, error) for port in ports],
-    }
+    ports = [
+        _port(port, names.get(port.instance, ""), keys.get(port.name, []), state, error)
+        for port in (progress.attachment.ports if progress.attachment else ())
+    ]
+    return AttachmentStatus(id, reconciler.name, state, error, ports)
 
 
-def _port(port: Port, keys: list[Key], state: str, error: str) -> dict[str, Any]:
-    fixed = [ip for ip, _ in port.addresses if not ip.startswith("fe80:")]
+def _port(port: Port, instance_name: str, keys: list[Key], state: str, error: str) -> PortStatus:
     if port.refusal:
         state, error = "unused" if port.is_unused else "refused", port.refusal
     elif port.disputed:
         state, error = "refused", f"another port claims {', '.join(port.disputed)} too"
     elif state == "served" and not keys:
         state = "starting"
-    return {
-        "name": port.name,
-        "instance": port.instance,
-        "project": port.project,
-        "macs": port.macs,
-        "addresses": fixed,
-        "disputed": port.disputed,
-        "attachment": port.plug_id,
-        "keys": keys,
-        "state": state,
-        "error": error,
-    }
+    return PortStatus(
+        name=port.name,
+        instance=port.instance,
+        instance_name=instance_name,
+        project=port.project,
+        macs=list(port.macs),
+        addresses=[ip for ip, _ in port.addresses if not ip.startswith("fe80:")],
+        disputed=list(port.disputed),
+        attachment=port.plug_id,
+        keys=keys,
+        state=state,
+        error=error,
+    )
 
 
 def _check_state_directory(path: Path) -> None:

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     logging.getLogger().addHandler(logging.NullHandler())  # the result says what went wrong
     found = list(checkup.check(cfg.ConfigOpts(), args.config_flags, connect=not args.offline))
     faults = [verdict for verdict in found if verdict.state == "fault"]
-    summary = f"{len(faults)} to mend" if faults else "The configuration is fine."
+    summary = f"{len(faults)} to fix" if faults else "The configuration is fine."
     data = {"ok": not faults, "checks": [verdict._asdict() for verdict in found]}
     output.report(args, data, "\n".join([*verdicts.lines(found), summary]))
     if faults and faults[-1].name == checkup.OPTIONS:

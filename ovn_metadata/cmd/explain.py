@@ -1,8 +1,8 @@
 """Follow a guest's request hop by hop, and name the first hop that is broken.
 
 It probes haproxy and the backend for real, changes nothing, and prints no secret and no user
-data. While the agent is down it reads the databases and the host itself. If several ports match,
-each is explained. Exit status 1 if a hop is broken, or if there is no such port.
+data. While the agent is down it says so, and checks what shows from outside. If several ports
+match, each is explained. Exit status 1 if a hop is broken, or if there is no such port.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from typing import Any
 
 from ovn_metadata.cmd import output, verdicts
 from ovn_metadata.config import reading
-from ovn_metadata.diagnosis.explanation import Explanation, explain
+from ovn_metadata.diagnosis.datapath import Explanation
+from ovn_metadata.diagnosis.explanation import explain
 from ovn_metadata.diagnosis.query import Query
 from ovn_metadata.diagnosis.verdicts import first_fault
 

@@ -6,6 +6,7 @@ Exit status 1 if something is not served; 'explain' then says why.
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -24,64 +25,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     found = overview.gather(reading.load(args.config_flags))
-    output.report(args, found, "\n\n".join(_paragraphs(found)))
-    return int(not found["ok"])
+    output.report(args, dataclasses.asdict(found), "\n\n".join(_paragraphs(found)))
+    return int(not found.ok)
 
 
-def _paragraphs(found: dict[str, Any]) -> Iterator[str]:
-    if found["agent"]:
-        yield _table(["part", "state", "detail"], list(_parts(found)))
-    if networks := found["networks"]:
-        yield _table(
-            ["network", "datapath", "state", "guests", "error"],
-            [
-                [each[key] for key in ("id", "datapath", "state", "guests", "error")]
-                for each in networks
-            ],
-        )
-    if guests := found["guests"]:
-        yield _table(
-            ["port", "instance", "network", "address", "state", "last request", "last error"],
-            [_guest(guest) for guest in guests],
-        )
-    problems = [
-        f"{output.paint('problem', 'red')}: {output.printable(each)}" for each in found["problems"]
-    ]
-    yield "\n".join(problems) or output.paint(
-        "Every guest is served." if guests else "No guest is plugged in here.", "green"
-    )
+def _paragraphs(found: overview.Overview) -> Iterator[str]:
+    if found.agent:
+        yield _table(["part", "state", "detail"], list(_parts(found.agent, found)))
+    if found.networks:
+        columns = ["network", "datapath", "state", "guests", "error"]
+        yield _table(columns, [list(dataclasses.astuple(each)) for each in found.networks])
+    if found.guests:
+        columns = ["port", "instance", "network", "address", "state", "last request", "last error"]
+        yield _table(columns, [_guest(guest) for guest in found.guests])
+    label = output.paint("problem", "red")
+    problems = "\n".join(f"{label}: {output.printable(each)}" for each in found.problems)
+    fine = "Every guest is served." if found.guests else "No guest is plugged in here."
+    yield problems or output.paint(fine, "green")
 
 
 def _table(columns: list[str], rows: list[list[Any]]) -> str:
     return output.table(columns, [[str(cell) or "-" for cell in row] for row in rows])
 
 
-def _parts(found: dict[str, Any]) -> Iterator[list[str]]:
-    agent, backend = found["agent"], found["backend"]
+def _parts(agent: dict[str, Any], found: overview.Overview) -> Iterator[list[str]]:
     datapaths = ",".join(agent["datapaths"])
     yield ["agent", "running", f"{agent['version']}, pid {agent['pid']}, datapaths {datapaths}"]
-    for name, connection in found["connections"].items():
-        yield [name, "connected" if connection["connected"] else "away", connection["remote"]]
-    if backend:
+    for name, connection in found.connections.items():
+        yield [name, "connected" if connection.connected else "away", connection.remote]
+    if backend := found.backend:
         place = backend.get("url") or f"{backend['instances']} instances in {backend['directory']}"
         state = "faulty" if backend["problems"] or backend["failing_since"] else "answers"
-        yield [
-            "backend",
-            state,
-            "; ".join([f"{backend['name']}, {place}", *backend["problems"][:1]]),
-        ]
+        yield ["backend", state, f"{backend['name']}, {place}"]
 
 
-def _guest(guest: dict[str, Any]) -> list[str]:
-    request, error = guest["last_request"], guest["last_error"]
+def _guest(guest: overview.Guest) -> list[str]:
+    request, failure = guest.last_request, guest.last_error
     return [
-        guest["port"],
-        guest["instance"],
-        guest["network"][:8] if is_uuid(guest["network"]) else guest["network"],
-        " ".join(guest["addresses"] or guest["macs"]),
-        guest["state"],
-        f"{request['status']}, {_age(request['time'])}" if request else "",
-        guest["error"] or (f"{error['error']}, {_age(error['time'])}" if error else ""),
+        guest.port,
+        guest.name or guest.instance,
+        guest.network[:8] if is_uuid(guest.network) else guest.network,
+        " ".join(guest.addresses or guest.macs),
+        guest.state,
+        f"{request.status}, {_age(request.time)}" if request else "",
+        guest.error or (f"{failure.error}, {_age(failure.time)}" if failure else ""),
     ]
 
 

@@ -47,7 +47,9 @@ def can_become(account: Account) -> bool:
     return os.geteuid() in (0, account.uid)
 
 
-def problems_as(account: Account, look: Callable[[], list[str]], *, groups: bool) -> list[str]:
+def problems_as(
+    account: Account, look: Callable[[], list[str]], *, groups: bool = True
+) -> list[str]:
     """Return what `look` finds as that user, with or without its further groups.
 
     Call this before any thread. `look` must import nothing: that user may not read our code.

@@ -12,7 +12,6 @@ from ovn_metadata.config import Config, ini, reading, spelling
 from ovn_metadata.diagnosis import access, trial
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
-from ovn_metadata.host import accounts, service_unit
 from ovn_metadata.host.accounts import Account
 from ovn_metadata.store.directory.instances import InstanceDirectory
 
@@ -47,7 +46,6 @@ def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
         except Error as error:
             unready = True
             yield fault(name, str(error))
-    yield from _left_over_drop_ins()
     try:
         agent = access.agent_account(config, paths)
     except Error as error:
@@ -62,13 +60,6 @@ def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
         yield from trial.run_as(agent, reading.flags(conf))
 
 
-def _left_over_drop_ins() -> Iterator[Verdict]:
-    for path in service_unit.socket_drop_ins():
-        detail = f"{path} is not needed, and can keep that database from starting"
-        step = "remove its chgrp and chmod lines, and run 'systemctl daemon-reload'"
-        yield remark("drop-in", detail, step)
-
-
 def _rights(config: Config, agent: Account, config_paths: list[str], log: Path | None) -> Verdict:
     directories = [config.state.private, config.external_pids, config.proxy_socket.parent]
     needs = [
@@ -80,7 +71,6 @@ def _rights(config: Config, agent: Account, config_paths: list[str], log: Path |
     denied = access.problems_as(
         agent,
         lambda: [f"{verb} {path}" for path, mode, verb in needs if not os.access(path, mode)],
-        groups=True,
     )
     user = access.name_of(agent)
     if denied:
@@ -111,20 +101,10 @@ def _instance_files(config: Config, agent: Account) -> Iterator[Verdict]:
     if problems := directory.problems():
         yield from (fault(name, problem) for problem in problems)
         return
-    readers = {"agent": agent}
-    try:
-        if not config.has_remote_backend:
-            readers["proxy"] = accounts.guest_facing(config, agent.uid)
-    except Error:
-        return  # which the check of that user has said
-    for role, account in readers.items():
-        who = f"the {role}'s user, {access.name_of(account)}"
-        if not access.can_become(account):
-            yield remark(name, f"not tried as {who}", "run this as root")
-        elif problems := access.problems_as(
-            account, lambda: load().problems(), groups=role == "agent"
-        ):
-            step = "let that user's group read them, and enter every directory above"
-            yield fault(name, f"as {who}: {problems[0]}", step)
-            return
-    yield ok(name, f"{len(directory.instances())} valid in {path}")
+    if access.can_become(agent) and (
+        denied := access.problems_as(agent, lambda: load().problems())
+    ):
+        step = "let that user's group read them, and enter every directory above"
+        yield fault(name, f"as the agent's user, {access.name_of(agent)}: {denied[0]}", step)
+    else:
+        yield ok(name, f"{len(directory.instances())} valid in {path}")

@@ -1,16 +1,41 @@
-"""The part of `explain` that differs by datapath. Each one's `diagnosis.py` has a `DIAGNOSIS`."""
+"""What `explain` asks of each datapath, and what it knows when it asks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
+from ovn_metadata.agent import report
+from ovn_metadata.config import Config
+from ovn_metadata.diagnosis.query import Query
 from ovn_metadata.diagnosis.verdicts import Verdict, fault
+from ovn_metadata.ovs.vswitch import Interface, Vswitch
+from ovn_metadata.store.instance import Instance, Nic
 
-if TYPE_CHECKING:
-    from ovn_metadata.diagnosis.explanation import Explanation, Search
-    from ovn_metadata.ovs.vswitch import Interface
-    from ovn_metadata.store.instance import Instance, Nic
+MOST_PORTS = 32  # an address such as 10.0.0.5 may be on thousands of networks
+
+Known = tuple[report.AttachmentStatus, report.PortStatus]
+
+
+class Explanation(NamedTuple):
+    port: str
+    instance: str
+    network: str
+    datapath: str
+    hops: list[Verdict]
+
+
+@dataclass
+class Search:
+    """What has been found out about a query."""
+
+    config: Config
+    query: Query
+    agent: report.Status | Verdict  # or why there is none
+    vswitch: Vswitch | None = None
+    known: list[Known] = field(default_factory=list)  # the agent's ports that the query means
+    obstacles: list[Verdict] = field(default_factory=list)  # what could not be looked at
 
 
 def not_plugged_in(instance: Instance, nic: Nic, next_step: str) -> Verdict:
@@ -19,7 +44,7 @@ def not_plugged_in(instance: Instance, nic: Nic, next_step: str) -> Verdict:
 
 
 class Diagnosis:
-    """One is made for each datapath, also for one that is off: that may be the very fault."""
+    """One datapath's part of `explain`. One that is off has it too: that may be the fault."""
 
     next_steps: ClassVar[Mapping[str, str]] = {}  # by hop, for faults that its driver finds
     libvirt_types: ClassVar[tuple[str, ...]] = ()  # those of the interfaces that it serves

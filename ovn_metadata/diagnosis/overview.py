@@ -2,139 +2,101 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import re
-import socket
-import struct
+import dataclasses
 import time
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+from ovn_metadata.agent import report
 from ovn_metadata.config import Config
-from ovn_metadata.diagnosis import backend, verdicts
-from ovn_metadata.diagnosis.verdicts import NOBODY
+from ovn_metadata.diagnosis import agent
+from ovn_metadata.diagnosis.verdicts import first_fault
 from ovn_metadata.errors import Error
-from ovn_metadata.model import Caller
-from ovn_metadata.system import agent_lock, control, unix_socket
+from ovn_metadata.system import control
 
-MOST_NAMED = 5  # causes or instances in a line; the tables and the JSON have them all
-START_IT = "start it, and if it does not stay up run 'ovn-metadata check-config'"
-
-Json = dict[str, Any]
+MOST_NAMED = 5  # causes, files or instances; the tables and the JSON have them all
 
 
-class Unresponsive(Error):
-    """The agent runs, but is stuck."""
+@dataclass
+class Network:
+    id: str
+    datapath: str
+    state: str
+    guests: int
+    error: str
 
 
-def ask_agent(config: Config) -> Json | None:
-    """Return the agent's own account, or None if it is not running."""
+@dataclass
+class Guest:
+    port: str
+    network: str
+    datapath: str
+    instance: str
+    name: str
+    project: str
+    macs: list[str]
+    addresses: list[str]
+    state: str
+    error: str
+    last_request: agent.Request | None
+    last_error: agent.Failure | None
+
+
+@dataclass
+class Overview:
+    ok: bool = False
+    problems: list[str] = field(default_factory=list)
+    agent: dict[str, Any] | None = None
+    connections: dict[str, report.Connection] = field(default_factory=dict)
+    backend: dict[str, Any] | None = None
+    conditions: list[report.Condition] = field(default_factory=list)
+    networks: list[Network] = field(default_factory=list)
+    guests: list[Guest] = field(default_factory=list)
+
+
+def gather(config: Config) -> Overview:
+    found = Overview()
     try:
-        return control.status(config.state.agent_control)
-    except control.NotRunning:
-        return None
+        found.problems = list(_fill(found, config, agent.ask(config)))
     except Error as error:
-        if os.access(config.state.agent_control, os.W_OK):
-            cause = _why_stuck(config.state.agent_control) or error
-            raise Unresponsive(f"the agent does not answer: {cause}") from None
-        raise
+        found.problems = [str(error)]
+    found.ok = not found.problems
+    return found
 
 
-def _why_stuck(listener: Path) -> str:
-    """Return what the kernel holds against the process behind a socket, if anything."""
-    with contextlib.suppress(OSError), unix_socket.connect(listener, 1) as agent:
-        (pid,) = struct.unpack("i", agent.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
-        process = Path("/proc", str(pid))
-        if re.search(r"^State:\s+[Tt]", (process / "status").read_text(), re.MULTILINE):
-            return f"it is stopped; run 'kill -CONT {pid}'"
-        limit = re.search(r"Max open files +(\d+)", (process / "limits").read_text())
-        if limit and len(os.listdir(process / "fd")) >= int(limit[1]):
-            return f"it has run out of file descriptors, of which it may have {limit[1]}"
-    return ""
-
-
-def absence(config: Config) -> tuple[str, str]:
-    """Return why nothing listens on the control socket, and the next step."""
-    try:
-        other = agent_lock.control_socket()
-    except Error:
-        return f"the agent is not running on {config.state_path}", START_IT
-    if other == config.state.agent_control:
-        return f"the agent runs, but {other} is gone or not there yet", "if that lasts, restart it"
-    return (
-        f"the agent is not running on {config.state_path}, but on {other.parent.parent}",
-        "a host has one agent: give its --config-file, or restart it with this one",
-    )
-
-
-def caller_of(port: Mapping[str, Any]) -> Caller:
-    return Caller(port["instance"], port["project"], [*port["addresses"], NOBODY.address][0])
-
-
-def gather(config: Config) -> Json:
-    found: Json = {"agent": None, "connections": {}, "backend": None}
-    found |= {"conditions": [], "networks": [], "guests": []}
-    try:
-        problems = list(_fill(found, config))
-    except Error as error:
-        problems = [str(error)]
-    return {"ok": not problems, "problems": problems, **found}
-
-
-def _fill(found: Json, config: Config) -> Iterator[str]:
-    """Fill in what can be learnt, and yield each reason why something is not served."""
-    if not (agent := ask_agent(config)):
-        yield "; ".join(absence(config))
-        return
-    found["agent"] = {
-        key: agent[key] for key in ("version", "pid", "datapaths", "proxy", "repairs")
-    }
-    found["connections"] = agent["connections"]
-    if not agent["loaded"]:
+def _fill(found: Overview, config: Config, status: report.Status) -> Iterator[str]:
+    """Fill in `found`, and yield each reason why something is not served."""
+    shown = ("version", "pid", "datapaths", "proxy", "repairs")
+    found.agent = {key: getattr(status, key) for key in shown}
+    found.connections = status.connections
+    if not status.loaded:
         yield "the agent has not had its first look at the ports yet"
-    for name, connection in agent["connections"].items():
-        if not connection["connected"]:
-            yield f"{name} at {connection['remote']}: {connection['problem']}"
-    yield from agent["northbound"]["problems"] if agent["northbound"] else ()
-    yield from _silent_processes(config, agent)
-    proxy = ask_proxy(config, agent)
-    found["conditions"] = conditions(agent, proxy)
-    yield from (condition["detail"] for condition in found["conditions"])
-    attachments = agent["sites"]
-    found["networks"] = [_network(attachment) for attachment in attachments]
-    found["guests"] = [
-        _guest(attachment, port, proxy)
-        for attachment in attachments
-        for port in attachment["ports"]
-    ]
+    for name, connection in status.connections.items():
+        if not connection.connected:
+            yield f"{name} at {connection.remote}: {connection.problem}"
+    yield from status.northbound.problems if status.northbound else ()
+    yield from status.files.problems[:MOST_NAMED]
+    yield from _hung_processes(config)
+    proxy = agent.ask_proxy(config, status)
+    found.conditions = agent.conditions(status, proxy)
+    yield from (condition.detail for condition in found.conditions)
+    for each in status.sites:
+        found.networks.append(
+            Network(each.id, each.datapath, each.state, len(each.ports), each.error)
+        )
+        found.guests += [_guest(config, each, port, proxy) for port in each.ports]
+        if each.error and {port.state for port in each.ports} != {"unused"}:
+            yield f"{each.datapath} {each.id}: {each.error}"
     if proxy:
-        found["backend"] = {**proxy["backend"], "requests": proxy["requests"]}
-        yield from _try_backend(config, found["backend"], found["guests"])
-        # Only now, for a good answer to that probe ends an outage.
-        found["backend"] |= (trouble := outage(ask_proxy(config, agent) or proxy))
-        yield from describe_outage(**trouble)
+        yield from _fill_backend(found, config, status, proxy)
     else:
         yield "the proxy does not answer; the agent's log says why"
-    for attachment in attachments:
-        if attachment["error"] and {port["state"] for port in attachment["ports"]} != {"unused"}:
-            yield f"{attachment['datapath']} {attachment['id']}: {attachment['error']}"
-    unserved: dict[str, list[str]] = {}  # by cause, the ports
-    for guest in found["guests"]:
-        if guest["state"] not in ("served", "unused"):
-            unserved.setdefault(guest["error"] or "still starting", []).append(guest["port"])
-    for cause, ports in list(unserved.items())[:MOST_NAMED]:
-        yield (
-            f"{len(ports)} of {len(found['guests'])} guests not served: {cause}; "
-            f"see 'ovn-metadata explain {ports[0]}'"
-        )
+    yield from _unserved(found.guests)
 
 
-def _silent_processes(config: Config, agent: Json) -> Iterator[str]:
-    """The agent would take a few seconds to notice these by itself."""
-    if "helper" not in agent:
-        return  # an earlier release
+def _hung_processes(config: Config) -> Iterator[str]:
+    """Ping the helper and each haproxy now; the agent would take a few seconds to notice."""
     try:
         silent = control.ask(config.state.agent_control, "silent", control.STATUS_TIMEOUT_S)
     except Error as error:
@@ -144,77 +106,77 @@ def _silent_processes(config: Config, agent: Json) -> Iterator[str]:
         yield f"haproxy {each['pid']} in {each['namespace']} does not answer, and will be replaced"
 
 
-def conditions(*accounts: Json | None) -> list[Json]:
-    """Return what processes say is wrong with them. One of an earlier release says nothing."""
-    found = (each for account in accounts if account for each in account.get("conditions", []))
-    return list({each["detail"]: each for each in found}.values())  # both may say the same
+def _guest(
+    config: Config,
+    attachment: report.AttachmentStatus,
+    port: report.PortStatus,
+    proxy: agent.ProxyStatus | None,
+) -> Guest:
+    state, error = port.state, port.error
+    # The store is asked about each guest, and Nova only once: a question costs it a query.
+    can_probe = proxy and state == "served" and not config.has_remote_backend
+    if can_probe and (broken := first_fault(agent.probe_backend(config, port))):
+        state, error = "failing", broken.detail
+    return Guest(
+        port=port.name,
+        network=attachment.id,
+        datapath=attachment.datapath,
+        instance=port.instance,
+        name=port.instance_name,
+        project=port.project,
+        macs=port.macs,
+        addresses=port.addresses,
+        state=state,
+        error=error,
+        last_request=proxy.last_requests.get(port.name) if proxy else None,
+        last_error=proxy.last_errors.get(port.name) if proxy else None,
+    )
 
 
-def outage(proxy: Json) -> Json:
-    return {
-        "failing_since": proxy["backend"].get("failing_since"),
-        "waiting": proxy.get("boots", {}).get("waiting", []),
+def _fill_backend(
+    found: Overview, config: Config, status: report.Status, proxy: agent.ProxyStatus
+) -> Iterator[str]:
+    described = dataclasses.asdict(status.files)
+    if config.has_remote_backend:
+        broken = first_fault(agent.probe_backend(config))
+        described = {"problems": [f"{broken.name}: {broken.detail}"] if broken else []}
+        yield from described["problems"]
+        proxy = agent.ask_proxy(config, status) or proxy  # a good answer has ended any outage
+    found.backend = {
+        **proxy.backend,
+        **described,
+        "requests": proxy.requests,
+        "failing_since": proxy.failing_since,
+        "waiting": list(map(dataclasses.asdict, proxy.boots.waiting)),
     }
+    yield from describe_outage(proxy.failing_since, proxy.boots.waiting)
 
 
-def describe_outage(failing_since: float | None, waiting: list[Json]) -> Iterator[str]:
+def _unserved(guests: list[Guest]) -> Iterator[str]:
+    by_cause: dict[str, list[Guest]] = {}
+    for guest in guests:
+        if guest.state not in ("served", "unused"):
+            by_cause.setdefault(guest.error or "still starting", []).append(guest)
+    for cause, affected in list(by_cause.items())[:MOST_NAMED]:
+        yield (
+            f"{len(affected)} of {len(guests)} guests not served: {cause}; "
+            f"see 'ovn-metadata explain {affected[0].port}'"
+        )
+
+
+def describe_outage(failing_since: float | None, waiting: list[agent.WaitingBoot]) -> Iterator[str]:
     if failing_since:
         yield f"the backend has been failing since {_moment(failing_since)}"
     if waiting:
-        first = min(waiting, key=lambda boot: boot["since"])
-        names = list(dict.fromkeys(boot["instance"] for boot in waiting))
+        first = min(waiting, key=lambda boot: boot.since)
+        names = list(dict.fromkeys(boot.instance for boot in waiting))
         more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
         yield (
-            f"kept waiting at boot since {_moment(first['since'])}, for {first['path']} "
-            f"({first['cause']}): instance {', '.join(names[:MOST_NAMED])}{more}"
+            f"kept waiting at boot since {_moment(first.since)}, for {first.path} "
+            f"({first.cause}): instance {', '.join(names[:MOST_NAMED])}{more}"
         )
 
 
 def _moment(unix_time: float) -> str:
     local = time.strftime("%F %T %Z", time.localtime(unix_time))
     return f"{local}, {max(0, time.time() - unix_time):.0f} s ago"
-
-
-def ask_proxy(config: Config, agent: Json) -> Json | None:
-    try:
-        # The agent holds the socket open, so without a proxy a request would only wait.
-        return control.status(config.state.proxy_control) if agent["proxy"]["pid"] else None
-    except Error:
-        return None
-
-
-def _network(attachment: Json) -> Json:
-    return {key: attachment[key] for key in ("id", "datapath", "state", "error")} | {
-        "guests": len(attachment["ports"])
-    }
-
-
-def _guest(attachment: Json, port: Json, proxy: Json | None) -> Json:
-    return {
-        "port": port["name"],
-        "network": attachment["id"],
-        "datapath": attachment["datapath"],
-        **{
-            key: port[key] for key in ("instance", "project", "macs", "addresses", "state", "error")
-        },
-        "last_request": proxy and proxy["last_requests"].get(port["name"]),
-        "last_error": proxy and proxy["last_errors"].get(port["name"]),
-    }
-
-
-def _try_backend(config: Config, described: Json, guests: list[Json]) -> Iterator[str]:
-    """Ask Nova once, since a question costs it a database query; ask the store for each guest."""
-
-    def fault_for(caller: Caller) -> verdicts.Verdict | None:
-        return verdicts.first_fault(
-            backend.judge(config, caller, backend.through_proxy(config, caller))
-        )
-
-    if config.has_remote_backend:
-        broken = fault_for(NOBODY)
-        described["problems"] = [f"{broken.name}: {broken.detail}"] if broken else []
-        yield from described["problems"]
-        return
-    for guest in guests:
-        if guest["state"] == "served" and (broken := fault_for(caller_of(guest))):
-            guest["state"], guest["error"] = "failing", broken.detail

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
+from ovn_metadata.agent.report import PortStatus
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import parse_mac
 from ovn_metadata.ovs.vswitch import Interface
@@ -61,11 +61,11 @@ class Query:
     def is_among(self, addresses: Iterable[str]) -> bool:
         return bool(self.address) and self.address in map(canonical_address, addresses)
 
-    def means(self, port: Mapping[str, Any]) -> bool:
-        """Whether it means a port of the agent's report."""
+    def means(self, port: PortStatus) -> bool:
         return (
-            port["name"] in self.ports
-            or port["instance"] in self.instances
-            or self.is_among([*port["macs"], *port["addresses"], *port["disputed"]])
-            or any(not nic.port and nic.mac in port["macs"] for _, nic in self.nics)
+            port.name in self.ports
+            or port.instance in self.instances
+            or self.is_among([*port.macs, *port.addresses, *port.disputed])
+            or self.is_among(address for _, address in port.keys)
+            or any(not nic.port and nic.mac in port.macs for _, nic in self.nics)
         )

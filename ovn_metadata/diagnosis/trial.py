@@ -18,22 +18,22 @@ from oslo_config import cfg
 
 from ovn_metadata.agent import logs, preflight
 from ovn_metadata.config import Config, Remote, reading
-from ovn_metadata.diagnosis import access, backend, overview
-from ovn_metadata.diagnosis.verdicts import NOBODY, Verdict, fault, ok
+from ovn_metadata.diagnosis import access, agent
+from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok
 from ovn_metadata.errors import Error
 from ovn_metadata.host import database_sockets, helper
 from ovn_metadata.host.accounts import Account
 from ovn_metadata.ovs import session
-from ovn_metadata.system import tcp_socket
+from ovn_metadata.system import agent_lock, tcp_socket
 
 
-def run_as(agent: Account, flags: Sequence[str]) -> list[Verdict]:
+def run_as(account: Account, flags: Sequence[str]) -> list[Verdict]:
     """The caller must be root or that user."""
-    user = access.name_of(agent)
+    user = access.name_of(account)
     become: dict[str, Any] = {}
-    if agent.uid != os.geteuid():
-        groups = os.getgrouplist(user, agent.gid)
-        become = {"user": agent.uid, "group": agent.gid, "extra_groups": groups}
+    if account.uid != os.geteuid():
+        groups = os.getgrouplist(user, account.gid)
+        become = {"user": account.uid, "group": account.gid, "extra_groups": groups}
     # Files, for the helper would keep a pipe open. No terminal, for the unit has none.
     with tempfile.TemporaryFile("w+") as verdicts, tempfile.TemporaryFile("w+") as complaints:
         try:
@@ -103,11 +103,10 @@ def _connections(config: Config) -> Iterator[Verdict]:
             yield ok(name, f"{remote} answers, with schema {version}")
         except Error as error:
             yield fault(name, f"{remote}: {error}", f"check that it runs, and {option}")
-    if config.has_remote_backend:
-        yield from backend.judge(config, NOBODY, backend.directly(config, NOBODY))
+    yield from agent.probe_nova_directly(config)
     if config.metrics_listen:
         try:
-            if not overview.ask_agent(config):  # which would hold the port itself
+            if not agent_lock.is_held(config.state.lock):  # an agent would hold the port itself
                 tcp_socket.listen(*config.metrics_listen).close()
             yield ok("metrics", "the agent can listen")
         except Error as error:

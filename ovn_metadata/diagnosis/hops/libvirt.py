@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from defusedxml import ElementTree
 
-from ovn_metadata.diagnosis.datapath import Diagnosis
-from ovn_metadata.diagnosis.explanation import Explanation
+from ovn_metadata.diagnosis.datapath import Diagnosis, Explanation, Search
 from ovn_metadata.diagnosis.hops import host_hops
-from ovn_metadata.diagnosis.query import Query
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import InputError
 from ovn_metadata.libvirt import domain as domain_xml
@@ -20,6 +18,10 @@ from ovn_metadata.libvirt import following, live
 from ovn_metadata.libvirt.connection import Connection
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.store.directory.instances import InstanceDirectory
+
+_OUR_ROUTE = ok(
+    "route", f"the agent's DHCP gives the guest its address, and one to {METADATA_IPV4}"
+)
 
 
 class _Nic(NamedTuple):
@@ -37,11 +39,12 @@ class _Domain(NamedTuple):
 
 
 class Domains:
-    """Gives `files` libvirt's domains, and `query` their names. Raises Error without libvirt."""
+    """The domains that a query means. Tells `files` and the query of them, or raises Error."""
 
-    def __init__(self, uri: str, files: InstanceDirectory, query: Query) -> None:
+    def __init__(self, search: Search, files: InstanceDirectory) -> None:
+        uri, query = search.config.libvirt_uri, search.query
         following.read_once(uri, files)
-        self._files, self._query = files, query
+        self._files, self._query, self._answers_dhcp = files, query, search.config.answer_dhcp
         with contextlib.closing(Connection(uri, lambda _: None)) as connection:
             found = [self._if_meant(connection, uuid) for uuid in connection.uuids()]
         self._meant = list(filter(None, found))
@@ -66,7 +69,10 @@ class Domains:
                 or names & query.ports
                 or query.is_among([each.mac, *(nic.addresses if nic else ())])
             ):
-                nics.append(_Nic(each, names, _route(connection, each.network)))
+                is_static = nic and any("." in address for address in nic.addresses)
+                is_leased = self._answers_dhcp and is_static and each.type != "openvswitch"
+                route = _OUR_ROUTE if is_leased else _route(connection, each.network)
+                nics.append(_Nic(each, names, route))
         if not (is_meant or nics):
             return None
         asks = True  # XML that cannot be parsed is the domain's problem already
@@ -80,15 +86,18 @@ class Domains:
             state = fault("domain", f"{domain.name} has no network interface", step)
         elif not instance:
             problem = domain.problem or self._files.doubt(("id", uuid))
-            step = f"mend that, in its file or with 'virsh edit {name}'"
+            step = "fix that file; 'ovn-metadata instance validate' lists every fault"
+            if "<metadata>" in problem:  # 'virsh edit' would not change the running domain
+                step = (
+                    f"run: virsh metadata {name} {live.NAMESPACE} --live --config --key ovn "
+                    "--set '<instance>THE CORRECTED KEYS</instance>'"
+                )
             state = fault("domain", f"{domain.name} is refused: {problem}", step)
         else:
             state = ok("domain", f"libvirt runs {domain.name}")
         return _Domain(domain.name, instance.id if instance else uuid, state, asks, nics)
 
-    def complete(
-        self, found: list[Explanation], diagnoses: Mapping[str, Diagnosis]
-    ) -> list[Explanation]:
+    def complete(self, found: list[Explanation], owners: Iterable[Diagnosis]) -> list[Explanation]:
         """Put libvirt's hops before those of the domains' ports, and add the NICs with none."""
         by_port, completed = {each.port: each for each in found}, []
         for domain in self._meant:
@@ -106,7 +115,7 @@ class Domains:
             for nic, port, asked in zip(domain.nics, ports, has_asked, strict=True):
                 port = port or bare._replace(
                     port=nic.interface.link or nic.interface.mac,
-                    hops=[_unserved(nic.interface, diagnoses)],
+                    hops=_unserved(nic.interface, owners),
                 )
                 route = [] if asked and nic.route.state != "ok" else [nic.route]
                 route = [] if any(hop.name == "route" for hop in port.hops) else route
@@ -136,8 +145,8 @@ def _route(connection: Connection, network: str) -> Verdict:
     if root is None or (served := root.find("ip/dhcp/..")) is None:
         return remark(
             "route",
-            f"libvirt's DHCP does not serve it, so the guest needs a default route or one to "
-            f"{METADATA_IPV4} from elsewhere",
+            "the guest waits for DHCP, and libvirt has none there",
+            "unless another server leases it an address and a route, give the NIC a static address",
         )
     if root.find("forward") is not None:
         return ok("route", f"DHCP on network {network} gives the guest a default route")
@@ -153,19 +162,16 @@ def _route(connection: Connection, network: str) -> Verdict:
     )
 
 
-def _unserved(interface: live.Interface, diagnoses: Mapping[str, Diagnosis]) -> Verdict:
-    what = f"its interface is of type {interface.type}" + (
-        f", on {interface.source}" if interface.source else ""
-    )
-    for name, owner in diagnoses.items():
-        if interface.type in owner.libvirt_types:
-            if owner.is_on:
-                step = "see 'ovn-metadata status', and the agent's log"
-                return fault("binding", f"{what}, but the agent has not seen it", step)
-            step = f"add '{name}' to [metadata] datapaths, and restart the agent"
-            return fault("binding", f"{what}, and the {name} datapath is off", step)
-    return fault(
-        "binding",
-        f"{what}, whose frames never pass through this host's kernel",
-        "put it on a network or a bridge, or give the guest a drive: 'ovn-metadata config-drive'",
-    )
+def _unserved(interface: live.Interface, owners: Iterable[Diagnosis]) -> list[Verdict]:
+    what = f"its interface is of type {interface.type}"
+    what += f", on {interface.source}" if interface.source else ""
+    owner = next((each for each in owners if interface.type in each.libvirt_types), None)
+    if not owner:
+        step = "put it on a network or a bridge, or give it a drive: 'ovn-metadata config-drive'"
+        return [
+            fault("binding", f"{what}, whose frames never pass through this host's kernel", step)
+        ]
+    if not owner.is_on:
+        step = f"add '{owner.name}' to [metadata] datapaths, and restart the agent"
+        return [fault("binding", f"{what}, and the {owner.name} datapath is off", step)]
+    return [ok("binding", what), *host_hops.of_unseen_port(owner.search)]
