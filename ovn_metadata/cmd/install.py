@@ -1,7 +1,8 @@
 """Put the users, the unit, the sudoers line, the rootwrap files and a config in place.
 
-A file that was edited is never overwritten, so this is safe to repeat; one that is as an earlier
-'install' left it is brought up to date. Nothing is enabled or started.
+This is safe to repeat. The config is yours, and stays. The other files are this command's, say so,
+and are brought up to date; one that does not say so is first copied to /etc/ovn-metadata/replaced.
+Nothing is enabled or started.
 With --root only files are written; a package then runs systemd-sysusers and systemd-tmpfiles.
 """
 
@@ -9,14 +10,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import sysconfig
 from pathlib import Path
 
 from ovn_metadata.cmd import output
 from ovn_metadata.errors import InputError
 from ovn_metadata.installation import layout, libvirt_host, placing
-
-_NOTES = {"kept": " (it differs from ours; remove it to get ours)"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,36 +65,30 @@ def chosen_root(args: argparse.Namespace) -> Path:
 def run(args: argparse.Namespace) -> int:
     root, bin_dir = chosen_root(args), args.bin_dir.rstrip("/")
     is_this_host = root == Path("/")
-    before = layout.installed(root)
-    user = before.user if args.user is None else args.user
+    user = layout.installed(root).user if args.user is None else args.user
     target = layout.Target(user, bin_dir, placing.systemd_version())
     wanted = {file.path: file for file in layout.files(target)}
-    # A running agent may depend on what the default config of its day left unsaid.
-    renewable = [path for path in wanted if path != layout.CONFIG or args.libvirt]
-    advice = []
+    operators, advice, setup = {layout.CONFIG}, [], None
     if args.libvirt:
         setup = libvirt_host.Setup(root, args.key)
-        wanted |= {file.path: file for file in setup.files}
+        wanted |= {file.path: file for file in (setup.config, setup.profile)}
+        operators.add(setup.profile.path)
         advice = setup.advice
+        if layout.is_ours(root, layout.CONFIG):
+            operators.remove(layout.CONFIG)
     elif args.key:
         raise InputError("--key goes with --libvirt; for one guest, see 'instance create'")
     actions = {
-        str(path): placing.place(
-            file,
-            root,
-            replace=path in renewable and layout.is_unedited(root, path, before),
-            dry_run=args.dry_run,
-        )
+        str(path): placing.place(file, root, replace=path not in operators, dry_run=args.dry_run)
         for path, file in wanted.items()
     }
     if is_this_host and not args.dry_run:
         placing.activate()
+        if setup and actions[str(setup.profile.path)] == "created":
+            shutil.chown(setup.profile.path, group=user)
     warnings = [*(placing.hazards(bin_dir) if is_this_host else []), *advice]
     lines = [
-        *(
-            f"{action:<10}{root / path[1:]}{_NOTES.get(action, '')}"
-            for path, action in actions.items()
-        ),
+        *(f"{action:<10}{root / path[1:]}" for path, action in actions.items()),
         *(f"{output.paint('warning', 'yellow')}: {warning}" for warning in warnings),
     ]
     if args.dry_run:

@@ -1,6 +1,6 @@
 """Undo 'install': stop and disable the agent, run 'cleanup', and remove our files and users.
 
-Files that were edited stay, and so do instance files. Those of a distribution's package are left
+An edited config stays, and so do instance files. The files of a distribution's package are left
 to its manager. Guests here then get no metadata.
 """
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ovn_metadata.config import Config
 from ovn_metadata.errors import InputError
-from ovn_metadata.host import service_unit
 from ovn_metadata.host.accounts import Account
+from ovn_metadata.system import units
 
 
 def agent_account(config: Config, config_paths: list[str]) -> Account:
@@ -20,13 +20,13 @@ def agent_account(config: Config, config_paths: list[str]) -> Account:
 
     Failing that, and if we are root, the owner of its state tells.
     """
-    in_unit = [Path(path).resolve() for _, path in service_unit.config_flags()]
+    in_unit = [Path(path).resolve() for _, path in units.config_flags()]
     if any(Path(path).resolve().is_relative_to(each) for path in config_paths for each in in_unit):
-        user = service_unit.user()
+        user = units.user()
         try:
             owner = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
         except KeyError:
-            raise InputError(f"the user of {service_unit.NAME}, {user}, does not exist") from None
+            raise InputError(f"the user of {units.NAME}, {user}, does not exist") from None
         return Account(owner.pw_uid, owner.pw_gid)
     for path in filter(os.path.exists, [config.state.private, config.state_path]):
         if not os.geteuid():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+import os
 import re
 from importlib import resources
 from pathlib import Path
@@ -23,6 +23,8 @@ TMPFILES = Path("/etc/tmpfiles.d/ovn-metadata.conf")
 SUDOERS = Path("/etc/sudoers.d/ovn-metadata")
 STATE = Path("/var/lib/ovn-metadata")
 INSTANCES = STATE / "instances"
+REPLACED = CONFIG.with_name("replaced")  # copies of what somebody else had put in our files' place
+LIBVIRT_HOOK = Path("/etc/libvirt/hooks/qemu.d/ovn-metadata")
 
 LIBVIRT_CONFIG = "etc/ovn-metadata-libvirt.conf"
 _SOURCES = {
@@ -41,14 +43,8 @@ _NAMING_THE_USER = (UNIT, SYSUSERS, TMPFILES, SUDOERS)
 _FILTERS_SINCE_SYSTEMD = 255
 _FILTERS = re.compile(rf"^# Before systemd {_FILTERS_SINCE_SYSTEMD} .*\n(.+\n)+\n", re.MULTILINE)
 
-# How the SHA-256 of each file of an earlier release starts: for the default user, then for root.
-_RELEASED = {
-    "1.0.0": """
-        5592b9ad77f334e3 8f9501f36d301f94 6dc074ab0a1f35ef 32edbcfb4f918aef 34779c49d4c59230
-        a558bb7dd0854a56 5e55b679f0b3be8d 9224393128a0e7b8 a14f55d7500a8607
-        79204d3e46844932 2eab8c7224d829ca 0513c42dbc7b0f74 a60cab40b7a19ebd
-    """,
-}
+# The first line of each file but the config, which is the operator's.
+_MARK = "# Written by 'ovn-metadata install', which replaces this file: do not edit it.\n"
 
 
 class Target(NamedTuple):
@@ -92,16 +88,13 @@ def source(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
-def _rename(path: Path, text: str, user: str, to: str) -> str:
-    name = rf"(?<![\w/-]){re.escape(user)}(?![\w/.-])"
-    return re.sub(name, to, text) if path in _NAMING_THE_USER else text
-
-
 def _content(path: Path, target: Target) -> str:
-    text = _rename(path, source(_SOURCES[path]), DEFAULT_USER, target.user)
+    text = source(_SOURCES[path])
+    if path in _NAMING_THE_USER:
+        text = re.sub(rf"(?<![\w/-]){DEFAULT_USER}(?![\w/.-])", target.user, text)
     if target.systemd < _FILTERS_SINCE_SYSTEMD:
         text = _FILTERS.sub("", text)
-    return text.replace(DEFAULT_BIN_DIR, target.bin_dir)
+    return ("" if path == CONFIG else _MARK) + text.replace(DEFAULT_BIN_DIR, target.bin_dir)
 
 
 def installed(root: Path) -> Target:
@@ -114,20 +107,12 @@ def installed(root: Path) -> Target:
     return Target(found[1], found[2]) if found else Target()
 
 
-def is_unedited(root: Path, path: Path, target: Target) -> bool:
-    """Whether a file is as this release or an earlier one wrote it for `target`."""
+def is_ours(root: Path, path: Path) -> bool:
+    """Whether `install` wrote this file; of the config, whether nobody has edited it since."""
     there = below(root, path)
-    if there.is_symlink() or not there.is_file():
+    if there.is_symlink() or not there.is_file() or not os.access(there, os.R_OK):
         return False
-    try:
-        text = there.read_bytes().decode("utf-8", "replace")
-    except PermissionError:
-        return False
-    ours = [_content(path, target._replace(systemd=each)) for each in (0, _FILTERS_SINCE_SYSTEMD)]
-    if text in ours or (path == CONFIG and text == source(LIBVIRT_CONFIG)):
-        return True
-    text = text.replace(target.bin_dir, DEFAULT_BIN_DIR)
-    if target.user != "root":  # a word that the files have for other reasons too
-        text = _rename(path, text, target.user, DEFAULT_USER)
-    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-    return any(digest in digests for digests in _RELEASED.values())
+    text = there.read_text("utf-8", "replace")
+    if path == CONFIG:
+        return text in (source(_SOURCES[CONFIG]), source(LIBVIRT_CONFIG))
+    return text.startswith(_MARK)

@@ -15,17 +15,17 @@ from ovn_metadata.store.format import encoding, instance_file, ssh_keys
 
 
 class Setup:
-    """`files` are to be placed, and `advice` says what to add to those that are the operator's."""
+    """The two files, and `advice` on what to add to those that are the operator's already."""
 
     def __init__(self, root: Path, key_files: Sequence[str]) -> None:
         self.advice: list[str] = []
         self._root, self._instance_dir = root, layout.INSTANCES
         keys = list(dict.fromkeys(key for path in key_files for key in _keys_in(path)))
-        self.files = [self._config(), self._profile(keys)]
+        self.config, self.profile = self._config(), self._profile(keys)
 
     def _config(self) -> layout.File:
         text, there = layout.source(layout.LIBVIRT_CONFIG), layout.below(self._root, layout.CONFIG)
-        if there.exists() and not layout.is_unedited(self._root, layout.CONFIG, layout.Target()):
+        if there.exists() and not layout.is_ours(self._root, layout.CONFIG):
             config = reading.load(["--config-file", str(there)])
             self._instance_dir = config.instance_dir
             if not ("tap" in config.datapaths and config.backend == "local" and config.libvirt_uri):
@@ -47,7 +47,7 @@ class Setup:
                 break
         head = ["# What every guest gets, unless another profile or its own file says otherwise."]
         content = [*head, f"format: {instance_file.FORMAT}", *lines(keys, True), ""]
-        return layout.File(path, "\n".join(content).encode(), 0o644)
+        return layout.File(path, "\n".join(content).encode(), 0o640)
 
     def _advise(self, path: Path, lines: list[str]) -> None:
         if lines:

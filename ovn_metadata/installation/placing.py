@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import grp
 import os
 import re
+import shutil
 import stat
 import sys
 from pathlib import Path
@@ -29,15 +31,29 @@ def place(file: layout.File, root: Path, *, replace: bool, dry_run: bool) -> str
     with contextlib.suppress(OSError):
         if in_force.is_file() and in_force.read_bytes() == file.content:
             return "unchanged"
-    if exists and not replace:
+    if exists and (not replace or target.is_symlink()):  # such as a masked unit
         return "kept"
     if not dry_run:
         try:
+            if exists and not layout.is_ours(root, file.path):
+                _keep_copy(root, file.path)
             _make_directory(target.parent)
             files.replace(target, file.content, file.mode, durable=True)
         except OSError as error:
             raise Error(f"cannot write {target}: {error.strerror}") from None
     return "replaced" if exists else "created"
+
+
+def _remove_libvirt_hook(root: Path) -> None:
+    """Remove the hook that imported each domain into a file. The agent follows libvirt itself."""
+    if (hook := layout.below(root, layout.LIBVIRT_HOOK)).exists():
+        _keep_copy(root, layout.LIBVIRT_HOOK)
+        hook.unlink()
+
+
+def _keep_copy(root: Path, path: Path) -> None:
+    _make_directory(directory := layout.below(root, layout.REPLACED))
+    shutil.copy(layout.below(root, path), directory / f"{path.parent.name}-{path.name}")
 
 
 def _make_directory(path: Path) -> None:
@@ -50,9 +66,12 @@ def _make_directory(path: Path) -> None:
 
 def activate() -> None:
     """Do what a package's post-install script would. Nothing is enabled or started."""
+    _remove_libvirt_hook(root := Path("/"))
     programs.run("systemd-sysusers", layout.SYSUSERS.name)
-    if layout.INSTANCES.is_dir() and not layout.INSTANCES.stat().st_gid:  # as `uninstall` left it
-        programs.run("chgrp", "-RhP", layout.PROXY_USER, str(layout.INSTANCES))
+    if layout.INSTANCES.is_dir():  # it is root's after `uninstall`, and was the proxy's in 1.x
+        old, new = layout.INSTANCES.stat().st_gid, grp.getgrnam(layout.installed(root).user).gr_gid
+        if old != new:
+            programs.run("chown", "-RhP", f"--from=:{old}", f":{new}", str(layout.INSTANCES))
     programs.run("systemd-tmpfiles", "--create", layout.TMPFILES.name)
     if units.is_running():
         programs.run("systemctl", "daemon-reload")

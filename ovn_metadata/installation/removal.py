@@ -12,7 +12,6 @@ from pathlib import Path
 
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error
-from ovn_metadata.host import service_unit
 from ovn_metadata.installation import layout
 from ovn_metadata.system import programs, units
 
@@ -24,14 +23,14 @@ def is_packaged(root: Path) -> bool:
 
 
 def stop_service() -> None:
-    if units.settings(service_unit.NAME):
+    if units.settings(units.NAME):
         now = ["--now"] if units.is_running() else []
-        programs.run("systemctl", "disable", *now, service_unit.NAME)
+        programs.run("systemctl", "disable", *now, units.NAME)
 
 
 def clean_up() -> None:
     """Run `cleanup` on the unit's config files, if an agent ever ran on them."""
-    flags = [word for pair in service_unit.config_flags() for word in pair]
+    flags = [word for pair in units.config_flags() for word in pair]
     try:
         if flags and reading.load(flags).state.private.exists():
             command = [sys.executable, "-m", "ovn_metadata.cmd.main", *flags, "cleanup"]
@@ -39,21 +38,20 @@ def clean_up() -> None:
     except (Error, subprocess.CalledProcessError) as error:
         cause = error if isinstance(error, Error) else "'cleanup' failed"
         raise Error(
-            f"{cause}; the agent is stopped, and its files stay. Mend that and try again, "
+            f"{cause}; the agent is stopped, and its files stay. Fix that and try again, "
             "or give --no-cleanup to leave its namespaces, ports and haproxies behind"
         ) from None
 
 
 def remove_files(root: Path, *, dry_run: bool) -> list[Step]:
     """A package's own files are its manager's to remove."""
-    target = layout.installed(root)
-    paths = [file.path for file in layout.files(target)]
+    paths = [file.path for file in layout.files(layout.Target())]
     if is_packaged(root):
         paths = [layout.UNIT, layout.SYSUSERS, layout.TMPFILES]
     steps = []
     for path in paths:
         if os.path.lexists(there := layout.below(root, path)):
-            is_ours = layout.is_unedited(root, path, target)
+            is_ours = layout.is_ours(root, path)
             steps.append(("removed" if is_ours else "kept", str(path)))
             if is_ours and not dry_run:
                 there.unlink()
@@ -76,8 +74,8 @@ def remove_users() -> dict[str, str]:
     users = [each for each in pwd.getpwall() if each.pw_name in layout.USERS]
     uids, gids = {user.pw_uid for user in users}, {user.pw_gid for user in users}
     owned = [path for path in _leftovers() if path.lstat().st_uid in uids and not path.is_dir()]
-    if needing := [*service_unit.socket_drop_ins(), *owned]:
-        return {user.pw_name: f"{needing[0]} needs it" for user in users}
+    if owned:
+        return {user.pw_name: f"it owns {owned[0]}" for user in users}
     # Or whoever gets those numbers next could read the secret and the instance files.
     for path in list(_leftovers()):
         found = path.lstat()

@@ -1,4 +1,4 @@
-"""What systemd's unit files say. It reads the files, so systemd need not be running."""
+"""The agent's systemd unit, with the operator's drop-ins. systemd need not be running."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+NAME = "ovn-metadata-agent.service"
 # The first that has a file of some name hides the others'.
 DIRECTORIES = [Path(top, "systemd/system") for top in ("/etc", "/run", "/usr/lib", "/lib")]
 
@@ -43,6 +44,16 @@ def drop_ins(setting: str, pattern: str) -> list[Path]:
         for path in _files("*.service.d/*.conf")
         if any(name == setting and re.search(pattern, value) for name, value in _assignments(path))
     ]
+
+
+def user() -> str:
+    return settings(NAME).get("User") or "root"
+
+
+def config_flags() -> list[tuple[str, str]]:
+    """Return each flag of the unit's command that selects config files, with its path."""
+    command = settings(NAME).get("ExecStart", "")
+    return re.findall(r"""(--config-(?:file|dir))[= ]+["']?([^\s"']+)""", command)
 
 
 def is_running() -> bool:

@@ -13,7 +13,7 @@ from oslo_rootwrap import wrapper
 
 from ovn_metadata.cmd.main import main
 from ovn_metadata.config import reading
-from ovn_metadata.host import helper, service_unit
+from ovn_metadata.host import helper
 from ovn_metadata.installation import layout
 from ovn_metadata.store.format import instance_file
 from ovn_metadata.system import units
@@ -52,7 +52,7 @@ def admitted(install, tmp_path):
     return program
 
 
-def test_an_operators_file_is_never_overwritten(install, tmp_path):
+def test_the_config_and_a_masked_unit_are_never_overwritten(install, tmp_path):
     assert set(install("--dry-run").values()) == {"created"}
     assert not list(tmp_path.iterdir())
     install()
@@ -64,6 +64,19 @@ def test_an_operators_file_is_never_overwritten(install, tmp_path):
     unit.symlink_to("/dev/null")  # masked
     assert sorted(install().values()) == ["kept"] * 2 + ["unchanged"] * 7
     assert (config.read_text(), unit.is_symlink()) == ("mine", True)
+
+
+def test_a_generated_file_says_so_and_is_replaced_and_another_is_copied_first(install, tmp_path):
+    for path in set(install()) - {CONFIG}:
+        assert "Written by 'ovn-metadata install'" in (tmp_path / path[1:]).read_text()
+    unit, sudoers = (layout.below(tmp_path, path) for path in (layout.UNIT, layout.SUDOERS))
+    unit.write_text("mine")
+    sudoers.chmod(0o640)
+    sudoers.write_text(sudoers.read_text() + "# of another version\n")
+    assert sorted(install().values()) == ["replaced"] * 2 + ["unchanged"] * 7
+    assert set(install().values()) == {"unchanged"}
+    copies = layout.below(tmp_path, layout.REPLACED).iterdir()
+    assert [path.read_text() for path in copies] == ["mine"]
 
 
 def test_a_package_chooses_the_user_and_the_programs_place(install, tmp_path):
@@ -128,19 +141,15 @@ def test_the_unit_is_read_with_the_operators_drop_ins(install, tmp_path, monkeyp
     directory = layout.below(tmp_path, layout.UNIT).parent
     monkeypatch.setattr(units, "DIRECTORIES", [directory])
     install()
-    assert service_unit.user() == "ovn-metadata"
-    assert service_unit.config_flags() == [("--config-file", CONFIG)]
-    for unit, text in {
-        "ovn-metadata-agent": "User = neutron\r\nExecStart=\r\n#User=x\r\n"
-        "ExecStart=/a --config-file=/etc/a \\\r\n  --config-dir '/etc/b'\r\n",
-        "ovsdb-server": "ExecStartPost=/bin/chgrp neutron /run/openvswitch/db.sock\n",
-        "ovn-northd": "#ExecStartPost=/bin/chgrp ovn-metadata /run/ovn/ovnsb_db.sock\n",
-    }.items():
-        (directory / f"{unit}.service.d").mkdir()
-        (directory / f"{unit}.service.d/a.conf").write_text(f"[Service]\n{text}")
-    assert service_unit.user() == "neutron"
-    assert service_unit.config_flags() == [("--config-file", "/etc/a"), ("--config-dir", "/etc/b")]
-    assert service_unit.socket_drop_ins() == [directory / "ovsdb-server.service.d/a.conf"]
+    assert units.user() == "ovn-metadata"
+    assert units.config_flags() == [("--config-file", CONFIG)]
+    (directory / f"{units.NAME}.d").mkdir()
+    (directory / f"{units.NAME}.d/a.conf").write_text(
+        "[Service]\nUser = neutron\r\nExecStart=\r\n#User=x\r\n"
+        "ExecStart=/a --config-file=/etc/a \\\r\n  --config-dir '/etc/b'\r\n"
+    )
+    assert units.user() == "neutron"
+    assert units.config_flags() == [("--config-file", "/etc/a"), ("--config-dir", "/etc/b")]
 
 
 def ssh_key(tmp_path, name, ending="\n"):
@@ -158,6 +167,7 @@ def test_a_libvirt_host_gets_a_config_and_a_profile_with_the_keys(install, tmp_p
     assert ("tap" in config.datapaths, config.backend) == (True, "local")
     assert config.libvirt_uri == "qemu:///system"
     profile = layout.below(tmp_path, config.instance_dir) / "profiles/default.yaml"
+    assert stat.S_IMODE(profile.stat().st_mode) == 0o640
     read = instance_file.layer(profile.read_text(), str(profile), "profile")
     assert [key for each in read.values["public_keys"] for key in each.keys] == list(keys)
     assert (read.values["report_boot"], read.warnings) == (True, ())
