@@ -6,13 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import agent
-from ovn_metadata.diagnosis.datapath import (
-    MOST_PORTS,
-    Diagnosis,
-    Explanation,
-    Search,
-    not_plugged_in,
-)
+from ovn_metadata.diagnosis.datapath import MOST_PORTS, Diagnosis, Explanation, Search
+from ovn_metadata.diagnosis.datapath import not_plugged_in as not_plugged_in
 from ovn_metadata.diagnosis.hops import bridge, host_hops, macvtap, ovn, tap
 from ovn_metadata.diagnosis.hops.libvirt import Domains
 from ovn_metadata.diagnosis.query import Query

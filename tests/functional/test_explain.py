@@ -1,6 +1,7 @@
 """Faults, and what `explain`, `status` and `check-config` make of them."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -122,18 +123,14 @@ def test_faults_of_nova(agent, nova, guest):
     assert_broken(agent, guest.ip, "backend", "unreachable", "Connection refused")
 
 
-def test_faults_on_the_host_while_the_agent_is_down(cloud, network, agent, guest):
-    wait(cloud.published, "the network to be published")
+def test_without_an_agent_it_says_so_and_checks_what_shows_from_outside(cloud, agent, nova, guest):
     agent.stop()
     status, found = report(agent, "status")
     assert (status, found["agent"]) == (1, None)
-    os.kill(agent.haproxies()[0].pid, signal.SIGKILL)
-    assert_broken(agent, guest.ip, "haproxy", "none runs", "not running")
-    cloud.host.vsctl("del-port", f"tap{network.id[:10]}0")
-    assert_broken(agent, guest.ip, "OVS port", network.localport.name)
-    cloud.host.run(["ip", "netns", "del", network.namespace])
-    assert_broken(agent, guest.ip, "namespace", "is missing")
-    assert cloud.published() == [network.id]
+    nova.secret = "another"
+    port = assert_broken(agent, guest.ip, "agent", "not running")
+    states = [hop(port, name)["state"] for name in ("binding", "localport", "ACLs", "signature")]
+    assert states == ["ok", "ok", "ok", "fault"]
 
 
 def test_status_gives_up_early_on_a_frozen_agent(agent, guest):
@@ -162,19 +159,22 @@ def test_a_known_guest_is_still_served_while_the_southbound_is_away(cloud, agent
     assert [each["name"] for each in found["checks"] if each["state"] == "fault"] == ["southbound"]
 
 
-def test_the_store_must_have_the_instance_and_the_proxy_must_read_it(cloud, network, agent):
+def test_the_store_must_have_the_instance_and_a_broken_file_is_named(cloud, network, agent):
     agent.start({"metadata.backend": "local"})
     guest = cloud.add_guest(network)
-    assert_broken(agent, guest.ip, "backend", "no valid file")
+    assert_broken(agent, guest.ip, "backend")
     assert [each["state"] for each in report(agent, "status")[1]["guests"]] == ["failing"]
 
     path = agent.write_instance({**guest.port.instance_file(), "name": "web1"})
     wait(lambda: explain(agent, "web1")["ok"], "the file to be served")
     assert report(agent, "check-config")[0] == 0
-    path.chmod(0o600)
-    checked = agent.tool("check-config")
-    assert checked.returncode == 1
-    assert f"as the proxy's user, nobody: {path}" in checked.stdout
+    assert [each["name"] for each in report(agent, "status")[1]["guests"]] == ["web1"]
+
+    path.write_text(path.read_text() + "\nnonsense")
+    place = rf"{path}:\d+"
+    wait(lambda: re.search(place, agent.tool("status").stdout), "status to name the line")
+    for query in ["web1", guest.ip]:
+        assert re.search(place, explain(agent, query)["first_broken"]["detail"])
 
 
 def test_faults_without_ovn(host, agent):

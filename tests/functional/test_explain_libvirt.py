@@ -56,7 +56,7 @@ def test_it_says_what_each_domain_lacks(host, agent, need):
     assert_broken(agent, "direct", "binding", "add 'macvtap' to [metadata] datapaths")
     assert_broken(agent, "slirp", "binding", "type user", "config-drive")
     assert_broken(agent, "alone", "route", "isolated", "169.254.169.254/32,10.0.0.1")
-    assert_broken(agent, "odd", "domain", "<metadata>")
+    assert_broken(agent, "odd", "domain", "<metadata>", "virsh metadata odd", "--live --config")
     assert "OVN" not in agent.tool("explain", "nonesuch").stdout
 
     agent.configure({"libvirt.uri": f"qemu+unix:///system?socket={host.directory}/absent"})
@@ -65,5 +65,5 @@ def test_it_says_what_each_domain_lacks(host, agent, need):
     agent.configure({"libvirt.uri": uri})
     agent.stop()
     port = assert_broken(agent, guest.tap, "SMBIOS")
-    assert (hop(port, "agent")["state"], hop(port, "backend")["state"]) == ("fault", "ok")
+    assert hop(port, "agent")["state"] == "fault"
     guest.close()

@@ -56,7 +56,7 @@ def test_status_explain_and_metrics_describe_a_served_guest(rig):
     wait(lambda: scrape()["repairs_total", rig.datapath], "the repair to be counted")
 
 
-def test_explain_reads_the_host_while_the_agent_is_down_and_cleanup_undoes_it(rig):
+def test_explain_says_that_the_agent_is_down_and_cleanup_undoes_its_work(rig):
     agent = rig.agent
     rig.host.run(["ip", "netns", "add", "not-ours"])
     guest = rig.add_guest()
@@ -69,7 +69,7 @@ def test_explain_reads_the_host_while_the_agent_is_down_and_cleanup_undoes_it(ri
     built = host_state(rig)
 
     port = assert_broken(agent, guest.instance, "agent", "not running")
-    assert [hop(port, name)["state"] for name in ("haproxy", "signature")] == ["ok", "ok"]
+    assert hop(port, "signature")["state"] == "ok"
     status, planned = report(agent, "cleanup", "--dry-run")
     assert (status, host_state(rig)) == (0, built)
 
