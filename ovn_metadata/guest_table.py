@@ -4,7 +4,7 @@ It lies in memory that the agent writes and the proxy reads, so no disk can keep
 it. It is true only as of the moment for which the sync loop last vouched; the proxy asks for a
 later one when it needs it, so a host at rest does nothing.
 
-After a page of numbers comes the text. Its first line has the format and the `Certainty`; each
+After a page of numbers comes the text. Its first line has the format and the `SyncState`; each
 further line is one JSON array: scope, address, and the fields of a `Guest`. A line to an entry
 lets both sides do work for the changed entries alone.
 """
@@ -26,20 +26,20 @@ from typing import NamedTuple
 from ovn_metadata.model import Port, is_uuid
 
 FORMAT = 2
-LOOK_AGAIN_S = 0.05  # a proxy that is retiring may take the signal that was meant for us
+POLL_TIMEOUT_S = 0.05  # a proxy that is retiring may take the signal that was meant for us
 
 _TEXT_AT = mmap.PAGESIZE
 _VERSION, _LENGTH = 2, 3  # among the numbers, after a time for each proof. Odd: being written.
 
 
-class Proof(enum.IntEnum):
+class Barrier(enum.IntEnum):
     """What the sync loop makes sure of before it vouches."""
 
-    NEWS = 0  # it has taken in all that has reached the agent
+    EVENTS = 0  # it has taken in all that has reached the agent
     OFPORTS = 1  # it has asked Open vSwitch's database, which moves no port before saying so
 
 
-DESCRIPTORS = 1 + 2 * len(Proof)  # how many a `Reader` takes
+DESCRIPTORS = 1 + 2 * len(Barrier)  # how many a `Reader` takes
 
 
 class Key(NamedTuple):
@@ -63,7 +63,7 @@ class Guest(NamedTuple):
     project: str
     refusal: str  # if not empty, why this address is answered 404
     plug_id: str = ""
-    in_doubt: bool = False  # then the refusal is a 503
+    is_pending: bool = False  # then the refusal is a 503
     needs_ofport_check: bool = False
     refuse_forwarded: bool = False
 
@@ -75,7 +75,7 @@ class Entry(NamedTuple):
     refusal: str = ""  # why this one address is refused, if the port itself is not
 
 
-class Certainty(str, enum.Enum):
+class SyncState(str, enum.Enum):
     """What it means that an address is not in the table."""
 
     STARTING = "starting"  # the table is still being filled
@@ -89,16 +89,16 @@ class Writer:
     def __init__(self) -> None:
         self._entries: dict[Owner, dict[Key, Entry]] = {}
         self._lines: dict[Key, bytes] = {}
-        self._written: Certainty | None = None  # None: the text is out of date
+        self._written: SyncState | None = None  # None: the text is out of date
         self._summary = -1.0, ""
         self._memory = os.memfd_create("guest-table")
         os.ftruncate(self._memory, _TEXT_AT)
         self._numbers = memoryview(mmap.mmap(self._memory, _TEXT_AT)).cast("d")
-        self._asked = [os.eventfd(0) for _ in Proof]
-        self._vouched = [os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in Proof]
+        self._asked = [os.eventfd(0) for _ in Barrier]
+        self._synced = [os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in Barrier]
         read_only = os.open(f"/proc/self/fd/{self._memory}", os.O_RDONLY)
         os.fchmod(self._memory, 0)  # or a reader could open it again, to write
-        self.descriptors = [read_only, *self._asked, *self._vouched]  # for a `Reader`
+        self.descriptors = [read_only, *self._asked, *self._synced]  # for a `Reader`
         for descriptor in (self._memory, *self.descriptors):
             weakref.finalize(self, os.close, descriptor).atexit = False
 
@@ -116,10 +116,10 @@ class Writer:
         if entries:
             self._entries[owner] = dict(entries)
 
-    def flush(self, certainty: Certainty) -> None:
-        if self._written == certainty:
+    def flush(self, sync_state: SyncState) -> None:
+        if self._written == sync_state:
             return
-        header = json.dumps({"format": FORMAT, "certainty": certainty}).encode()
+        header = json.dumps({"format": FORMAT, "sync_state": sync_state}).encode()
         text = b"\n".join([header, *self._lines.values()])
         self._numbers[_VERSION] += 1
         with open(self._memory, "wb", closefd=False) as memory:
@@ -127,7 +127,7 @@ class Writer:
             memory.write(text)
         self._numbers[_LENGTH] = len(text)
         self._numbers[_VERSION] += 1
-        self._written = certainty
+        self._written = sync_state
 
     def summary(self) -> str:
         """Such as "12 guests on 3 networks". Safe in any thread."""
@@ -144,13 +144,13 @@ class Writer:
             self._summary = version, text
         return self._summary[1]
 
-    def wait_until_asked(self, proof: Proof) -> None:
-        os.eventfd_read(self._asked[proof])
+    def wait_until_asked(self, barrier: Barrier) -> None:
+        os.eventfd_read(self._asked[barrier])
 
-    def vouch(self, proof: Proof, as_of: float) -> None:
+    def mark_synced(self, barrier: Barrier, as_of: float) -> None:
         """Say that what was flushed lacks nothing from before `as_of`, by `time.monotonic`."""
-        self._numbers[proof] = as_of
-        os.eventfd_write(self._vouched[proof], 1)
+        self._numbers[barrier] = as_of
+        os.eventfd_write(self._synced[barrier], 1)
 
 
 def _count(number: int, noun: str) -> str:
@@ -166,33 +166,33 @@ def _guest(owner: Owner, entry: Entry) -> Guest:
         port.project,
         entry.refusal or port.refusal,
         port.plug_id,
-        port.in_doubt,
+        port.is_pending,
         port.needs_ofport_check,
         port.guard.refuse_forwarded,
     )
 
 
 class Reader:
-    """The proxy's side. What a look-up finds counts only after `is_vouched_for`."""
+    """The proxy's side. What a look-up finds counts only after `is_synced`."""
 
     def __init__(self, descriptors: Sequence[int]) -> None:
         self._memory, *signals = descriptors
-        self._asked, self._vouched = signals[: len(Proof)], signals[len(Proof) :]
+        self._asked, self._synced = signals[: len(Barrier)], signals[len(Barrier) :]
         self._numbers = memoryview(mmap.mmap(self._memory, _TEXT_AT, prot=mmap.PROT_READ)).cast("d")
         self._lock = threading.Lock()
-        self._asking = [threading.Lock() for _ in Proof]
+        self._asking = [threading.Lock() for _ in Barrier]
         self._version = 0.0
         self._body = b""
         self._keys: dict[bytes, Key] = {}
         self._guests: dict[Key, Guest] = {}
-        self._certainty = Certainty.STARTING
+        self._sync_state = SyncState.STARTING
 
-    def look_up(self, key: Key) -> tuple[Guest | None, Certainty]:
+    def look_up(self, key: Key) -> tuple[Guest | None, SyncState]:
         """While the table is being written, it knows nobody."""
         with self._lock:
             if not self._refresh():
-                return None, Certainty.STARTING
-            return self._guests.get(key), self._certainty
+                return None, SyncState.STARTING
+            return self._guests.get(key), self._sync_state
 
     def guests(self) -> dict[Key, Guest]:
         with self._lock:
@@ -203,30 +203,30 @@ class Reader:
         with self._lock:
             return self._numbers[_VERSION]
 
-    def vouched_at(self, proof: Proof) -> float:
-        return self._numbers[proof]
+    def synced_at(self, barrier: Barrier) -> float:
+        return self._numbers[barrier]
 
-    def ask(self, proof: Proof) -> None:
-        os.eventfd_write(self._asked[proof], 1)
+    def ask(self, barrier: Barrier) -> None:
+        os.eventfd_write(self._asked[barrier], 1)
 
-    def is_vouched_for(self, proof: Proof, as_of: float) -> bool:
+    def is_synced(self, barrier: Barrier, as_of: float) -> bool:
         """Return whether the table lacks nothing from before `as_of`. This may wait a moment."""
-        asking = self._asking[proof]  # one thread asks, and the answer serves all that waited
-        if self._numbers[proof] < as_of and asking.acquire(timeout=LOOK_AGAIN_S):
+        asking = self._asking[barrier]  # one thread asks, and the answer serves all that waited
+        if self._numbers[barrier] < as_of and asking.acquire(timeout=POLL_TIMEOUT_S):
             try:
-                if self._numbers[proof] < as_of:
-                    self._ask_and_wait(proof)
+                if self._numbers[barrier] < as_of:
+                    self._ask_and_wait(barrier)
             finally:
                 asking.release()
-        return self._numbers[proof] >= as_of
+        return self._numbers[barrier] >= as_of
 
-    def _ask_and_wait(self, proof: Proof) -> None:
-        self.ask(proof)
+    def _ask_and_wait(self, barrier: Barrier) -> None:
+        self.ask(barrier)
         waiting = select.poll()
-        waiting.register(self._vouched[proof], select.POLLIN)
-        waiting.poll(LOOK_AGAIN_S * 1000)
+        waiting.register(self._synced[barrier], select.POLLIN)
+        waiting.poll(POLL_TIMEOUT_S * 1000)
         with contextlib.suppress(BlockingIOError):
-            os.eventfd_read(self._vouched[proof])
+            os.eventfd_read(self._synced[barrier])
 
     def _refresh(self) -> bool:
         give_up_at = 0.0
@@ -236,7 +236,7 @@ class Reader:
                 self._take(text)
                 self._version = version
                 break
-            if time.monotonic() > (give_up_at := give_up_at or time.monotonic() + LOOK_AGAIN_S):
+            if time.monotonic() > (give_up_at := give_up_at or time.monotonic() + POLL_TIMEOUT_S):
                 return False
             time.sleep(0.0005)
         return True
@@ -253,7 +253,7 @@ class Reader:
             lines = set(body.splitlines()[1:])
             for line in self._keys.keys() - lines:
                 del self._guests[self._keys.pop(line)]
-        self._body, self._certainty = body, Certainty(header["certainty"])
+        self._body, self._sync_state = body, SyncState(header["sync_state"])
         for line in lines.difference(self._keys):
             scope, address, *fields = json.loads(line)
             self._keys[line] = key = Key(scope, address)

@@ -95,7 +95,7 @@ class Port:
     disputed: tuple[str, ...] = ()  # IPs or MACs that another port claims too; not in the above
     refusal: str = ""  # why this port is not to be answered at all
     is_unused: bool = False  # nobody is meant to ask through it, so its refusal is no alarm
-    in_doubt: bool = False  # the refusal may pass, so the guest is told to ask again
+    is_pending: bool = False  # the refusal may pass, so the guest is told to ask again
     needs_ofport_check: bool = False  # its ofport is all that it is known by
     guard: Guard = NO_GUARD  # its instance's own; the host's applies as well
 

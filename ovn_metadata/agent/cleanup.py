@@ -22,7 +22,7 @@ from ovn_metadata.ovs.database import Database
 from ovn_metadata.system import agent_lock, unix_socket
 
 CONNECT_TIMEOUT_S = 10
-LAST_BREATH_S = 2  # a proxy listens for a moment after its agent has gone
+FLUSH_TIMEOUT_S = 2  # a proxy listens for a moment after its agent has gone
 
 
 class Item(NamedTuple):
@@ -40,7 +40,7 @@ def claim(config: Config, *, dry_run: bool) -> None:
         except agent_lock.Locked as error:
             raise Error(f"{error}; stop it first") from None
     # Neutron's agent takes no lock of ours, and would lose its namespaces.
-    deadline = time.monotonic() + LAST_BREATH_S
+    deadline = time.monotonic() + FLUSH_TIMEOUT_S
     while _is_listening(config.proxy_socket):
         if time.monotonic() > deadline:
             raise Error(f"an agent is running, and listens on {config.proxy_socket}; stop it first")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ovn_metadata.config import Config
 from ovn_metadata.config.datapaths import DATABASES, DATAPATHS
-from ovn_metadata.datapath.base import Datapath, LookAgain
+from ovn_metadata.datapath.base import Datapath, RequestResync
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.host import processes
 from ovn_metadata.host.kernel import netns
@@ -32,24 +32,24 @@ def source(name: str, parts: Parts) -> tuple[Source, Publisher | None]:
             return source.make(name, parts), None
 
 
-def driver(name: str, parts: Parts, look_again: LookAgain) -> Datapath[Any]:
+def driver(name: str, parts: Parts, request_resync: RequestResync) -> Datapath[Any]:
     match DATAPATHS[name]:
         case (_, "namespace", _):
             from ovn_metadata.datapath.namespace import driver as namespace
 
-            return namespace.make(parts, look_again)
+            return namespace.make(parts, request_resync)
         case ("ovn", "br_meta", _):
             from ovn_metadata.datapath.br_meta import flow
 
-            return flow.make(parts, look_again)
+            return flow.make(parts, request_resync)
         case (_, "br_meta", _):
             from ovn_metadata.datapath.br_meta import plain_bridge
 
-            return plain_bridge.make(parts, look_again)
+            return plain_bridge.make(parts, request_resync)
         case _:
             from ovn_metadata.datapath.redirect import driver as redirect
 
-            return redirect.make(name, parts, look_again)
+            return redirect.make(name, parts, request_resync)
 
 
 def retired(config: Config, *, thorough: bool = False) -> list[str]:
@@ -74,7 +74,7 @@ def add_reconcilers(loop: Loop, parts: Parts) -> None:
     """Give the loop a reconciler for each datapath that is in use, or has left something."""
 
     def add(name: str, wanted: Source, publisher: Publisher | None) -> None:
-        plain = driver(name, parts, lambda changed: reconciler.look_again(changed))
+        plain = driver(name, parts, lambda changed: reconciler.request_resync(changed))
         guarded = guards.GuardedDriver(plain, DATAPATHS[name].namespace, parts)
         reconciler: Reconciler = Reconciler(
             name, wanted, guarded, loop.table, loop.wake, publisher=publisher

@@ -24,7 +24,7 @@ class HelperProcess:
     def supervise(self) -> None:
         """Call once a heartbeat's period."""
         if self._heartbeat.is_lost():
-            helper.hang_up()
+            helper.disconnect()
         self._due.set()
 
     def _ping(self) -> None:

@@ -117,7 +117,7 @@ class Agent(service.ServiceBase):  # type: ignore[misc]
 
     def _resync(self) -> None:
         for reconciler in self.loop.reconcilers:
-            reconciler.look_again()
+            reconciler.request_resync()
 
     def _supervise(self) -> None:
         self.helper.supervise()

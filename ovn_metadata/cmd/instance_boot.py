@@ -16,7 +16,7 @@ from ovn_metadata.store.instance import Instance
 from ovn_metadata.store.records import Boot, Boots
 
 POLL_S = 0.2
-LOOK_AGAIN_S = 2  # at the instance: its domain may come, or be made anew
+POLL_TIMEOUT_S = 2  # at the instance: its domain may come, or be made anew
 
 
 def add_actions(action: Callable[..., argparse.ArgumentParser]) -> None:
@@ -74,7 +74,7 @@ def _wait(args: argparse.Namespace, config: Config) -> int:
     while True:
         if (now := time.monotonic()) >= look_at:
             instance = instance_lookup.find(config, args.instance, even_refused=True)
-            look_at = now + LOOK_AGAIN_S
+            look_at = now + POLL_TIMEOUT_S
         if boot := _boot(config, instance):
             break
         if now >= deadline or not (instance.report_boot or instance.refusal):

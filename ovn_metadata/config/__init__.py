@@ -49,7 +49,7 @@ class RateLimit:
 class Outages:
     """How guests and the backend are spared each other's bad minutes. 0 turns each off."""
 
-    patience_s: float = 0
+    wait_timeout_s: float = 0
     stale_for_s: float = 0
     concurrency: int = 0
     read_ahead: bool = False

@@ -11,7 +11,7 @@ from ovn_metadata.model import Attachment, Finding
 S = TypeVar("S", bound=Attachment, contravariant=True)
 
 # For a datapath to call, from any thread, when an attachment may have drifted. None: all may have.
-LookAgain = Callable[[str | None], None]
+RequestResync = Callable[[str | None], None]
 
 
 class Provisioned(NamedTuple):

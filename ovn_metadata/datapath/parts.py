@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error
-from ovn_metadata.guest_table import Proof
+from ovn_metadata.guest_table import Barrier
 
 if TYPE_CHECKING:
     from ovn_metadata.host.kernel.drift import Watch
@@ -38,9 +38,9 @@ class Parts:
         for start in [*(database.start for database in self.databases.values()), *self.at_start]:
             start()
 
-    def catch_up(self, proof: Proof) -> None:
-        """Return once the sources have been told of all that `proof` covers."""
-        if proof is Proof.OFPORTS:
+    def catch_up(self, barrier: Barrier) -> None:
+        """Return once the sources have been told of all that `barrier` covers."""
+        if barrier is Barrier.OFPORTS:
             self.vswitch.database.catch_up_with_server()
             return
         for database in self.databases.values():

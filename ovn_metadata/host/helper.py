@@ -113,7 +113,7 @@ def start(config: Config, config_flags: Sequence[str]) -> None:
         )
 
 
-def hang_up() -> None:
+def disconnect() -> None:
     """Fail the calls that wait for the helper. The next call starts a new one."""
     with contextlib.suppress(OSError):
         if channel := CONTEXT.channel:  # CONTEXT.stop() would wait for the helper to agree

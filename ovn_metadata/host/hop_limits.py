@@ -70,7 +70,7 @@ class HopLimits:
             elif self._wanted.get(namespace, {}).pop(owner, None) and not self._wanted[namespace]:
                 del self._wanted[namespace]
 
-    def distrust(self, namespace: str) -> None:
+    def invalidate(self, namespace: str) -> None:
         with self._lock:
             self._set.pop(namespace, None)
 

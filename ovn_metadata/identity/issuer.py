@@ -38,13 +38,13 @@ class Allowances:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._full_at: dict[Owner, float] = {}
-        self._tidy_at = 0.0
+        self._prune_at = 0.0
 
     def take(self, owner: Owner, now: float) -> bool:
         with self._lock:
-            if now > self._tidy_at:
+            if now > self._prune_at:
                 self._full_at = {each: at for each, at in self._full_at.items() if at > now}
-                self._tidy_at = now + BURST / TOKENS_A_SECOND
+                self._prune_at = now + BURST / TOKENS_A_SECOND
             full_at = max(self._full_at.get(owner, now), now) + 1 / TOKENS_A_SECOND
             if full_at > now + BURST / TOKENS_A_SECOND:
                 return False

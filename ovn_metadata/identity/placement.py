@@ -20,8 +20,10 @@ class Placement:
     def confirm(self, claim: Claim, host: str) -> Owner:
         """Return the claim's ids as our own sources spell them, or refuse."""
         instance = self._files.latest(claim.instance)
-        if not instance and (doubt := self._files.doubt(("id", canonical_id(claim.instance)))):
-            raise Refused(503, doubt)  # its `hosts` may leave this one out
+        if not instance and (
+            why_pending := self._files.why_pending(("id", canonical_id(claim.instance)))
+        ):
+            raise Refused(503, why_pending)  # its `hosts` may leave this one out
         if instance and instance.hosts:
             if host not in instance.hosts:
                 raise Refused(403, "the instance's file does not have that name in 'hosts'")

@@ -52,7 +52,7 @@ class Follower:
     def start(self) -> None:
         threading.Thread(target=self._run, name="libvirt", daemon=True).start()
 
-    def distrust(self, link: int) -> None:
+    def invalidate(self, link: int) -> None:
         """Forget a link's owner, until libvirt names it again."""
         if owner := self.owners.pop(link, None):
             self._work.put(owner.uuid)

@@ -48,12 +48,15 @@ class Launch:
                     self._open(each, link, vhost)
                     for each, link in zip(self._wanted, self._links, strict=True)
                 ]
-            heir = process.Heir(self._remove_unheld)
-            undo.callback(heir.dismiss)
+            successor = process.Successor(self._remove_unheld)
+            undo.callback(successor.dismiss)
             self._wait()
             status = process.run(
                 qemu.command(command, handovers, self._instance.id),
-                [heir.token, *(fd for each in handovers for fd in (*each.queues, *each.vhosts))],
+                [
+                    successor.token,
+                    *(fd for each in handovers for fd in (*each.queues, *each.vhosts)),
+                ],
             )
             if not status and nics.unheld(self._links) != self._links:
                 undo.pop_all()  # the guest lives on, as with -daemonize; the heir will tidy up

@@ -75,20 +75,20 @@ def run(command: Sequence[str], descriptors: Sequence[int]) -> int:
     return status if status >= 0 else 128 - status
 
 
-class Heir:
-    """A process that calls `tidy` once nobody has the descriptor `token` open any more.
+class Successor:
+    """A process that calls `prune` once nobody has the descriptor `token` open any more.
 
     We and the guest hold the token. So the NICs go even if we are killed, or the guest detaches.
     """
 
-    def __init__(self, tidy: Callable[[], object]) -> None:
+    def __init__(self, prune: Callable[[], object]) -> None:
         watched, self.token = os.pipe()
         self._pid = os.fork()
         if not self._pid:
             try:
                 self._detach(watched)
                 os.read(watched, 1)
-                tidy()
+                prune()
             finally:
                 os._exit(0)
         os.close(watched)

@@ -29,7 +29,7 @@ from ovn_metadata.proxy.stage import Context
 from ovn_metadata.system import conditions, control, descriptors, process_name, threads
 
 DRAIN_S = 30
-TIDY_EVERY_S = 20  # and at the first ping after the table has changed
+PRUNE_EVERY_S = 20  # and at the first ping after the table has changed
 _PR_SET_NAME, _PR_SET_NO_NEW_PRIVS = 15, 38
 
 
@@ -74,9 +74,9 @@ def _follow_agent(
     try:
         for line in lines:
             if line == log_relay.PING:
-                state = app.context.table.version(), time.monotonic() // TIDY_EVERY_S
+                state = app.context.table.version(), time.monotonic() // PRUNE_EVERY_S
                 if state != tidied or conditions.status():
-                    app.tidy()
+                    app.prune()
                     tidied = state
                 relay.send(log_relay.PING)
             else:

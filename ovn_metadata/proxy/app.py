@@ -12,7 +12,15 @@ import webob
 from ovn_metadata.guest_table import Key
 from ovn_metadata.http import wire
 from ovn_metadata.proxy.settings import Settings
-from ovn_metadata.proxy.stage import NOBODY, Context, Exchange, Proceed, Refusal, Stage, last_value
+from ovn_metadata.proxy.stage import (
+    NOBODY,
+    Context,
+    Exchange,
+    NextStage,
+    Refusal,
+    Stage,
+    last_value,
+)
 from ovn_metadata.proxy.stages import STAGES
 from ovn_metadata.system import log_once
 
@@ -24,20 +32,20 @@ class Application:
         self.context = context
         self._warnings = log_once.LogOnce(LOG, log_once.FLOOD_S)
         self._stages: list[Stage] = []
-        proceed: Proceed = _past_the_last_stage
+        next_stage: NextStage = _past_the_last_stage
         for stage in reversed(STAGES):
-            self._stages.insert(0, stage(context, proceed))
-            proceed = self._stages[0].answer
+            self._stages.insert(0, stage(context, next_stage))
+            next_stage = self._stages[0].answer
 
     def configure(self, settings: Settings) -> None:
         for stage in self._stages:
             stage.configure(settings)
 
-    def tidy(self) -> None:
+    def prune(self) -> None:
         guests = self.context.table.guests()
         self.context.activity.keep_only({guest.port for guest in guests.values()})
         for stage in self._stages:
-            stage.tidy(guests)
+            stage.prune(guests)
 
     def status(self) -> dict[str, Any]:
         return {key: value for stage in self._stages for key, value in stage.status().items()}

@@ -13,7 +13,7 @@ import webob
 
 from ovn_metadata.proxy import documents, memory
 from ovn_metadata.proxy.backend import own_request
-from ovn_metadata.proxy.stage import Exchange, Proceed, Refusal
+from ovn_metadata.proxy.stage import Exchange, NextStage, Refusal
 
 LOG = logging.getLogger(__name__)
 
@@ -36,10 +36,10 @@ class Fetch:
         self._response: webob.Response | None = None
         self._refusal = "backend", "the proxy could not ask the backend"
 
-    def run(self, proceed: Proceed) -> None:
+    def run(self, next_stage: NextStage) -> None:
         self.exchange.began = time.monotonic()
         try:
-            self._response = proceed(self.exchange)
+            self._response = next_stage(self.exchange)
             self.status = self._response.status_code
         except Refusal as refusal:
             self.status, self._refusal = refusal.status, (refusal.kind, str(refusal))
@@ -77,8 +77,8 @@ class Fetch:
 
 
 class Documents:
-    def __init__(self, proceed: Proceed) -> None:
-        self._proceed, self.reads_ahead = proceed, False
+    def __init__(self, next_stage: NextStage) -> None:
+        self._next_stage, self.reads_ahead = next_stage, False
         self._lock = threading.RLock()
         self._fetches: dict[str, Fetch] = {}
         self._pending: deque[Fetch] = deque()
@@ -124,7 +124,7 @@ class Documents:
                     self._workers -= 1
                     return
                 fetch = self._pending.popleft()
-            fetch.run(self._proceed)
+            fetch.run(self._next_stage)
             with self._lock:
                 if self.reads_ahead and fetch.status == 200:
                     self._read_ahead(fetch)

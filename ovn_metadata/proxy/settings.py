@@ -47,7 +47,7 @@ class Settings:
             timeout_s,
             str(config.instance_dir),
             config.rate_limit,
-            config.outages if config.has_remote_backend else Outages(config.outages.patience_s),
+            config.outages if config.has_remote_backend else Outages(config.outages.wait_timeout_s),
             has_identity=bool(config.identity),
             refuse_forwarded=config.guard.refuse_forwarded,
         )

@@ -28,7 +28,7 @@ class Exchange:
     guest: Guest = NOBODY
     caller: Caller = field(default=Caller("", "", ""))
     remark: str = ""  # what the operator is to be warned of, though the guest is answered
-    patience_s: float = 0  # if not 0, all the silence that is borne from the backend
+    wait_timeout_s: float = 0  # if not 0, all the silence that is borne from the backend
     is_for_boot: bool = False  # the request is our own, made for a booting guest
 
 
@@ -52,13 +52,13 @@ class Context:
     has_agent: bool = True  # false once the agent has stopped, or has dismissed this proxy
 
 
-Proceed = Callable[[Exchange], webob.Response]
+NextStage = Callable[[Exchange], webob.Response]
 
 
 class Stage:
-    def __init__(self, context: Context, proceed: Proceed) -> None:
-        """`proceed` gets the answer of the stages that follow."""
-        self.context, self.proceed = context, proceed
+    def __init__(self, context: Context, next_stage: NextStage) -> None:
+        """`next_stage` gets the answer of the stages that follow."""
+        self.context, self.next_stage = context, next_stage
 
     def answer(self, exchange: Exchange) -> webob.Response:
         """Return the guest's answer, or raise Refusal. Called from many threads."""
@@ -67,7 +67,7 @@ class Stage:
     def configure(self, settings: Settings) -> None:
         """Called before the first request, and at every reload."""
 
-    def tidy(self, guests: Mapping[Key, Guest]) -> None:
+    def prune(self, guests: Mapping[Key, Guest]) -> None:
         """Forget whoever is not among `guests`. Called soon after they change, and on a timer."""
 
     def status(self) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Nova:
     def stop(self) -> None:
         """Stop listening, and hang up on every client."""
         if self._server:
-            self._server.hang_up()
+            self._server.abort_connections()
             self._server = None
 
 
@@ -99,7 +99,7 @@ class _Server:
             _Handler(client, origin, self)  # type: ignore[arg-type]
         self._sockets.discard(client)
 
-    def hang_up(self) -> None:
+    def abort_connections(self) -> None:
         for open_socket in [self._listener, *self._sockets.copy()]:
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(open_socket, socket.SHUT_RDWR)

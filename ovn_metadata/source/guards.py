@@ -89,7 +89,7 @@ class GuardedDriver:
         for attachment_id, result in results.items():
             namespace = self._namespace_of(attachment_id)
             if isinstance(result, Exception) or result.changes:  # the namespace may be a new one
-                self._limits.distrust(namespace)
+                self._limits.invalidate(namespace)
             if isinstance(result, Provisioned):
                 limits = {
                     key.address: limit
@@ -118,5 +118,5 @@ class GuardedDriver:
     def remove(self, attachment: str) -> None:
         namespace = self._namespace_of(attachment)
         self._limits.want(namespace, (self, attachment), {})
-        self._limits.distrust(namespace)
+        self._limits.invalidate(namespace)
         self._driver.remove(attachment)

@@ -81,7 +81,7 @@ def port_of(
         interface.uuid,
         (mac,) if is_usable else (),
         refusal=refusal,
-        in_doubt=bool(unsure),
+        is_pending=bool(unsure),
         needs_ofport_check=True,
     )
 
@@ -153,7 +153,7 @@ class Interfaces:
             self._instances.get,
             twins=[each for each in same_id if each.uuid != holder.uuid],
             rival=rival_of(holder, claimants),
-            not_yet=self._instances.doubt,
+            not_yet=self._instances.why_pending,
         )
         return Attachment(attachment, (port,))
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ovn_metadata import guest_table
 from ovn_metadata.errors import Error
-from ovn_metadata.guest_table import Certainty, Proof
+from ovn_metadata.guest_table import Barrier, SyncState
 from ovn_metadata.sync.reconciler import Reconciler
 
 TICK_S = 1  # sources count time in polls no further apart than this
@@ -28,12 +28,12 @@ class Loop:
         self._clock = clock
         self._woken = threading.Event()
 
-    def start(self, catch_up: Callable[[Proof], None]) -> None:
+    def start(self, catch_up: Callable[[Barrier], None]) -> None:
         """`catch_up` returns once a pass would see all that the proof covers, or raises Error."""
         threading.Thread(target=self._run, name="sync", daemon=True).start()
-        for proof in Proof:
+        for barrier in Barrier:
             threading.Thread(
-                target=self._vouch, args=[proof, catch_up], name="vouch", daemon=True
+                target=self._mark_synced, args=[barrier, catch_up], name="vouch", daemon=True
             ).start()
 
     def wake(self) -> None:
@@ -59,8 +59,8 @@ class Loop:
 
     def _observe(self) -> float:
         now = self._clock()
-        certainties = [reconciler.observe(now) for reconciler in self.reconcilers]
-        self.table.flush(min(certainties, key=list(Certainty).index))
+        sync_states = [reconciler.observe(now) for reconciler in self.reconcilers]
+        self.table.flush(min(sync_states, key=list(SyncState).index))
         return now
 
     def _run(self) -> NoReturn:
@@ -70,13 +70,13 @@ class Loop:
                 pause_s = self.step()
             self._woken.wait(pause_s)
 
-    def _vouch(self, proof: Proof, catch_up: Callable[[Proof], None]) -> NoReturn:
+    def _mark_synced(self, barrier: Barrier, catch_up: Callable[[Barrier], None]) -> NoReturn:
         """An agent that has been frozen wakes up with news unread, so a pass alone is no proof."""
         while True:
-            self.table.wait_until_asked(proof)
+            self.table.wait_until_asked(barrier)
             began = self._clock()
             with contextlib.suppress(Error):  # the proxy asks again, and says why it refuses
-                catch_up(proof)
+                catch_up(barrier)
                 with self._lock:
                     self._observe()
-                    self.table.vouch(proof, began)
+                    self.table.mark_synced(barrier, began)

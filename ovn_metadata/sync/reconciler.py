@@ -21,7 +21,7 @@ from typing import Any
 from ovn_metadata import guest_table
 from ovn_metadata.datapath.base import Datapath, Provisioned
 from ovn_metadata.errors import Error
-from ovn_metadata.guest_table import Certainty, Entry, Key, Owner
+from ovn_metadata.guest_table import Entry, Key, Owner, SyncState
 from ovn_metadata.model import Attachment, Unservable, newcomers
 from ovn_metadata.source.base import Publisher, Source, View
 from ovn_metadata.sync.progress import Attachments, Progress, State
@@ -65,7 +65,7 @@ class Reconciler:
         self._served: set[str] = set()
         self._undecided: set[str] = set()  # not checked since we started
 
-    def look_again(self, attachment: str | None = None) -> None:
+    def request_resync(self, attachment: str | None = None) -> None:
         """Verify one attachment, or resync everything. Safe in any thread."""
         self._drifted.put(attachment)
         self._wake()
@@ -73,7 +73,7 @@ class Reconciler:
     def entries(self, attachment: str) -> Mapping[Key, Entry]:
         return self._table.entries(Owner(self.name, attachment))
 
-    def observe(self, now: float) -> Certainty:
+    def observe(self, now: float) -> SyncState:
         """Take in what has happened, and return what a missing table entry now means."""
         self.view = self._source.poll()
         for attachment_id, attachment in self.view.changed.items():
@@ -89,7 +89,7 @@ class Reconciler:
                 self.attachments.outdate(drifted, keeps_back_off=True)
         if self.view.complete:
             self._report_problems(now)
-        return self._certainty(now)
+        return self._sync_state(now)
 
     def act(self, now: float) -> float:
         """Start the work that is due, and return when more will be."""
@@ -142,7 +142,7 @@ class Reconciler:
             },
         )
 
-    def _certainty(self, now: float) -> Certainty:
+    def _sync_state(self, now: float) -> SyncState:
         if self._started_at is None:
             self._started_at = now
         arriving = any(
@@ -155,14 +155,14 @@ class Reconciler:
         if (self.view.loaded and not arriving) or now > self._started_at + LONGEST_START_S:
             self._starting = False
         if self._starting:
-            return Certainty.STARTING
-        return Certainty.EXPECTING if arriving or self.view.expecting else Certainty.SETTLED
+            return SyncState.STARTING
+        return SyncState.EXPECTING if arriving or self.view.expecting else SyncState.SETTLED
 
     def _report_problems(self, now: float) -> None:
         for attachment_id, changed_at in list(self._unreported.items()):
             progress = self.attachments.get(attachment_id, Progress())
             ports = progress.attachment.ports if progress.attachment else ()
-            if now < changed_at + PASSING_DOUBT_S and any(port.in_doubt for port in ports):
+            if now < changed_at + PASSING_DOUBT_S and any(port.is_pending for port in ports):
                 continue
             del self._unreported[attachment_id]
             problems = frozenset(_problems(progress.attachment) if progress.attachment else ())

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovn_metadata.guest_table import Certainty, Entry, Guest, Key, Owner, Proof, Reader, Writer
+from ovn_metadata.guest_table import Barrier, Entry, Guest, Key, Owner, Reader, SyncState, Writer
 from ovn_metadata.model import Port
 
 KEY, OWNER = Key("net", "10.0.0.5"), Owner("namespace", "net")
@@ -21,28 +21,28 @@ def shared():
 def test_the_reader_sees_every_table_as_soon_as_it_is_written():
     writer = Writer()
     reader = Reader(writer.descriptors)
-    assert reader.look_up(KEY) == (None, Certainty.STARTING)
+    assert reader.look_up(KEY) == (None, SyncState.STARTING)
     for number in range(50):
         writer.put(OWNER, {KEY: Entry(Port("p\n", f"vm{number:02}", "é"))})
-        writer.flush(Certainty.SETTLED)
+        writer.flush(SyncState.SETTLED)
         if number % 3 == 0:
             assert reader.look_up(KEY)[0] == Guest("net", "p\n", f"vm{number:02}", "é", "")
     writer.put(OWNER, {})
-    writer.flush(Certainty.EXPECTING)
-    assert reader.look_up(KEY) == (None, Certainty.EXPECTING)
+    writer.flush(SyncState.EXPECTING)
+    assert reader.look_up(KEY) == (None, SyncState.EXPECTING)
 
 
 def test_a_table_whose_writer_is_stuck_in_the_middle_knows_nobody(monkeypatch):
     writer = Writer()
     reader = Reader(writer.descriptors)
     writer.put(OWNER, {KEY: Entry(Port("p", "vm", "project"))})
-    writer.flush(Certainty.SETTLED)
+    writer.flush(SyncState.SETTLED)
     assert reader.look_up(KEY)[0]
     writer.put(OWNER, {})
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr("builtins.open", None)
-        writer.flush(Certainty.SETTLED)
-    assert reader.look_up(KEY) == (None, Certainty.STARTING)
+        writer.flush(SyncState.SETTLED)
+    assert reader.look_up(KEY) == (None, SyncState.STARTING)
 
 
 def test_a_reader_cannot_write(shared):
@@ -50,23 +50,23 @@ def test_a_reader_cannot_write(shared):
         os.pwrite(shared[0].descriptors[0], b"x", 0)
 
 
-@pytest.mark.parametrize("proof", Proof)
-def test_it_is_vouched_for_on_request_and_only_as_of_then(proof):
+@pytest.mark.parametrize("barrier", Barrier)
+def test_it_is_vouched_for_on_request_and_only_as_of_then(barrier):
     writer = Writer()
     reader = Reader(writer.descriptors)
 
     def vouch_once():
-        writer.wait_until_asked(proof)
-        writer.vouch(proof, time.monotonic())
+        writer.wait_until_asked(barrier)
+        writer.mark_synced(barrier, time.monotonic())
 
     before = time.monotonic()
     agent = threading.Thread(target=vouch_once)
     agent.start()
-    reader.is_vouched_for(proof, before)
+    reader.is_synced(barrier, before)
     agent.join()
-    assert reader.is_vouched_for(proof, before)
-    assert not reader.is_vouched_for(proof, time.monotonic())
-    assert not reader.is_vouched_for(Proof(1 - proof), before)
+    assert reader.is_synced(barrier, before)
+    assert not reader.is_synced(barrier, time.monotonic())
+    assert not reader.is_synced(Barrier(1 - barrier), before)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -75,5 +75,5 @@ def test_the_reader_follows_any_sequence_of_tables(shared, tables):
     writer, reader = shared
     for table in tables:
         writer.put(OWNER, {Key("net", ip): Entry(Port("p", vm, "")) for ip, vm in table.items()})
-        writer.flush(Certainty.SETTLED)
+        writer.flush(SyncState.SETTLED)
         assert {key.address: guest.instance for key, guest in reader.guests().items()} == table

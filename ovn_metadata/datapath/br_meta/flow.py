@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ovn_metadata import model
 from ovn_metadata.config import Config
-from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.br_meta import veths
 from ovn_metadata.datapath.br_meta.bridge import MARK, is_open
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, OvnPort
@@ -70,10 +70,10 @@ class FlowDatapath:
     batch_size = 256  # ovs-vswitchd looks at all its ports for each transaction
 
     def __init__(
-        self, config: Config, vswitch: Vswitch, switch: MetaSwitch, look_again: LookAgain
+        self, config: Config, vswitch: Vswitch, switch: MetaSwitch, request_resync: RequestResync
     ) -> None:
         self._next_hops, self._vswitch = config.flow.next_hops, vswitch
-        self._switch, self._look_again = switch, look_again
+        self._switch, self._request_resync = switch, request_resync
         self._served: dict[str, _Served] = {}
         self._trusted: set[str] = set()  # nothing has touched them since they were served
         self._localports = Localports(vswitch, "flow", self._drifted)
@@ -84,7 +84,7 @@ class FlowDatapath:
             self._trusted.clear()
         else:
             self._trusted.discard(network)
-        self._look_again(network)
+        self._request_resync(network)
 
     def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
         for before, after in changed:
@@ -218,5 +218,5 @@ class FlowDatapath:
         return findings + self._switch.bridge.inspect_listener()
 
 
-def make(parts: Parts, look_again: LookAgain) -> FlowDatapath:
-    return FlowDatapath(parts.config, parts.vswitch, parts.shared(make_switch), look_again)
+def make(parts: Parts, request_resync: RequestResync) -> FlowDatapath:
+    return FlowDatapath(parts.config, parts.vswitch, parts.shared(make_switch), request_resync)

@@ -32,7 +32,7 @@ class BridgeFlows:
     def forget(self) -> None:
         self._counts, self._verified = None, {}
 
-    def distrust(self, keys: Iterable[int]) -> None:
+    def invalidate(self, keys: Iterable[int]) -> None:
         for key in keys:
             self._verified.pop(key, None)
 
@@ -53,7 +53,7 @@ class BridgeFlows:
         if plausible:
             right -= set(flow_mods.differing_flows(self._bridge, flow_mods.pack(plausible)))
         put = [group for group in unverified if group.key not in right]
-        self.distrust([*drop, *sizes])
+        self.invalidate([*drop, *sizes])
         if put or drop:
             flow_mods.change_flows(self._bridge, flow_mods.pack(put), list(drop))
         self.note_dropped(drop)

@@ -173,7 +173,7 @@ def hang_up_meta_ips(keys: Sequence[int]) -> None:
     meta = _meta()
     if netns.identity(NAMESPACE):
         with netns.inside(NAMESPACE):
-            static_neighbours.hang_up(
+            static_neighbours.abort_connections(
                 [ip for key in keys for ip in meta.ips(number(key, 0, 0xFFFF))]
             )
 

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ovn_metadata.config import Config
-from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.br_meta.bridge import MARK, NOT_SWITCHED, is_open
 from ovn_metadata.datapath.br_meta.flow_tables import (
     BRIDGE,
@@ -78,10 +78,10 @@ class BridgeDatapath:
     batch_size = 256
 
     def __init__(
-        self, config: Config, vswitch: Vswitch, switch: MetaSwitch, look_again: LookAgain
+        self, config: Config, vswitch: Vswitch, switch: MetaSwitch, request_resync: RequestResync
     ) -> None:
         self._config, self._vswitch = config, vswitch
-        self._switch, self._look_again = switch, look_again
+        self._switch, self._request_resync = switch, request_resync
         self._lock = threading.Lock()  # held to change `_attachments`
         # By bridge: held while its patch pair goes, so that no set-up there counts on it.
         self._unpatching: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
@@ -97,7 +97,7 @@ class BridgeDatapath:
                     and self._attachments.get(before.external_ids.get(mark, ""))
                     and not (after and localports.is_intact(before, after, mark))
                 ):
-                    self._look_again(None)
+                    self._request_resync(None)
 
     def resync(self) -> set[str]:
         self._vswitch.wait_until_loaded()
@@ -159,7 +159,7 @@ class BridgeDatapath:
         with self._unpatching[bridge], self._lock:
             self._attachments.setdefault(bridge, set()).update(ids)
         changes: dict[str, list[str]] = {attachment: [] for attachment in ids}
-        changes[ids[0]] = self._switch.enter(ids, self._look_again) + self._patch(bridge)
+        changes[ids[0]] = self._switch.enter(ids, self._request_resync) + self._patch(bridge)
         if not (ends := self._ends(bridge)):
             raise HostError(f"ovs-vswitchd cannot open the patch pair of {bridge}")
         plans = [plan(attachment, ends, self._config.flow.next_hops) for attachment in attachments]
@@ -247,5 +247,5 @@ def _patch_to(peer: str) -> dict[str, object]:
     return {"type": "patch", "options": {"peer": peer}}
 
 
-def make(parts: Parts, look_again: LookAgain) -> BridgeDatapath:
-    return BridgeDatapath(parts.config, parts.vswitch, parts.shared(make_switch), look_again)
+def make(parts: Parts, request_resync: RequestResync) -> BridgeDatapath:
+    return BridgeDatapath(parts.config, parts.vswitch, parts.shared(make_switch), request_resync)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ovn_metadata.config import Config
-from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.br_meta import flow_mods, flow_tables, lease_store, listener
 from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.bridge import SCOPE, MetaBridge
@@ -65,7 +65,7 @@ class MetaSwitch:
         self.bridge = MetaBridge(config, vswitch, drift_watch, self._woken.set)
         self._pool = MetaPool(self.range.keys, listener.connected_keys)
         self._flows: dict[str, BridgeFlows] = {}
-        self._users: dict[str, LookAgain] = {}  # by attachment, from `enter` until `leave`
+        self._users: dict[str, RequestResync] = {}  # by attachment, from `enter` until `leave`
         self._short: dict[str, tuple[Attachment, int]] = {}  # those short of keys: how many got
         self._is_loaded = False
         self._is_watching = False
@@ -84,7 +84,7 @@ class MetaSwitch:
                 key for attachment in attachments for key in self._pool.held(attachment).values()
             ]
             for flows in self._flows.values():
-                flows.distrust([COMMON_KEY, *keys])
+                flows.invalidate([COMMON_KEY, *keys])
             return attachments or ({COMMON} if has_common and not self._is_in_use() else set())
 
     def _load(self, has_common: bool) -> None:
@@ -99,9 +99,9 @@ class MetaSwitch:
     def _is_in_use(self) -> bool:
         return bool(self._users or self.bridge.links)
 
-    def enter(self, attachments: Iterable[str], look_again: LookAgain) -> list[str]:
+    def enter(self, attachments: Iterable[str], request_resync: RequestResync) -> list[str]:
         """Make br-meta and the listener match, for these attachments. Return what did not."""
-        self._users.update(dict.fromkeys(attachments, look_again))  # which cuts a `leave` short
+        self._users.update(dict.fromkeys(attachments, request_resync))  # which cuts a `leave` short
         with self._lock:
             if not self._is_watching:
                 threading.Thread(target=self._watch, name="flows", daemon=True).start()
@@ -219,7 +219,7 @@ class MetaSwitch:
                 return
             self._leaving.update(keys := list(held.values()))
             for flows in self._flows.values():
-                flows.distrust(keys)
+                flows.invalidate(keys)
         try:
             self._hang_up(keys)
             for bridge in [*bridges, *([BRIDGE] if self.bridge.exists else [])]:
@@ -293,8 +293,8 @@ class MetaSwitch:
         if self._users and not self.bridge.is_trusted:
             # Any set-up mends what all attachments share. They take turns: one may be leaving.
             attachment = next(iter(self._users))
-            self._users[attachment] = look_again = self._users.pop(attachment)
-            look_again(attachment)
+            self._users[attachment] = request_resync = self._users.pop(attachment)
+            request_resync(attachment)
         read = {name: flows for name, flows in self._flows.items() if flows.is_read}
         leaving = set(self._leaving)
         counts = flow_mods.count_flows(list(read)) if read else ()
@@ -302,8 +302,8 @@ class MetaSwitch:
             if count is not None and not flows.count(leaving) <= count <= flows.count():
                 LOG.warning("%s has %d flows of ours instead of %d", name, count, flows.count())
                 flows.forget()
-                for look_again in set(self._users.values()):
-                    look_again(None)
+                for request_resync in set(self._users.values()):
+                    request_resync(None)
 
 
 def _inspect_flows(bridge: str, groups: Sequence[Group]) -> Finding:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ovn_metadata import model
 from ovn_metadata.config import Config
-from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.namespace import wiring
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error
@@ -88,9 +88,13 @@ class NamespaceDatapath:
     batch_size = 128  # ovs-vswitchd looks at every port again after each transaction
 
     def __init__(
-        self, config: Config, vswitch: Vswitch, drift_watch: drift.Watch, look_again: LookAgain
+        self,
+        config: Config,
+        vswitch: Vswitch,
+        drift_watch: drift.Watch,
+        request_resync: RequestResync,
     ) -> None:
-        self._look_again = look_again
+        self._request_resync = request_resync
         self._built: dict[str, _Built] = {}
         self._trusted: set[str] = set()  # nothing has touched them since they were built
         self._localports = Localports(vswitch, "namespace", self._drifted)
@@ -99,11 +103,11 @@ class NamespaceDatapath:
 
     def _drifted(self, network: str) -> None:
         self._trusted.discard(network)
-        self._look_again(network)
+        self._request_resync(network)
 
     def _namespace_drifted(self, namespace: str | None) -> None:
         if namespace is None:
-            self._look_again(None)
+            self._request_resync(None)
         elif network := model.network_of(namespace):
             self._drifted(network)
 
@@ -217,5 +221,5 @@ class NamespaceDatapath:
         ]
 
 
-def make(parts: Parts, look_again: LookAgain) -> NamespaceDatapath:
-    return NamespaceDatapath(parts.config, parts.vswitch, parts.drift, look_again)
+def make(parts: Parts, request_resync: RequestResync) -> NamespaceDatapath:
+    return NamespaceDatapath(parts.config, parts.vswitch, parts.drift, request_resync)

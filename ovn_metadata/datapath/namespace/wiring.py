@@ -73,7 +73,7 @@ def build_namespace(
     # Afterwards, since a change of MTU can reset it. A new pair has no carrier yet.
     links.ensure_sysctls({f"ipv6/conf/{outer.name}/disable_ipv6": 1})
     with netns.inside(namespace):
-        static_neighbours.hang_up([checks.ip(ip) for ip in changed_hands])
+        static_neighbours.abort_connections([checks.ip(ip) for ip in changed_hands])
         changed |= _configure(_existing(inner_name), mac, mtu, cidrs, neighbours)
     drift.follow(namespace, outer.peer_nsid)
     return {
@@ -110,7 +110,7 @@ def _configure(
         | veths.ensure_loopback_up()
     )
     neighbours, found = _usable(neighbours, link.name), static_neighbours.read(link.ifindex)
-    static_neighbours.hang_up([ip for ip in found if found[ip] != neighbours.get(ip)])
+    static_neighbours.abort_connections([ip for ip in found if found[ip] != neighbours.get(ip)])
     static_neighbours.change_neighbours(
         link.ifindex,
         dict(neighbours.items() - found.items()),
@@ -149,7 +149,7 @@ def change_neighbours(
     with netns.inside(namespace):
         link = _existing(inner)
         add, gone = _usable(add, link.name), set(drop) - add.keys()
-        static_neighbours.hang_up(drop)
+        static_neighbours.abort_connections(drop)
         static_neighbours.change_neighbours(link.ifindex, add, gone)
         static_neighbours.change_routes(
             link.ifindex, static_neighbours.routed(add), static_neighbours.routed(gone)

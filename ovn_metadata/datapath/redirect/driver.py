@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ovn_metadata.config import Config
-from ovn_metadata.datapath.base import LookAgain, Provisioned
+from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.datapath.redirect import link_events, link_types, nft, tc, wiring
 from ovn_metadata.datapath.redirect.link_types import (
@@ -58,11 +58,15 @@ class RedirectDatapath:
     batch_size = 32
 
     def __init__(
-        self, link_type: LinkType, drift_watch: drift.Watch, look_again: LookAgain, config: Config
+        self,
+        link_type: LinkType,
+        drift_watch: drift.Watch,
+        request_resync: RequestResync,
+        config: Config,
     ) -> None:
         self.link_type = link_type
         self._name, self._namespace = self.link_type.datapath, self.link_type.namespace
-        self._look_again = look_again
+        self._request_resync = request_resync
         self._lock = threading.Lock()  # held to change `_on_host`, and while its last one goes
         self._on_host: set[str] = set()
         self._wired: dict[str, _Wired] = {}
@@ -162,7 +166,7 @@ class RedirectDatapath:
 
     def _look_at_all(self) -> None:
         for attachment in list(self._wired):
-            self._look_again(attachment)
+            self._request_resync(attachment)
 
     def _hear(self) -> None:
         if (events := self._events and self._events.take()) is None:
@@ -172,13 +176,13 @@ class RedirectDatapath:
             if not (attachment := self._by_link.get(index)):
                 continue
             if kind == tc.DELETE_QDISC and index == ifindex(attachment):
-                later = threading.Timer(LIBVIRT_SETTLES_S, self._look_again, [attachment])
+                later = threading.Timer(LIBVIRT_SETTLES_S, self._request_resync, [attachment])
                 later.daemon = True
                 later.start()
             elif kind in (netlink.DELETE_LINK, tc.DELETE_QDISC, tc.DELETE_FILTER) or (
                 kind == netlink.NEW_LINK and not flags & rtnetlink.IFF_LOWER_UP
             ):
-                self._look_again(attachment)
+                self._request_resync(attachment)
 
     def _namespace_drifted(self, namespace: str | None) -> None:
         self._has_drifted |= namespace in (None, self._namespace)
@@ -197,13 +201,13 @@ class RedirectDatapath:
                     faults = wiring.faults_in_namespace(self._name, nics)
                     for attachment, fault in zip(wired, faults, strict=True):
                         if fault:
-                            self._look_again(attachment)
+                            self._request_resync(attachment)
                 pause_s = min((time.monotonic() - started) / AUDIT_SHARE, 30)
             except Exception as error:  # the helper or the namespace has just gone
                 LOG.debug("cannot audit %s: %s", self._namespace, error)
                 self._has_drifted = True
 
 
-def make(name: str, parts: Parts, look_again: LookAgain) -> RedirectDatapath:
+def make(name: str, parts: Parts, request_resync: RequestResync) -> RedirectDatapath:
     link_type = link_types.TAP if name == "tap" else link_types.MACVTAP
-    return RedirectDatapath(link_type, parts.drift, look_again, parts.config)
+    return RedirectDatapath(link_type, parts.drift, request_resync, parts.config)

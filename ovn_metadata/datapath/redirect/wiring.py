@@ -160,7 +160,7 @@ def _delete_inner(inside: Namespace, nic: Nic) -> None:
     if inner := inside.route.link(nic.inner):
         # An index can be used again, and TCP must not go on sending to the next link.
         with netns.inside(inside.name):
-            static_neighbours.hang_up([str(each) for each in nft.identities(nic.ifindex)])
+            static_neighbours.abort_connections([str(each) for each in nft.identities(nic.ifindex)])
         inside.route.find(netlink.DELETE_LINK, netlink.link_header(inner.ifindex))
 
 

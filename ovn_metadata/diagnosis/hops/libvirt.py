@@ -85,7 +85,7 @@ class Domains:
             step = f"add one with 'virsh attach-interface {name} network default --persistent'"
             state = fault("domain", f"{domain.name} has no network interface", step)
         elif not instance:
-            problem = domain.problem or self._files.doubt(("id", uuid))
+            problem = domain.problem or self._files.why_pending(("id", uuid))
             step = "fix that file; 'ovn-metadata instance validate' lists every fault"
             if "<metadata>" in problem:  # 'virsh edit' would not change the running domain
                 step = (

@@ -25,7 +25,7 @@ from ovn_metadata.system import conditions, files
 LOG = logging.getLogger(__name__)
 
 CHECK_INTERVAL_S = 8
-PATIENCE_S = 4  # for one that is not idle, to answer in
+WAIT_TIMEOUT_S = 4  # for one that is not idle, to answer in
 UNSEEN = (
     "a haproxy that this agent cannot see listens beside its own in {0}; stop the container "
     "whose name ends in {0}, or give the agent the host's process namespace"
@@ -148,10 +148,10 @@ class Haproxies:
     def is_running(self, namespace: str) -> bool:
         return bool(self._running(namespace))
 
-    def silent(self, patience_s: int) -> list[_Process]:
+    def silent(self, wait_timeout_s: int) -> list[_Process]:
         with self._lock:
             ours = [process for process in self._by_pidfd.values() if process.digest]
-        pids = haproxy_process.silent_haproxies(ours, patience_s) if ours else ()
+        pids = haproxy_process.silent_haproxies(ours, wait_timeout_s) if ours else ()
         return [process for process in ours if process.pid in pids]
 
     def inspect(self, namespace: str) -> Finding:
@@ -234,7 +234,7 @@ class Haproxies:
         self._unseen = found
 
     def _look_for_hung(self) -> None:
-        known, self._hung = self._hung, frozenset(self.silent(PATIENCE_S))
+        known, self._hung = self._hung, frozenset(self.silent(WAIT_TIMEOUT_S))
         for pid, _, _ in known - self._hung:
             conditions.clear("haproxy_hung", str(pid))
         for pid, namespace, _ in self._hung - known:

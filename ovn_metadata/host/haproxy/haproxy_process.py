@@ -189,9 +189,11 @@ def _waits_for_work(pid: int) -> bool:
 
 
 @privileged
-def silent_haproxies(haproxies: Sequence[tuple[int, str, str]], patience_s: int) -> Sequence[int]:
+def silent_haproxies(
+    haproxies: Sequence[tuple[int, str, str]], wait_timeout_s: int
+) -> Sequence[int]:
     """Return the pids of those that neither wait for work nor answer within that time."""
-    deadline = time.monotonic() + checks.number(patience_s, 1, 10)
+    deadline = time.monotonic() + checks.number(wait_timeout_s, 1, 10)
     silent: list[int] = []
     with contextlib.ExitStack() as stack:
         asked = {}

@@ -65,7 +65,7 @@ def routed(ips: Iterable[str]) -> set[str]:
     return {ip for ip in ips if not ip.startswith("fe80:")}
 
 
-def hang_up(ips: Collection[str]) -> None:
+def abort_connections(ips: Collection[str]) -> None:
     """Abort the connections of addresses that change hands.
 
     Otherwise TCP would send what it still has for the previous owner to the next one.
@@ -92,7 +92,7 @@ def change_neighbours(ifindex: int, add: Mapping[str, str], drop: Iterable[str])
                     squatted.append(ip)
             pinned = entry(ip, NUD_PERMANENT) + netlink.attribute(_LLADDR, packed)
             kernel.ask(_NEW_NEIGHBOUR, pinned, _PUT)
-    hang_up(squatted)
+    abort_connections(squatted)
 
 
 def change_routes(ifindex: int, add: Iterable[str], drop: Iterable[str]) -> None:

@@ -22,7 +22,7 @@ _SHORTEST_REST_S = 0.02
 _LONGEST_REST_S = 2.0
 
 
-def log_news(news: Plan) -> None:
+def log_changes(news: Plan) -> None:
     for change in news.changes:
         LOG.info("northbound: %s", change)
     for problem in news.problems:
@@ -37,7 +37,7 @@ class Watcher:
     """Hands `report` each change and each problem once. A dry run only reports."""
 
     def __init__(
-        self, remote: Remote, *, dry_run: bool = False, report: Callable[[Plan], None] = log_news
+        self, remote: Remote, *, dry_run: bool = False, report: Callable[[Plan], None] = log_changes
     ) -> None:
         self._dirty, self._stopped = threading.Event(), threading.Event()
         self._northbound = Northbound(remote, self._dirty.set)

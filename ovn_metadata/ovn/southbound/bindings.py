@@ -100,7 +100,7 @@ def by_localport(network: str) -> list[Any]:
 
 
 @dataclass
-class News:
+class Updates:
     """What has changed, by row UUID; None for a row that is gone."""
 
     bindings: dict[str, Binding | None] = field(default_factory=dict)
@@ -123,7 +123,7 @@ class Replica:
         self.chassis_name = ""
         self._on_change = on_change
         self._lock = threading.Lock()
-        self._news = News()
+        self._updates = Updates()
         self._watched_name, self._chassis = "", ""
         self._bindings: dict[str, Binding] = {}
         self._networks: dict[str, str] = {}
@@ -134,18 +134,18 @@ class Replica:
             self.chassis_name = name
             self.database.ping()  # the conditions are changed in the connection's thread
 
-    def take_news(self) -> News:
+    def take_updates(self) -> Updates:
         with self._lock:
-            news = self._news
-            self._news = News({}, {}, news.chassis, news.settled, news.heard_at)
-        return news
+            updates = self._updates
+            self._updates = Updates({}, {}, updates.chassis, updates.settled, updates.heard_at)
+        return updates
 
     def _copy(self) -> None:
         with self._lock:
             if self.database.live:
                 self._copy_rows(self.database.tables, self.database.take_changes())
-                self._news.heard_at = self.database.heard_at
-            self._news.settled = self.database.settled and bool(self._watched_name)
+                self._updates.heard_at = self.database.heard_at
+            self._updates.settled = self.database.settled and bool(self._watched_name)
         self._on_change()
 
     def _copy_rows(self, tables: Tables, changes: Changes | None) -> None:
@@ -157,7 +157,7 @@ class Replica:
             }
         before = (self._watched_name, self._chassis)
         self._watched_name = self.chassis_name
-        self._chassis = self._news.chassis = next(
+        self._chassis = self._updates.chassis = next(
             (
                 str(row.uuid)
                 for row in tables["Chassis"].rows.values()
@@ -176,10 +176,10 @@ class Replica:
             binding = binding_of(row) if row and self._concerns_us(row) else None
             self._count(self._bindings.get(str(uuid)), -1)
             self._count(binding, +1)
-            _note(self._bindings, self._news.bindings, str(uuid), binding)
+            _note(self._bindings, self._updates.bindings, str(uuid), binding)
         for uuid in changes.get("Datapath_Binding", ()):
             row = tables["Datapath_Binding"].rows.get(uuid)
-            _note(self._networks, self._news.networks, str(uuid), row and network_id_of(row))
+            _note(self._networks, self._updates.networks, str(uuid), row and network_id_of(row))
         if (
             dumped
             or before != (self._watched_name, self._chassis)
@@ -213,9 +213,9 @@ class Replica:
         self.database.watch("Port_Binding", [*ours, *localports])
 
 
-def _note(known: dict[str, Any], news: dict[str, Any], uuid: str, value: Any) -> None:
+def _note(known: dict[str, Any], updates: dict[str, Any], uuid: str, value: Any) -> None:
     if known.get(uuid) != value:
-        news[uuid] = value
+        updates[uuid] = value
         if value is None:
             del known[uuid]
         else:

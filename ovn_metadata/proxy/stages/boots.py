@@ -23,7 +23,7 @@ from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.boot import Documents, Fetch
 from ovn_metadata.proxy.holding import BORNE_SILENCE_S, Hold
 from ovn_metadata.proxy.settings import Settings
-from ovn_metadata.proxy.stage import Context, Exchange, Proceed, Refusal, Stage
+from ovn_metadata.proxy.stage import Context, Exchange, NextStage, Refusal, Stage
 from ovn_metadata.system import log_once
 
 LOG = logging.getLogger(__name__)
@@ -68,9 +68,9 @@ class _Boot:
 
 
 class Boots(Stage):
-    def __init__(self, context: Context, proceed: Proceed) -> None:
-        super().__init__(context, proceed)
-        self._patience_s, self._timeout_s, self._reads_ahead = 0.0, 0.0, False
+    def __init__(self, context: Context, next_stage: NextStage) -> None:
+        super().__init__(context, next_stage)
+        self._wait_timeout_s, self._timeout_s, self._reads_ahead = 0.0, 0.0, False
         self._lock = threading.Lock()
         self._boots: dict[tuple[Guest, bool], _Boot] = {}  # cloud-init's, and any other client's
         self._versions = b""  # the last list that this host saw; it is the same for all
@@ -78,10 +78,10 @@ class Boots(Stage):
         self._warnings = log_once.LogOnce(LOG, log_once.FLOOD_S)
 
     def configure(self, settings: Settings) -> None:
-        self._patience_s, self._timeout_s = settings.outages.patience_s, settings.timeout_s
+        self._wait_timeout_s, self._timeout_s = settings.outages.wait_timeout_s, settings.timeout_s
         self._reads_ahead = settings.outages.read_ahead
 
-    def tidy(self, guests: Mapping[Key, Guest]) -> None:
+    def prune(self, guests: Mapping[Key, Guest]) -> None:
         present, now = set(guests.values()), time.monotonic()
         with self._lock:
             self._boots = {
@@ -103,7 +103,7 @@ class Boots(Stage):
     def answer(self, exchange: Exchange) -> webob.Response:
         target = exchange.request.environ["REQUEST_URI"]
         if not (boot := self._join(exchange, target)):
-            return self.proceed(exchange)
+            return self.next_stage(exchange)
         try:
             if documents.is_probe(target):
                 return self._probe(exchange, boot, target)
@@ -121,7 +121,7 @@ class Boots(Stage):
         key = exchange.guest, is_cloud_init
         if not (is_probe or is_cloud_init or key in self._boots):
             return None
-        if not (self._patience_s or (self._reads_ahead and is_cloud_init)):
+        if not (self._wait_timeout_s or (self._reads_ahead and is_cloud_init)):
             return None
         if environ["REQUEST_METHOD"] != "GET" or not documents.is_read_at_boot(target):
             return None
@@ -133,7 +133,7 @@ class Boots(Stage):
                 # cloud-init has probed, though perhaps not this proxy, or before it was known.
                 if not (is_probe or (is_cloud_init and documents.is_standard(target))):
                     return None
-                fetched = Documents(self.proceed)
+                fetched = Documents(self.next_stage)
                 boot = self._boots[key] = _Boot(exchange.guest, client, is_cloud_init, fetched)
                 self._begin(boot, client, now)
             elif not is_probe:
@@ -153,13 +153,13 @@ class Boots(Stage):
     def _begin(self, boot: _Boot, client: str, now: float) -> None:
         boot.documents.forget()
         boot.documents.reads_ahead = self._reads_ahead and boot.is_cloud_init
-        boot.client, boot.deadline, boot.probes = client, now + self._patience_s, 0
+        boot.client, boot.deadline, boot.probes = client, now + self._wait_timeout_s, 0
         boot.has_moved_on = boot.was_held = boot.was_given_up = False
 
     def _probe(self, exchange: Exchange, boot: _Boot, target: str) -> webob.Response:
         """Nothing stretches a probe's 10 s, so it gets whatever makes its client go on asking."""
         waits_on_503 = documents.waits_on_503(exchange.request.environ)
-        may_hold = bool(self._patience_s) and exchange.began < boot.deadline
+        may_hold = bool(self._wait_timeout_s) and exchange.began < boot.deadline
         wait_s = self._timeout_s
         if may_hold:
             wait_s = min(wait_s, SLOW_S if self._versions and not waits_on_503 else BORNE_SILENCE_S)
@@ -169,12 +169,12 @@ class Boots(Stage):
             if documents.is_version_list(body := fetch.small_body):
                 self._versions = body
             if not boot.probes:  # it may have probed for longer than our patience
-                boot.deadline = time.monotonic() + self._patience_s
+                boot.deadline = time.monotonic() + self._wait_timeout_s
             boot.probes += 1
             boot.trouble = None
             return fetch.answer(exchange)
         cause = fetch.cause if is_done else _SILENT
-        if not (may_hold or (self._patience_s and waits_on_503 and fetch.status == 503)):
+        if not (may_hold or (self._wait_timeout_s and waits_on_503 and fetch.status == 503)):
             self._give_up(boot, target, cause)
             if is_done:
                 return fetch.answer(exchange)
@@ -189,11 +189,15 @@ class Boots(Stage):
         return documents.version_list(self._versions or documents.ANY_BACKENDS_VERSIONS)
 
     def _document(self, exchange: Exchange, boot: _Boot, target: str) -> webob.Response:
-        deadline = boot.deadline if self._patience_s else 0
+        deadline = boot.deadline if self._wait_timeout_s else 0
         hold = Hold(self.context, exchange, deadline, self._timeout_s)
         while True:
             fetch = self._await(exchange, boot, hold, target)
-            if fetch.status == 200 and self._patience_s and target.endswith(documents.META_DATA):
+            if (
+                fetch.status == 200
+                and self._wait_timeout_s
+                and target.endswith(documents.META_DATA)
+            ):
                 self._await_the_rest(exchange, boot, hold, target)
             if not fetch.is_in_hand:
                 return fetch.answer(exchange)

@@ -16,7 +16,7 @@ UNREACHABLE = "unreachable backend"  # a kind of refusal
 
 
 class Forward(Stage):
-    def tidy(self, guests: Mapping[Key, Guest]) -> None:
+    def prune(self, guests: Mapping[Key, Guest]) -> None:
         memory.clear_conditions()
 
     def answer(self, exchange: Exchange) -> webob.Response:

@@ -23,7 +23,7 @@ class Guards(Stage):
                 f"refusing instance {guest.instance}: a proxy in the guest passed the request on, "
                 "and refuse_forwarded is set",
             )
-        return self.proceed(exchange)
+        return self.next_stage(exchange)
 
 
 def is_forwarded(request: webob.Request) -> bool:

@@ -8,33 +8,33 @@ from collections.abc import Mapping
 import webob
 
 from ovn_metadata import model
-from ovn_metadata.guest_table import Certainty, Guest, Key, Proof
+from ovn_metadata.guest_table import Barrier, Guest, Key, SyncState
 from ovn_metadata.http import wire
 from ovn_metadata.model import Caller
-from ovn_metadata.proxy.stage import Context, Exchange, Proceed, Refusal, Stage, last_value
+from ovn_metadata.proxy.stage import Context, Exchange, NextStage, Refusal, Stage, last_value
 from ovn_metadata.system import conditions
 
-VOUCHED_FOR_S = 1.0
+SYNCED_FOR_S = 1.0
 # How long a request waits for the agent, or for its address to be added. cloud-init gives up after
 # 10 s. Even a settled table may be a moment behind ovn-controller.
-AGENT_PATIENCE_S = 8.0
-PATIENCE_S = {Certainty.STARTING: 8.0, Certainty.EXPECTING: 2.0, Certainty.SETTLED: 0.5}
+AGENT_TIMEOUT_S = 8.0
+WAIT_TIMEOUT_S = {SyncState.STARTING: 8.0, SyncState.EXPECTING: 2.0, SyncState.SETTLED: 0.5}
 POLL_S = 0.005
 
 _HARMLESS = ("GET", "HEAD")  # any other method may change something
 
 
 class Identify(Stage):
-    def __init__(self, context: Context, proceed: Proceed) -> None:
-        super().__init__(context, proceed)
+    def __init__(self, context: Context, next_stage: NextStage) -> None:
+        super().__init__(context, next_stage)
         self._asked_at = 0.0
-        self._refused_at: dict[Proof, float] = {}  # for the lack of that proof
+        self._refused_at: dict[Barrier, float] = {}  # for the lack of that proof
 
-    def tidy(self, guests: Mapping[Key, Guest]) -> None:
-        for proof, refused_at in self._refused_at.copy().items():
-            if self.context.table.is_vouched_for(proof, refused_at):
-                del self._refused_at[proof]
-                conditions.clear("unvouched", proof.name)
+    def prune(self, guests: Mapping[Key, Guest]) -> None:
+        for barrier, refused_at in self._refused_at.copy().items():
+            if self.context.table.is_synced(barrier, refused_at):
+                del self._refused_at[barrier]
+                conditions.clear("unvouched", barrier.name)
 
     def answer(self, exchange: Exchange) -> webob.Response:
         key, request = exchange.key, exchange.request
@@ -44,8 +44,8 @@ class Identify(Stage):
             exchange.guest = guest
             self._confirm(key, guest, checks_ofport=not is_harmless)
         else:
-            if guest and not guest.in_doubt:  # 404 is final, and its file may be a moment old
-                self._wait_for(Proof.NEWS, time.monotonic())
+            if guest and not guest.is_pending:  # 404 is final, and its file may be a moment old
+                self._wait_for(Barrier.EVENTS, time.monotonic())
             exchange.guest = guest = self._look_up(key, waits=is_harmless)
             if guest.refusal:
                 raise _refused(key, guest)
@@ -54,14 +54,14 @@ class Identify(Stage):
         # The haproxy of Neutron's agent would let a guest's own copy of this header through.
         swapped = not model.is_uuid(key.scope) and last_value(request, wire.GUEST_ADDRESS)
         exchange.caller = Caller(guest.instance, guest.project, swapped or key.address)
-        response = self.proceed(exchange)
+        response = self.next_stage(exchange)
         self._confirm(key, guest)
         return response
 
     def _confirm(self, key: Key, guest: Guest, *, checks_ofport: bool = True) -> None:
         # Flows outlive their port, so whoever is given its ofport next travels under its key.
         if checks_ofport and guest.needs_ofport_check:
-            self._wait_for(Proof.OFPORTS, time.monotonic())
+            self._wait_for(Barrier.OFPORTS, time.monotonic())
         try:
             if self._look_up(key) == guest:
                 return
@@ -71,46 +71,48 @@ class Identify(Stage):
         raise _changed_hands(key)
 
     def _look_up(self, key: Key, *, waits: bool = True) -> Guest:
-        table, began, patience_s = self.context.table, time.monotonic(), 0.0
+        table, began, wait_timeout_s = self.context.table, time.monotonic(), 0.0
         while True:
             now = time.monotonic()
-            if table.vouched_at(Proof.NEWS) < now - VOUCHED_FOR_S:
-                self._wait_for(Proof.NEWS, began, VOUCHED_FOR_S)
-            elif now > self._asked_at + VOUCHED_FOR_S / 2:  # early, so that a busy host never waits
+            if table.synced_at(Barrier.EVENTS) < now - SYNCED_FOR_S:
+                self._wait_for(Barrier.EVENTS, began, SYNCED_FOR_S)
+            elif now > self._asked_at + SYNCED_FOR_S / 2:  # early, so that a busy host never waits
                 self._asked_at = now
-                table.ask(Proof.NEWS)
-            guest, certainty = table.look_up(key)
-            if guest and not guest.in_doubt:
+                table.ask(Barrier.EVENTS)
+            guest, sync_state = table.look_up(key)
+            if guest and not guest.is_pending:
                 return guest
-            patience_s = max(patience_s, PATIENCE_S[Certainty.STARTING if guest else certainty])
-            if not waits or now > began + patience_s:
+            wait_timeout_s = max(
+                wait_timeout_s, WAIT_TIMEOUT_S[SyncState.STARTING if guest else sync_state]
+            )
+            if not waits or now > began + wait_timeout_s:
                 if guest:
                     return guest
-                raise _unknown(key, certainty)
+                raise _unknown(key, sync_state)
             time.sleep(POLL_S + (now - began) / 10)
 
-    def _wait_for(self, proof: Proof, began: float, age_s: float | None = None) -> None:
+    def _wait_for(self, barrier: Barrier, began: float, age_s: float | None = None) -> None:
         """Wait until the table is at most `age_s` old or, without that, newer than `began`."""
-        while not self.context.table.is_vouched_for(
-            proof, began if age_s is None else time.monotonic() - age_s
+        while not self.context.table.is_synced(
+            barrier, began if age_s is None else time.monotonic() - age_s
         ):
             if not self.context.has_agent:  # haproxy then asks the next proxy
                 raise ConnectionAbortedError
-            if time.monotonic() > began + AGENT_PATIENCE_S:
-                conditions.set("unvouched", _UNVOUCHED[proof], proof.name)
-                self._refused_at[proof] = began
-                raise Refusal(503, "unvouched", _UNVOUCHED[proof], unidentified=True)
+            if time.monotonic() > began + AGENT_TIMEOUT_S:
+                conditions.set("unvouched", _UNVOUCHED[barrier], barrier.name)
+                self._refused_at[barrier] = began
+                raise Refusal(503, "unvouched", _UNVOUCHED[barrier], unidentified=True)
 
 
 _UNVOUCHED = {
-    Proof.NEWS: "the sync loop does not vouch for the guest table; the agent has stalled",
-    Proof.OFPORTS: "the agent cannot check ofports; Open vSwitch's database does not answer",
+    Barrier.EVENTS: "the sync loop does not vouch for the guest table; the agent has stalled",
+    Barrier.OFPORTS: "the agent cannot check ofports; Open vSwitch's database does not answer",
 }
 
 
-def _unknown(key: Key, certainty: Certainty) -> Refusal:
+def _unknown(key: Key, sync_state: SyncState) -> Refusal:
     address = f"address {key.address} on {key.scope}"
-    if certainty is Certainty.SETTLED:
+    if sync_state is SyncState.SETTLED:
         status, cause = 404, f"no port that is bound and plugged in here has {address}"
     else:
         status, cause = 503, f"{address} is not known yet"
@@ -119,7 +121,7 @@ def _unknown(key: Key, certainty: Certainty) -> Refusal:
 
 def _refused(key: Key, guest: Guest) -> Refusal:
     cause = f"refusing {key.address} on {key.scope}, port {guest.port!r}: {guest.refusal}"
-    return Refusal(503 if guest.in_doubt else 404, "refused port", cause, unidentified=True)
+    return Refusal(503 if guest.is_pending else 404, "refused port", cause, unidentified=True)
 
 
 def _changed_hands(key: Key) -> Refusal:

@@ -33,7 +33,7 @@ class Identity(Stage):
     def answer(self, exchange: Exchange) -> webob.Response:
         request, guest = exchange.request, exchange.guest
         if not self._is_on or request.environ["PATH_INFO"] != PATH:
-            return self.proceed(exchange)
+            return self.next_stage(exchange)
         if request.method != "GET":
             return webob.Response(status=405, allow=["GET"], content_type="text/plain")
         if tokens.TOKEN_KEY not in request.environ:  # a bad one has not come this far
@@ -53,7 +53,7 @@ class Identity(Stage):
     def _ask_backend(self, exchange: Exchange) -> None:
         """A tenant can give a port any `device_id`. The backend knows the instance's project."""
         request = own_request(probe.PATH, HTTP_CACHE_CONTROL="no-cache")
-        status = self.proceed(dataclasses.replace(exchange, request=request)).status_code
+        status = self.next_stage(dataclasses.replace(exchange, request=request)).status_code
         if status != 200:
             raise tokens.refusal(
                 404 if status == 404 else 503,

@@ -11,14 +11,14 @@ import webob
 from ovn_metadata.config import RateLimit
 from ovn_metadata.guest_table import Guest, Key
 from ovn_metadata.proxy.settings import Settings
-from ovn_metadata.proxy.stage import Context, Exchange, Proceed, Refusal, Stage
+from ovn_metadata.proxy.stage import Context, Exchange, NextStage, Refusal, Stage
 
 REQUESTS_IN_FLIGHT = 32  # for one instance, over all its addresses
 
 
 class Limits(Stage):
-    def __init__(self, context: Context, proceed: Proceed) -> None:
-        super().__init__(context, proceed)
+    def __init__(self, context: Context, next_stage: NextStage) -> None:
+        super().__init__(context, next_stage)
         self._in_flight = InFlight()
         self._rates: Rates | None = None
 
@@ -26,7 +26,7 @@ class Limits(Stage):
         if (limit := settings.rate_limit) != (self._rates and self._rates.limit):
             self._rates = Rates(limit) if limit else None
 
-    def tidy(self, guests: Mapping[Key, Guest]) -> None:
+    def prune(self, guests: Mapping[Key, Guest]) -> None:
         if self._rates:
             self._rates.keep_only(guests)
 
@@ -41,7 +41,7 @@ class Limits(Stage):
                 f"instance {instance} has more than {REQUESTS_IN_FLIGHT} requests in flight",
             )
         try:
-            return self.proceed(exchange)
+            return self.next_stage(exchange)
         finally:
             self._in_flight.leave(instance)
 

@@ -21,10 +21,10 @@ PAUSE_S = 0.1  # `identify` does most of the waiting
 
 
 class Newcomers(Stage):
-    _patience_s = _timeout_s = 0.0
+    _wait_timeout_s = _timeout_s = 0.0
 
     def configure(self, settings: Settings) -> None:
-        self._patience_s, self._timeout_s = settings.outages.patience_s, settings.timeout_s
+        self._wait_timeout_s, self._timeout_s = settings.outages.wait_timeout_s, settings.timeout_s
 
     def answer(self, exchange: Exchange) -> webob.Response:
         try:
@@ -38,9 +38,9 @@ class Newcomers(Stage):
 
     def _answer(self, exchange: Exchange) -> webob.Response:
         try:
-            return self.proceed(exchange)
+            return self.next_stage(exchange)
         except Refusal as refusal:
-            if not (self._patience_s and _is_doubt(exchange, refusal) and _may_wait(exchange)):
+            if not (self._wait_timeout_s and _is_doubt(exchange, refusal) and _may_wait(exchange)):
                 raise
             if documents.is_probe(exchange.request.environ["REQUEST_URI"]):
                 exchange.remark = f"{refusal}; answering its probe, so that it asks on"
@@ -48,13 +48,13 @@ class Newcomers(Stage):
         return self._hold(exchange)
 
     def _hold(self, exchange: Exchange) -> webob.Response:
-        hold = Hold(self.context, exchange, exchange.began + self._patience_s, self._timeout_s)
+        hold = Hold(self.context, exchange, exchange.began + self._wait_timeout_s, self._timeout_s)
         while True:
             hold.speak()
             hold.wait(PAUSE_S)
             again = dataclasses.replace(exchange, guest=NOBODY, began=time.monotonic())
             try:
-                response = self.proceed(again)
+                response = self.next_stage(again)
             except Refusal as refusal:
                 if not _is_doubt(again, refusal) or time.monotonic() > hold.deadline:
                     raise
@@ -71,7 +71,7 @@ class Newcomers(Stage):
 
 
 def _is_known(exchange: Exchange) -> bool:
-    return exchange.guest is not NOBODY and not exchange.guest.in_doubt
+    return exchange.guest is not NOBODY and not exchange.guest.is_pending
 
 
 def _is_doubt(exchange: Exchange, refusal: Refusal) -> bool:

@@ -11,7 +11,7 @@ import webob
 
 from ovn_metadata.proxy.backend import DEADLINE
 from ovn_metadata.proxy.settings import Settings
-from ovn_metadata.proxy.stage import Context, Exchange, Proceed, Refusal, Stage
+from ovn_metadata.proxy.stage import Context, Exchange, NextStage, Refusal, Stage
 from ovn_metadata.proxy.stages.forward import UNREACHABLE
 
 LAST_CHANCE_S = 0.5  # the least that the backend is given, after a long wait here
@@ -26,8 +26,8 @@ class _Ticket:
 
 
 class Queue(Stage):
-    def __init__(self, context: Context, proceed: Proceed) -> None:
-        super().__init__(context, proceed)
+    def __init__(self, context: Context, next_stage: NextStage) -> None:
+        super().__init__(context, next_stage)
         self._places = self._share = self._busy = 0  # no places: no limit
         self._timeout_s = self._answered_at = 0.0
         self._lock = threading.Lock()
@@ -47,7 +47,7 @@ class Queue(Stage):
 
     def answer(self, exchange: Exchange) -> webob.Response:
         if not self._places:
-            return self.proceed(exchange)
+            return self.next_stage(exchange)
         instance, ticket, arrived = exchange.guest.instance, None, time.monotonic()
         with self._lock:
             held = self._held.get(instance, 0)
@@ -62,7 +62,7 @@ class Queue(Stage):
             exchange.request.environ[DEADLINE] = max(
                 self._deadline(exchange, arrived), time.monotonic() + LAST_CHANCE_S
             )
-            response = self.proceed(exchange)
+            response = self.next_stage(exchange)
             self._answered_at = time.monotonic()
             return response
         except Refusal as refusal:
@@ -80,8 +80,8 @@ class Queue(Stage):
     def _deadline(self, exchange: Exchange, arrived: float) -> float:
         """A queue that moves is no silence of the backend's, so it uses up no patience."""
         deadline = exchange.began + self._timeout_s
-        if exchange.patience_s:
-            return min(deadline, max(arrived, self._answered_at) + exchange.patience_s)
+        if exchange.wait_timeout_s:
+            return min(deadline, max(arrived, self._answered_at) + exchange.wait_timeout_s)
         return deadline
 
     def _wait(self, ticket: _Ticket, exchange: Exchange, arrived: float) -> None:

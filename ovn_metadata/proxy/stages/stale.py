@@ -17,7 +17,7 @@ from ovn_metadata.guest_table import Guest, Key
 from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.memory import MIB
 from ovn_metadata.proxy.settings import Settings
-from ovn_metadata.proxy.stage import Context, Exchange, Proceed, Refusal, Stage
+from ovn_metadata.proxy.stage import Context, Exchange, NextStage, Refusal, Stage
 
 BYTES_PER_INSTANCE = MIB
 BYTES_IN_ALL = 32 * MIB
@@ -41,8 +41,8 @@ class _Answer(NamedTuple):
 
 
 class Stale(Stage):
-    def __init__(self, context: Context, proceed: Proceed) -> None:
-        super().__init__(context, proceed)
+    def __init__(self, context: Context, next_stage: NextStage) -> None:
+        super().__init__(context, next_stage)
         self._for_s = 0.0
         self._lock = threading.Lock()
         self._answers: dict[str, dict[_Question, _Answer]] = {}  # by instance; the oldest first
@@ -52,7 +52,7 @@ class Stale(Stage):
     def configure(self, settings: Settings) -> None:
         self._for_s = settings.outages.stale_for_s
 
-    def tidy(self, guests: Mapping[Key, Guest]) -> None:
+    def prune(self, guests: Mapping[Key, Guest]) -> None:
         present, oldest = set(guests.values()), time.monotonic() - self._for_s
         for instance in list(self._answers):
             self._drop(instance, lambda each, answer: each[0] not in present or answer.at < oldest)
@@ -65,12 +65,12 @@ class Stale(Stage):
     def answer(self, exchange: Exchange) -> webob.Response:
         environ, guest = exchange.request.environ, exchange.guest
         if not self._for_s or environ["REQUEST_METHOD"] not in ("GET", "HEAD"):
-            return self.proceed(exchange)
+            return self.next_stage(exchange)
         question = guest, exchange.caller.address, environ["REQUEST_URI"]
         if self._usable(exchange, question):
-            exchange.patience_s = SILENCE_S
+            exchange.wait_timeout_s = SILENCE_S
         try:
-            response = self.proceed(exchange)
+            response = self.next_stage(exchange)
         except Refusal as refusal:
             if refusal.status >= 500 and (last := self._last_good(exchange, question, refusal)):
                 return last

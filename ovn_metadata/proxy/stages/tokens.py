@@ -15,7 +15,7 @@ import time
 import webob
 
 from ovn_metadata.guest_table import Guest
-from ovn_metadata.proxy.stage import Context, Exchange, Proceed, Refusal, Stage
+from ovn_metadata.proxy.stage import Context, Exchange, NextStage, Refusal, Stage
 from ovn_metadata.proxy.stages import guards
 
 PATH = "/latest/api/token"
@@ -27,8 +27,8 @@ _TOKEN = re.compile(r"([0-9a-f]{12})[\w-]{43}=", re.ASCII)
 
 
 class Tokens(Stage):
-    def __init__(self, context: Context, proceed: Proceed) -> None:
-        super().__init__(context, proceed)
+    def __init__(self, context: Context, next_stage: NextStage) -> None:
+        super().__init__(context, next_stage)
         self._key, self._born = os.urandom(32), time.monotonic()
 
     def answer(self, exchange: Exchange) -> webob.Response:
@@ -37,7 +37,7 @@ class Tokens(Stage):
             return self._issue(exchange)
         if (token := environ.get(TOKEN_KEY)) is not None and not self._is_good(token, exchange):
             raise refusal(401, exchange, "its session token has expired, or is not its own")
-        return self.proceed(exchange)
+        return self.next_stage(exchange)
 
     def _issue(self, exchange: Exchange) -> webob.Response:
         request = exchange.request

@@ -17,18 +17,18 @@ class Claim(NamedTuple):
     instance: Instance | None
     mac: str  # the guest's, to which replies are sent
     refusal: str = ""  # why there is no instance, or why the link is not to be taken for it
-    in_doubt: bool = False  # the refusal may pass
+    is_pending: bool = False  # the refusal may pass
     # If it rests on the link's MAC: how well it is proven. Of links with one MAC, the best counts.
     rank: tuple[bool, ...] | None = None
 
     @classmethod
     def of(cls, owners: Sequence[Instance], mac: str, rank: tuple[bool, ...]) -> Claim:
         """Return the claim of the instances that have a NIC which fits the link's MAC."""
-        if doubt := next((each.refusal for each in owners if each.refusal), ""):
-            return cls(None, mac, doubt, in_doubt=True, rank=rank)
+        if why_pending := next((each.refusal for each in owners if each.refusal), ""):
+            return cls(None, mac, why_pending, is_pending=True, rank=rank)
         if len(owners) > 1:
             refusal = f"a NIC in {owners[0].file} and one in {owners[1].file} both fit its MAC"
-            return cls(None, mac, refusal, in_doubt=True, rank=rank)
+            return cls(None, mac, refusal, is_pending=True, rank=rank)
         return cls(owners[0], mac, rank=rank)
 
 
@@ -53,7 +53,7 @@ def attachment(link: Link, claims: Mapping[Link, Claim], first_mac: str | None) 
         plug_id=str(link.ifindex),
         macs=(claim.mac,),
         refusal=refusal,
-        in_doubt=claim.in_doubt and refusal == claim.refusal,
+        is_pending=claim.is_pending and refusal == claim.refusal,
     )
     if link.mode == "source":  # there, a frame from the wire can look like one of our replies
         problem = f"{link.name} is in source mode, which is not served"

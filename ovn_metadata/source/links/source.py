@@ -118,7 +118,7 @@ class Links:
             self._stale.put(_ending(each.mac))
         was_open = old and old.kind == "tun" and old.has_carrier
         if self._libvirt and was_open and not (new and new.has_carrier):
-            self._libvirt.distrust(index)  # a tap that outlives its guest may pass to another
+            self._libvirt.invalidate(index)  # a tap that outlives its guest may pass to another
         if new and not old and self._is_loaded and _NAMED_BY_LIBVIRT.fullmatch(new.name):
             self._settling[index] = time.monotonic() + LIBVIRT_SETTLES_S
             threading.Timer(LIBVIRT_SETTLES_S, self._wake).start()
@@ -155,8 +155,10 @@ class Links:
             mac = link.mac if link.mode else owner.mac  # a macvtap follows a trusted guest's MAC
             if instance := directory.by_domain(owner.uuid):
                 return Claim(instance, mac)
-            doubt = directory.doubt(("id", owner.uuid)) or f"domain {owner.uuid} has just gone"
-            return Claim(None, mac, doubt, in_doubt=True)
+            why_pending = (
+                directory.why_pending(("id", owner.uuid)) or f"domain {owner.uuid} has just gone"
+            )
+            return Claim(None, mac, why_pending, is_pending=True)
         if claim := self._claimant(directory, link, first_mac == link.mac):
             return claim
         mac = link.mac
@@ -165,12 +167,13 @@ class Links:
             mac = before.ports[0].macs[0] if before else f"52:{_ending(link.mac)}"
         # A file that cannot be read must not leave a guest at the mercy of its network.
         if problems := directory.problems():
-            doubt = directory.doubt(("mac", mac)) or directory.doubt(("tap", link.name))
-            if doubt or first_mac:
-                return Claim(None, mac, doubt or problems[0], in_doubt=True, rank=())
+            why = directory.why_pending
+            why_pending = why(("mac", mac)) or why(("tap", link.name))
+            if why_pending or first_mac:
+                return Claim(None, mac, why_pending or problems[0], is_pending=True, rank=())
         if link.instance or first_mac not in (None, link.mac):
             refusal = f"no valid instance file has a NIC with MAC {mac}"
-            return Claim(None, mac, refusal, bool(directory.doubt(("mac", mac))), rank=())
+            return Claim(None, mac, refusal, bool(directory.why_pending(("mac", mac))), rank=())
         return None
 
 

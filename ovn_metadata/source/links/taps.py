@@ -22,7 +22,7 @@ def claim(directory: InstanceDirectory, link: Link, was_served: bool) -> Claim |
     if (named := directory.by_tap(link.name)) and not named.domain_id:
         return Claim(named, next(nic.mac for nic in named.nics if nic.tap == link.name))
     if directory.claimants(("tap", link.name)) and not named:
-        return Claim(None, link.mac, directory.doubt(("tap", link.name)), in_doubt=True)
+        return Claim(None, link.mac, directory.why_pending(("tap", link.name)), is_pending=True)
     if directory.ask_libvirt:
         return None  # the MAC may be in the file of a deleted domain
     fitting = [

@@ -16,7 +16,9 @@ def make(parts: Parts) -> tuple[Source, Publisher]:
 
     def instance_of_port(port: str) -> tuple[str, str] | str:
         instance = instances.by_port(port)
-        return (instance.id, instance.project) if instance else instances.doubt(("port", port))
+        return (
+            (instance.id, instance.project) if instance else instances.why_pending(("port", port))
+        )
 
     config, vswitch, instances = parts.config, parts.vswitch, parts.instances
     replica = Replica(config.southbound, on_change)

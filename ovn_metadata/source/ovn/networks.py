@@ -35,7 +35,7 @@ def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | str | N
         tuple(dict.fromkeys(macs)),
         tuple(addresses.values()),
         refusal=not_yet or _refusal(binding, macs, instance, project),
-        in_doubt=bool(not_yet),
+        is_pending=bool(not_yet),
         is_unused=bool(binding.parent) and not instance,  # Neutron gives a subport no device id
     )
 

@@ -47,7 +47,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ovn_metadata.model import Attachment
-from ovn_metadata.ovn.southbound.bindings import Binding, News, Replica
+from ovn_metadata.ovn.southbound.bindings import Binding, Replica, Updates
 from ovn_metadata.ovs.vswitch import Interface, Vswitch
 from ovn_metadata.source.base import View
 from ovn_metadata.source.ovn.binding_index import BindingIndex, FromFile
@@ -56,7 +56,7 @@ from ovn_metadata.system import conditions
 
 LOG = logging.getLogger(__name__)
 
-PATIENCE_S = 2  # at start, before the last known bindings stand in for the southbound's
+WAIT_TIMEOUT_S = 2  # at start, before the last known bindings stand in for the southbound's
 BINDING_TIME_S = 15  # for ovn-controller to claim a new port, or all ports for a new Chassis row
 SILENCE_S = 10  # before the operator is told that a new port waits for the southbound
 LONGEST_WAIT_S = 300  # for the southbound to come back, or be filled again; 404 is final
@@ -106,12 +106,12 @@ class Southbound:
     ) -> None:
         self._replica, self._vswitch, self._last = replica, vswitch, last
         self._binding_index, self._wake, self._clock = BindingIndex(from_file), wake, clock
-        self._phase, self._phase_ends_at = Phase.CONNECTING, clock() + PATIENCE_S
+        self._phase, self._phase_ends_at = Phase.CONNECTING, clock() + WAIT_TIMEOUT_S
         self._interface_changes: queue.SimpleQueue[tuple[Interface | None, Interface | None]] = (
             queue.SimpleQueue()
         )
         self._files_changed = False
-        self._early = News()  # what arrives before the first full view
+        self._early = Updates()  # what arrives before the first full view
         self._bindings: dict[str, Binding] = {}  # by row
         self._network_ids: dict[str, str] = {}  # by datapath
         self._on_datapath: _Index[Binding] = _Index()
@@ -136,19 +136,19 @@ class Southbound:
     def poll(self) -> View:
         if not self._vswitch.loaded:
             return View({}, loaded=False, complete=False)
-        now, news = self._clock(), self._replica.take_news()
+        now, updates = self._clock(), self._replica.take_updates()
         self._take_interfaces()
-        if not self._has_synced and not news.settled:
-            self._before_first_view(news, now)
+        if not self._has_synced and not updates.settled:
+            self._before_first_view(updates, now)
             changed = self._changed_attachments()
             return View(changed, bool(self._bindings), complete=False, expecting=self._expects(now))
         if not self._has_synced:
-            self._replace_stand_ins(news, now)
-        self._take(news)
-        self._follow_chassis(news, now)
+            self._replace_stand_ins(updates, now)
+        self._take(updates)
+        self._follow_chassis(updates, now)
         for plug in list(self._pending.values()):  # only now: a stand-in may be a previous owner's
-            self._advance(plug, news.heard_at, now)
-        if news.settled:
+            self._advance(plug, updates.heard_at, now)
+        if updates.settled:
             self._last.renew()
         self._report_silence(now)
         expecting = self._expects(now)
@@ -160,17 +160,20 @@ class Southbound:
         return View(
             self._changed_attachments(),
             True,
-            news.settled and bool(news.chassis) and not holding and self._vswitch.database.live,
-            expecting or holding or (self._replica.database.live and not news.settled),
+            updates.settled
+            and bool(updates.chassis)
+            and not holding
+            and self._vswitch.database.live,
+            expecting or holding or (self._replica.database.live and not updates.settled),
         )
 
     @property
     def _has_synced(self) -> bool:
         return self._phase not in (Phase.CONNECTING, Phase.STANDING_IN)
 
-    def _before_first_view(self, news: News, now: float) -> None:
-        self._early.bindings |= news.bindings
-        self._early.networks |= news.networks
+    def _before_first_view(self, updates: Updates, now: float) -> None:
+        self._early.bindings |= updates.bindings
+        self._early.networks |= updates.networks
         is_late = now > self._phase_ends_at or self._replica.database.has_failed
         if self._phase is Phase.STANDING_IN or not is_late:
             return
@@ -182,23 +185,23 @@ class Southbound:
             if plug and plug.interface.iface_id == _iface_id(row.binding):
                 self._move(plug, State.CLAIMED)
         self._take(
-            News(
+            Updates(
                 {row.binding.name: row.binding for row in stand_ins},
                 {row.binding.datapath: row.network for row in stand_ins},
             )
         )
 
-    def _replace_stand_ins(self, news: News, now: float) -> None:
+    def _replace_stand_ins(self, updates: Updates, now: float) -> None:
         self._phase, self._phase_ends_at = Phase.STARTING, now + BINDING_TIME_S
-        self._take(News(dict.fromkeys(self._bindings), dict.fromkeys(self._network_ids)))
+        self._take(Updates(dict.fromkeys(self._bindings), dict.fromkeys(self._network_ids)))
         self._take(self._early)
-        self._early, self._chassis = News(), news.chassis
+        self._early, self._chassis = Updates(), updates.chassis
         self._last.save({})
 
-    def _follow_chassis(self, news: News, now: float) -> None:
-        if news.settled and news.chassis != self._chassis:
+    def _follow_chassis(self, updates: Updates, now: float) -> None:
+        if updates.settled and updates.chassis != self._chassis:
             self._phase, self._phase_ends_at = Phase.RESTORING, now + BINDING_TIME_S
-            self._chassis = news.chassis
+            self._chassis = updates.chassis
             for plug in (plug for group in self._plugs.groups.values() for plug in group.values()):
                 if plug.state in (State.CLAIMED, State.AWAITED) and self._is_a_guests(plug):
                     self._move(plug, State.AWAITED, now + LONGEST_WAIT_S)
@@ -259,13 +262,13 @@ class Southbound:
                 self._move(plug, State.NEW, after.seen_at + LONGEST_WAIT_S)
                 self._replica.database.ping()
 
-    def _take(self, news: News) -> None:
-        for datapath, network in news.networks.items():
+    def _take(self, updates: Updates) -> None:
+        for datapath, network in updates.networks.items():
             self._network_ids.pop(datapath, None)
             if network:
                 self._network_ids[datapath] = network
             self._dirty.update(self._on_datapath.groups.get(datapath, ()))
-        for row, binding in news.bindings.items():
+        for row, binding in updates.bindings.items():
             if before := self._bindings.pop(row, None):
                 self._on_datapath.drop(before.datapath, row)
                 self._behind_iface_id.drop(_iface_id(before), row)

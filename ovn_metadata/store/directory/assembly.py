@@ -135,8 +135,10 @@ class Assembly:
         for id, known in without_file.items():
             # Without what its file was to say, the guest would be set up wrongly, and for good.
             words = [id, known.domain.name]
-            doubt = next((each.problem for each in broken if any(map(each.may_name, words))), "")
-            yield f"domain {id}", self._with_profiles(known.layers, "", known, doubt)
+            why_pending = next(
+                (each.problem for each in broken if any(map(each.may_name, words))), ""
+            )
+            yield f"domain {id}", self._with_profiles(known.layers, "", known, why_pending)
 
     def _of_file(self, name: str, known: _Known | None) -> _Parts | None:
         if not (reading := self.readings.get(name)) or not (layer := reading.layer):
@@ -189,7 +191,7 @@ class Assembly:
     def _broken_files(self) -> list[Reading]:
         return [each for name, each in self._broken().items() if not name.startswith(PROFILES)]
 
-    def doubt(self, word: str) -> str:
+    def why_pending(self, word: str) -> str:
         """Return what is wrong with a file that may be meant for the guest known by `word`."""
         if not any(self.readings[name].may_name(word) for name in self.broken):
             return ""

@@ -28,7 +28,7 @@ REPLACEMENT_GRACE_S = 0.2  # editors and deploy tools remove a file and then wri
 POLL_S = 0.5  # for what inotify refuses to watch
 SWEEP_S = 30  # for what it cannot see: a new mount, or another host's writes to a shared one
 CATCH_UP_S = 1  # the longest that a request waits for a changed file to be read
-PATIENCE_S = 7  # and for one that may be its first; cloud-init gives up after 10 s
+WAIT_TIMEOUT_S = 7  # and for one that may be its first; cloud-init gives up after 10 s
 MAX_LOGGED = 100  # problems and warnings, at one change
 
 _FOLDERS = (DIRECTORY, PROFILES)
@@ -98,7 +98,7 @@ class InstanceDirectory:
     def subscribe(self, callback: Callable[[list[Instance]], object]) -> None:
         """Have the old and new value of each changed instance reported, in any thread.
 
-        With an empty list, what `doubt` says may have changed.
+        With an empty list, what `why_pending` says may have changed.
         """
         self._subscribers.append(callback)
 
@@ -145,7 +145,7 @@ class InstanceDirectory:
         with self._lock:
             return None if self._awaits_libvirt else self._catalog.owner(_canonical(claim))
 
-    def doubt(self, claim: Claim) -> str:
+    def why_pending(self, claim: Claim) -> str:
         """After a look-up found nothing, return why it may yet be somebody's, or "" if not."""
         kind, name = claim = _canonical(claim)
         with self._lock:
@@ -155,7 +155,7 @@ class InstanceDirectory:
             files = self._catalog.claimants(catalog.mac_ending(name) if kind == "mac" else claim)
             causes = [
                 *map(self._catalog.refusal, files),
-                self._assembly.doubt(name),
+                self._assembly.why_pending(name),
                 self._listing_problem,
                 f"several instances have the {kind} {name}" if len(files) > 1 else "",
                 f"not all files in {self.path} have been read yet" if self._is_behind else "",
@@ -166,10 +166,10 @@ class InstanceDirectory:
         """Wait until all that inotify has queued, and `names`, are read. False: not in time."""
         # Not under the lock, where a system call has all requests queue. And before `is_busy`: news
         # that is gone by now was taken by a pass that has begun.
-        has_news = (watches := self._watches) and watches.has_news()
+        has_events = (watches := self._watches) and watches.has_events()
         with self._lock:
             is_busy = self._is_behind or self._passes_begun > self._passes_done
-            if not self._watches or not (names or is_busy or has_news):
+            if not self._watches or not (names or is_busy or has_events):
                 return True
             self._asked.update(names)
             self._watches.wake()
@@ -192,10 +192,10 @@ class InstanceDirectory:
         if not instance and self.ask_libvirt:
             self.ask_libvirt(id)
             with self._lock:
-                if not self._lock.wait_for(lambda: self._has_domains, PATIENCE_S):
+                if not self._lock.wait_for(lambda: self._has_domains, WAIT_TIMEOUT_S):
                     return None
         # Its file may be among those that are not read yet.
-        if self.catch_up(PATIENCE_S, *stale):
+        if self.catch_up(WAIT_TIMEOUT_S, *stale):
             return self.get(id)
         with self._lock:
             self._is_behind = True  # the pass that is under way takes this back

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from inotify_simple import INotify, flags
 
 # A writer that keeps a file open and silent for this long is taken to have finished.
-WRITER_PATIENCE_S = 30
+WRITER_TIMEOUT_S = 30
 _MAX_LINKS = 40  # as in the kernel
 
 _ENTRIES = (
@@ -62,7 +62,7 @@ def _steps(directory: str, path: str) -> Iterator[tuple[str, str, bool]]:
 
 
 class Watches:
-    """For one thread, except `wake` and `has_news`.
+    """For one thread, except `wake` and `has_events`.
 
     Keys that the kernel will not watch are kept in `blind`.
     """
@@ -147,7 +147,7 @@ class Watches:
     def wake(self) -> None:
         os.eventfd_write(self._wakeup, 1)
 
-    def has_news(self) -> bool:
+    def has_events(self) -> bool:
         """Return whether `changed` may have something to tell."""
         if not self._inotify:
             return True
@@ -178,7 +178,7 @@ class Watches:
         self._last_writes = {
             entry: then
             for entry, then in self._last_writes.items()
-            if now - then < WRITER_PATIENCE_S
+            if now - then < WRITER_TIMEOUT_S
         }
         return keys
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from ovn_metadata.proxy.stages.identify import VOUCHED_FOR_S
+from ovn_metadata.proxy.stages.identify import SYNCED_FOR_S
 from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.cloud import Cloud
 from ovn_metadata.sandbox.host import Host
@@ -19,7 +19,7 @@ from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer, Nova
 from tests.system.nova import cloud_init
 
-PATIENCE_S = 120  # as the manual states it
+WAIT_TIMEOUT_S = 120  # as the manual states it
 BEYOND_RETRIES_S = 15  # cloud-init's own retries last 5 s, and its probe 10 s
 USER_DATA = b"#cloud-config\n"
 
@@ -37,7 +37,7 @@ LONG = {
     "user data late": Trouble(Answer(503), 100, "user_data"),
     "network data late": Trouble(Answer(502), 100, "network_data.json"),
     "user data never": Trouble(Answer(500), 999, "user_data"),
-    "503 beyond our patience": Trouble(Answer(503), PATIENCE_S + 25),
+    "503 beyond our patience": Trouble(Answer(503), WAIT_TIMEOUT_S + 25),
 }
 PAIRS = [*LONG, "refused", "frozen", "restart"]
 
@@ -121,7 +121,7 @@ def test_a_boot_outlasts_a_backend_that_refuses(rig):
 
 def test_a_boot_outlasts_an_agent_that_cannot_say_who_is_asking(rig):
     with rig.agent.freeze():
-        time.sleep(VOUCHED_FOR_S)  # its last word holds for that long
+        time.sleep(SYNCED_FOR_S)  # its last word holds for that long
         rig.boot("frozen")
         time.sleep(2 * BEYOND_RETRIES_S)
         assert not any(boot.done() for boot in rig.boots["frozen"])

@@ -14,14 +14,14 @@ import time
 
 import pytest
 
-from ovn_metadata.proxy.stages.identify import VOUCHED_FOR_S
+from ovn_metadata.proxy.stages.identify import SYNCED_FOR_S
 from ovn_metadata.sandbox import processes
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.system.process_name import HELPER
 from tests.functional import rigs
 
 SEED = int(os.environ.get("FAULT_SEED", 1))
-BOOT_S = 1.1 * VOUCHED_FOR_S  # no guest boots sooner after the last one has gone
+BOOT_S = 1.1 * SYNCED_FOR_S  # no guest boots sooner after the last one has gone
 RECOVERY_S = 90
 
 RIGS = {

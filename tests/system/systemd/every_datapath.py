@@ -20,7 +20,7 @@ from pathlib import Path
 DATAPATHS = ["namespace", "bridge", "macvtap", "tap", "flow"]
 ADDRESSES = ["169.254.169.254", "[fe80::a9fe:a9fe%25eth0]"]
 CONFIG = Path("/etc/ovn-metadata/ovn-metadata-agent.conf")
-PATIENCE_S = 300
+TIMEOUT_S = 300
 _TUNSETIFF, _TAP_WITH_VNET_HEADER = 0x400454CA, 0x5002
 
 
@@ -59,7 +59,7 @@ def describe(name, mac, **nic):
 
 
 def boot(name, mac, offloads):
-    sh(f"""timeout {PATIENCE_S} sh -c 'until [ -e /sys/class/net/{name}-nic ]; do sleep 0.2; done'
+    sh(f"""timeout {TIMEOUT_S} sh -c 'until [ -e /sys/class/net/{name}-nic ]; do sleep 0.2; done'
         ip netns add {name}
         ip link set {name}-nic netns {name}
         ip -n {name} link set {name}-nic name eth0 address {mac} up
@@ -97,7 +97,7 @@ def serve(datapaths, base):
         "[flow]\nbridges = br0\n[northbound]\nmanage = true\n"
     )
     sh("systemctl restart ovn-metadata-agent")
-    sh(f"timeout {PATIENCE_S} sh -c 'until ovn-metadata status; do sleep 2; done'")
+    sh(f"timeout {TIMEOUT_S} sh -c 'until ovn-metadata status; do sleep 2; done'")
 
 
 def ask(datapath):

@@ -9,7 +9,7 @@ from pathlib import Path
 from ovn_metadata.sandbox.machine import Machine, wait
 from tests.system.systemd import debian
 
-PATIENCE_S = 120
+WAIT_TIMEOUT_S = 120
 CGROUPS = Path("/sys/fs/cgroup")
 UNIT = "ovn-metadata-agent"
 
@@ -45,13 +45,13 @@ class Hypervisor(Machine):
 
     def halt(self):
         self.attempt("systemctl poweroff")
-        self.container.process.wait(PATIENCE_S)
+        self.container.process.wait(WAIT_TIMEOUT_S)
 
-    def run(self, command, stdin="", timeout_s=PATIENCE_S):
+    def run(self, command, stdin="", timeout_s=WAIT_TIMEOUT_S):
         return super().run(command, stdin, timeout_s)
 
     def wait_for(self, command):
-        wait(lambda: not self.attempt(command).returncode, command, PATIENCE_S)
+        wait(lambda: not self.attempt(command).returncode, command, WAIT_TIMEOUT_S)
 
     def file(self, path):
         return self.root / str(path).lstrip("/")

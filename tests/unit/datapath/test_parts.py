@@ -5,7 +5,7 @@ import pytest
 
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error
-from ovn_metadata.guest_table import Proof
+from ovn_metadata.guest_table import Barrier
 from ovn_metadata.store.directory import instances
 
 
@@ -21,7 +21,7 @@ def test_a_disk_that_hangs_keeps_the_agent_from_vouching_only_if_it_had_files(
     monkeypatch.setattr(instances, "stamp", lambda _: is_back.wait() and None)
     (tmp_path / "b.yaml").write_text("id: b")
     try:
-        parts.catch_up(Proof.NEWS)
+        parts.catch_up(Barrier.EVENTS)
         assert not has_files
     except Error:
         assert has_files

@@ -21,7 +21,7 @@ from ovn_metadata.store.instance import Domain, Nic
 
 MAC, MAC2, TAP_MAC = "52:54:00:00:00:01", "52:54:00:00:00:02", "fe:54:00:00:00:01"
 ONE, TWO = (f"{digit * 8}-0000-4000-8000-000000000000" for digit in "12")
-REFUSED, IN_DOUBT = "refused", "in doubt"
+REFUSED, PENDING = "refused", "in doubt"
 
 
 class Host:
@@ -61,7 +61,7 @@ class Host:
         for attachment in filter(None, self.attachments.values()):
             [port] = attachment.ports
             is_refused = port.refusal or isinstance(attachment, Unservable)
-            refusal = IN_DOUBT if port.in_doubt else REFUSED
+            refusal = PENDING if port.is_pending else REFUSED
             found[int(port.plug_id)] = refusal if is_refused else port.instance
         return found
 
@@ -93,10 +93,10 @@ def test_a_strangers_link_is_left_alone_unless_its_file_may_be_the_broken_one(tm
     (host.directory.path / f"{ONE}.json").unlink()
     (broken := host.directory.path / "broken.json").write_text("{")
     host.directory.load()
-    assert host.answered() == {5: IN_DOUBT}
+    assert host.answered() == {5: PENDING}
     broken.write_text(f"[\nmac: {MAC2}\n")
     host.directory.load()
-    assert host.answered() == {5: IN_DOUBT, 6: IN_DOUBT}
+    assert host.answered() == {5: PENDING, 6: PENDING}
     broken.unlink()
     host.directory.load()
     assert host.answered() == {}
@@ -109,14 +109,14 @@ def test_a_strangers_link_is_left_alone_unless_its_file_may_be_the_broken_one(tm
         ("macvtap", {}, {"port": "p"}, ONE),
         ("macvtap", {"port": "o"}, {"port": "p"}, None),
         ("macvtap", {}, {"mac": "02" + MAC[2:]}, ONE),
-        ("macvtap", {}, {}, IN_DOUBT),
-        ("macvtap", {"macvtap": {}}, {"macvtap": {}}, IN_DOUBT),
+        ("macvtap", {}, {}, PENDING),
+        ("macvtap", {"macvtap": {}}, {"macvtap": {}}, PENDING),
         ("tap", {}, {"macvtap": {}}, ONE),
         ("tap", {"port": "p"}, {"tap": "other"}, None),
         ("tap", {}, {"tap": "x5"}, TWO),
         ("tap", {}, {"mac": TAP_MAC}, ONE),  # whose tap libvirt would give fa:
-        ("tap", {}, {"mac": "02" + MAC[2:]}, IN_DOUBT),
-        ("tap", {"tap": "x5"}, {"tap": "x5"}, IN_DOUBT),
+        ("tap", {}, {"mac": "02" + MAC[2:]}, PENDING),
+        ("tap", {"tap": "x5"}, {"tap": "x5"}, PENDING),
     ],
 )
 def test_two_files_for_one_link(tmp_path, datapath, first, second, answer):

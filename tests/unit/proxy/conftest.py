@@ -6,7 +6,7 @@ import pytest
 import webob
 
 from ovn_metadata import guest_table
-from ovn_metadata.guest_table import Certainty, Entry, Key, Owner, Proof
+from ovn_metadata.guest_table import Barrier, Entry, Key, Owner, SyncState
 from ovn_metadata.http import wire
 from ovn_metadata.model import Port
 from ovn_metadata.proxy.activity import Activity
@@ -24,24 +24,24 @@ class Proxy:
     def __init__(self):
         self.writer, self.access_log = guest_table.Writer(), []
         self.meanwhile = lambda: None
-        self.before_vouching = dict.fromkeys(Proof, lambda: True)  # false: it does not
+        self.before_syncing = dict.fromkeys(Barrier, lambda: True)  # false: it does not
         table = guest_table.Reader(self.writer.descriptors)
         self.app = Application(Context(table, self, Activity(self.access_log.append)))
-        for proof in Proof:
-            threading.Thread(target=self._vouch, args=[proof], daemon=True).start()
+        for barrier in Barrier:
+            threading.Thread(target=self._mark_synced, args=[barrier], daemon=True).start()
 
-    def _vouch(self, proof):
+    def _mark_synced(self, barrier):
         while True:
-            self.writer.wait_until_asked(proof)
+            self.writer.wait_until_asked(barrier)
             began = time.monotonic()
-            if self.before_vouching[proof]():
-                self.writer.vouch(proof, began)
+            if self.before_syncing[barrier]():
+                self.writer.mark_synced(barrier, began)
 
     def answer(self, request, caller):
         self.meanwhile()
         return webob.Response(json=caller)
 
-    def table(self, owners, certainty=Certainty.SETTLED, refusal="", **fields):
+    def table(self, owners, sync_state=SyncState.SETTLED, refusal="", **fields):
         self.writer.put(
             Owner("namespace", NETWORK),
             {
@@ -51,7 +51,7 @@ class Proxy:
                 for key, instance in owners.items()
             },
         )
-        self.writer.flush(certainty)
+        self.writer.flush(sync_state)
 
     def ask(self, key, path="/a?secret", method="GET", **headers):
         request = webob.Request.blank(
@@ -64,5 +64,5 @@ class Proxy:
 
 @pytest.fixture
 def proxy(monkeypatch):
-    monkeypatch.setattr(identify, "PATIENCE_S", dict.fromkeys(Certainty, 0.02))
+    monkeypatch.setattr(identify, "WAIT_TIMEOUT_S", dict.fromkeys(SyncState, 0.02))
     return Proxy()

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from ovn_metadata.config import RateLimit
-from ovn_metadata.guest_table import Certainty, Key, Proof
+from ovn_metadata.guest_table import Barrier, Key, SyncState
 from ovn_metadata.http import wire
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy.backend import BackendError
@@ -34,22 +34,22 @@ def test_behind_a_shared_haproxy_the_backend_learns_the_guest_s_own_address(prox
 
 
 @pytest.mark.parametrize(
-    ("certainty", "status", "retry_after"),
+    ("sync_state", "status", "retry_after"),
     [
-        (Certainty.STARTING, 503, "1"),
-        (Certainty.EXPECTING, 503, "1"),
-        (Certainty.SETTLED, 404, None),
+        (SyncState.STARTING, 503, "1"),
+        (SyncState.EXPECTING, 503, "1"),
+        (SyncState.SETTLED, 404, None),
     ],
 )
-def test_an_unknown_address_is_told_whether_to_ask_again(proxy, certainty, status, retry_after):
-    proxy.table({}, certainty)
+def test_an_unknown_address_is_told_whether_to_ask_again(proxy, sync_state, status, retry_after):
+    proxy.table({}, sync_state)
     reply = proxy.ask(V4)
     assert (reply.status_code, reply.headers.get("Retry-After")) == (status, retry_after)
     assert wire.HANG_UP not in reply.headers and wire.HANG_UP in proxy.ask(V6).headers
 
 
 def test_a_request_waits_for_its_guest_to_be_added(proxy):
-    identify.PATIENCE_S[Certainty.STARTING] = 20
+    identify.WAIT_TIMEOUT_S[SyncState.STARTING] = 20
     threading.Timer(0.05, proxy.table, [{V4: "vm"}]).start()
     assert proxy.ask(V4).json[0] == "vm"
 
@@ -68,24 +68,24 @@ def test_an_answer_is_dropped_if_the_address_has_changed_hands_meanwhile(proxy):
 
 
 def test_a_refusal_that_may_pass_is_not_final(proxy):
-    proxy.table({V4: "vm"}, refusal="its file is not read yet", in_doubt=True)
+    proxy.table({V4: "vm"}, refusal="its file is not read yet", is_pending=True)
     assert proxy.ask(V4).status_code == 503
 
 
-@pytest.mark.parametrize("proof", Proof)
-def test_nothing_is_answered_unless_the_agent_vouches(proxy, monkeypatch, proof):
-    monkeypatch.setattr(identify, "AGENT_PATIENCE_S", 0.1)
+@pytest.mark.parametrize("barrier", Barrier)
+def test_nothing_is_answered_unless_the_agent_vouches(proxy, monkeypatch, barrier):
+    monkeypatch.setattr(identify, "AGENT_TIMEOUT_S", 0.1)
     proxy.table({V4: "secret-vm"}, needs_ofport_check=True)
-    proxy.before_vouching[proof] = lambda: False
+    proxy.before_syncing[barrier] = lambda: False
     reply = proxy.ask(V4)
     assert reply.status_code == 503 and b"secret-vm" not in reply.body
 
 
 def test_an_answer_is_dropped_if_the_agent_stalls_while_the_backend_is_asked(proxy, monkeypatch):
     def stall():
-        monkeypatch.setattr(identify, "AGENT_PATIENCE_S", 0.1)
-        monkeypatch.setattr(identify, "VOUCHED_FOR_S", 0)
-        proxy.before_vouching[Proof.NEWS] = lambda: False
+        monkeypatch.setattr(identify, "AGENT_TIMEOUT_S", 0.1)
+        monkeypatch.setattr(identify, "SYNCED_FOR_S", 0)
+        proxy.before_syncing[Barrier.EVENTS] = lambda: False
 
     proxy.table({V4: "vm"})
     proxy.meanwhile = stall
@@ -94,7 +94,7 @@ def test_an_answer_is_dropped_if_the_agent_stalls_while_the_backend_is_asked(pro
 
 def test_a_post_is_never_made_for_the_next_owner_of_its_address(proxy):
     proxy.table({V4: "first"})
-    proxy.before_vouching[Proof.NEWS] = lambda: not proxy.table({V4: "second"})
+    proxy.before_syncing[Barrier.EVENTS] = lambda: not proxy.table({V4: "second"})
     proxy.meanwhile = lambda: pytest.fail("the backend was asked")
     assert proxy.ask(V4, method="POST").status_code == 503
 
@@ -102,13 +102,13 @@ def test_a_post_is_never_made_for_the_next_owner_of_its_address(proxy):
 def test_a_guest_known_by_its_ofport_is_checked_for_each_request(proxy):
     proxy.table({V4: "first"}, needs_ofport_check=True)
     assert proxy.ask(V4).json[0] == "first"
-    proxy.before_vouching[Proof.OFPORTS] = lambda: not proxy.table({})
+    proxy.before_syncing[Barrier.OFPORTS] = lambda: not proxy.table({})
     assert proxy.ask(V4).status_code == 503
 
 
 def test_a_proxy_whose_agent_has_gone_hangs_up_so_that_haproxy_asks_the_next(proxy):
     proxy.table({V4: "vm"})
-    proxy.before_vouching[Proof.NEWS] = lambda: False
+    proxy.before_syncing[Barrier.EVENTS] = lambda: False
     proxy.app.context.has_agent = False
     with pytest.raises(ConnectionAbortedError):
         proxy.ask(V4)
@@ -118,7 +118,7 @@ def test_a_flood_of_unknown_addresses_does_not_hide_a_backend_outage(proxy, capl
     def fail():
         raise BackendError(503, "Nova is down")
 
-    identify.PATIENCE_S[Certainty.SETTLED] = 0
+    identify.WAIT_TIMEOUT_S[SyncState.SETTLED] = 0
     proxy.table({V4: "vm"})
     for number in range(2 * log_once.MOST_OF_A_KIND):
         proxy.ask(Key(NETWORK, f"10.1.0.{number}"))
@@ -150,5 +150,5 @@ def test_both_windows_slide_and_refused_requests_count():
 def test_a_refusal_is_not_final_before_the_agent_has_taken_in_the_news(proxy):
     proxy.table({V4: ""}, refusal="no instance file names it")
     assert proxy.ask(V4).status_code == 404
-    proxy.before_vouching[Proof.NEWS] = lambda: proxy.table({V4: "one"}) or True
+    proxy.before_syncing[Barrier.EVENTS] = lambda: proxy.table({V4: "one"}) or True
     assert proxy.ask(V4).status_code == 200

@@ -12,7 +12,7 @@ import pytest
 import webob
 
 from ovn_metadata.config import Outages
-from ovn_metadata.guest_table import Certainty, Key, Proof
+from ovn_metadata.guest_table import Barrier, Key, SyncState
 from ovn_metadata.http import wire
 from ovn_metadata.proxy import holding, memory
 from ovn_metadata.proxy.backend import DEADLINE, BackendError, Unreachable
@@ -126,7 +126,7 @@ def test_meta_data_waits_until_the_whole_boot_is_in_hand(rig, monkeypatch, faili
 
 @pytest.mark.parametrize(("status", "expected"), [(404, 200), (403, 503), (500, 503)])
 def test_of_failures_only_a_404_counts_as_user_data(rig, status, expected):
-    rig.configure(patience_s=0.4)
+    rig.configure(wait_timeout_s=0.4)
     rig.trouble[USER] = status
     rig.get("/openstack", OLD)
     assert [rig.get(META, OLD).status_code for _ in range(3)] == [expected] * 3
@@ -158,15 +158,15 @@ def test_a_cloud_init_that_waits_on_a_503_still_gets_it(rig, client):
     rig.trouble["*"] = 500
     assert rig.get("/openstack", client).status_code == 503
     assert rig.status("boots")["waiting"][0]["instance"] == "vm"
-    for patience_s in (0.001, 0):
-        rig.proxy.table({V4: "vm"}, plug_id=str(patience_s))
+    for wait_timeout_s in (0.001, 0):
+        rig.proxy.table({V4: "vm"}, plug_id=str(wait_timeout_s))
         rig.trouble.clear()
-        rig.configure(patience_s=patience_s)
+        rig.configure(wait_timeout_s=wait_timeout_s)
         rig.get("/openstack")
         for failure, expected in [(REFUSES, 503), (REFUSES, 503), (500, 500)]:
             rig.trouble["*"] = failure
             assert rig.get("/openstack", client).status_code == expected
-            time.sleep(patience_s)
+            time.sleep(wait_timeout_s)
 
 
 def test_a_probe_that_is_repeated_is_told_to_back_off(rig, monkeypatch):
@@ -191,7 +191,7 @@ def test_what_is_no_part_of_a_boot_is_asked_once(rig):
 
 
 def test_with_no_patience_nothing_is_held_or_withheld(rig):
-    rig.configure(patience_s=0, stale_for_s=0)
+    rig.configure(wait_timeout_s=0, stale_for_s=0)
     rig.trouble[USER] = 500
     assert [rig.get(path, OLD).status_code for path in CRAWL[:4]] == [200, 200, 200, 500]
     rig.trouble["*"] = REFUSES
@@ -231,14 +231,14 @@ def test_a_document_that_has_lain_in_hand_is_asked_for_again(rig, monkeypatch):
 
 
 def test_documents_in_hand_count_towards_the_hosts_memory(rig, monkeypatch):
-    rig.configure(read_ahead=False, stale_for_s=0, patience_s=0.4)
+    rig.configure(read_ahead=False, stale_for_s=0, wait_timeout_s=0.4)
     rig.padding = "x" * 10_000
     monkeypatch.setattr(memory, "BYTES_IN_ALL", 45_000)
     rig.get("/openstack", OLD)
     assert rig.get(META, OLD).status_code == 200
     assert rig.get(META, OLD, OTHER).status_code == 503
     rig.proxy.table({})
-    wait(lambda: rig.proxy.app.tidy() or not memory._at_limit, "the documents to go")
+    wait(lambda: rig.proxy.app.prune() or not memory._at_limit, "the documents to go")
 
 
 def test_a_held_request_ends_when_its_port_changes_hands(rig):
@@ -250,7 +250,7 @@ def test_a_held_request_ends_when_its_port_changes_hands(rig):
 
 
 def test_cloud_init_waits_for_a_host_that_does_not_know_it_yet(rig):
-    rig.proxy.table({}, Certainty.STARTING)
+    rig.proxy.table({}, SyncState.STARTING)
     assert [rig.get("/openstack", client).status_code for client in (OLD, NEW, CURL)] == [
         200,
         503,
@@ -267,15 +267,15 @@ def test_cloud_init_waits_for_a_host_that_does_not_know_it_yet(rig):
 def test_cloud_init_waits_for_a_stalled_agent_but_not_into_anothers_time(
     rig, monkeypatch, owner, expected
 ):
-    monkeypatch.setattr(identify, "AGENT_PATIENCE_S", 0.1)
-    rig.proxy.before_vouching[Proof.NEWS] = lambda: False
+    monkeypatch.setattr(identify, "AGENT_TIMEOUT_S", 0.1)
+    rig.proxy.before_syncing[Barrier.EVENTS] = lambda: False
     assert rig.get("/openstack", OLD).body == b"latest"
     reply = rig.start(USER, OLD)
     wait(lambda: len(rig.interims) > 1, "interim replies")
     rig.proxy.table({V4: owner})
     rig.interims.clear()
     wait(lambda: rig.interims or reply.done(), "another try")
-    rig.proxy.before_vouching[Proof.NEWS] = lambda: True
+    rig.proxy.before_syncing[Barrier.EVENTS] = lambda: True
     assert reply.result().status_code == expected
 
 
@@ -316,7 +316,7 @@ def test_last_good_answers_are_dropped(rig, event):
         rig.proxy.table({V4: "vm" if event == "replugged" else "heir"}, plug_id="new")
     rig.trouble["*"] = 500
     assert rig.get("/a").status_code == 500
-    rig.proxy.app.tidy()
+    rig.proxy.app.prune()
     assert rig.status("stale") == {"served": 0, "answers": 0, "bytes": 0}
 
 

@@ -29,7 +29,7 @@ def test_a_file_that_names_the_port_wins_and_can_supply_the_mac():
 
 def test_a_port_is_in_doubt_while_a_file_may_yet_describe_it():
     port = port_of(interface(), None, {}.get, not_yet=lambda _: "not read yet")
-    assert (port.refusal, port.in_doubt) == ("not read yet", True)
+    assert (port.refusal, port.is_pending) == ("not read yet", True)
     assert not port_of(interface(), FILED, {}.get, not_yet=lambda _: "not read yet").refusal
 
 

@@ -238,8 +238,8 @@ def test_latest_sees_a_change_at_once_and_parses_no_unchanged_file(watch, folder
 
 
 def test_changes_are_found_even_if_the_kernels_queue_overflows(watch, folder):
-    busy, proceed = threading.Event(), threading.Event()
-    store = watch(folder, lambda: busy.set() or proceed.wait(60))
+    busy, next_stage = threading.Event(), threading.Event()
+    store = watch(folder, lambda: busy.set() or next_stage.wait(60))
     write(folder / "a.yaml", "one")
     assert busy.wait(30)
     with open("/proc/sys/fs/inotify/max_queued_events") as file:
@@ -250,7 +250,7 @@ def test_changes_are_found_even_if_the_kernels_queue_overflows(watch, folder):
         (folder / "din").rename(folder / "noise")
     write(folder / "a.yaml", "changed")
     write(folder / "b.yaml", "new", "b")
-    proceed.set()
+    next_stage.set()
     wait_for_name(store, "changed")
     wait_for_name(store, "new", "b")
 

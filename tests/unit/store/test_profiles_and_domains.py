@@ -41,7 +41,7 @@ def store(folder):
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
     monkeypatch.setattr(instances, "CATCH_UP_S", 60)
-    monkeypatch.setattr(instances, "PATIENCE_S", 60)
+    monkeypatch.setattr(instances, "WAIT_TIMEOUT_S", 60)
 
 
 def test_meta_and_keys_add_up_and_of_the_rest_the_last_wins(store, folder):
@@ -84,7 +84,7 @@ def test_a_profile_reaches_its_guests_at_their_next_request(store, folder):
 def test_a_missing_or_broken_profile_refuses_the_instance(store, texts, cause):
     directory = store({"a": "id: a\nprofiles: db", **texts})
     assert directory.latest("a") is None
-    assert cause in directory.doubt(("id", "a"))
+    assert cause in directory.why_pending(("id", "a"))
     assert [cause in each for each in directory.problems()] == [True]
 
 
@@ -162,7 +162,7 @@ def test_a_clone_does_not_get_its_original_refused(store):
 def test_a_mistake_harms_its_own_domain_alone(store, keys, texts, cause):
     directory = store(texts, [dataclasses.replace(WEB1, keys=keys), Domain(OTHER_ID, "web2")])
     assert [each.name for each in directory.instances()] == ["web2"]
-    assert cause in directory.doubt(("id", ID))
+    assert cause in directory.why_pending(("id", ID))
     assert cause in "".join(directory.problems())
 
 
@@ -173,27 +173,27 @@ def test_nothing_is_known_until_libvirt_has_answered(folder):
         0.1, directory.set_domains, [{ID: WEB1}]
     ).start()
     assert directory.load().get(ID) is None
-    assert "libvirt has not answered" in directory.doubt(("id", ID))
+    assert "libvirt has not answered" in directory.why_pending(("id", ID))
     assert directory.latest(ID).domain == "web1"
 
 
 def test_a_guest_is_in_doubt_while_files_are_unread_and_then_sources_are_told(
     store, folder, monkeypatch
 ):
-    directory, begun, proceed = store({}, [WEB1]), threading.Event(), threading.Event()
+    directory, begun, next_stage = store({}, [WEB1]), threading.Event(), threading.Event()
     doubts = []
-    directory.subscribe(lambda _: doubts.append(directory.doubt(("port", "stranger"))))
-    assert directory.doubt(("port", "stranger")) == ""
+    directory.subscribe(lambda _: doubts.append(directory.why_pending(("port", "stranger"))))
+    assert directory.why_pending(("port", "stranger")) == ""
     monkeypatch.setattr(
-        instances, "take", lambda *what: (begun.set(), proceed.wait(60), reading.take(*what))[-1]
+        instances, "take", lambda *what: (begun.set(), next_stage.wait(60), reading.take(*what))[-1]
     )
-    monkeypatch.setattr(instances, "PATIENCE_S", 0.01)
+    monkeypatch.setattr(instances, "WAIT_TIMEOUT_S", 0.01)
     files.replace(folder / "a.yaml", b"id: a")
     assert begun.wait(60)
     assert not directory.catch_up(0.01)
     assert directory.latest("a") is directory.latest(ID) is None
-    assert "have been read yet" in directory.doubt(("id", "a"))
-    proceed.set()
+    assert "have been read yet" in directory.why_pending(("id", "a"))
+    next_stage.set()
     assert directory.catch_up(60)
     assert directory.get("a")
     assert (bool(doubts[0]), doubts[-1]) == (True, "")

@@ -49,7 +49,7 @@ class Hypervisor(RuleBasedStateMachine):
     def drift(self, network, step, noticed, moves):
         self.world.host.parts.get(network, set()).discard(step)
         if noticed:
-            self.world.reconciler.look_again(network)
+            self.world.reconciler.request_resync(network)
         self.go_on(moves)
 
     @rule(network=NETWORKS, step=st.sampled_from(STEPS), moves=MOVES)
@@ -82,7 +82,7 @@ class Hypervisor(RuleBasedStateMachine):
     def teardown(self):
         world = self.world
         world.host.failing, world.cloud.complete = set(), True
-        world.reconciler.look_again()  # as the timer does, for the drift that nobody noticed
+        world.reconciler.request_resync()  # as the timer does, for the drift that nobody noticed
         world.run_for(20)
         self.no_identity_is_wrong()
         assert world.served() == {key: each.instance for key, each in self.owners().items()}

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from ovn_metadata.guest_table import Certainty, Key
+from ovn_metadata.guest_table import Key, SyncState
 from ovn_metadata.sync import reconciler
 from tests.unit.sync.fakes import STEPS, World, port
 
@@ -55,9 +55,9 @@ def test_a_failing_network_backs_off_alone_and_is_logged_once(world, caplog):
         "fake blue cannot be set up, and will be retried: haproxy fails"
     ]
     assert (world.served(), world.host.published) == ({RED: "vm-a"}, {"red"})
-    assert world.table.look_up(BLUE) == (None, Certainty.EXPECTING)  # for a 404 would be final
+    assert world.table.look_up(BLUE) == (None, SyncState.EXPECTING)  # for a 404 would be final
     world.run_for(90)
-    assert world.table.look_up(BLUE) == (None, Certainty.SETTLED)
+    assert world.table.look_up(BLUE) == (None, SyncState.SETTLED)
 
 
 def test_a_refusal_is_logged_at_once_but_a_doubt_only_if_it_lasts(world, caplog):
@@ -67,7 +67,7 @@ def test_a_refusal_is_logged_at_once_but_a_doubt_only_if_it_lasts(world, caplog)
         world.run_for(seconds)
         return [record.message for record in caplog.records if record.levelname == "WARNING"]
 
-    refused, unread = {"refusal": "no file"}, {"refusal": "unread", "in_doubt": True}
+    refused, unread = {"refusal": "no file"}, {"refusal": "unread", "is_pending": True}
     assert warnings_after(1, **unread) + warnings_after(10) == []
     assert warnings_after(1, **refused) == ["fake red: port 'a' is not answered: no file"]
     assert warnings_after(1, **unread) + warnings_after(10, **refused) == []
@@ -87,10 +87,10 @@ def test_a_restart_leaves_the_published_networks_alone(world):
 def test_a_missing_address_is_in_doubt_only_while_work_is_under_way(world):
     world.restart()
     world.loop.step()
-    assert world.table.look_up(RED) == (None, Certainty.STARTING)
+    assert world.table.look_up(RED) == (None, SyncState.STARTING)
     world.run_for(1)
     world.cloud.ports["b"] = ("blue", port("b", BLUE.address))
     world.loop.step()
-    assert world.table.look_up(BLUE) == (None, Certainty.EXPECTING)
+    assert world.table.look_up(BLUE) == (None, SyncState.EXPECTING)
     world.run_for(1)
-    assert world.table.look_up(Key("red", "10.0.0.9")) == (None, Certainty.SETTLED)
+    assert world.table.look_up(Key("red", "10.0.0.9")) == (None, SyncState.SETTLED)

@@ -80,8 +80,10 @@ class LocalBackend:
 
     def _missing(self, id: str) -> webob.Response:
         """Clients take 404 as final, so it is for an instance that no file may be meant for."""
-        if doubt := self.directory.doubt(("id", id)) or (self.directory.get(id) and "it is new"):
-            self.warn("refused instance", f"instance {id!r} has to wait: {doubt}")
+        if why_pending := self.directory.why_pending(("id", id)) or (
+            self.directory.get(id) and "it is new"
+        ):
+            self.warn("refused instance", f"instance {id!r} has to wait: {why_pending}")
             response = refusal(503, "The instance's file is refused, or not read yet.")
             response.retry_after = 1
             return response

@@ -91,7 +91,7 @@ class NovaBackend:
         try:
             return self._exchange_on(connection, method, message, deadline)
         except HungUp:
-            self._pool.distrust(connection.address)
+            self._pool.invalidate(connection.address)
             raise BackendError(503, "it closed the connection without a reply") from None
 
     def _exchange_on(
@@ -108,7 +108,7 @@ class NovaBackend:
         except BaseException as error:
             connection.socket.close()
             if isinstance(error, timeouts.EXPIRED):
-                self._pool.distrust(connection.address)
+                self._pool.invalidate(connection.address)
             raise
         # A server that ignored a body could take it for a request, and answer that next.
         if reply.reusable and b"\r\nContent-Length: " not in message:

@@ -80,7 +80,7 @@ class Pool:
             while len(idle) > MAX_IDLE_CONNECTIONS or idle[0].idle_since < now - LONGEST_IDLE_S:
                 idle.pop(0).socket.close()
 
-    def distrust(self, address: Any) -> None:
+    def invalidate(self, address: Any) -> None:
         """Try `address` last from now on."""
         with self._lock:
             self._failed_at[address] = time.monotonic()
@@ -100,7 +100,7 @@ class Pool:
                 opened = self._tls.wrap_socket(opened, server_hostname=self._host)
         except OSError as error:
             if address:
-                self.distrust(address)
+                self.invalidate(address)
             if isinstance(error, TimeoutError):
                 raise Unreachable(503, f"no connection in {deadline - began:.0f} s") from None
             raise Unreachable(503, error.strerror or str(error)) from None
@@ -133,12 +133,12 @@ class Pool:
                     if not (code := attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
                         return attempt, address
                     attempt.close()
-                    self.distrust(address)
+                    self.invalidate(address)
             raise OSError(code, os.strerror(code))
         finally:
             for attempt, address in trying.values():
                 attempt.close()
-                self.distrust(address)
+                self.invalidate(address)
 
 
 def _start_connecting(family: int, address: Any) -> socket.socket:

@@ -122,4 +122,4 @@ def test_only_neutron_s_switch_names_hold_an_id(name, network):
 
 def test_a_port_is_in_doubt_while_a_file_may_yet_name_it():
     found = port(f"{A} 10.0.0.5", device_id=None, from_file="not read yet")
-    assert (found.refusal, found.in_doubt) == ("not read yet", True)
+    assert (found.refusal, found.is_pending) == ("not read yet", True)
