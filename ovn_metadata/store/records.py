@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ovn_metadata.errors import Error
+from ovn_metadata.store.format import encoding
 from ovn_metadata.store.instance import Instance
 from ovn_metadata.system import files
 
@@ -26,9 +27,9 @@ MAX_PASSWORD_BYTES = 1020  # Nova's limit
 # A domain that libvirt no longer has may come back: a transient one that was stopped, or one that
 # was migrated or defined again. A password cannot be had a second time.
 KEEP_AFTER_DOMAIN_S = 7 * 86400
-MAX_ADDRESSES = 10_000
+MAX_GUESTS = 10_000  # whose last request is remembered
 
-_KINDS = {"passwords": "password file", "boots": "boot report"}  # by folder
+_PASSWORD, _BOOT, _CLIENT = _FILES = ("passwords/{}.json", "boots/{}.json", "boots/{}.client")
 
 T = TypeVar("T")
 
@@ -41,8 +42,14 @@ class Boot(NamedTuple):
     shared_with: tuple[str, ...] = ()  # other instances that last asked from that address
 
 
+class _Seen(NamedTuple):
+    plug: str
+    address: str
+    client: str
+
+
 class _Record(NamedTuple):
-    value: Any  # bytes or Boot
+    value: Any  # a password, a Boot or a client's name
     plug: str
     domain: str
     domain_id: str
@@ -57,52 +64,68 @@ class Records:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._lock = threading.Lock()
-        self._addresses: dict[str, str] = {}  # by instance id
+        self._seen: dict[str, _Seen] = {}  # by instance id
         self._orphaned_at: dict[Path, float] = {}
 
-    def note_address(self, instance: Instance, address: str) -> None:
-        """Remember where a request came from, to notice two guests with one address."""
+    def note_request(self, instance: Instance, plug: str, address: str, client: str = "") -> None:
+        """Remember a request's address, to notice two guests with one, and its client.
+
+        `client` names a program that never reports a boot. It is kept until the next plug.
+        """
         with self._lock:
-            self._addresses.pop(instance.id, None)
-            self._addresses[instance.id] = address
-            if len(self._addresses) > MAX_ADDRESSES:
-                del self._addresses[next(iter(self._addresses))]
+            last = self._seen.pop(instance.id, None)
+            known = last.client if last and last.plug == plug else None
+            self._seen[instance.id] = _Seen(plug, address, known or client)
+            if len(self._seen) > MAX_GUESTS:
+                del self._seen[next(iter(self._seen))]
+            if not instance.report_boot or known or known == client:
+                return
+            with contextlib.suppress(Error, OSError):  # only a hint, which must cost no answer
+                if client:
+                    self._write(_CLIENT, instance, plug, {"client": client})
+                elif (old := _read(path := self._path(_CLIENT, instance.id))) and old.plug != plug:
+                    path.unlink()
+
+    def client(self, instance: Instance) -> str:
+        """Return the client that `note_request` was told of, or ""."""
+        record = self._of(_CLIENT, instance)
+        return str(record.value) if record else ""
 
     def password(self, instance: Instance, plug: str = "") -> bytes:
         """Return the password, or b"". That of another plug is hidden from the guest.
 
         cloudbase-init does not post a password while it can read one.
         """
-        record = self._of("passwords", instance)
+        record = self._of(_PASSWORD, instance)
         is_current = record and (not plug or record.plug in ("", plug))
         return record.value if record and is_current else b""
 
     def post_password(self, instance: Instance, plug: str, password: bytes) -> bool:
         """Return whether `password` is now the one in force."""
         with self._lock:
-            if (old := self._of("passwords", instance)) and old.plug == plug:
+            if (old := self._of(_PASSWORD, instance)) and old.plug == plug:
                 return bool(old.value == password)
             content = {"password_base64": base64.b64encode(password).decode()}
-            self._write("passwords", instance, plug, content)
+            self._write(_PASSWORD, instance, plug, content)
         return True
 
     def boot(self, instance: Instance) -> Boot | None:
-        record = self._of("boots", instance)
+        record = self._of(_BOOT, instance)
         return record.value if record else None
 
     def post_boot(self, instance: Instance, plug: str, boot: Boot) -> bool:
         """Return whether the host keys of `boot` are now the ones in force."""
         with self._lock:
-            if (old := self._of("boots", instance)) and old.plug == plug:
+            if (old := self._of(_BOOT, instance)) and old.plug == plug:
                 return bool(old.value.host_keys == boot.host_keys)
-            others = (id for id, at in self._addresses.items() if at == boot.address)
+            others = (id for id, seen in self._seen.items() if seen.address == boot.address)
             boot = boot._replace(shared_with=tuple(id for id in others if id != instance.id))
-            self._write("boots", instance, plug, boot._asdict())
+            self._write(_BOOT, instance, plug, boot._asdict())
         return True
 
     def paths(self, id: str) -> list[Path]:
         """Return where an instance's records are, if it has any."""
-        return [self._path(kind, id) for kind in _KINDS] if id else []
+        return [self._path(kind, id) for kind in _FILES] if id else []
 
     def domains(self) -> dict[str, str]:
         """Return the ids that have a record, each with the name of its domain, or ""."""
@@ -123,13 +146,13 @@ class Records:
             self._orphaned_at = orphaned_at
 
     def _path(self, kind: str, id: str) -> Path:
-        return self._directory / kind / f"{id}.json"  # an instance file's id is safe in a path
+        return self._directory / kind.format(id)  # an instance file's id is safe in a path
 
     def _all(self) -> dict[Path, _Record | None]:
         found: dict[Path, _Record | None] = {}
-        for path in (path for kind in _KINDS for path in self._directory.glob(f"{kind}/*.json")):
+        for path in (path for kind in _FILES for path in self._directory.glob(kind.format("*"))):
             found[path] = None
-            with contextlib.suppress(Error, OSError):
+            with contextlib.suppress(Error):
                 found[path] = _read(path)
         return found
 
@@ -148,21 +171,25 @@ class Records:
 
 def _read(path: Path) -> _Record | None:
     """Read a record. Earlier releases wrote the same format with fewer keys."""
-    kind = path.parent.name
+    is_password = path.parent.name == "passwords"
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] == FORMAT:
             value = (
                 base64.b64decode(stored["password_base64"], validate=True)
-                if kind == "passwords"
-                else Boot(**{key: stored[key] for key in Boot._fields if key in stored})
+                if is_password
+                else stored.get("client")
+                or Boot(**{key: stored[key] for key in Boot._fields if key in stored})
             )
             return _Record(value, *(str(stored.get(key, "")) for key in _Record._fields[1:]))
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError):
         pass
-    raise Error(f"{path}: not a {_KINDS[kind]} of format {FORMAT}; remove it to start afresh")
+    except OSError as error:
+        raise Error(encoding.unreadable(str(path), error)) from None
+    what = "password file" if is_password else "boot report"
+    raise Error(f"{path}: not a {what} of format {FORMAT}; remove it to start afresh")
 
 
 class _Records:

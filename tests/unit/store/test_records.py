@@ -1,0 +1,75 @@
+import dataclasses
+import json
+
+import pytest
+
+from ovn_metadata.config import State
+from ovn_metadata.store import records as module
+from ovn_metadata.store.instance import Instance
+from ovn_metadata.store.records import Boot, Records
+
+WEB = Instance("own-id", domain="web", domain_id="uuid-1")
+SUCCESSOR = Instance("own-id", domain="web", domain_id="uuid-2")
+FIRST, SECOND = Boot("t", "10.0.0.2", ["a"]), Boot("t", "10.0.0.2", ["b"])
+
+
+@pytest.fixture
+def records(tmp_path):
+    State(tmp_path).create()
+    return Records(State(tmp_path).shared)
+
+
+def test_a_post_stands_until_the_next_plug(records):
+    assert [records.post_boot(WEB, "1", boot) for boot in (FIRST, FIRST, SECOND)] == [
+        True,
+        True,
+        False,
+    ]
+    assert [records.post_password(WEB, "1", text) for text in (b"a", b"a", b"b")] == [
+        True,
+        True,
+        False,
+    ]
+    assert (records.boot(WEB).host_keys, records.password(WEB, "1")) == (["a"], b"a")
+    assert (records.password(WEB, "2"), records.password(WEB)) == (b"", b"a")
+    assert records.post_boot(WEB, "2", SECOND) and records.post_password(WEB, "2", b"b")
+    assert (records.boot(WEB).host_keys, records.password(WEB)) == (["b"], b"b")
+
+
+def test_another_domain_under_the_same_id_has_none(records):
+    records.post_boot(WEB, "1", FIRST)
+    records.post_password(WEB, "1", b"a")
+    assert (records.boot(SUCCESSOR), records.password(SUCCESSOR)) == (None, b"")
+
+
+def test_what_a_deleted_domain_left_is_pruned(records, monkeypatch):
+    for instance in [WEB, Instance("away", domain="db", domain_id="uuid-3"), Instance("plain")]:
+        records.post_password(instance, "1", b"a")
+    records.prune({"uuid-1": "renamed", "uuid-2": "web"})
+    assert records.domains().keys() == {"own-id", "away", "plain"}
+    records.prune({"uuid-2": "web"})
+    assert records.domains().keys() == {"away", "plain"}
+    monkeypatch.setattr(module, "KEEP_AFTER_DOMAIN_S", 0)
+    records.prune({})
+    assert records.domains().keys() == {"plain"}
+
+
+def test_records_of_release_1_open(records):
+    password, boot, _ = records.paths(WEB.id)
+    password.write_text(json.dumps({"format": 1, "password_base64": "YQ==", "domain": "web"}))
+    boot.write_text(
+        json.dumps({"format": 1, "time": "t", "address": "10.0.0.2", "host_keys": ["a"]})
+    )
+    records.prune({"uuid-1": "web"})
+    assert (records.password(WEB, "1"), records.boot(WEB)) == (b"a", FIRST)
+
+
+def test_a_client_is_kept_through_a_restart_until_the_next_plug(records, tmp_path):
+    web = dataclasses.replace(WEB, report_boot=True)
+    for client in ["", "Ignition", ""]:
+        records.note_request(web, "1", "10.0.0.2", client)
+    restarted = Records(State(tmp_path).shared)
+    restarted.note_request(web, "1", "10.0.0.2")
+    assert (restarted.client(web), restarted.client(SUCCESSOR)) == ("Ignition", "")
+    restarted.note_request(web, "2", "10.0.0.2")
+    assert restarted.client(web) == ""
