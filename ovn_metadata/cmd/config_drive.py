@@ -27,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="iso9660",
         help="vfat needs dosfstools and mtools (default: iso9660)",
     )
+    parser.add_argument(
+        "--force", action="store_true", help="replace OUT even if it is not a config drive"
+    )
     output.add_format(parser)
 
 
@@ -40,6 +43,10 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"{args.out} is not a regular file; name an image file")
     if path.exists() and instance.file and path.samefile(instance.file):
         raise InputError(f"{args.out} is the instance's own file; name an image file")
+    if path.exists() and not (args.force or config_drive.is_replaceable(path)):
+        raise InputError(
+            f"{args.out} exists, and is not a config drive; name a new file, or give --force"
+        )
     image = config_drive.BUILDERS[args.filesystem](config_drive.contents(instance))
     try:
         _replace(path, image)

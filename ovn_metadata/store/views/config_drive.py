@@ -20,6 +20,22 @@ LABEL = "config-2"
 
 _EC2_VERSIONS = ("2009-04-04", "latest")  # Nova leaves the older ones out
 _VFAT_KIB = 64 << 10  # Nova's size
+_LABELS = [  # the offset and size of a label, and what marks its file system
+    (0x8028, 32, 0x8001, b"CD001"),
+    (43, 11, 54, b"FAT"),  # FAT12 and FAT16
+    (71, 11, 82, b"FAT32"),
+]
+
+
+def is_replaceable(path: Path) -> bool:
+    """Return whether a file is empty, as mktemp leaves it, or a file system with our label."""
+    with open(path, "rb") as file:
+        head = file.read(0x8800)
+    return not head or any(
+        head.startswith(mark, mark_at) and head[at : at + size].strip().lower() == LABEL.encode()
+        for at, size, mark_at, mark in _LABELS
+        if head.startswith(b"FAT", mark_at) or not any(head[:512])  # not a disk that holds an ISO
+    )
 
 
 def contents(instance: Instance) -> dict[str, bytes]:

@@ -16,6 +16,7 @@ from tests.drive_image import unpack
 
 ID = "11111111-1111-4111-8111-111111111111"
 USER_DATA = gzip.compress(b"#cloud-config\n", mtime=0)
+ISO = config_drive.iso9660({"a/b": b"c"})
 FILESYSTEMS = pytest.mark.parametrize("filesystem", ["iso9660", "vfat"])
 
 
@@ -104,3 +105,20 @@ def test_a_missing_program_is_named_with_its_package(write, tmp_path, monkeypatc
     monkeypatch.setattr("shutil.which", lambda *arguments, **options: None)
     status, _, errors = write("web1", tmp_path / "drive", "--filesystem", "vfat")
     assert status == 1 and "needs dosfstools" in errors
+
+
+@FILESYSTEMS
+def test_only_a_config_drive_is_replaced_without_force(write, tmp_path, filesystem):
+    image, disk = tmp_path / "drive", tmp_path / "web1.qcow2"
+    image.touch()
+    assert [write("web1", image, "--filesystem", filesystem)[0] for _ in range(2)] == [0, 0]
+    for content in [
+        b"QFI\xfb" + bytes(0x10000),
+        bytes(0x10000),
+        b"QFI\xfb" + bytes(508) + ISO[512:],
+    ]:
+        disk.write_bytes(content)
+        status, _, errors = write("web1", disk, "--filesystem", filesystem)
+        assert (status, disk.read_bytes()) == (2, content) and "--force" in errors
+    assert write("web1", disk, "--force")[0] == 0
+    assert config_drive.is_replaceable(disk)
