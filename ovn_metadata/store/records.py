@@ -27,6 +27,7 @@ MAX_PASSWORD_BYTES = 1020  # Nova's limit
 # A domain that libvirt no longer has may come back: a transient one that was stopped, or one that
 # was migrated or defined again. A password cannot be had a second time.
 KEEP_AFTER_DOMAIN_S = 7 * 86400
+MAX_FILE_BYTES = 2**20
 MAX_GUESTS = 10_000  # whose last request is remembered
 
 _PASSWORD, _BOOT, _CLIENT = _FILES = ("passwords/{}.json", "boots/{}.json", "boots/{}.client")
@@ -173,7 +174,9 @@ def _read(path: Path) -> _Record | None:
     """Read a record. Earlier releases wrote the same format with fewer keys."""
     is_password = path.parent.name == "passwords"
     try:
-        stored = json.loads(path.read_bytes())
+        # The proxy can write here, and must not have root follow a link or wait for a pipe.
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            stored = json.loads(file.read(MAX_FILE_BYTES))
         if stored["format"] == FORMAT:
             value = (
                 base64.b64decode(stored["password_base64"], validate=True)
@@ -184,7 +187,7 @@ def _read(path: Path) -> _Record | None:
             return _Record(value, *(str(stored.get(key, "")) for key in _Record._fields[1:]))
     except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         pass
     except OSError as error:
         raise Error(encoding.unreadable(str(path), error)) from None

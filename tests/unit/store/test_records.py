@@ -1,9 +1,11 @@
 import dataclasses
 import json
+import os
 
 import pytest
 
 from ovn_metadata.config import State
+from ovn_metadata.errors import Error
 from ovn_metadata.store import records as module
 from ovn_metadata.store.instance import Instance
 from ovn_metadata.store.records import Boot, Records
@@ -73,3 +75,11 @@ def test_a_client_is_kept_through_a_restart_until_the_next_plug(records, tmp_pat
     assert (restarted.client(web), restarted.client(SUCCESSOR)) == ("Ignition", "")
     restarted.note_request(web, "2", "10.0.0.2")
     assert restarted.client(web) == ""
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to("/dev/zero")])
+def test_what_is_no_regular_file_is_not_read(records, make):
+    make(records.paths(WEB.id)[0])
+    with pytest.raises(Error, match=WEB.id):
+        records.password(WEB)
+    records.prune({})
