@@ -16,6 +16,7 @@ from ovn_metadata.libvirt import pci
 from ovn_metadata.model import is_uuid
 from ovn_metadata.store.format import devices, encoding, kinds
 from ovn_metadata.store.format.document import quote
+from ovn_metadata.store.format.user_data import CLOUDBASE_INIT, IGNITION
 from ovn_metadata.store.instance import canonical_id, fold_uuid
 
 MAX_XML_BYTES = 10 * 2**20  # libvirt's own limit is about as large
@@ -34,6 +35,7 @@ its machine has no SMBIOS by which a cloud image could know to ask for metadata.
 ci.ds=OpenStack to its kernel's command line, or attach what 'ovn-metadata config-drive' writes"""
 
 _PRODUCTS = ("OpenStack Nova", "OpenStack Compute")  # cloud-init takes either
+_CLIENTS = {"/coreos/": IGNITION, "/rhcos/": IGNITION, "microsoft.com/win": CLOUDBASE_INIT}
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,23 @@ class Domain:
     warnings: list[str]
     advice: str  # on how to make the guest ask
     renumbered: dict[str, str]  # the guest's PCI address, or "", by the one in the XML
+    client: str  # such as Ignition, if it names an operating system without cloud-init
 
 
 def parse(content: bytes, source: str) -> Domain:
     return from_root(root_of(content, source), source)
 
 
-def known(fields: dict[str, Any]) -> dict[str, Any]:
+def without_empty_values(fields: dict[str, Any]) -> dict[str, Any]:
     """Return a device's keys without those that have no value."""
     return {
-        key: known(value) if isinstance(value, dict) else value
+        key: without_empty_values(value) if isinstance(value, dict) else value
         for key, value in fields.items()
         if value not in (None, "")
     }
+
+
+known = without_empty_values
 
 
 def from_root(root: Element, source: str) -> Domain:
@@ -72,9 +78,11 @@ def from_root(root: Element, source: str) -> Domain:
             "'virsh dumpxml' prints"
         )
     hypervisor, warnings = root.get("type", ""), []
-    nics, disks = [], []
+    nics, disks, functions = [], [], _failover_functions(root)
     try:
         for index, interface in enumerate(root.findall("devices/interface")):
+            if interface in functions:
+                continue
             if _get(interface, "mac", "address"):
                 nics.append(_nic(interface, index if hypervisor == "xen" else None))
             else:
@@ -90,10 +98,11 @@ def from_root(root: Element, source: str) -> Domain:
         renumbered = pci.renumber(root, [*nics, *disks])
     except ValueError as error:
         raise InputError(f"{source}: {error}") from None
-    if any(disk.get("bus") == "pci" and not known(disk).keys() - {"bus"} for disk in disks):
+    if {"bus": "pci"} in map(without_empty_values, disks):
         warnings.append(
             "a disk has no PCI address that the guest is sure to see; give it a <serial>"
         )
+    system = _get(root, "metadata/{*}libosinfo/{*}os", "id")  # as virt-install writes it
     has_smbios = _has_smbios(root)
     return Domain(
         canonical_id(id),
@@ -107,6 +116,7 @@ def from_root(root: Element, source: str) -> Domain:
         warnings,
         SMBIOS_ADVICE if has_smbios else NO_SMBIOS_ADVICE,
         renumbered,
+        next((client for word, client in _CLIENTS.items() if word in system), ""),
     )
 
 
@@ -171,9 +181,20 @@ def _place(device: Element, bus: str) -> dict[str, Any]:
         bus, address = "usb", f"{numbers('bus')[0]}:{_get(device, 'address', 'port')}"
     if bus not in devices.BUSES:  # such as SATA, and virtio on s390; the serial must do
         return {"bus": None, "address": None} if kind else {}
-    if devices.fits(bus, address):
+    if devices.is_address(bus, address):
         return {"bus": bus, "address": address}
     return {"bus": bus, "address": None} if kind else {"bus": bus}
+
+
+def _failover_functions(root: Element) -> list[Element]:
+    """Return each VF that has a virtio NIC's MAC. The guest makes one link of the two."""
+    functions = [
+        *root.findall("devices/interface[@type='hostdev']"),
+        *root.findall("devices/interface/teaming[@type='transient']/.."),
+    ]
+    others = [each for each in root.findall("devices/interface") if each not in functions]
+    macs = {_get(each, "mac", "address").lower() for each in others}
+    return [each for each in functions if _get(each, "mac", "address").lower() in macs]
 
 
 def _nic(interface: Element, xen_index: int | None) -> dict[str, Any]:

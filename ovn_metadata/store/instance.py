@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -60,6 +60,7 @@ class Vlan:
     mtu: int | None = None
     dhcp: bool | None = None
     search: tuple[str, ...] = ()
+    dhcp6: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +86,16 @@ class Nic:
     tap: str = ""
     name: str = ""  # that the guest is to give the interface
     search: tuple[str, ...] = ()
+    dhcp6: bool = False
+
+
+def one_per_mac(nics: Iterable[Nic]) -> list[Nic]:
+    """Return the NICs that are links to the guest: of a virtio NIC and its VF, the configured."""
+    found: dict[str, Nic] = {}
+    for nic in nics:
+        if (first := found.setdefault(nic.mac, nic)) and not (first.addresses or first.vlans):
+            found[nic.mac] = nic if nic.addresses or nic.vlans else first
+    return list(found.values())
 
 
 def uses_dhcp4(link: Nic | Vlan) -> bool:
@@ -116,6 +127,7 @@ class Domain:
     disks: tuple[Disk, ...] = ()
     keys: str = field(default="", repr=False)  # the YAML in its <metadata>
     problem: str = ""  # why its XML cannot be used
+    client: str = ""  # such as Ignition, if its XML names an operating system without cloud-init
 
 
 class Layer(NamedTuple):
@@ -125,6 +137,7 @@ class Layer(NamedTuple):
     values: Mapping[str, Any]
     lines: Mapping[str, int]  # by key
     warnings: tuple[str, ...] = ()
+    reviews: Mapping[str, Any] = {}  # a `user_data.Review` by key, for user and vendor data
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +160,8 @@ class Instance:
     domain_uuid: str = ""  # the UUID of the one domain that its file is bound to, if it says
     profiles: tuple[str, ...] = ()
     default_profile: bool = True
+    guest_instance_id: str = ""  # what the guest is told in place of `id`
+    client: str = ""  # its domain's
     report_boot: bool = False
     guard: Guard = field(default_factory=Guard)
     hosts: tuple[str, ...] = ()

@@ -26,7 +26,7 @@ def place(bus: str, address: str) -> tuple[str, str]:
     if address in ("", "none"):
         return bus or "none", ""
     if not bus:  # only these two can be told by their shape
-        bus = next((each for each in ["pci", "scsi"] if fits(each, address)), "none")
+        bus = next((each for each in ["pci", "scsi"] if is_address(each, address)), "none")
     if bus == "none":
         raise ValueError(
             f"address: {quote(address)} needs a bus, one of {', '.join(_ADDRESSES)}; "
@@ -40,8 +40,11 @@ def place(bus: str, address: str) -> tuple[str, str]:
     return bus, address
 
 
-def fits(bus: str, address: str) -> bool:
+def is_address(bus: str, address: str) -> bool:
     return bus in _ADDRESSES and bool(re.fullmatch(_ADDRESSES[bus][0], address))
+
+
+fits = is_address
 
 
 def label(device: Nic | Disk) -> str:

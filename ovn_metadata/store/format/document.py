@@ -117,7 +117,7 @@ class _Builder:
                 f"holds the control character {character!r}",
             ) from None
         if second is not None:
-            raise Fault(second.line, "starts a second document; give each instance its own file")
+            raise Fault(second.line, "starts a second document, and a file holds one")
         return first or Node("", 1, 0, 0, "plain")
 
     def _syntax_fault(self, error: Any) -> Fault:

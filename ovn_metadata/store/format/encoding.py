@@ -47,10 +47,10 @@ def unreadable(path: str, error: OSError) -> str:
     )
 
 
-def text_of(content: bytes, path: str) -> str:
+def text_of(content: bytes, path: str, errors: str = "strict") -> str:
     """Return the text, with no byte-order mark and with line feeds."""
     try:
-        text = content.decode(json.detect_encoding(content))
+        text = content.decode(json.detect_encoding(content), errors)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(

@@ -5,7 +5,6 @@ One table of keys gives both the reader and the JSON Schema.
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Callable
@@ -41,9 +40,11 @@ MAX_FILE_BYTES = 4 * 2**20
 MAX_USER_DATA_BYTES = 16 * 2**20
 PROFILES = "profiles/"  # below the directory of instance files
 
-_OF_ONE_MACHINE = ("id", "name", "hostname", "domain", "domain_uuid", "nics", "disks", "profiles")
+_IDS = ("id", "domain", "domain_uuid")
+_OF_ONE_MACHINE = (*_IDS, "guest_instance_id", "name", "hostname", "nics", "disks", "profiles")
 _FILE_KEYS = ("user_data_file", "vendor_data_file", "public_keys_file")
-_OF_FILES_ALONE = ("id", "domain", "domain_uuid", "hosts", *_FILE_KEYS)
+_REVIEWERS = {"user_data": user_data.review, "vendor_data": user_data.review_vendors}
+_OF_FILES_ALONE = (*_IDS, "hosts", *_FILE_KEYS)
 
 
 def is_instance_file(name: str) -> bool:
@@ -63,7 +64,8 @@ def _placed(values: dict[str, Any]) -> dict[str, Any]:
     return {**values, "bus": bus, "address": address, "tags": tags}
 
 
-def _route(to: str, via: str, metric: int | None = None) -> Route:
+def _route(to: str, via: str = "", metric: int | None = None) -> Route:
+    via = via or ("::" if is_ipv6(to) else "0.0.0.0")
     if to == "default":
         to = "::/0" if is_ipv6(via) else "0.0.0.0/0"
     if is_ipv6(to) != is_ipv6(via):
@@ -139,10 +141,10 @@ _ROUTE = kinds.record(
     _route,
     {
         "to": (kinds.DESTINATION, "A network such as 10.1.0.0/16, or 'default'."),
-        "via": (kinds.IP, "The next hop."),
+        "via": (kinds.IP, "The next hop. With none, the network is on the link."),
         "metric": (kinds.integer(0, 2**32 - 1), "Of two routes to a network, the lower wins."),
     },
-    required=["to", "via"],
+    required=["to"],
 )
 _DEVICE_KEYS = {
     "bus": (kinds.choice(*devices.BUSES), "The bus on which the guest sees the device."),
@@ -161,6 +163,7 @@ _ADDRESS_KEYS = {
         kinds.BOOLEAN,
         "false leaves a link with no address unconfigured; true adds IPv4 to static IPv6.",
     ),
+    "dhcp6": (kinds.BOOLEAN, "Whether to use DHCPv6 as well."),
     "gateway": (kinds.list_of(kinds.IP, split=True), "The default router of each IP version."),
     "routes": (kinds.list_of(_ROUTE), "Further routes, for static addresses."),
     "dns": (kinds.list_of(kinds.IP, split=True), "Name servers."),
@@ -213,6 +216,7 @@ _INSTANCE = kinds.record(
             kinds.ID,
             "The instance's UUID. When it changes, cloud-init sets the guest up anew.",
         ),
+        "guest_instance_id": (kinds.NAME, "The id that the guest is told, if it is not 'id'."),
         "domain": (kinds.NAME, "The libvirt domain's name. Its UUID is the default id."),
         "domain_uuid": (kinds.UUID, "Instead, the domain's UUID, which a rename does not change."),
         "name": (kinds.NAME, "Default: the domain's, the hostname's first label, or the id."),
@@ -222,7 +226,7 @@ _INSTANCE = kinds.record(
         ),
         "default_profile": (kinds.BOOLEAN, "If false, the profile 'default' does not apply."),
         "project": (kinds.PROJECT, "A port of any other project is refused. Default: default."),
-        "hostname": (kinds.NAME, "Default: the name, made fit for DNS."),
+        "hostname": (kinds.NAME, "Default: the name, as a valid host name."),
         "availability_zone": (kinds.NAME, "Default: nova."),
         "public_keys": (kinds.PUBLIC_KEYS, "SSH public keys by name, or a list of them."),
         "public_keys_file": (kinds.PATH, "An authorized_keys file, whose keys are added."),
@@ -251,7 +255,7 @@ def schema() -> dict[str, Any]:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": f"ovn-metadata instance file, format {FORMAT}",
         **_INSTANCE.schema,
-        "anyOf": [{"required": [key]} for key in ["id", "domain", "domain_uuid"]],
+        "anyOf": [{"required": [key]} for key in _IDS],
     }
 
 
@@ -268,24 +272,26 @@ class NamedFile(NamedTuple):
     """The checked content of a file that a key such as `user_data_file` names."""
 
     value: Any
-    warnings: tuple[str, ...]
+    review: user_data.Review
 
 
 def read_named(key: str, path: str) -> NamedFile:
     """Read and check a named file, or raise InputError. All who name it can share the result."""
     if key == "public_keys_file":
-        keys = tuple(ssh_keys.in_file(encoding.read_bytes(path, MAX_FILE_BYTES), path))
-        return NamedFile(keys, tuple(review.keys(ssh_keys.Listed("", keys, 0))))
+        keys = ssh_keys.in_file(encoding.read_bytes(path, MAX_FILE_BYTES), path)
+        return NamedFile(
+            keys, user_data.Review("", tuple(review.keys(ssh_keys.Listed("", keys, 0))))
+        )
     content = encoding.read_bytes(path, MAX_USER_DATA_BYTES)
     if key == "user_data_file":
-        return NamedFile(_shared(content), user_data.warnings(content))
+        return NamedFile(content, user_data.review(content))
     data: Any = encoding.text_of(content, path)
     if is_json(path):
         try:
             data = kinds.json_value(document.parse(data, is_json=True))
         except Fault as fault:
             raise InputError(f"{path}:{fault.line}: {fault}") from None
-    return NamedFile(data, tuple(review.vendor_data(data)))
+    return NamedFile(data, user_data.review_vendors(data))
 
 
 def layer(
@@ -309,25 +315,29 @@ def layer(
         _check_role(role, values, lines)
         _check_claims(values.get("nics", ()), entries)
         warnings = list(review.warnings(values, entries, lines, text))
+        reviews = {key: check(values[key]) for key, check in _REVIEWERS.items() if key in values}
         for file_key in filter(values.get, _FILE_KEYS):
             key, line = file_key.removesuffix("_file"), lines[file_key]
             if key in values and key != "public_keys":
                 raise Fault(line, f"{key} and {file_key} exclude each other; keep one")
             before_reading(other := _beside(path, values.pop(file_key)))
             try:
-                value, found = read_named(file_key, other)
+                value, reviews[key] = read_named(file_key, other)
             except InputError as error:
                 raise Fault(line, f"{file_key}: {error}") from None
             if key == "public_keys":
                 value = (*values.get(key, ()), ssh_keys.Listed("", value, line))
             values[key], lines[key] = value, line
-            warnings += [(line, f"{key}: {what}") for what in found]
     except Fault as fault:
         raise InputError(f"{path}:{fault.line}: {fault}") from None
+    warnings += [
+        (lines[key], f"{key}: {what}") for key in reviews for what in reviews[key].warnings
+    ]
     warnings.sort(key=lambda each: each[0])
     if role == "profile" and root.is_null:
         warnings.append((1, "is empty, and so gives its instances nothing"))
-    return Layer(path, values, lines, tuple(f"{path}:{line}: {what}" for line, what in warnings))
+    found = tuple(f"{path}:{line}: {what}" for line, what in warnings)
+    return Layer(path, values, lines, found, reviews)
 
 
 def _check_role(role: str, values: dict[str, Any], lines: dict[str, int]) -> None:
@@ -359,12 +369,6 @@ def _beside(path: str, name: str) -> str:
     return near
 
 
-@functools.lru_cache(maxsize=16)
-def _shared(content: bytes) -> bytes:
-    """Return one object for equal contents: thousands of instances may name the same file."""
-    return content
-
-
 def claims(nic: Nic) -> list[tuple[str, str]]:
     """Return what identifies a guest by this NIC, and so belongs to it alone."""
     return [
@@ -377,7 +381,7 @@ def claims(nic: Nic) -> list[tuple[str, str]]:
 def _check_claims(nics: tuple[Nic, ...], entries: dict[str, Node]) -> None:
     seen = set()
     for index, nic in enumerate(nics):
-        for claim in claims(nic):
+        for claim in [*claims(nic), *([("name", nic.name)] if nic.name else [])]:
             if claim in seen:
                 raise Fault(
                     kinds.items_of(entries["nics"])[index].line,

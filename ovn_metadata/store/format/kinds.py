@@ -53,7 +53,7 @@ def scalar(convert: Callable[[str], Any], **schema: Any) -> Kind:
 
 def suggestion(typed: str, valid: Sequence[str]) -> str:
     """Return the nearest of `valid`, or all of them if none is near, as part of a message."""
-    word = re.sub(r"[-\s]", "_", typed[:60].strip().lower())
+    word = re.sub(r"[-\s]", "_", typed[:60].strip().lower()).removeprefix("instance_")
     near = (
         difflib.get_close_matches(word, valid, 1, 0.6)
         or [each for each in valid if each in word.split("_")]
@@ -264,12 +264,12 @@ def _public_keys(node: Node, key: str) -> list[ssh_keys.Listed]:
         named = item.value.items() if isinstance(item.value, dict) else [(None, item)]
         for name, value in named:
             text = text_of(value, key).strip()
-            if value.is_null or not text or "PRIVATE KEY-----" in text:
+            if value.is_null or not text or ssh_keys.PRIVATE.search(text):
                 raise Fault(value.line, f"{key}: {quote(name or 'this')} is not a public key")
             if name is not None and (not name or name in names or _CONTROL.search(name)):
                 raise Fault(value.line, f"{key}: each key needs a name of its own, on one line")
             names.add(name)
-            keys.append(ssh_keys.Listed(name or "", ssh_keys.split(text), value.line))
+            keys.append(ssh_keys.Listed(name or "", ssh_keys.in_yaml(text), value.line))
     return keys
 
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
+import hashlib
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ovn_metadata.store.format import devices
-from ovn_metadata.store.instance import Disk, Domain, Instance, Layer, Nic
+from ovn_metadata.store.format import clients, devices, ssh_keys
+from ovn_metadata.store.instance import Disk, Domain, Instance, Layer, Nic, one_per_mac
 
 MAX_HOSTNAME_BYTES = 64  # Linux's HOST_NAME_MAX
 
+_TOP_DOMAINS = ("com", "home", "internal", "lan", "local", "localdomain", "net", "org")
 _FIELDS = {each.name for each in dataclasses.fields(Instance)}
 
 
@@ -26,20 +27,23 @@ def merge(
     for layer in layers:
         values.update(layer.values)
         meta.update(layer.values.get("meta", ()))
-    values.update(meta=meta, public_keys={name: key for name, key, _ in _public_keys(layers)})
     given = {key: each for key, each in values.items() if key in _FIELDS and each not in ("", b"")}
+    given.update(
+        meta=meta, public_keys=ssh_keys.PublicKeys(each for each, _ in _listed_keys(layers))
+    )
     if domain:
         given.update(
             domain=domain.name,
             domain_id=domain.id,
             is_running=domain.is_running,
-            nics=_as_libvirt_has(domain.nics, given.get("nics", ())),
+            client=domain.client,
+            nics=_as_libvirt_has(domain.nics, one_per_mac(given.get("nics", ()))),
             disks=_as_libvirt_has(domain.disks, given.get("disks", ())),
         )
-    macs = {nic.mac for nic in domain.nics} if domain else set()
-    if len(macs) != 1 and not all(nic.mac for nic in values.get("nics", ())):
+    count = len(domain.nics) if domain else 0
+    if count != 1 and not all(nic.mac for nic in values.get("nics", ())):
         at = next(each for each in reversed(layers) if "nics" in each.values)
-        cause = f"domain {domain.name!r} has {len(macs)} NICs" if domain else "no domain gives it"
+        cause = f"domain {domain.name!r} has {count} NICs" if domain else "no domain gives it"
         refusal = refusal or f"{at.source}:{at.lines['nics']}: nics: 'mac' is missing, and {cause}"
     given.setdefault("id", domain.id if domain else given.get("domain_uuid", ""))
     given.setdefault(
@@ -51,39 +55,29 @@ def merge(
 
 
 def _hostname(name: str) -> str:
-    plain = re.sub(r"[ _]", "-", unicodedata.normalize("NFKD", name).lower())
-    cut = (label[:63].strip("-") for label in re.sub(r"[^a-z0-9.-]", "", plain).split("."))
-    labels = list(filter(None, cut))
+    """Return a host name whose first label tells `name` from others; "" if nothing is left."""
+    folded = unicodedata.normalize("NFKD", name).lower()
+    letters = "".join(each for each in folded if not unicodedata.combining(each))
+    plain = re.sub(r"[^a-z0-9.-]", "", re.sub(r"[ _]|\.(?=[0-9])", "-", letters))
+    labels = [label for each in plain.split(".") if (label := each.strip("-"))]
+    if not labels:
+        return ""
+    if len(labels) == 2 and labels[1] not in _TOP_DOMAINS:
+        labels = ["-".join(labels)]
+    if labels[0].isdigit():  # a resolver would take it for an address
+        labels[0] = f"vm-{labels[0]}"
+    if len(labels[0]) > 63 or not letters.isascii():  # what is lost may be the whole difference
+        labels[0] = f"{labels[0][:56]}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
     whole = ".".join(labels)
     return whole if len(whole) <= MAX_HOSTNAME_BYTES else labels[0]
 
 
-def _public_keys(layers: Sequence[Layer]) -> Iterator[tuple[str, str, str]]:
-    """Yield each key's name, its text and where it is written."""
-    by_name: dict[str | int, tuple[Sequence[str], str]] = {}
-    for layer in layers:
-        for name, keys, line in layer.values.get("public_keys", ()):
-            by_name[name or len(by_name)] = keys, f"{layer.source}:{line}"
-    taken, unnamed, count = set(by_name), set(), 0
-    for name, (keys, origin) in by_name.items():
-        if isinstance(name, str):
-            free = itertools.chain([name], _free(f"{name}-", 2, taken))
-        else:
-            keys = [key for key in dict.fromkeys(keys) if key not in unnamed]
-            unnamed.update(keys)
-            free = itertools.chain(_free("key", count, taken))
-        count += len(keys)
-        for key, chosen in zip(keys, free, strict=False):
-            taken.add(chosen)
-            yield chosen, key, origin
-
-
-def _free(prefix: str, first: int, taken: set[str | int]) -> Iterator[str]:
-    return (name for number in itertools.count(first) if (name := f"{prefix}{number}") not in taken)
+def _listed_keys(layers: Sequence[Layer]) -> list[tuple[ssh_keys.Listed, Layer]]:
+    return [(each, layer) for layer in layers for each in layer.values.get("public_keys", ())]
 
 
 def _match(described: Nic | Disk, present: Sequence[Nic | Disk]) -> int | None:
-    """Return which of a domain's devices a file means. In doubt none: a tag must not stray."""
+    """Return which of a domain's devices a file means. If unsure, none: a tag must not stray."""
 
     def sign(device: Nic | Disk) -> object:
         if isinstance(device, Nic):
@@ -113,7 +107,8 @@ def _as_libvirt_has(
 
 
 def warnings(instance: Instance) -> Iterator[str]:
-    """Yield a line for each device that is described, and that the domain does not have."""
+    """Yield what no one layer shows, such as a described device that the domain does not have."""
+    yield from clients.warnings(instance)
     for key in ["nics", "disks"] if instance.domain_id else []:
         for layer in [each for each in instance.layers if key in each.values][-1:]:
             for device in layer.values[key]:
@@ -132,7 +127,9 @@ def origins(instance: Instance) -> dict[str, str]:
             if key in _FIELDS and key != "public_keys":
                 for name in [f"meta.{each}" for each in value] if key == "meta" else [key]:
                     found[name] = f"{layer.source}:{layer.lines[key]}"
-    found.update((f"public_keys.{name}", at) for name, _, at in _public_keys(instance.layers))
+    listed = _listed_keys(instance.layers)
+    for name, _, index in ssh_keys.named([each for each, _ in listed]):
+        found[f"public_keys.{name}"] = f"{listed[index][1].source}:{listed[index][0].line}"
     for key in ["id", "domain", "name", "hostname"] if instance.domain_id else []:
         found.setdefault(key, "libvirt")
     for key in ["nics", "disks"] if instance.domain_id else []:

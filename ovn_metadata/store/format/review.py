@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ovn_metadata.model import is_unicast
-from ovn_metadata.store.format import devices, kinds, merging, ssh_keys, user_data
+from ovn_metadata.store.format import devices, kinds, merging, ssh_keys
 from ovn_metadata.store.format.document import Node, quote
 from ovn_metadata.store.instance import Disk, Nic, Vlan, is_ipv6, uses_dhcp4
 
@@ -31,9 +31,11 @@ def is_hostname(text: str) -> bool:
 def warnings(
     values: Mapping[str, Any], nodes: Mapping[str, Node], lines: Mapping[str, int], text: str
 ) -> Warnings:
-    for key, check in _CHECKS.items():
-        if key in values:
-            yield from ((lines[key], f"{key}: {what}") for what in check(values[key]))
+    if name := values.get("hostname"):
+        yield from ((lines["hostname"], f"hostname: {what}") for what in _hostname(name))
+    if values.get("meta", {}).get("dsmode", "net") not in _DSMODES:
+        what = f"cloud-init reads 'dsmode' as one of {', '.join(_DSMODES)}; choose another key"
+        yield lines["meta"], f"meta: {what}"
     for key in ["user_data", "vendor_data"]:
         if (node := nodes.get(key)) and node.key and _lacks_bar(node, text[node.key.end :][:200]):
             yield lines[key], f"{key}: cloud-init wants text here; write '{key}: |'"
@@ -62,57 +64,31 @@ def _lacks_bar(node: Node, after_key: str) -> bool:
 
 
 def _hostname(name: str) -> Iterator[str]:
-    if name and not is_hostname(name):
+    if not is_hostname(name):
         yield f"{quote(name)} is not one; use letters, digits and '-', up to 63 between dots"
     elif len(name) > merging.MAX_HOSTNAME_BYTES:
         yield f"Linux takes at most {merging.MAX_HOSTNAME_BYTES} characters; leave out the domain"
 
 
-def _meta(meta: Mapping[str, str]) -> Iterator[str]:
-    if meta.get("dsmode", "net") not in _DSMODES:
-        yield f"cloud-init reads 'dsmode' as one of {', '.join(_DSMODES)}; choose another key"
-
-
-def vendor_data(data: Any) -> Iterator[str]:
-    if isinstance(data, bool | int | float):
-        yield "cloud-init drops all metadata over a number or a boolean here; give text"
-    elif isinstance(data := data.get("cloud-init") if isinstance(data, dict) else data, str):
-        yield from user_data.warnings(data.encode(), is_vendors=True)
-    elif data and not isinstance(data, list):
-        yield "cloud-init wants text under 'cloud-init'; write 'cloud-init: |'"
-
-
-_CHECKS: dict[str, Any] = {
-    "hostname": _hostname,
-    "meta": _meta,
-    "user_data": user_data.warnings,
-    "vendor_data": vendor_data,
-}
-
-
 def keys(listed: ssh_keys.Listed) -> Iterator[str]:
     if not listed.keys:
-        yield "there is no key here, only comments"
+        yield "there is no key here, only comments or SSH certificates"
     if "=" in listed.name or "/" in listed.name:
         yield f"the name {quote(listed.name)} breaks the EC2 listing; leave out '=' and '/'"
     for number, key in enumerate(listed.keys, 1):
         which = f"key {number}" if len(listed.keys) > 1 else "this"
-        if re.search("PRIVATE KEY|^PuTTY-User-Key-File", key):
-            yield f"{which} is a private key, and is served; put the public one in its place"
-            return
-        if key.startswith("---- BEGIN SSH2"):
-            yield f"{which} is not in OpenSSH's form; convert it with 'ssh-keygen -i'"
-        elif key.endswith((".pub", "authorized_keys")) and not ssh_keys.KEY.search(key):
+        if key.endswith((".pub", "authorized_keys")) and not ssh_keys.KEY.search(key):
             yield f"{which} looks like a path; name a file with 'public_keys_file'"
-        elif len(ssh_keys.KEY.findall(key)) > 1:
-            yield f"{which} has several keys on one line; write '|' above them, not '>'"
+        elif len(re.findall(r"[ \t]AAAA[B-Ia-z][A-Za-z0-9+/]{30}", key)) > 1:
+            fix = "put each on a line of its own (in YAML, below '|' and not '>')"
+            yield f"{which} has several keys on one line, and only the first counts; {fix}"
         elif not (ssh_keys.checked(key) or key.startswith("-----BEGIN CERTIFICATE")):
             yield f"{which} is not a whole public key; copy its .pub file again, as one line"
 
 
 def _devices(listed: list[tuple[Nic | Disk, Node]]) -> Warnings:
     by_slot: dict[tuple[str, ...], str] = {}
-    macs = set()
+    macs: dict[str, bool] = {}  # whether each is configured; a VF beside its virtio NIC is not
     for device, node in listed:
         label, slot = devices.label(device), devices.slot(device)
         if slot in by_slot:
@@ -123,11 +99,11 @@ def _devices(listed: list[tuple[Nic | Disk, Node]]) -> Warnings:
             if device.tags and not (device.serial or device.address or device.path):
                 yield node.line, "a guest cannot find this disk by its tag; give it a serial"
             continue
-        if device.mac in macs:
+        if device.mac in macs and (device.addresses or device.port) and macs[device.mac]:
             yield node.line, f"{label} is listed twice, and cloud-init tells NICs apart by MAC"
-        elif not is_unicast(device.mac):
+        elif device.mac and not is_unicast(device.mac):
             yield node.line, f"{label} has a multicast MAC, which no NIC has; copy the guest's"
-        macs.add(device.mac)
+        macs[device.mac] = macs.get(device.mac) or bool(device.addresses or device.port)
         yield from _link(device, node, label)
         assert isinstance(node.value, dict)
         for index, vlan in enumerate(device.vlans):
@@ -143,27 +119,31 @@ def _link(link: Nic | Vlan, node: Node, label: str) -> Warnings:
     hops = [*(("gateway", via) for via in link.gateway), *(("routes", r.via) for r in link.routes)]
     static = [each for each in link.addresses if "/" in each]
     interfaces = [ipaddress.ip_interface(each) for each in static] if hops else []
+    on_link = [route.to for route in link.routes if route.via in ("0.0.0.0", "::")]
     for key, via in hops:
         hop = ipaddress.ip_address(via)
-        subnets = [each for each in interfaces if each.version == hop.version]
+        subnets = [each.network for each in interfaces if each.version == hop.version]
         if not subnets:
             what = "no address with a prefix length in that IP version; add one"
             yield lines[key], f"{label} is not told of its route via {via}, as it has {what}"
         elif not (
-            (hop.version == 6 and hop.is_link_local)
+            hop.is_link_local
             or hop.is_unspecified
-            or any(hop in each.network for each in subnets)
+            or any(hop in each or each.num_addresses == 1 for each in subnets)
+            or any(hop in ipaddress.ip_network(each) for each in on_link)
         ):
-            yield lines[key], f"{via} is outside every subnet of {label}; check the prefix length"
+            fix = f"check the prefix length, or confirm it with the route {{to: {via}}}"
+            yield lines[key], f"{via} is outside every subnet of {label}; {fix}"
     if link.dhcp and not uses_dhcp4(link):
         yield (
             lines["dhcp"],
             f"{label} has a static IPv4 address, and so uses no DHCP; remove 'dhcp'",
         )
-    if link.dns and not (uses_dhcp4(link) or link.addresses):
-        yield lines["dns"], f"{label} is unconfigured; put its name servers on another link"
-    elif link.dns and not static:
-        what = "cloud-init gives netplan no name servers for a link with DHCP alone"
-        yield lines["dns"], f"{what}; on Ubuntu and Debian, have the DHCP server send them"
+    for key in ["dns"] if link.dns else ["search"] if link.search else []:
+        if not (uses_dhcp4(link) or link.dhcp6 or link.addresses):
+            yield lines[key], f"{label} is unconfigured; put its {key!r} on another link"
+        elif not static:
+            what = f"cloud-init gives netplan no {key!r} for a link with DHCP alone"
+            yield lines[key], f"{what}; on Ubuntu and Debian, have the DHCP server send it"
     if link.mtu and link.mtu < 1280 and any(map(is_ipv6, link.addresses)):
         yield lines["mtu"], f"{label} has an IPv6 address, which needs an MTU of at least 1280"

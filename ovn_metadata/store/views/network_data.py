@@ -9,62 +9,42 @@ from typing import Any
 
 from ovn_metadata.model import METADATA_IPV4, is_uuid
 from ovn_metadata.store.format.instance_file import claims
-from ovn_metadata.store.instance import Instance, Nic, Route, Vlan, is_ipv6, uses_dhcp4
+from ovn_metadata.store.instance import Instance, Nic, Route, Vlan, is_ipv6, one_per_mac, uses_dhcp4
 
 # On-link, since a gateway need not lead there: an OVN router does not.
 _METADATA_ROUTE = Route(f"{METADATA_IPV4}/32", "0.0.0.0")
+_BACKUP_METRIC = 2000  # above what any renderer gives a route that has none
 
 
 def describe(instance: Instance) -> dict[str, Any]:
     links: dict[str, dict[str, Any]] = {}
     networks: list[dict[str, Any]] = []
+    taken: set[tuple[str, int]] = set()  # the destination and metric of each route
 
-    def add(link: dict[str, Any], config: Nic | Vlan) -> None:
+    def add(config: Nic | Vlan, **link: Any) -> None:
+        # A null fails cloud-init's schema, and its status is then "degraded".
+        link.update({"mtu": config.mtu} if config.mtu else {}, ethernet_mac_address=nic.mac)
         links[link["id"]] = link
-        for network in _networks(config, [_METADATA_ROUTE] if config is asking else []):
-            networks.append(
-                {
-                    "id": f"network{len(networks)}",
-                    "link": link["id"],
-                    "network_id": _derived_id(link["vif_id"], "network"),
-                    **network,
-                }
-            )
+        shared = {"link": link["id"], "network_id": _derived_id(link["vif_id"], "network")}
+        for network in _networks(config, [_METADATA_ROUTE] if config is asking else [], taken):
+            networks.append({"id": f"network{len(networks)}", **shared, **network})
 
-    asking = _asking_nic(instance.nics)
-    for index, nic in enumerate(instance.nics):
+    nics = one_per_mac(instance.nics)
+    asking = _asking_nic(nics)
+    for index, nic in enumerate(nics):
         vif = nic.port if is_uuid(nic.port) else _derived_id(instance.id, nic.port or nic.mac)
         name = f"tap{vif[:11]}"
-        if name in links:  # a repeated MAC, or UUIDs that differ only further on
+        if name in links:  # UUIDs that differ only further on
             name = f"tap{_derived_id(vif, str(index))[:11]}"
         # cloud-init takes both types for a plain interface; older releases refuse "macvtap".
-        type, mac = "phy" if nic.macvtap else "ovs", nic.mac
-        add(
-            {"id": name, "vif_id": vif, "type": type, "mtu": nic.mtu, "ethernet_mac_address": mac},
-            nic,
-        )
+        type = "phy" if nic.macvtap else "ovs"
+        add(nic, id=name, vif_id=vif, type=type, **({"name": nic.name} if nic.name else {}))
         for vlan in nic.vlans:
-            link = {
-                "id": f"{name}.{vlan.id}",
-                "vif_id": _derived_id(vif, f"vlan{vlan.id}"),
-                "type": "vlan",
-                "mtu": vlan.mtu,
-                "ethernet_mac_address": mac,
-                "vlan_link": name,
-                "vlan_id": vlan.id,
-                "vlan_mac_address": mac,
-            }
-            add(link, vlan)
-    servers = [server for nic in instance.nics for each in _links(nic) for server in each.dns]
-    return {
-        "links": list(links.values()),
-        "networks": networks,
-        "services": _services(servers),
-    }
-
-
-def _links(nic: Nic) -> list[Nic | Vlan]:
-    return [nic, *nic.vlans]
+            keys = {"vlan_link": name, "vlan_id": vlan.id, "vlan_mac_address": nic.mac}
+            vlan_vif = _derived_id(vif, f"vlan{vlan.id}")
+            add(vlan, id=f"{name}.{vlan.id}", vif_id=vlan_vif, type="vlan", **keys)
+    servers = [server for nic in nics for link in (nic, *nic.vlans) for server in link.dns]
+    return {"links": list(links.values()), "networks": networks, "services": _services(servers)}
 
 
 def _asking_nic(nics: Sequence[Nic]) -> Nic | None:
@@ -87,34 +67,35 @@ def _services(servers: Iterable[str]) -> list[dict[str, str]]:
     return [{"type": "dns", "address": server} for server in dict.fromkeys(servers)]
 
 
-def _networks(link: Nic | Vlan, more: list[Route]) -> Iterator[dict[str, Any]]:
+def _networks(
+    link: Nic | Vlan, more: list[Route], taken: set[tuple[str, int]]
+) -> Iterator[dict[str, Any]]:
+    search = {"dns_search": list(link.search)} if link.search else {}
+
     def name_servers(version: int) -> dict[str, Any]:
         servers = [each for each in dict.fromkeys(link.dns) if is_ipv6(each) == (version == 6)]
         # The second is not Nova's, but is all that older releases of cloud-init read here.
-        return {"services": _services(servers), **({"dns_nameservers": servers} if servers else {})}
+        own = {"dns_nameservers": servers} if servers else {}
+        return {"services": _services(servers), **own, **search}
 
+    # For Nova's two IPv6 types cloud-init sets accept-ra, which its schema refuses on a VLAN.
+    static6, dhcp6 = ("static", "dhcp6") if isinstance(link, Vlan) else ("ipv6", "ipv6_dhcp")
     if uses_dhcp4(link):
         yield {"type": "ipv4_dhcp", **name_servers(4)}
     static = [ipaddress.ip_interface(address) for address in link.addresses if "/" in address]
-    routes = [
-        *(Route("::/0" if is_ipv6(via) else "0.0.0.0/0", via) for via in link.gateway),
-        *link.routes,
-        *more,
-    ]
+    defaults = [Route("::/0" if is_ipv6(via) else "0.0.0.0/0", via) for via in link.gateway]
+    routes = list(dict.fromkeys([*defaults, *link.routes, *more]))
     for interface in static:
         yield {
-            "type": f"ipv{interface.version}",
+            "type": "ipv4" if interface.version == 4 else static6,
             "ip_address": str(interface.ip),
             "netmask": str(interface.netmask),
-            "routes": [
-                _route(route)
-                for route in dict.fromkeys(routes)
-                if _carrier(route, static) is interface
-            ],
+            **_routing([r for r in routes if _carrier(r, static) is interface], interface, taken),
             **name_servers(interface.version),
         }
-    if any("/" not in address and is_ipv6(address) for address in link.addresses):
-        yield {"type": "ipv6_dhcp", **name_servers(6)}
+        search = {}  # cloud-init would repeat them for each address
+    if link.dhcp6 or any("/" not in address and is_ipv6(address) for address in link.addresses):
+        yield {"type": dhcp6, **name_servers(6)}
 
 
 def _carrier(route: Route, static: list[Any]) -> Any:
@@ -124,10 +105,34 @@ def _carrier(route: Route, static: list[Any]) -> Any:
     return next((each for each in candidates if via in each.network), next(iter(candidates), None))
 
 
-def _route(route: Route) -> dict[str, str]:
+def _routing(routes: list[Route], interface: Any, taken: set[tuple[str, int]]) -> dict[str, Any]:
+    """Return one network's routes, in an order in which the kernel accepts each."""
+    on_link = {route.to: route for route in routes if route.via in ("0.0.0.0", "::")}
+    keys: dict[str, Any] = {"routes": []}
+    for route in routes:
+        via, metric = ipaddress.ip_address(route.via), route.metric
+        while (route.to, metric or 0) in taken:  # the first link's route wins
+            metric = metric + 1 if metric else _BACKUP_METRIC
+        taken.add((route.to, metric or 0))
+        is_near = via.is_unspecified or via in interface.network or route.via.startswith("fe80:")
+        if not is_near and not any(via in ipaddress.ip_network(to) for to in on_link):
+            host = Route(f"{via}/{via.max_prefixlen}", "::" if via.version == 6 else "0.0.0.0")
+            keys["routes"].insert(0, _route(on_link.setdefault(host.to, host), None))
+        if not is_near and route.to.endswith("/0") and metric is None:
+            keys["gateway"] = route.via  # the one route that every renderer marks as on-link
+        else:
+            is_needed_first = via.is_unspecified and route != _METADATA_ROUTE
+            keys["routes"].insert(
+                0 if is_needed_first else len(keys["routes"]), _route(route, metric)
+            )
+    return keys
+
+
+def _route(route: Route, metric: int | None) -> dict[str, Any]:
     network = ipaddress.ip_network(route.to)
     return {
         "network": str(network.network_address),
         "netmask": str(network.netmask),
         "gateway": route.via,
+        **({} if metric is None else {"metric": metric}),
     }

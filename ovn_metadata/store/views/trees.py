@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ovn_metadata.store.format import devices
 from ovn_metadata.store.instance import Instance, is_ipv6
-from ovn_metadata.store.views import boot_report, network_data
+from ovn_metadata.store.views import network_data, vendor_data
 
 OPENSTACK_VERSIONS = (
     "2012-08-10",
@@ -53,6 +53,7 @@ _FIRST_VERSION_BY_FILE = {  # in the order of Nova's listing
     "vendor_data2.json": "2016-10-06",
 }
 _RANDOM_SEED_BYTES = 512
+_CLOUDBASE_INITS = ["openstack", "latest", "meta_data.json"]  # it does not name itself
 
 
 class Page(NamedTuple):
@@ -94,16 +95,16 @@ def _openstack_file(instance: Instance, version: str, name: str) -> Page | None:
     elif name == "vendor_data.json":
         data = instance.vendor_data
     elif instance.report_boot:  # here, which leaves vendor_data.json to the operator
-        data["cloud-init"] = boot_report.CLOUD_CONFIG
+        data["cloud-init"] = vendor_data.REPORT_BOOT
     return Page(json.dumps(data).encode(), JSON)
 
 
 def meta_data(instance: Instance, version: str = "latest") -> dict[str, Any]:
-    data: dict[str, Any] = {"uuid": instance.id}
+    data: dict[str, Any] = {"uuid": instance.guest_instance_id or instance.id}
     if instance.meta:
         data["meta"] = dict(instance.meta)
     if instance.public_keys:
-        data["public_keys"] = dict(instance.public_keys)
+        data["public_keys"] = dict(instance.public_keys.items())
         data["keys"] = [
             {"name": name, "type": "x509" if "BEGIN CERTIFICATE" in key else "ssh", "data": key}
             for name, key in instance.public_keys.items()
@@ -137,16 +138,17 @@ def ec2_tree(instance: Instance, version: str, address: str = "") -> dict[str, A
         "ami-id": "ami-00000001",
         "ami-launch-index": 0,
         "ami-manifest-path": "FIXME",
-        "instance-id": f"i-{number}",
+        "instance-id": instance.guest_instance_id or f"i-{number}",
         "reservation-id": f"r-{number}",
         "hostname": instance.hostname,
         "security-groups": ["default"],
         "local-ipv4": next((each.partition("/")[0] for each in addresses if not is_ipv6(each)), ""),
     }
-    if instance.public_keys:
+    # Afterburn reads these, and installs none if one is a certificate.
+    if keys := [each for each in instance.public_keys.items() if not each[1].startswith("----")]:
         data["public-keys"] = {
             str(index): {"_name": f"{index}={name}", "openssh-key": key}
-            for index, (name, key) in enumerate(instance.public_keys.items())
+            for index, (name, key) in enumerate(keys)
         }
     if version >= "2007-01-19":
         data.update(
@@ -188,7 +190,23 @@ def listing(names: Any) -> Page:
     return Page("\n".join(names).encode())
 
 
-def look_up(instance: Instance, parts: list[str], address: str = "") -> Page | None:
+def _join_keys(data: dict[str, Any]) -> None:
+    """Make the SSH keys of a meta_data.json one text that starts with the last RSA key, if any.
+
+    cloudbase-init encrypts the password to a text that it picks at random, and fails unless that
+    starts with an RSA key. It writes each text to authorized_keys whole, so no key is lost.
+    """
+    ssh = [each for each in data.get("keys", ()) if each["type"] == "ssh"]
+    if rsa := [each for each in ssh if each["data"].startswith("ssh-rsa ")]:
+        first = rsa[-1]
+        first["data"] = "\n".join(dict.fromkeys(each["data"] for each in [first, *ssh]))
+        data["public_keys"] = {first["name"]: first["data"]}
+        data["keys"] = [first, *(each for each in data["keys"] if each["type"] != "ssh")]
+
+
+def look_up(
+    instance: Instance, parts: list[str], address: str = "", user_agent: str = ""
+) -> Page | None:
     """Return what is at a path that `split` took apart."""
     versions = OPENSTACK_VERSIONS if parts[0] == "openstack" else EC2_VERSIONS
     if len(parts) == 1:
@@ -196,6 +214,9 @@ def look_up(instance: Instance, parts: list[str], address: str = "") -> Page | N
     tree, version, *rest = parts
     if version not in versions:
         return None
+    if parts == _CLOUDBASE_INITS and user_agent.startswith("python-requests/"):
+        _join_keys(data := meta_data(instance))
+        return Page(json.dumps(data).encode(), JSON)
     if tree == "openstack":
         return (
             _openstack_file(instance, version, "/".join(rest))

@@ -44,7 +44,7 @@ def test_a_file_that_has_the_indexes_is_corrected_and_keeps_its_tags(tool, folde
 
 
 @pytest.mark.parametrize(("arch", "advice"), [("s390x", "ci.ds="), ("x86_64", "<sysinfo")])
-def test_the_advice_on_making_a_guest_ask_fits_its_machine(tool, tmp_path, arch, advice):
+def test_the_advice_on_making_a_guest_ask_suits_its_machine(tool, tmp_path, arch, advice):
     (tmp_path / "a.xml").write_text(PC.xml(arch))
     warned = tool("instance import-libvirt", tmp_path / "a.xml").err
     assert [each for each in ["ci.ds=", "<sysinfo"] if each in warned] == [advice]

@@ -207,6 +207,15 @@ def test_json_may_have_comments_tabs_and_any_escape():
         ("user_data_file: nowhere", "2: user_data_file: nowhere: No such file"),
         ("user_data_file: /dev/zero", "not a regular file"),
         ("public_keys: '-----BEGIN OPENSSH PRIVATE KEY-----'", "is not a public key"),
+        ("public_keys: |\n  PuTTY-User-Key-File-3: ssh-rsa\n  x", "is not a public key"),
+        (
+            f"nics:\n- {{mac: {MAC}, name: a}}\n- {{mac: {MAC}, name: a}}",
+            "4: two NICs have the name",
+        ),
+        (f"nics: {{mac: {MAC}, name: {'a' * 16}}}", "up to 15 letters"),
+        (f"nics: {{mac: {MAC}, search: 'a\"b'}}", "is not a DNS domain"),
+        ("nics: {mtu: 1400}", "2: nics: 'mac' is missing"),
+        ("vendor_data: x\nvendor_data_file: y", "3: vendor_data and vendor_data_file exclude"),
         ('project: "a\\r\\nX-Evil: 1"', "holds a line break"),
         ("colour: red\nformat: 2", "3: format: '2' is not known to this release"),
         ("meta:\n\ta: b", "indent with spaces, not tabs"),
@@ -290,7 +299,7 @@ def test_damage_is_refused_or_read_but_never_a_crash(start, length, noise, as_js
 
 
 def test_the_published_schema_is_current_and_agrees_with_the_reader():
-    schema = json.loads((Path(__file__).parents[3] / "etc/instance.schema.json").read_text())
+    schema = json.loads((Path(__file__).parents[4] / "etc/instance.schema.json").read_text())
     assert schema == instance_file.schema(), "run 'ovn-metadata instance schema' to renew it"
     jsonschema.Draft7Validator.check_schema(schema)
     validator = jsonschema.Draft7Validator(schema)

@@ -6,12 +6,22 @@ import json
 
 import pytest
 
-from ovn_metadata.store.format import instance_file
+from ovn_metadata.store.format import instance_file, review
 from ovn_metadata.store.views import trees
 from tests.unit.store.samples import KEY, OTHER_KEY, WEB1
 
 NIC = "nics:\n  mac: 52:54:00:00:00:01\n  "
 CERTIFICATE = "-----BEGIN CERTIFICATE-----\nMIIB\nAAAA\n-----END CERTIFICATE-----"
+PUTTY = (
+    '---- BEGIN SSH2 PUBLIC KEY ----\r\nComment: "a long \\\r\none"\r\n'
+    f"{KEY[12:60]}\r\n{KEY[60:]}\r\n---- END SSH2 PUBLIC KEY ----"
+)
+TALOS = "version: v1alpha1\nmachine:\n  type: worker\n"
+
+
+def mime(*configs):
+    parts = "".join(f"--cut\nContent-Type: text/cloud-config\n\n{each}\n" for each in configs)
+    return f'Content-Type: multipart/mixed; boundary="cut"\nMIME-Version: 1.0\n\n{parts}--cut--\n'
 
 
 def parse(text):
@@ -33,6 +43,7 @@ def data(content):
         (f"[ops: {KEY}, {OTHER_KEY}]", {"ops": KEY, "key1": OTHER_KEY}),
         (f"[{KEY}, key0: {OTHER_KEY}]", {"key1": KEY, "key0": OTHER_KEY}),
         (f'from="10.0.0.1",no-pty {KEY}', {"key0": f'from="10.0.0.1",no-pty {KEY}'}),
+        (json.dumps(PUTTY), {"key0": KEY}),
         (json.dumps(CERTIFICATE), {"key0": CERTIFICATE}),
     ],
 )
@@ -46,11 +57,37 @@ def test_several_keys_in_one_text_are_several_keys(text, keys):
     [
         (f"{'a' * 60}.org", f"{'a' * 60}.org"),
         (f"{'a' * 61}.org", "a" * 61),
-        (f"{'a' * 62}-bc.org", "a" * 62),
+        (f"{'a' * 62}-bc.org", "a" * 56 + "-363275"),
     ],
 )
 def test_a_derived_hostname_has_at_most_64_bytes(name, hostname):
     assert parse(f"name: {name}").hostname == hostname
+
+
+def test_names_with_dots_or_in_another_script_give_distinct_valid_host_names():
+    names = ["ubuntu24.04", "ubuntu24.10", "web.prod", "web.test", "почта-1", "склад-1", "1", "2.0"]
+    labels = [parse(f"name: {name}").hostname.partition(".")[0] for name in names]
+    assert labels[:4] == ["ubuntu24-04", "ubuntu24-10", "web-prod", "web-test"]
+    assert len(set(labels)) == len(names)
+    assert all(review.is_hostname(label) and not label.isdigit() for label in labels)
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "warning"),
+    [
+        (f"{KEY} Jürg\r\n\r\n{OTHER_KEY}".encode("cp1252"), [f"{KEY} J\ufffdrg", OTHER_KEY], ""),
+        (f"  # {OTHER_KEY}\n\t{KEY}\n".encode("utf-16"), [KEY], ""),
+        (f"ssh-ed25519-cert-v01@openssh.com AAAA me\n{KEY}".encode(), [KEY], ""),
+        (f"cert-authority {KEY}".encode(), [f"cert-authority {KEY}"], ""),
+        (f"{KEY} a@b {OTHER_KEY}".encode(), [f"{KEY} a@b {OTHER_KEY}"], "several keys on one"),
+        (f"{KEY} a@b{OTHER_KEY}".encode(), [f"{KEY} a@b{OTHER_KEY}"], "several keys on one"),
+    ],
+)
+def test_a_key_file_is_read_as_openssh_reads_it(tmp_path, content, keys, warning):
+    (tmp_path / "keys").write_bytes(content)
+    instance = parse(f"public_keys_file: {tmp_path}/keys")
+    assert list(instance.public_keys.values()) == keys
+    assert [warning in each for each in instance.layers[0].warnings] == [True] * bool(warning)
 
 
 def test_without_nics_there_is_no_network_data():
@@ -70,11 +107,22 @@ def test_without_nics_there_is_no_network_data():
         ("user_data: >\n  #cloud-config\n  password: hunter2", "is all one comment"),
         (data("password: hunter2"), "2: user_data: no client will recognise it"),
         (data("# cloud-config\na: b"), "'#cloud-config' exactly"),
-        (data("#cloud-config\na: b\npassword: hunter2: x"), "line 3 of its cloud-config is not"),
-        (data(gzip.compress(b"#cloud-config\na: [")), "not valid YAML"),
-        (data("#cloud-config\npassword: *hunter2"), "not valid YAML"),
+        (data("#cloud-config\na: b\npassword: hunter2: x"), "line 3 of its cloud-config: not"),
+        (data(gzip.compress(b"#cloud-config\na: [", mtime=0)), "not valid YAML"),
+        (data("#cloud-config\npassword: *hunter2"), "names no anchor"),
+        (data("## template: jinja\n#cloud-init\na: {{ b }}"), "second line must be"),
+        (data("## template: jinja\n#cloud-config\na: {{ b }}: c"), "line 3 of its cloud-config"),
+        (data(mime("a: b").replace("--cut", "cut")), "has no part"),
+        (data(mime("a: b").replace("MIME-Version: 1.0\n", "")), "needs the header"),
+        (data(mime("a: b", "- c")), "part 2: its cloud-config is not a mapping"),
+        (data(mime("runcmd: [hunter2]", "runcmd: [b]")), "part 2: its 'runcmd' replaces"),
+        (data("#cloud-config-archive\n- a"), "part 1: its cloud-config is not"),
+        (data(gzip.compress(gzip.compress(b"#!", mtime=0), mtime=0)), "compressed twice"),
+        (data(f"#cloud-config\n{TALOS}"), "Talos ignores"),
+        ("vendor_data: [a: b]", "wants text"),
+        ("vendor_data: ['a: b']", "part 1: no client"),
         (data("#cloud-config\n- a"), "not a mapping"),
-        (data("#cloud-config\na: b\n---\nc: d"), "second YAML document"),
+        (data("#cloud-config\na: b\n---\nc: d"), "second document"),
         (data("#cloud-config\nnetwork: {}"), "has 'network'"),
         (data(b"#cloud-config\na: \xe9"), "not UTF-8"),
         (data("#cloud-config\n".encode("utf-16")), "byte-order mark"),
@@ -89,8 +137,7 @@ def test_without_nics_there_is_no_network_data():
         (f"public_keys: '# {KEY}'", "only comments"),
         (f"public_keys: {{a=b: {KEY}}}", "breaks the EC2 listing"),
         ("public_keys: ~/.ssh/id_rsa.pub", "public_keys_file"),
-        ("public_keys: |\n  PuTTY-User-Key-File-3: ssh-rsa\n  hunter2", "is a private key"),
-        ("public_keys: |\n  ---- BEGIN SSH2 PUBLIC KEY ----\n  AAAA", "ssh-keygen -i"),
+        ("public_keys: |\n  ---- BEGIN SSH2 PUBLIC KEY ----\n  AAAA", "not a whole public key"),
         ("hostname: web_1", "2: hostname: 'web_1' is not one"),
         (f"hostname: {'a' * 61}.org", "at most 64"),
         ("meta: {dsmode: fast}", "dsmode"),
@@ -100,12 +147,12 @@ def test_without_nics_there_is_no_network_data():
         (f"{NIC}addresses: fd00::2/64\n  mtu: 1200", "at least 1280"),
         (f"{NIC}addresses: 10.0.0.2/24\n  dhcp: true", "uses no DHCP"),
         (f"{NIC}dhcp: no\n  dns: 10.0.0.53", "is unconfigured"),
-        ("nics: [mac: 52:54:00:00:00:01, mac: 52:54:00:00:00:01]", "listed twice"),
+        ("nics: [&a {mac: 52:54:00:00:00:01, addresses: 10.0.0.2/24}, *a]", "listed twice"),
         ("nics: {mac: 53:54:00:00:00:01}", "multicast"),
         ("disks: {tags: db}", "give it a serial"),
     ],
 )
-def test_what_a_guest_will_ignore_is_spoken_up_about(text, expected):
+def test_what_a_guest_will_ignore_is_warned_of(text, expected):
     (warning,) = parse(text).layers[0].warnings
     assert warning.startswith("a.yaml:")
     assert expected in warning
@@ -120,10 +167,19 @@ def test_what_a_guest_will_ignore_is_spoken_up_about(text, expected):
         "vendor_data: {cloud-init: '#cloud-config', users: ours}",
         data("#cloud-config\r\na: &x {network: 1}\r\nb: *x\r\nc: network"),
         data("#cloud-config\n"),
-        data("#cloud-config-archive\n- a"),
+        data("#cloud-config-archive\n- 'a: b'"),
         data("## template: jinja\n#cloud-config\na: {{ b }}"),
-        data('Content-Type: multipart/mixed; boundary="x"\nMIME-Version: 1.0\n'),
-        data(gzip.compress(b"#!/bin/sh\n")),
+        data("## template: jinja\n#cloud-config\n{% if a %}\na: b\n{% else %}\na: c\n{% endif %}"),
+        data("## template: jinja\n#cloud-config\na: b\n{{ more }}"),
+        data("## template: jinja\n#!/bin/sh\necho {{ a }}"),
+        data(mime("a: b", "c: d")),
+        data(gzip.compress(mime("runcmd: [a]", "runcmd: [b]\nmerge_how: x").encode(), mtime=0)),
+        data(gzip.compress(b"#ps1\ndir", mtime=0)),
+        data(TALOS),
+        "vendor_data: ['#!/bin/sh', '#cloud-config']",
+        f"{NIC}addresses: 203.0.113.9/32\n  gateway: 198.51.100.1",
+        f"{NIC}addresses: fd00::2/64\n  dhcp: true",
+        data(gzip.compress(b"#!/bin/sh\n", mtime=0)),
         data('{"ignition": {"version": "3.4.0"}}'),
         data("#ps1_sysnative\r\ndir"),
         data("<persist>true</persist><powershell>dir</powershell>"),
