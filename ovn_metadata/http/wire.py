@@ -7,6 +7,10 @@ HANG_UP = "X-Hang-Up"  # in a reply: close the guest's connection without one
 LAST_HOP = "X-Last-Hop"  # in a reply: for the guest itself, and not for what it routes to
 LAST_HOP_TOS = 0x04  # haproxy marks such a reply's packets so, and nftables gives them a TTL of 1
 
+# Between the proxy and `ovn-metadata serve`. Nova ignores the first, and never sends the second.
+CALLER = "X-OVN-Metadata-Caller"  # the rest of a `Caller`, as a JSON array
+WITHDRAWN = "X-OVN-Metadata-Withdrawn"  # in a 503: no earlier answer may be given in its place
+
 MAX_BODY_BYTES = 64 * 1024  # a password, the one thing that guests post, has at most 1020
 
 MAX_AUDIENCE_CHARS = 512
