@@ -125,7 +125,7 @@ class Network(Attachment):
 
 @dataclass(frozen=True)
 class Unservable(Attachment):
-    """An attachment for which nothing can be built until something else is mended."""
+    """An attachment for which nothing can be built until something else is fixed."""
 
     problem: str
 
@@ -153,6 +153,9 @@ class Caller(NamedTuple):
     instance: str
     project: str
     address: str
+    plug: str = ""  # differs after every replug, on any host; empty if unknown
+    is_confirmed: bool = False  # its port has `address`; else the guest chose it
+    guard: Guard = NO_GUARD  # what the hypervisor enforces for it
 
 
 class Finding(NamedTuple):

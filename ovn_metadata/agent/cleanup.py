@@ -17,12 +17,13 @@ from ovn_metadata.agent import datapaths
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error
+from ovn_metadata.host import registration
 from ovn_metadata.ovn.southbound import chassis
 from ovn_metadata.ovs.database import Database
 from ovn_metadata.system import agent_lock, unix_socket
 
 CONNECT_TIMEOUT_S = 10
-FLUSH_TIMEOUT_S = 2  # a proxy listens for a moment after its agent has gone
+PROXY_EXIT_S = 2  # a proxy listens for a moment after its agent has gone
 
 
 class Item(NamedTuple):
@@ -34,13 +35,13 @@ def claim(config: Config, *, dry_run: bool) -> None:
     """Refuse while an agent runs, and keep one from starting."""
     if not dry_run:
         try:
-            agent_lock.hold_host()
+            agent_lock.check_host()
             if config.state.private.is_dir():
                 agent_lock.hold(config.state.lock)
         except agent_lock.Locked as error:
             raise Error(f"{error}; stop it first") from None
     # Neutron's agent takes no lock of ours, and would lose its namespaces.
-    deadline = time.monotonic() + FLUSH_TIMEOUT_S
+    deadline = time.monotonic() + PROXY_EXIT_S
     while _is_listening(config.proxy_socket):
         if time.monotonic() > deadline:
             raise Error(f"an agent is running, and listens on {config.proxy_socket}; stop it first")
@@ -86,6 +87,8 @@ class Cleanup:
                     )
         if len(self.problems) == problems_elsewhere:  # else the next attempt needs the state
             self._remove_state()
+            if (link := agent_lock.host_link()).is_symlink():
+                self._remove(Item("file", str(link)), registration.unregister)
 
     @contextlib.contextmanager
     def _noting_failure(self, what: str) -> Iterator[None]:

@@ -1,46 +1,51 @@
-"""Replaces a helper that hangs. oslo.privsep replaces one that has ended, at the next call."""
+"""Supervises the privileged helper. oslo.privsep starts the next one at the next call."""
 
 from __future__ import annotations
 
 import contextlib
-import threading
+from collections.abc import Collection
 
 from oslo_privsep import comm, daemon
 
-from ovn_metadata.agent.heartbeat import Heartbeat
-from ovn_metadata.errors import Error
-from ovn_metadata.host import helper, hung
-from ovn_metadata.system import conditions
+from ovn_metadata.config import Config
+from ovn_metadata.errors import Error, InputError
+from ovn_metadata.host import helper, registration
+from ovn_metadata.system import watcher
+from ovn_metadata.system.supervisor import Supervisor
 
 
 class HelperProcess:
-    def __init__(self) -> None:
-        self.pid = hung.ping()
+    def __init__(self, config: Config) -> None:
+        """Register the agent, by way of a helper that has been started."""
+        self.pid, state_path = registration.check_in(0)
+        if state_path != str(config.state_path):
+            raise InputError(
+                "state_path must be set in a config file: the privileged helper reads "
+                "no flag or environment variable of an agent that is not root"
+            )
+        helper.set_command([])  # a successor takes the registered settings, and reads no file
         self.restarts = 0
-        self._heartbeat = Heartbeat("helper")
-        self._due = threading.Event()
-        threading.Thread(target=self._ping, name="helper", daemon=True).start()
+        self._has_answered, self._disconnected = True, 0
+        self._caller = watcher.Task(self._call)
+        self._supervisor = Supervisor("helper", self._ping, self._replace)
+        self._supervisor.follow(self.pid)
 
-    def supervise(self) -> None:
-        """Call once a heartbeat's period."""
-        if self._heartbeat.is_lost():
+    def _ping(self, pids: list[int]) -> Collection[int]:
+        """A call to a frozen helper takes minutes, so this goes by the call before."""
+        has_answered, self._has_answered = self._has_answered, False
+        self._caller.wake()
+        return () if has_answered else pids
+
+    def _call(self) -> None:
+        with contextlib.suppress(
+            Error, OSError, comm.PrivsepTimeout, daemon.FailedToDropPrivileges
+        ):
+            self._has_answered = registration.check_in(0)[0] == self.pid
+
+    def _replace(self, pid: int, is_hung: bool) -> None:
+        if is_hung and self._disconnected != pid:  # a second try would cut off the successor
+            self._disconnected = pid
             helper.disconnect()
-        self._due.set()
-
-    def _ping(self) -> None:
-        while self._due.wait():
-            self._due.clear()
-            try:
-                pid = hung.ping()
-            except daemon.FailedToDropPrivileges as error:
-                self._heartbeat.allow(0)
-                conditions.set("helper_hung", f"the helper cannot be started again: {error}")
-                continue
-            except (Error, OSError, comm.PrivsepTimeout):
-                continue
-            if pid != self.pid:
-                # If it ever woke up, it would carry out what it was asked long ago.
-                with contextlib.suppress(Error, OSError):
-                    hung.kill(self.pid)
-                self.pid, self.restarts = pid, self.restarts + 1
-            self._heartbeat.beat()
+        self.pid, _ = registration.check_in(pid)
+        self.restarts, self._has_answered = self.restarts + 1, True
+        self._supervisor.follow(self.pid)

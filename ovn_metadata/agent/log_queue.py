@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from ovn_metadata.system import conditions
+from ovn_metadata.system import conditions, threads
 
 MOST_WAITING = 20000  # lines; beyond that the newest are dropped, and counted
 FLUSH_S = 0.5
@@ -26,8 +26,8 @@ class LogQueue:
             tuple[logging.Handler, logging.LogRecord] | threading.Event
         ] = queue.SimpleQueue()
         self._failure = ""  # why the latest line could not be written
-        self._taken = self._taken_at_last_look = self._waiting_at_last_look = 0
-        threading.Thread(target=self._write, name="log", daemon=True).start()
+        self._taken = self._taken_before = self._waiting_before = 0
+        threads.start("log", self._write)
 
     def take_over(self) -> None:
         """Put the queue before each handler that there now is."""
@@ -53,10 +53,10 @@ class LogQueue:
         self._waiting.put(written := threading.Event())
         return written.wait(FLUSH_S)
 
-    def look(self) -> None:
-        """Call every few seconds, to keep the condition true."""
-        is_stuck = self._waiting_at_last_look and self._taken == self._taken_at_last_look
-        self._taken_at_last_look, self._waiting_at_last_look = self._taken, self._waiting.qsize()
+    def check(self) -> None:
+        """Raise or clear the condition `log_blocked`. Call it every few seconds."""
+        is_stuck = self._waiting_before and self._taken == self._taken_before
+        self._taken_before, self._waiting_before = self._taken, self._waiting.qsize()
         if cause := "nothing reads it" if is_stuck else self._failure:
             conditions.set("log_blocked", f"the log cannot be written: {cause}")
         else:
@@ -92,7 +92,7 @@ class _Queued(logging.Handler):
             handler.setFormatter(_WithPriority(handler.formatter or logging.Formatter()))
 
     def handle(self, record: logging.LogRecord) -> bool:
-        """A row or a file name must not forge a line, nor give orders to a terminal."""
+        """Queue a record, escaped: a name must not forge a line, nor control a terminal."""
         record, message = copy.copy(record), record.getMessage()
         record.msg = message if message.isprintable() else message.translate(_CONTROLS)
         record.args = None
@@ -111,7 +111,7 @@ def _writes_to_journal(handler: logging.Handler) -> bool:
 
 
 class _WithPriority(logging.Formatter):
-    """journald takes a line's priority from its start."""
+    """Starts each line with its priority, which journald reads from there."""
 
     def __init__(self, formatter: logging.Formatter) -> None:
         self._formatter = formatter

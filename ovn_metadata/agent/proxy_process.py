@@ -1,4 +1,4 @@
-"""Starts the proxy, and again whenever it ends.
+"""Starts and supervises the proxy.
 
 The agent binds the proxy's sockets and keeps them open, so that while the proxy is replaced a
 request waits in the queue and is not refused.
@@ -11,166 +11,161 @@ import logging
 import os
 import socket
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from ovn_metadata.agent.heartbeat import Heartbeat
 from ovn_metadata.config import Config
-from ovn_metadata.errors import Error
-from ovn_metadata.host import accounts, hung, processes
+from ovn_metadata.host import accounts, processes
 from ovn_metadata.proxy import log_relay
 from ovn_metadata.proxy.settings import Settings
-from ovn_metadata.system import unix_socket
+from ovn_metadata.system import unix_socket, watcher
+from ovn_metadata.system.supervisor import Supervisor
 
 LOG = logging.getLogger(__name__)
 
-LONGEST_PAUSE_S = 5
-STEADY_AFTER_S = 2  # a proxy that ends sooner is started again only after a pause
-LAST_WORDS_S = 0.3
-LONGEST_START_S = 60  # it may have many instance files to read
+SEND_TIMEOUT_S = 10
+FLUSH_TIMEOUT_S = 0.3  # for its last log lines, when the agent stops
+MISSES_AT_START = 15  # pings that a proxy may miss while it imports its code on a busy host
 
 
-def socket_mode(config: Config) -> int:
-    """Return the mode of `metadata_proxy_socket`, deduced as Neutron's agent documents it."""
-    mode = config.proxy_socket_mode
-    if mode == "deduce":
-        if not config.proxy_user or accounts.user_id(config.proxy_user) in (0, os.geteuid()):
-            mode = "user"
-        elif not config.proxy_group or accounts.group_id(config.proxy_group) == os.getegid():
-            mode = "group"
-        else:
-            mode = "all"
-    return {"user": 0o644, "group": 0o664, "all": 0o666}[mode]
+def socket_access(config: Config) -> int:
+    """Return the mode of `metadata_proxy_socket`. Whoever can connect can ask as any guest."""
+    if config.proxy_socket_mode != "deduce":
+        return {"user": 0o644, "group": 0o664, "all": 0o666}[config.proxy_socket_mode]
+    is_ours = not config.proxy_user or accounts.user_id(config.proxy_user) in (0, os.geteuid())
+    return 0o644 if is_ours else 0o660
+
+
+class _Channel:
+    """The socket to one proxy: settings and pings go out, and log lines and pongs come back."""
+
+    def __init__(self, connection: socket.socket, pid: int, retire: Callable[[int], None]) -> None:
+        self.socket, self.pid = connection, pid
+        self.has_answered = True
+        self.conditions: list[str] = []  # their kinds
+        self.has_retired = threading.Event()
+        self._retire, self._partial = retire, b""
+        connection.settimeout(SEND_TIMEOUT_S)
+        self._reader = watcher.Task(self._read)
+        self._reader.follow(connection.fileno())
+
+    def send(self, line: bytes) -> None:
+        """A proxy that takes no line is told to end: it must not go on with old settings."""
+        try:
+            self.socket.sendall(line)
+        except OSError:
+            self.shut_down()
+
+    def shut_down(self) -> None:
+        """Have the proxy finish its requests, and end."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def _read(self) -> None:
+        received = b""
+        with contextlib.suppress(OSError):
+            received = self.socket.recv(1 << 20)
+        *lines, self._partial = (self._partial + received).split(b"\n")
+        for line in filter(None, lines):
+            if line.startswith(log_relay.PONG):
+                self.has_answered, self.conditions = True, line[1:].decode("latin-1").split()
+            else:
+                with contextlib.suppress(ValueError, TypeError):
+                    log_relay.replay(line, self.pid)
+        if not received:
+            self._reader.close()
+            self.socket.close()
+        if not received or not all(lines):  # its successor starts while it finishes its requests
+            self.has_retired.set()
+            self._retire(self.pid)
 
 
 class ProxyProcess:
     def __init__(self, config: Config, settings: Settings, table: Sequence[int]) -> None:
         """`table` has the guest table's descriptors."""
-        self.pid: int | None = None
-        self._starts = 0
+        self.restarts = 0
         self._config, self._settings, self._table = config, settings, table
-        self._lock = threading.Lock()
-        self._channel: socket.socket | None = None
-        self._heartbeat = Heartbeat("proxy")
-        self._hung: list[int] = []  # pids, to be killed
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._keep_running, name="proxy", daemon=True)
+        self._lock = threading.Lock()  # for sending
+        self._channel: _Channel | None = None
+        self._supervisor = Supervisor("proxy", self._ping, self._replace)
         state = config.state
         # Only those who were handed the shared directory can reach what lies there.
         self._modes = {
             state.proxy_launch: 0o600,
             state.proxy_control: 0o600,
             state.proxy_socket: 0o666,
-            config.proxy_socket: socket_mode(config),
+            config.proxy_socket: socket_access(config),
         }
         self._sockets: list[socket.socket] = []
         self._bind()
 
     @property
-    def restarts(self) -> int:
-        return max(self._starts - 1, 0)
+    def pid(self) -> int | None:
+        return channel.pid if (channel := self._channel) else None
+
+    @property
+    def conditions(self) -> list[str]:
+        """The kinds of the proxy's conditions, as of the last ping."""
+        return channel.conditions if (channel := self._channel) else []
 
     def start(self) -> None:
-        self._thread.start()
+        self._supervisor.start()
 
     def reconfigure(self, settings: Settings) -> None:
-        with self._lock, contextlib.suppress(OSError):  # a new proxy gets them at its start
-            self._settings = settings
-            if self._channel:
-                self._channel.sendall(settings.encode())
-
-    def supervise(self) -> None:
-        """Call once a heartbeat's period. Replace the proxy if it hangs, or has lost a socket."""
-        if not self.pid:
-            return
-        if self._heartbeat.is_lost():
-            self._hung.append(self.pid)
-            self._hang_up(socket.SHUT_RDWR)
-        elif not all(map(os.path.lexists, self._modes)):
-            self._hang_up()
-        else:
-            self._ping()
-
-    def _ping(self) -> None:
-        if self._channel and self._lock.acquire(blocking=False):  # else it is not reading anyway
-            with contextlib.suppress(OSError):
-                self._channel.send(log_relay.PING, socket.MSG_DONTWAIT)
-            self._lock.release()
+        with self._lock:
+            self._settings = settings  # a new proxy gets them at its start
+            if channel := self._channel:
+                channel.send(settings.encode())
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._hang_up()
-        self._thread.join(LAST_WORDS_S)
+        self._supervisor.close()
+        if channel := self._channel:
+            channel.shut_down()
+            channel.has_retired.wait(FLUSH_TIMEOUT_S)
 
-    def _hang_up(self, how: int = socket.SHUT_WR) -> None:
-        with contextlib.suppress(OSError):
-            if channel := self._channel:
-                channel.shutdown(how)
+    def _has_sockets(self) -> bool:
+        return all(map(os.path.lexists, self._modes))
+
+    def _ping(self, pids: list[int]) -> Collection[int]:
+        if not (channel := self._channel):
+            return ()
+        has_answered, channel.has_answered = channel.has_answered, False
+        if not self._has_sockets():
+            channel.shut_down()
+        with self._lock:
+            channel.send(log_relay.PING)
+        return () if has_answered else pids
 
     def _bind(self) -> None:
-        self._config.state.create()
-        self._config.proxy_socket.parent.mkdir(parents=True, exist_ok=True)
+        config = self._config
+        config.state.create()
+        config.proxy_socket.parent.mkdir(parents=True, exist_ok=True)
         for earlier in self._sockets:
             earlier.close()
         self._sockets = [
-            unix_socket.listen(path, mode, self._config.backlog)
-            for path, mode in self._modes.items()
+            unix_socket.listen(path, mode, config.backlog) for path, mode in self._modes.items()
         ]
+        # For the haproxies that Neutron's agent left running. Only root can name any group.
+        group = accounts.guest_facing(config, os.geteuid()).gid
+        if self._modes[config.proxy_socket] == 0o660 and group != accounts.NOBODY:
+            with contextlib.suppress(PermissionError):
+                os.chown(config.proxy_socket, -1, group)
 
-    def _keep_running(self) -> None:
-        pause_s, reported = 0.0, ""
-        while not self._stopping.wait(pause_s):
-            began = time.monotonic()
-            try:
-                self._run_one()
-                cause = "the proxy has ended"
-            except (Error, OSError, ValueError) as error:
-                cause = f"the proxy failed: {error}"
-            if steady := time.monotonic() > began + STEADY_AFTER_S:
-                reported = ""
-            if cause != reported and not self._stopping.is_set():
-                LOG.warning("%s; starting it again", cause)
-            self.pid, reported = None, cause
-            pause_s = 0 if steady else min(2 * pause_s + 0.05, LONGEST_PAUSE_S)
-
-    def _run_one(self) -> None:
-        while self._hung:
-            hung.kill(self._hung[-1])
-            self._hung.pop()
-        if not all(map(os.path.lexists, self._modes)):
+    def _replace(self, old_pid: int, is_hung: bool) -> None:
+        if self._channel:
+            LOG.warning("the proxy has ended; starting it again")
+            self._channel = None
+        if not self._has_sockets():
             self._bind()
         launch, *handed_over = self._sockets
-        pid = processes.start_proxy(self._config.backend)
-        self._starts += 1
+        pid = processes.start_proxy(old_pid if is_hung else 0)
+        self.restarts += bool(old_pid)
         launch.settimeout(1)  # the helper has already connected
-        channel, _ = launch.accept()
-        retired = threading.Event()
-        self._heartbeat.allow(LONGEST_START_S)
-        threading.Thread(target=self._listen, args=[channel, pid, retired], daemon=True).start()
-        directory = os.open(self._config.state.shared, os.O_PATH)
-        try:
-            with self._lock:
-                socket.send_fds(
-                    channel, [b"x"], [directory, *self._table, *(s.fileno() for s in handed_over)]
-                )
-                channel.sendall(self._settings.encode())
-                self._channel, self.pid = channel, pid
-        finally:
-            os.close(directory)
-        self._ping()
-        retired.wait()
-
-    def _listen(self, channel: socket.socket, pid: int, retired: threading.Event) -> None:
-        """Log for one proxy. Its successor starts while it finishes its last requests."""
-        try:
-            # A proxy that is killed may leave half a line.
-            with contextlib.suppress(OSError, ValueError), channel, channel.makefile("rb") as lines:
-                for line in lines:
-                    if line == log_relay.RETIRING:
-                        retired.set()
-                    elif line == log_relay.PING:
-                        self._heartbeat.beat()
-                    else:
-                        log_relay.replay(line, pid)
-        finally:
-            retired.set()
+        connection, _ = launch.accept()
+        with contextlib.ExitStack() as stack, self._lock:
+            stack.callback(os.close, directory := os.open(self._config.state.shared, os.O_PATH))
+            descriptors = [directory, *self._table, *(each.fileno() for each in handed_over)]
+            socket.send_fds(connection, [b"x"], descriptors)
+            self._supervisor.follow(pid, extra_misses=MISSES_AT_START)
+            self._channel = channel = _Channel(connection, pid, self._supervisor.retire)
+            channel.has_answered = False
+            channel.send(self._settings.encode() + log_relay.PING)

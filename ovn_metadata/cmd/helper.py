@@ -14,16 +14,18 @@ from oslo_privsep import daemon
 
 from ovn_metadata.config import selection
 from ovn_metadata.errors import Error
-from ovn_metadata.host import helper, helper_config
+from ovn_metadata.host import helper, helper_config, registration
 
 
 def main() -> int:
     # oslo.privsep ends the command with its own two flags.
     config_flags, sys.argv[1:] = sys.argv[1:-4], sys.argv[-4:]
+    caller = int(os.environ.get("SUDO_UID", 0))
     try:
-        helper.adopt(
-            helper_config.read(selection.named(config_flags), int(os.environ.get("SUDO_UID", 0)))
-        )
+        if config_flags:
+            helper.adopt(helper_config.read(selection.named(config_flags), caller))
+        else:  # it replaces a helper that has ended
+            helper.adopt(registration.registered_settings(caller))
     except Error as error:
         print(f"ovn-metadata-helper: {error}", file=sys.stderr)
         return error.exit_status

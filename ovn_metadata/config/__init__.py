@@ -1,4 +1,4 @@
-"""The configuration as typed values. `options` builds it from files and flags."""
+"""The configuration as typed values. `reading` builds it from files and flags."""
 
 from __future__ import annotations
 
@@ -24,6 +24,10 @@ class Remote:
     def __str__(self) -> str:
         return ",".join(self.addresses)
 
+    @property
+    def has_tls(self) -> bool:
+        return any(address.startswith("ssl:") for address in self.addresses)
+
 
 @dataclass(frozen=True)
 class Nova:
@@ -47,7 +51,7 @@ class RateLimit:
 
 @dataclass(frozen=True)
 class Outages:
-    """How guests and the backend are spared each other's bad minutes. 0 turns each off."""
+    """What the proxy does while the backend is slow or fails. 0 turns each off."""
 
     wait_timeout_s: float = 0
     stale_for_s: float = 0
@@ -132,6 +136,10 @@ class State:
         return self.shared / "identity.sock"
 
     @property
+    def agent_socket(self) -> Path:
+        return self.shared / "agent.sock"
+
+    @property
     def passwords(self) -> Path:
         return self.shared / "passwords"
 
@@ -190,6 +198,23 @@ class Config:
     def uses(self, database: str) -> bool:
         """Whether a datapath reads the "vswitch" or the "southbound" database."""
         return any(database in DATABASES[DATAPATHS[name].source] for name in self.datapaths)
+
+    def tls_files(self) -> dict[str, str]:
+        """Return the paths of the certificates and keys that are in use, by option."""
+        files, southbound, northbound = {}, self.southbound, self.northbound
+        if self.has_remote_backend and self.nova.protocol == "https":
+            files["[DEFAULT] auth_ca_cert"] = "" if self.nova.insecure else self.nova.ca_cert
+            files["[DEFAULT] nova_client_cert"] = self.nova.client_cert
+            files["[DEFAULT] nova_client_priv_key"] = self.nova.client_key
+        peers = {
+            "[identity] ": self.identity,
+            "[ovn] ovn_sb_": self.uses("southbound") and southbound.has_tls and southbound,
+            "[ovn] ovn_nb_": self.manage_northbound and northbound.has_tls and northbound,
+        }
+        for prefix, peer in peers.items():
+            for name in ("ca_cert", "certificate", "private_key") if peer else ():
+                files[prefix + name] = getattr(peer, name)
+        return {option: path for option, path in files.items() if path}
 
     @property
     def state(self) -> State:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from typing import Any
 
 from oslo_config import cfg, types
@@ -366,6 +367,17 @@ SECTIONS: dict[str, list[Any]] = {
         ]
     ],
 }
+
+# What a reload applies, by section, besides oslo.log's options. Any other change takes a restart.
+_RELOADABLE = {
+    "DEFAULT": "nova_.*|auth_ca_cert|metadata_proxy_shared_secret",
+    "metadata": "outage_patience|stale_for|backend_concurrency|read_ahead",
+    "ovn": "ovsdb_log_level",
+    **dict.fromkeys(["guard", "identity", "metadata_rate_limiting"], ".*"),
+}
+for _section, _names in _RELOADABLE.items():
+    for _option in SECTIONS[_section]:
+        _option.mutable = bool(re.fullmatch(_names, _option.dest))
 
 
 def register(conf: Any) -> None:

@@ -85,8 +85,7 @@ def adopt(given: Settings) -> None:
 
 def start(config: Config, config_flags: Sequence[str]) -> None:
     """Start the helper. Call this before any thread: root's helper is forked."""
-    # oslo.privsep also uses this command to replace a helper that has died.
-    cfg.CONF.set_default("helper_command", shlex.join([*_command(config), *config_flags]), SECTION)
+    set_command(config_flags or ["--config-file", os.devnull])
     cfg.CONF.set_default("thread_pool_size", 16, SECTION)
     if os.geteuid() == 0:
         adopt(Settings(config, 0))
@@ -106,11 +105,6 @@ def start(config: Config, config_flags: Sequence[str]) -> None:
             "cannot start the privileged helper through sudo; "
             "'ovn-metadata install' sets up sudo and rootwrap, and the log may say more"
         ) from None
-    if state_path() != str(config.state_path):
-        raise InputError(
-            "state_path must be set in a config file: the privileged helper reads "
-            "no flag or environment variable of an agent that is not root"
-        )
 
 
 def disconnect() -> None:
@@ -120,27 +114,18 @@ def disconnect() -> None:
             channel.writer.writesock.shutdown(socket.SHUT_RDWR)
 
 
-def _command(config: Config) -> list[str]:
+def set_command(config_flags: Sequence[str]) -> None:
+    """Say how oslo.privsep starts a helper, also in the place of one that has ended."""
     scripts = Path(sysconfig.get_path("scripts"))
     if os.geteuid() == 0:
-        return [
-            "env",
-            "-u",
-            "SUDO_UID",
-            f"OS_DEFAULT__STATE_PATH={config.state_path}",
-            str(scripts / "ovn-metadata-helper"),
-        ]
-    # ovn-metadata-rootwrap says why its arguments go by a pipe.
-    sudo = f'printf "%s\\0" "$@" | sudo -n "$0" {ROOTWRAP_CONFIG} privsep-helper "*"'
-    return ["sh", "-c", sudo, str(scripts / "ovn-metadata-rootwrap")]
+        command = ["env", "-u", "SUDO_UID", str(scripts / "ovn-metadata-helper")]
+    else:  # ovn-metadata-rootwrap says why its arguments go by a pipe
+        sudo = f'printf "%s\\0" "$@" | sudo -n "$0" {ROOTWRAP_CONFIG} privsep-helper "*"'
+        command = ["sh", "-c", sudo, str(scripts / "ovn-metadata-rootwrap")]
+    cfg.CONF.set_default("helper_command", shlex.join([*command, *config_flags]), SECTION)
 
 
 @privileged
 def warm_up() -> None:
     """Load what the first guest would otherwise wait for."""
     rtnetlink.connect().close()
-
-
-@privileged
-def state_path() -> str:
-    return str(settings().config.state_path)

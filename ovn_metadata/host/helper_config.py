@@ -24,7 +24,7 @@ from ovn_metadata.host import accounts, helper
 # Another can name a program, which the proxy would run as its own user.
 _LOCAL_LIBVIRT = re.compile(r"([a-z]+:///(system|session))?")
 
-_forgeable: set[tuple[str, str]] = set()
+forgeable: set[tuple[str, str]] = set()  # the options that root did not set as they are
 
 
 def read(chosen: Sequence[tuple[str, Path]], caller: int) -> helper.Settings:
@@ -35,7 +35,7 @@ def read(chosen: Sequence[tuple[str, Path]], caller: int) -> helper.Settings:
         if caller:
             paths = (path.resolve() for path in selection.files(chosen))
             roots = _parse([f"{selection.FILE}={path}" for path in paths if _is_roots(path)])
-            _forgeable.update(_differences(conf, roots))
+            forgeable.update(_differences(conf, roots))
     if not (
         all(is_set_by_root("DEFAULT", f"metadata_proxy_{part}") for part in ("user", "group"))
         or _gains_nothing(accounts.guest_facing(config, caller), caller)
@@ -54,7 +54,7 @@ def read(chosen: Sequence[tuple[str, Path]], caller: int) -> helper.Settings:
 
 def is_set_by_root(section: str, name: str) -> bool:
     """In the helper: whether an option has its default, or the value that root gave it."""
-    return (section, name) not in _forgeable
+    return (section, name) not in forgeable
 
 
 def _parse(flags: Sequence[str]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -19,6 +20,7 @@ from ovn_metadata.host.helper import privileged
 from ovn_metadata.system import confinement, unix_socket
 
 START_TIMEOUT_S = 20
+HELPER_NAME, PROXY_NAME = b"ovn-meta-helper", b"ovn-meta-proxy"  # as `ps` shows them
 
 _children: set[subprocess.Popen[bytes]] = set()
 
@@ -49,6 +51,15 @@ def reap() -> None:
     _children.difference_update([each for each in list(_children) if each.poll() is not None])
 
 
+def kill(pid: int) -> None:
+    """End a process, if it calls itself a proxy or a helper of ours. 0 is none."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        process = os.pidfd_open(pid)  # first, so that the name read is no successor's
+        stack.callback(os.close, process)
+        if Path(f"/proc/{pid}/comm").read_bytes().rstrip(b"\n") in (HELPER_NAME, PROXY_NAME):
+            signal.pidfd_send_signal(process, signal.SIGKILL)
+
+
 @contextlib.contextmanager
 def shared_directory() -> Iterator[int]:
     """The agent chooses what lies at that path, so it must lead to the agent's own directory."""
@@ -63,14 +74,12 @@ def shared_directory() -> Iterator[int]:
 
 
 @privileged
-def start_proxy(backend: str) -> int:
-    """Start the proxy, connected to the agent's launch socket. Return its pid.
+def start_proxy(hung_pid: int) -> int:
+    """Kill a proxy that hangs, and start one on the agent's launch socket. Return its pid.
 
-    It starts as root only to import its code, which its own user may be unable to read. The
-    agent names the backend, for a helper that was replaced has read the config files since.
+    It starts as root only to import its code, which its own user may be unable to read.
     """
-    if not backend.isidentifier():  # the proxy looks it up among those that there are
-        raise HostError(f"there is no backend {backend!r}")
+    kill(hung_pid)
     config, agent_uid = helper.settings()
     account = accounts.guest_facing(config, agent_uid)
     with (
@@ -81,9 +90,9 @@ def start_proxy(backend: str) -> int:
         if owner != agent_uid:  # the agent chooses what lies at that path
             raise HostError(f"{config.state.proxy_launch} is not the agent's socket")
         channel.setblocking(True)
-        command = [sys.executable, "-m", "ovn_metadata.proxy", backend]
+        command = [sys.executable, "-m", "ovn_metadata.proxy", config.backend]
         command += [str(account.uid), str(account.gid)]
-        if config.libvirt_uri and backend == "local":
+        if config.libvirt_uri and config.backend == "local":
             command.append(config.libvirt_uri)
         grants = {"writable": [Path(f"/proc/self/fd/{shared}")], "connects": True}
         return spawn(command, stdin=channel.fileno(), umask=0o022, **grants)

@@ -14,7 +14,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 from typing import Any, BinaryIO
 
@@ -26,8 +25,9 @@ from ovn_metadata.proxy.activity import Activity
 from ovn_metadata.proxy.app import Application
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Context
-from ovn_metadata.system import conditions, control, descriptors, process_name, threads
+from ovn_metadata.system import conditions, control, descriptors, threads
 
+PROCESS_NAME = b"ovn-meta-proxy"  # by which the helper knows it
 DRAIN_S = 30
 PRUNE_EVERY_S = 20  # and at the first ping after the table has changed
 _PR_SET_NAME, _PR_SET_NO_NEW_PRIVS = 15, 38
@@ -70,15 +70,15 @@ def _follow_agent(
     make_backend: backends.Make,
     server: Server,
 ) -> None:
-    tidied = None
+    pruned = None
     try:
         for line in lines:
             if line == log_relay.PING:
                 state = app.context.table.version(), time.monotonic() // PRUNE_EVERY_S
-                if state != tidied or conditions.status():
+                if state != pruned or conditions.status():
                     app.prune()
-                    tidied = state
-                relay.send(log_relay.PING)
+                    pruned = state
+                relay.send(log_relay.PONG + " ".join(conditions.kinds()).encode() + b"\n")
             else:
                 settings = Settings.decode(line)
                 app.context.backend = make_backend(settings)
@@ -98,7 +98,7 @@ def _stop_at_sigterm(server: Server) -> None:
 def main(kind: str, uid: str, gid: str, *libvirt_uri: str) -> None:
     make_backend = backends.get(kind).load(*libvirt_uri)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGTERM])
-    ctypes.CDLL(None).prctl(_PR_SET_NAME, process_name.PROXY)  # it may not write in /proc
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, PROCESS_NAME)  # it may not write in /proc
     _give_up_root(int(uid), int(gid))
     channel = socket.socket(fileno=0)
     relay = log_relay.Relay(channel)
@@ -117,11 +117,9 @@ def main(kind: str, uid: str, gid: str, *libvirt_uri: str) -> None:
     app = Application(Context(table, make_backend(settings), Activity(relay.access)))
     app.configure(settings)
     server = Server(app, listeners)
-    threading.Thread(target=_stop_at_sigterm, args=[server], daemon=True).start()
+    threads.start("signals", _stop_at_sigterm, server)
     control.serve(control_socket, _control_handlers(kind, app))
-    threading.Thread(
-        target=_follow_agent, args=[lines, relay, app, make_backend, server], daemon=True
-    ).start()
+    threads.start("agent", _follow_agent, lines, relay, app, make_backend, server)
     server.run()
     for listener in listeners:
         listener.close()

@@ -14,11 +14,14 @@ import threading
 import time
 from collections import deque
 
+from ovn_metadata.system import watcher
+
 ACCESS_LOGGER = "ovn_metadata.access"
 MOST_WAITING = 20000  # records; beyond that the newest are dropped, and counted
 GATHER_S = 0.05
 RETIRING = b"\n"  # a line that says: this proxy takes no more connections
-PING = b"?\n"  # a line that the agent sends, and a proxy in good health sends back
+PING = b"?\n"  # a line that the agent sends
+PONG = b"!"  # starts the line that answers it, which goes on with the kinds of its conditions
 
 
 class Relay(logging.Handler):
@@ -26,10 +29,9 @@ class Relay(logging.Handler):
         super().__init__()
         self._channel = channel
         self._waiting: deque[tuple[str, int, float, str]] = deque()
-        self._dropped = 0
-        self._any = threading.Event()
+        self._dropped, self._is_due = 0, False
         self._sending = threading.Lock()
-        threading.Thread(target=self._run, name="log", daemon=True).start()
+        self._sender = watcher.Task(self._send_soon)
 
     def emit(self, record: logging.LogRecord) -> None:
         self._add(record.name, record.levelno, self.format(record))
@@ -43,8 +45,9 @@ class Relay(logging.Handler):
             self._dropped += 1
             return
         self._waiting.append((logger, level, time.time(), message))
-        if not self._any.is_set():
-            self._any.set()
+        if not self._is_due:
+            self._is_due = True
+            self._sender.wake(GATHER_S)
 
     def send(self, line: bytes) -> None:
         self.flush()
@@ -67,11 +70,9 @@ class Relay(logging.Handler):
             if records:
                 self._channel.sendall(json.dumps(records).encode() + b"\n")
 
-    def _run(self) -> None:
-        while self._any.wait():
-            time.sleep(GATHER_S)
-            self._any.clear()
-            self.flush()
+    def _send_soon(self) -> None:
+        self._is_due = False
+        self.flush()
 
 
 def replay(line: bytes, pid: int) -> None:

@@ -1,4 +1,4 @@
-"""The loop. Events only say "look again"; start-up, changes, reconnects and timers share a path."""
+"""The sync loop. Events only wake it: start-up, changes, reconnects and timers share one path."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ovn_metadata import guest_table
 from ovn_metadata.errors import Error
 from ovn_metadata.guest_table import Barrier, SyncState
 from ovn_metadata.sync.reconciler import Reconciler
+from ovn_metadata.system import threads
 
 TICK_S = 1  # sources count time in polls no further apart than this
 STALLED_AFTER_S = 3
@@ -29,12 +30,10 @@ class Loop:
         self._woken = threading.Event()
 
     def start(self, catch_up: Callable[[Barrier], None]) -> None:
-        """`catch_up` returns once a pass would see all that the proof covers, or raises Error."""
-        threading.Thread(target=self._run, name="sync", daemon=True).start()
+        """Run for good. `catch_up` returns once a pass would see all that a barrier covers."""
+        threads.start("sync", self._run)
         for barrier in Barrier:
-            threading.Thread(
-                target=self._mark_synced, args=[barrier, catch_up], name="vouch", daemon=True
-            ).start()
+            threads.start("barrier", self._mark_synced, barrier, catch_up)
 
     def wake(self) -> None:
         self._woken.set()
@@ -71,7 +70,10 @@ class Loop:
             self._woken.wait(pause_s)
 
     def _mark_synced(self, barrier: Barrier, catch_up: Callable[[Barrier], None]) -> NoReturn:
-        """An agent that has been frozen wakes up with news unread, so a pass alone is no proof."""
+        """Bring the table up to date whenever the proxy asks.
+
+        A pass alone is not enough: an agent that has been frozen wakes up with events unread.
+        """
         while True:
             self.table.wait_until_asked(barrier)
             began = self._clock()

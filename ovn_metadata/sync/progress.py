@@ -17,9 +17,10 @@ that is over. An IDLE attachment that its source no longer has is forgotten.
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ovn_metadata.model import Attachment, Unservable
+from ovn_metadata.system.backoff import Backoff
 
 
 class State(enum.Enum):
@@ -34,9 +35,9 @@ class Progress:
     built: Attachment | None = None  # what the host was last made to match
     on_host: bool = False
     ready: bool | None = None  # None: not checked yet
-    check_pause_s: float = 0
+    checks: Backoff = field(default_factory=lambda: Backoff(0.05, 2, factor=1.5))
     error: str = ""
-    failures: int = 0
+    retries: Backoff = field(default_factory=lambda: Backoff(0.25, 15))
     waiting_since: float | None = None  # when a port arrived that is not served yet
     reported: frozenset[str] = frozenset()
 

@@ -15,7 +15,7 @@ import itertools
 import logging
 import queue
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from typing import Any
 
 from ovn_metadata import guest_table
@@ -25,16 +25,15 @@ from ovn_metadata.guest_table import Entry, Key, Owner, SyncState
 from ovn_metadata.model import Attachment, Unservable, newcomers
 from ovn_metadata.source.base import Publisher, Source, View
 from ovn_metadata.sync.progress import Attachments, Progress, State
+from ovn_metadata.system import watcher
 
 LOG = logging.getLogger(__name__)
 
 RESYNC_INTERVAL_S = 900  # a safety net: drift that we know how to notice is repaired at once
 ROUTINE_BATCH_SIZE = 8  # a guest that arrives during a resync waits for one such batch
-FIRST_RETRY_S, LONGEST_RETRY_S = 0.25, 15
-FAILURES_IN_DOUBT = 13  # about two minutes, for which its guests get 503 and no final 404
-FIRST_READY_CHECK_S, LONGEST_READY_CHECK_S = 0.05, 2
-LONGEST_START_S = 120  # a new cloud-init repeats its probe at every 503, so doubt must end
-PASSING_DOUBT_S = 2  # not logged: an instance file is being read, say, and its guest just waits
+PENDING_FAILURES = 13  # about two minutes, for which its guests get 503 and no final 404
+LONGEST_START_S = 120  # a new cloud-init repeats its probe at every 503, so the wait must end
+BRIEF_WAIT_S = 2  # not logged: an instance file is being read, say, and its guest just waits
 
 
 class Reconciler:
@@ -47,7 +46,7 @@ class Reconciler:
         wake: Callable[[], None],
         *,
         publisher: Publisher | None = None,
-        new_worker: Callable[[], Executor] = lambda: ThreadPoolExecutor(1),
+        new_worker: Callable[[], Executor] = watcher.Pool,
     ) -> None:
         self.name, self.datapath = name, datapath
         self.attachments = Attachments()
@@ -69,6 +68,22 @@ class Reconciler:
         """Verify one attachment, or resync everything. Safe in any thread."""
         self._drifted.put(attachment)
         self._wake()
+
+    def is_failing(self) -> bool:
+        """Whether guests here are not served because their attachment cannot be built."""
+        return any(
+            each.attachment and (each.error or not each.wanted)
+            for each in list(self.attachments.values())
+        )
+
+    def report(self, problems: tuple[str, ...]) -> None:
+        """Tell the publisher, if there is one, what is wrong on this host."""
+        if self._publisher:
+            self._publisher.report(problems)
+
+    def report_stop(self) -> None:
+        if self._publisher:
+            self._publisher.report_stop()
 
     def entries(self, attachment: str) -> Mapping[Key, Entry]:
         return self._table.entries(Owner(self.name, attachment))
@@ -121,7 +136,8 @@ class Reconciler:
             has_only_grown or _names(attachment) - _names(progress.attachment)
         ):
             progress.waiting_since = now
-        progress.attachment, progress.failures = attachment, 0
+        progress.attachment = attachment
+        progress.retries.reset()
         if not progress.wanted:
             progress.ready = False
         if not has_only_grown:
@@ -148,7 +164,7 @@ class Reconciler:
         arriving = any(
             (progress := self.attachments[attachment_id]).wanted
             and progress.wanted != progress.built
-            and progress.failures < FAILURES_IN_DOUBT
+            and progress.retries.failures < PENDING_FAILURES
             for state in (State.PENDING, State.SETTING_UP, State.TEARING_DOWN)
             for attachment_id in self.attachments.due_at[state]
         )
@@ -162,7 +178,7 @@ class Reconciler:
         for attachment_id, changed_at in list(self._unreported.items()):
             progress = self.attachments.get(attachment_id, Progress())
             ports = progress.attachment.ports if progress.attachment else ()
-            if now < changed_at + PASSING_DOUBT_S and any(port.is_pending for port in ports):
+            if now < changed_at + BRIEF_WAIT_S and any(port.is_pending for port in ports):
                 continue
             del self._unreported[attachment_id]
             problems = frozenset(_problems(progress.attachment) if progress.attachment else ())
@@ -253,21 +269,20 @@ class Reconciler:
             LOG.info(
                 "%s %s: set up for %d port(s)", self.name, attachment.id, len(attachment.ports)
             )
-        progress.built, progress.error, progress.failures = attachment, "", 0
-        progress.check_pause_s = FIRST_READY_CHECK_S
-        due_at = now + (FIRST_READY_CHECK_S if result.changes else 0)
+        progress.built, progress.error = attachment, ""
+        progress.retries.reset()
+        progress.checks.reset()
+        due_at = now + (progress.checks.first_s if result.changes else 0)
         self.attachments.move(attachment.id, State.UNCHECKED, due_at)
 
     def _fail(self, attachment_id: str, what: str, error: Exception, now: float) -> None:
         progress = self.attachments[attachment_id]
         if str(error) != progress.error:
             _log_failure(f"{self.name} {attachment_id} {what}, and will be retried", error)
-        pause_s = min(FIRST_RETRY_S * 2 ** min(progress.failures, 16), LONGEST_RETRY_S)
         progress.error, progress.ready = str(error), False
-        progress.failures += 1
         self._note_readiness(attachment_id)
         progress.is_outdated = False  # the next try sees whatever has changed
-        self.attachments.move(attachment_id, State.PENDING, now + pause_s)
+        self.attachments.move(attachment_id, State.PENDING, now + progress.retries.next_s())
 
     def _start_check(self, now: float) -> None:
         if not (batch := self.attachments.due(State.UNCHECKED, now)):
@@ -290,8 +305,7 @@ class Reconciler:
         progress.ready = not isinstance(ready, Exception) and attachment_id in ready
         self._note_readiness(attachment_id)
         if not progress.ready:
-            self.attachments.move(attachment_id, State.UNCHECKED, now + progress.check_pause_s)
-            progress.check_pause_s = min(1.5 * progress.check_pause_s, LONGEST_READY_CHECK_S)
+            self.attachments.move(attachment_id, State.UNCHECKED, now + progress.checks.next_s())
             return
         self.attachments.move(attachment_id, State.IDLE)
         if progress.waiting_since is not None:
@@ -324,7 +338,8 @@ class Reconciler:
     def _forget(self, attachment_id: str) -> None:
         """Note that nothing of an attachment is on the host."""
         progress = self.attachments[attachment_id]
-        progress.on_host, progress.error, progress.failures = False, "", 0
+        progress.on_host, progress.error = False, ""
+        progress.retries.reset()
         self.attachments.move(attachment_id, State.IDLE)
 
 

@@ -1,78 +1,44 @@
-"""One agent to a host, and to a state directory. `cleanup` takes the same locks.
+"""One agent to a state directory, and to a host.
 
-The host's lock is an abstract socket, for those belong to a network namespace, as do our links.
-It tells whoever connects where the holder's state is.
+The agent locks a file in its state directory. Its helper registers that directory as this host's,
+by a link that only root can make, so no other user can keep the agent from starting.
 """
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import os
-import socket
 import struct
-import threading
-import time
 from pathlib import Path
 
 from ovn_metadata.errors import Error
 
-HOST_LOCK = "\0ovn-metadata-agent"
-TIMEOUT_S = 2
+REGISTRY = Path("/run/ovn-metadata")
+LOCK, CONTROL_SOCKET = "lock", "agent-control.sock"  # in the state directory
+
+_FLOCK = struct.Struct("hhqqi")
 
 
 class Locked(Error):
     pass
 
 
-def hold_host() -> socket.socket:
-    """Take the lock until this process ends. A process forked from it does not hold it."""
-    lock = socket.socket(socket.AF_UNIX)
-    try:
-        lock.bind(HOST_LOCK)
-    except OSError:
-        lock.close()
-        raise Locked(f"an agent{_pid_of_holder()} is running on this host") from None
-    lock.listen()
-    os.register_at_fork(after_in_child=lock.close)
-    return lock
+def host_link() -> Path:
+    """Return the link to the registered state directory. A host is a network namespace."""
+    return REGISTRY / str(os.stat("/proc/thread-self/ns/net").st_ino)
 
 
-def announce(lock: socket.socket, control_socket: Path) -> None:
-    def answer() -> None:
-        while True:
-            try:
-                with lock.accept()[0] as client:
-                    client.send(os.fsencode(control_socket.absolute()))
-            except OSError:
-                time.sleep(0.2)
-
-    threading.Thread(target=answer, name="host-lock", daemon=True).start()
+def check_host() -> None:
+    """Raise Locked if another process holds the registered state directory."""
+    if (pid := _holder(host_link() / LOCK)) is not None:
+        raise Locked(f"an agent{f', pid {pid},' if pid > 0 else ''} is running on this host")
 
 
 def control_socket() -> Path:
-    """Return that of this host's agent, whatever its config."""
-    try:
-        with _connect() as agent:
-            return Path(os.fsdecode(agent.recv(4096)))
-    except ConnectionRefusedError:
-        raise Error("no agent is running on this host") from None
-    except OSError as error:
-        raise Error(f"the agent does not answer: {error}") from None
-
-
-def _connect() -> socket.socket:
-    agent = socket.socket(socket.AF_UNIX)
-    agent.settimeout(TIMEOUT_S)
-    agent.connect(HOST_LOCK)
-    return agent
-
-
-def _pid_of_holder() -> str:
-    with contextlib.suppress(OSError), _connect() as agent:
-        if pid := struct.unpack("i", agent.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))[0]:
-            return f", pid {pid},"  # else it is in a container
-    return ""
+    """Return the control socket of this host's agent, whatever its config."""
+    if not is_held(host_link() / LOCK):
+        raise Error("no agent is running on this host")
+    return host_link().readlink() / CONTROL_SOCKET
 
 
 def hold(path: Path) -> None:
@@ -86,12 +52,22 @@ def hold(path: Path) -> None:
 
 
 def is_held(path: Path) -> bool:
-    """Not for the holder to ask: closing the file would release its lock."""
+    """Whether a lock is held, or may be: it is another user's. Not for its holder to ask."""
     try:
-        with path.open("r+b") as lock:
-            os.lockf(lock.fileno(), os.F_TEST, 0)
-    except FileNotFoundError:
-        return False
-    except (BlockingIOError, PermissionError):
+        return _holder(path) is not None
+    except PermissionError:
         return True
-    return False
+
+
+def _holder(path: Path) -> int | None:
+    """Return the holder's pid, or 0 in a container. Closing the file releases our own lock."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        found = fcntl.fcntl(descriptor, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+    finally:
+        os.close(descriptor)
+    kind, *_, pid = _FLOCK.unpack(found)
+    return None if kind == fcntl.F_UNLCK else int(pid)

@@ -10,7 +10,7 @@ _details: dict[tuple[str, str], str] = {}
 
 
 def set(kind: str, detail: str, subject: str = "") -> None:
-    """Log it, if it is news. `subject` tells apart several conditions of one kind."""
+    """Raise a condition, and log it if it is new. `subject` tells apart several of one kind."""
     if _details.get((kind, subject)) != detail:
         _details[kind, subject] = detail
         LOG.warning("%s", detail)
@@ -25,3 +25,7 @@ def status() -> list[dict[str, str]]:
     return [
         {"kind": kind, "detail": detail} for (kind, _), detail in sorted(_details.copy().items())
     ]
+
+
+def kinds() -> list[str]:
+    return sorted({kind for kind, _ in _details.copy()})

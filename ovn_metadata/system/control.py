@@ -6,14 +6,13 @@ import contextlib
 import json
 import logging
 import socket
-import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ovn_metadata.errors import Error
-from ovn_metadata.system import unix_socket
+from ovn_metadata.system import unix_socket, watcher
 
 LOG = logging.getLogger(__name__)
 
@@ -33,14 +32,17 @@ def serve(listener: socket.socket, handlers: Handlers) -> None:
     """Answer `{"command": NAME, **arguments}` with `handlers[NAME](**arguments)`, in threads."""
 
     def accept() -> None:
-        while True:
-            try:
-                client, _ = listener.accept()
-                threading.Thread(target=_answer, args=[client, handlers], daemon=True).start()
-            except (OSError, RuntimeError):  # out of descriptors or threads, for now
-                time.sleep(RETRY_S)
+        try:
+            client, _ = listener.accept()
+        except BlockingIOError:  # another process has taken it
+            return
+        except OSError:  # out of descriptors, for now
+            time.sleep(RETRY_S)
+            return
+        watcher.Pool().submit(_answer, client, handlers)
 
-    threading.Thread(target=accept, name="control", daemon=True).start()
+    listener.setblocking(False)
+    watcher.Task(accept).follow(listener.fileno())
 
 
 def _answer(client: socket.socket, handlers: Handlers) -> None:
@@ -74,6 +76,6 @@ def ask(path: Path, command: str, timeout_s: float = TIMEOUT_S, /, **arguments: 
 
 
 def status(path: Path) -> dict[str, Any]:
-    """Return a process's own account, and give up early on one that is frozen."""
+    """Return a process's status, and give up early on one that is frozen."""
     account: dict[str, Any] = ask(path, "status", STATUS_TIMEOUT_S)
     return account

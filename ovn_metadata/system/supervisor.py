@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 
 from ovn_metadata.system import conditions, watcher
 from ovn_metadata.system.backoff import Backoff
-from ovn_metadata.system.log_once import LogOnce
 
 LOG = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ class Supervisor:
         self._lock = threading.RLock()
         self._processes: dict[int, _Process] = {}
         self._to_replace: dict[int, tuple[float, bool]] = {}  # by pid: when, and whether it hangs
-        self._backoff, self._once = Backoff(0.05, 5), LogOnce(LOG)
+        self._backoff = Backoff(0.05, 5)
         self._exits = select.epoll()
         self._replacer, self._pinger = watcher.Task(self._replace_due), watcher.Task(self._ping_all)
         self._replacer.follow(self._exits.fileno())
@@ -113,10 +112,10 @@ class Supervisor:
             try:
                 self._replace(pid, is_hung)
             except Exception as error:  # whatever it is, the next try may get past it
-                self._once.warn("start", f"cannot start the {self._kind}, and will retry: {error}")
+                detail = f"the {self._kind} cannot be started again: {error}"
+                conditions.set(f"{self._kind}_hung", detail, str(pid))
                 self._schedule(pid, self._backoff.next_s(), is_hung)
             else:
-                self._once.forget("start")
                 conditions.clear(f"{self._kind}_hung", str(pid))
         with self._lock:
             times = [at - time.monotonic() for at, _ in self._to_replace.values()]

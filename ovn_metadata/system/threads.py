@@ -7,18 +7,23 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 LOG = logging.getLogger(__name__)
+
+group: Any = None  # in the agent: the ThreadGroup of its oslo.service service
 
 
 def start(name: str, function: Callable[..., object], *arguments: object) -> None:
     """Run `function` in a thread of its own. A `watcher.Task` serves most needs better."""
-    threading.Thread(target=function, args=arguments, name=name, daemon=True).start()
+    if group:
+        group.add_thread(function, *arguments).thread.name = name
+    else:
+        threading.Thread(target=function, args=arguments, name=name, daemon=True).start()
 
 
 def end_process_on_failure() -> None:
-    """Without one of its threads a process would go on, and do only part of its job."""
+    """End the process when a thread fails. It would go on, and do only part of its job."""
     threading.excepthook = lambda failure: end_process(failure.exc_value)
 
 
@@ -32,7 +37,7 @@ def end_process(error: BaseException | None) -> NoReturn:
 
 
 def handle_signals() -> NoReturn:
-    """Any thread may be given a signal, but its handler waits for the main one to wake."""
+    """Run signal handlers in the main thread, whichever thread the kernel gave the signal to."""
     woken, waking = os.pipe()
     os.set_blocking(waking, False)
     signal.set_wakeup_fd(waking)

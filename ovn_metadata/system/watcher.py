@@ -16,9 +16,12 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from concurrent.futures import Executor, Future
+from typing import Any, NoReturn, TypeVar
 
 from ovn_metadata.system import threads
+
+T = TypeVar("T")
 
 
 class Task:
@@ -83,6 +86,22 @@ class Task:
                 self._start()
             if pause_s is not None:
                 self.wake(pause_s)
+
+
+class Pool(Executor):
+    """Runs each function that is submitted at once, in the shared pool."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*args, **kwargs))
+            except Exception as error:
+                future.set_exception(error)
+
+        Task(run).wake()
+        return future
 
 
 class _Watcher:

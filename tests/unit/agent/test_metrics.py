@@ -2,7 +2,7 @@
 
 from ovn_metadata.agent.metrics import Metrics
 from ovn_metadata.cmd.main import main
-from ovn_metadata.config import State
+from ovn_metadata.config import State, reading
 from ovn_metadata.errors import Error
 from ovn_metadata.system import control, unix_socket
 
@@ -12,7 +12,8 @@ def stalled():
 
 
 def test_a_stalled_loop_is_a_condition(tmp_path):
-    families = Metrics(("127.0.0.1", 0), State(tmp_path), stalled).collect()
+    config = reading.load(["--config-file", "/dev/null", "--state_path", str(tmp_path)])
+    families = Metrics(stalled, lambda: config).collect()
     samples = [(each.name, each.labels, each.value) for one in families for each in one.samples]
     assert ("ovn_metadata_conditions", {"kind": "loop_stalled"}, 1) in samples
 
