@@ -60,6 +60,8 @@ def retired(config: Config, *, thorough: bool = False) -> list[str]:
 
     def has_left_something(name: str) -> bool:
         source, _, namespace = DATAPATHS[name]
+        if (config.state.private / f"{name}-fence").exists():
+            return True
         if not namespace:  # these may be another agent's, unless we serve its networks
             return "flow" in config.datapaths
         if (config.state.shared / processes.haproxy_config_file(namespace)).exists():

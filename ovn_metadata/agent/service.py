@@ -94,16 +94,13 @@ class Agent(service.Service):  # type: ignore[misc]
         self._control = unix_socket.listen(config.state.agent_control, 0o600)
         self._reloader = reloading.Reloader(config, argv, self.log, self._apply)
 
-    def run(self) -> NoReturn:
-        """Run in this process until a signal ends it. The service's threads never end."""
+    def run(self) -> None:
+        """Run until a signal, at which oslo.service calls `stop` and ends the process."""
         threads.group = self.tg
         try:
             service.launch(cfg.CONF, self, no_fork=True)
-        except SystemExit as stop:
-            os._exit(int(stop.code or 0))
-        except BaseException as error:
+        except Exception as error:
             threads.end_process(error)
-        os._exit(0)
 
     def start(self) -> None:
         LOG.info(

@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # After status 2 the unit does not try again, so that is for a config that cannot work.
         return error.exit_status if isinstance(error, Error) else 1
     agent.run()
+    return 0
 
 
 if __name__ == "__main__":

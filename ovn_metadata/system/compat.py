@@ -1,6 +1,6 @@
 """Every patch of ovs, ovsdbapp and oslo, and every use of their internals.
 
-Each names the defect that it works around, and has a test in tests/unit/test_compat.py that
+Each names the defect that it works around, and has a test in tests/unit/system/test_compat.py that
 fails once the defect is gone. setup.cfg caps the libraries at the versions tested.
 
 Any layer may import this module, so it imports a library only in the function that needs it.
