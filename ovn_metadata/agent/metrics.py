@@ -168,13 +168,12 @@ def _of_proxy(status: Mapping[str, Any]) -> Iterator[Metric]:
         if part in status:
             value = status[part][key]
             yield _family(name, meaning, {(): len(value) if isinstance(value, list) else value})
-    backend = status["backend"]
     yield _family(
         "backend_failing",
         "Whether the backend has failed, and given no good answer since.",
-        {(): bool(backend.get("failing_since"))},
+        {(): bool(status["backend"].get("failing_since"))},
     )
-    signature = backend.get("signature")
+    signature = status.get("signature")
     yield _family(
         "signature_accepted",
         "Whether Nova accepts our signature. Absent until Nova has said.",

@@ -7,8 +7,6 @@ and at every reload, and a ping every few seconds. When it closes, the proxy end
 
 from __future__ import annotations
 
-import codecs
-import ctypes
 import logging
 import os
 import signal
@@ -25,23 +23,11 @@ from ovn_metadata.proxy.activity import Activity
 from ovn_metadata.proxy.app import Application
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Context
-from ovn_metadata.system import conditions, control, descriptors, threads
+from ovn_metadata.system import conditions, confinement, control, threads
 
 PROCESS_NAME = b"ovn-meta-proxy"  # by which the helper knows it
 DRAIN_S = 30
 PRUNE_EVERY_S = 20  # and at the first ping after the table has changed
-_PR_SET_NAME, _PR_SET_NO_NEW_PRIVS = 15, 38
-
-
-def _give_up_root(uid: int, gid: int) -> None:
-    for codec in ("ascii", "idna", "latin-1", "unicode-escape"):  # each is an import at first use
-        codecs.lookup(codec)
-    descriptors.raise_limit()
-    os.setgroups([])
-    os.setresgid(gid, gid, gid)
-    os.setresuid(uid, uid, uid)  # this drops every capability
-    if ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))):
-        sys.exit("cannot set no-new-privs")
 
 
 def _control_handlers(kind: str, app: Application) -> control.Handlers:
@@ -98,8 +84,7 @@ def _stop_at_sigterm(server: Server) -> None:
 def main(kind: str, uid: str, gid: str, *libvirt_uri: str) -> None:
     make_backend = backends.get(kind).load(*libvirt_uri)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGTERM])
-    ctypes.CDLL(None).prctl(_PR_SET_NAME, PROCESS_NAME)  # it may not write in /proc
-    _give_up_root(int(uid), int(gid))
+    confinement.give_up_root(int(uid), int(gid), PROCESS_NAME)
     channel = socket.socket(fileno=0)
     relay = log_relay.Relay(channel)
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[relay])

@@ -6,6 +6,7 @@ The caller needs CAP_SYS_ADMIN; without no-new-privs, the program can still chan
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import ctypes
 import errno
@@ -19,6 +20,8 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
+from ovn_metadata.system import descriptors
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # on every architecture but MIPS
@@ -31,6 +34,7 @@ FULL_LANDLOCK = 6  # Linux 6.12
 _ALLOW, _ERRNO, _NO_NEW_PRIVS = 0x7FFF0000, 0x50000, 3
 _EQUAL, _GREATER, _MASKED_EQUAL = 4, 6, 7
 _CLONE_NEWUSER = 0x10000000
+_PR_SET_NAME, _PR_SET_NO_NEW_PRIVS = 15, 38
 # What an unprivileged process can call, a server has no use for, and exploits of the kernel have.
 _NEEDLESS = """add_key bpf io_uring_setup kcmp keyctl modify_ldt perf_event_open personality
     pidfd_getfd process_vm_readv process_vm_writev ptrace request_key setns unshare userfaultfd"""
@@ -118,3 +122,16 @@ def popen(
 
     with futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(start).result()
+
+
+def give_up_root(uid: int, gid: int, process_name: bytes) -> None:
+    """In a program of ours that has imported its code: become that user, for good."""
+    for codec in ("ascii", "idna", "latin-1", "unicode-escape"):  # each is an import at first use
+        codecs.lookup(codec)
+    _libc.prctl(_PR_SET_NAME, process_name)  # it may not write in /proc
+    descriptors.raise_limit()
+    os.setgroups([])
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)  # this drops every capability
+    if _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+        raise SystemExit("cannot set no-new-privs")
