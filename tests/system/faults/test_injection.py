@@ -14,10 +14,10 @@ import time
 
 import pytest
 
+from ovn_metadata.host.processes import HELPER_NAME as HELPER
 from ovn_metadata.proxy.stages.identify import SYNCED_FOR_S
 from ovn_metadata.sandbox import processes
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.host.processes import HELPER_NAME as HELPER
 from tests.functional import rigs
 
 SEED = int(os.environ.get("FAULT_SEED", 1))
