@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--bin-dir",
         default=sysconfig.get_path("scripts"),
         metavar="DIR",
-        help="where our programs are on the target host (default: %(default)s)",
+        help="where our programs are on the target host (default: where they are here)",
     )
     parser.add_argument(
         "--libvirt",

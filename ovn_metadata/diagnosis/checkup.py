@@ -5,22 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from oslo_config import cfg
 
 from ovn_metadata.agent import logs, preflight
 from ovn_metadata.config import Config, ini, reading, spelling
-from ovn_metadata.diagnosis import access, trial
+from ovn_metadata.diagnosis import access, requirements, trial
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
 from ovn_metadata.host.accounts import Account
 from ovn_metadata.store.directory.instances import InstanceDirectory
 
-OPTIONS = "options"  # the check without which there are no others
 
-
-def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
-    """Read the files that `flags` select into the ConfigOpts `conf`, and check all they say."""
-    logs.register_options(conf)
+def check(flags: list[str], *, connect: bool) -> Iterator[Verdict]:
+    """Read the files that `flags` select, and check all they say."""
+    logs.register_options(conf := cfg.ConfigOpts())
     try:
         paths = ini.paths(reading.parse(conf, flags))
         for mistake in spelling.review(ini.assignments(conf)):
@@ -30,14 +29,16 @@ def check(conf: Any, flags: list[str], *, connect: bool) -> Iterator[Verdict]:
         preflight.check_options(config)
         logs.check_options(conf)
     except Error as error:
-        yield fault(OPTIONS, str(error))
+        yield fault("options", str(error))
         return
     if paths:
-        yield ok(OPTIONS, f"read {', '.join(paths)}")
+        yield ok("options", f"read {', '.join(paths)}")
     else:
-        yield remark(OPTIONS, "found no config file, so all are defaults", "give --config-file")
+        yield remark("options", "found no config file, so all are defaults", "give --config-file")
     if config.has_remote_backend and not config.shared_secret:
         yield remark("secret", "metadata_proxy_shared_secret is empty, so anybody can sign")
+    yield requirements.kernel(config)
+    yield requirements.haproxy()
     unready = False
     for name, step in preflight.checks(config).items():
         try:

@@ -4,7 +4,7 @@
     python -m tests.system.systemd.debian COMMAND...  run a command there, in a copy of this tree
 
 Both need the package mirror and PyPI, so they are not sealed, and no service starts in them.
-DEBIAN_MIRROR chooses another mirror.
+DEBIAN_MIRROR chooses another mirror, and DEBIAN_SUITE=bookworm Debian 12 in the place of 13.
 """
 
 import fcntl
@@ -18,20 +18,22 @@ import tempfile
 from pathlib import Path
 
 TOP = Path(__file__).parents[3]
-SUITE = "trixie"
+SUITE = os.environ.get("DEBIAN_SUITE", "trixie")
+LAST_RELEASE = "f975c43"
 MIRROR = os.environ.get("DEBIAN_MIRROR", "http://deb.debian.org/debian")
 BUILT = TOP / "build" / SUITE  # /out, for a command that runs in the root
 
 INSTALLED = "busybox curl dbus ethtool openvswitch-switch ovn-central ovn-host python3-venv systemd"
 # Fetched but not installed, so that the .deb has to ask for them.
-FETCHED = "haproxy iproute2 nftables sudo sudo-rs"
+FETCHED = "haproxy iproute2 nftables sudo" + " sudo-rs" * (SUITE == "trixie")
 LIBVIRT = "libvirt-clients libvirt-daemon-system qemu-system-x86"
 _DIGEST = hashlib.sha256(f"{INSTALLED} {FETCHED} {LIBVIRT}".encode()).hexdigest()[:8]
 CACHE = Path("/var/cache/ovn-metadata-tests", f"{SUITE}-{_DIGEST}")  # checkouts may share it
 ROOT = CACHE / "root"
 APT_GET = "apt-get -qq --no-install-recommends -o Dpkg::Use-Pty=0"
 
-BUILD = """rm -rf /out/*; cp -a . /out/clone; python3 -m venv /tmp/venv
+BUILD = """find /out -mindepth 1 -maxdepth 1 ! -name last -exec rm -r {} +
+    cp -a . /out/clone; python3 -m venv /tmp/venv
     /tmp/venv/bin/pip wheel --quiet --wheel-dir /out/wheels '.[identity]' setuptools
     rm /out/wheels/ovn_metadata_agent-*
     PIP_NO_INDEX=1 PIP_FIND_LINKS=/out/wheels tools/build-deb /out"""
@@ -105,8 +107,23 @@ def run_once(command):
         run(command, scratch)
 
 
+def build_last_release():
+    """Put its source, its .deb and its wheels in /out/last, once."""
+    if not any((last := BUILT / "last").glob("*.deb")):
+        last.mkdir(parents=True, exist_ok=True)
+        git = ["git", "-c", f"safe.directory={TOP}", "-C", TOP]
+        archive = subprocess.check_output([*git, "archive", LAST_RELEASE])
+        subprocess.run(["tar", "-x", "-C", last], input=archive, check=True)
+        run_once("""cd /out/last; python3 -m venv /tmp/venv
+            /tmp/venv/bin/pip wheel --quiet --find-links /out/wheels --wheel-dir wheels \
+                '.[identity]' setuptools
+            PIP_NO_INDEX=1 PIP_FIND_LINKS=/out/last/wheels tools/build-deb .""")
+
+
 if __name__ == "__main__":
     try:
         run_once(shlex.join(sys.argv[1:]) or BUILD)
+        if not sys.argv[1:] and SUITE == "trixie":
+            build_last_release()
     except subprocess.CalledProcessError as error:
         sys.exit(error.returncode)
