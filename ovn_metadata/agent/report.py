@@ -98,11 +98,13 @@ class Status:
     conditions: list[Condition]
     repairs: dict[str, int]  # by datapath
     files: Files
-    sites: list[AttachmentStatus]
+    attachments: list[AttachmentStatus]
 
 
 @dataclass
 class Reporter:
+    """Answers the control socket's questions from the agent's parts."""
+
     loop: Loop
     parts: Parts
     proxy: ProxyProcess
@@ -118,7 +120,8 @@ class Reporter:
         ]
 
     def status(self) -> dict[str, Any]:
-        return asdict(self.snapshot())
+        status = asdict(self.snapshot())
+        return {**status, "sites": status["attachments"]}
 
     def snapshot(self) -> Status:
         config, instances = self.parts.config, self.parts.instances
@@ -131,6 +134,7 @@ class Reporter:
         if northbound:
             problem = "" if northbound.connected else "not connected"
             connections["northbound"] = Connection(str(config.northbound), not problem, problem)
+        instances.catch_up()  # a file that was just saved
         names = {instance.id: instance.name for instance in instances.instances()}
         files = Files(str(instances.path), len(names), instances.problems())
         with self.loop.paused():
@@ -147,7 +151,7 @@ class Reporter:
                 conditions=[Condition(**each) for each in conditions.status()],
                 repairs={reconciler.name: reconciler.repairs for reconciler in self.in_use()},
                 files=files,
-                sites=[
+                attachments=[
                     _attachment(reconciler, attachment_id, names)
                     for reconciler in self.loop.reconcilers
                     for attachment_id in sorted(reconciler.attachments)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import argparse
 import logging
 
-from ovn_metadata.cmd import output, verdicts
+from ovn_metadata.cmd import output
 from ovn_metadata.diagnosis import requirements
 from ovn_metadata.errors import InputError
 
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     faults = [verdict for verdict in found if verdict.state == "fault"]
     summary = f"{len(faults)} to fix" if faults else "The configuration is fine."
     data = {"ok": not faults, "checks": [verdict._asdict() for verdict in found]}
-    output.report(args, data, "\n".join([*verdicts.lines(found), summary]))
+    output.report(args, data, [*output.verdicts(found), summary])
     if faults and faults[-1].name == "options":  # without which there are no other checks
         return InputError.exit_status
     return int(bool(faults))

@@ -12,7 +12,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from ovn_metadata.cmd import output, verdicts
+from ovn_metadata.cmd import output
 from ovn_metadata.config import reading
 from ovn_metadata.diagnosis.datapath import Explanation
 from ovn_metadata.diagnosis.explanation import explain
@@ -58,7 +58,7 @@ def _lines(explanation: Explanation) -> Iterator[str]:
     yield output.paint(", ".join(facts), "bold")
     broken = first_fault(explanation.hops)
     # One next step is enough: a later fault often follows from the first.
-    yield from verdicts.lines(
+    yield from output.verdicts(
         [hop._replace(next_step="") if broken else hop for hop in explanation.hops]
     )
     if broken:

@@ -12,11 +12,15 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TextIO, cast
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 import prettytable
 
+if TYPE_CHECKING:
+    from ovn_metadata.diagnosis.verdicts import Verdict
+
 _COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_MARKS = {"ok": ("ok", "green"), "remark": ("note", "yellow"), "fault": ("FAULT", "red")}
 _OUR_ESCAPE = os.urandom(8).hex()  # stands for one until it is written; no other text can know it
 
 
@@ -91,3 +95,13 @@ def paint(text: str, colour: str) -> str:
     if not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
         return text
     return f"{_OUR_ESCAPE}[{_COLOURS[colour]}m{text}{_OUR_ESCAPE}[0m"
+
+
+def verdicts(found: Sequence[Verdict]) -> Iterator[str]:
+    """Yield the lines of what `explain` or `check-config` has found."""
+    width = max(len(verdict.name) for verdict in found)
+    for verdict in found:
+        word, colour = _MARKS[verdict.state]
+        yield f"  {paint(f'{word:<5}', colour)}  {verdict.name:<{width}}  {verdict.detail}"
+        if verdict.next_step:
+            yield f"  {'':<5}  {'':<{width}}  next: {verdict.next_step}"

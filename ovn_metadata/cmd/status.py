@@ -13,6 +13,7 @@ from typing import Any
 
 from ovn_metadata.cmd import output
 from ovn_metadata.config import reading
+from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.diagnosis import overview
 from ovn_metadata.model import is_uuid
 
@@ -32,9 +33,10 @@ def run(args: argparse.Namespace) -> int:
 def _paragraphs(found: overview.Overview) -> Iterator[str]:
     if found.agent:
         yield _table(["part", "state", "detail"], list(_parts(found.agent, found)))
-    if found.networks:
+    # Without OVN each guest is a network of its own, which its row describes.
+    if networks := [each for each in found.networks if DATAPATHS[each.datapath].source == "ovn"]:
         columns = ["network", "datapath", "state", "guests", "error"]
-        yield _table(columns, [list(dataclasses.astuple(each)) for each in found.networks])
+        yield _table(columns, [list(dataclasses.astuple(each)) for each in networks])
     if found.guests:
         columns = ["port", "instance", "network", "address", "state", "last request", "last error"]
         yield _table(columns, [_guest(guest) for guest in found.guests])

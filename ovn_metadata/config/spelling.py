@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ovn_metadata.config import options
 from ovn_metadata.config.ini import Assignment
+from ovn_metadata.errors import InputError
 from ovn_metadata.system import compat
 
 LIKENESS = 0.85  # one slip in a name of seven letters
@@ -59,17 +60,13 @@ def review(assignments: list[Assignment]) -> Iterator[Mistake]:
             yield Mistake(f"{each} is ignored", advice, is_harmless=meant in present)
         elif each.section in _OURS_ALONE:
             yield Mistake(f"{each} is no option", "see ovn-metadata-agent.conf.sample")
-    if extensions := other_extensions(assignments):
-        yield extensions
 
 
-def other_extensions(assignments: list[Assignment]) -> Mistake | None:
-    """Return what would be lost if we replaced a neutron-ovn-agent that has these options."""
+def refuse_other_extensions(assignments: list[Assignment]) -> None:
+    """Raise InputError if replacing a neutron-ovn-agent with these options would lose a job."""
     for each in [each for each in assignments if (each.section, each.name) == _EXTENSIONS][-1:]:
-        if others := sorted(set(re.findall(r"[\w-]+", each.text)) - {"metadata"}):
-            detail = f"{each} names {', '.join(others)}, but this agent serves metadata alone"
-            return Mistake(detail, _RUN_BESIDE, is_harmless=True, is_logged=True)
-    return None
+        if others := ", ".join(sorted(set(re.findall(r"[\w-]+", each.text)) - {"metadata"})):
+            raise InputError(f"{each} names {others}, but we serve metadata alone; {_RUN_BESIDE}")
 
 
 def _meant(assignment: Assignment, known: dict[str, set[str]]) -> tuple[str, str] | None:

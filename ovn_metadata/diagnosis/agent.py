@@ -18,10 +18,9 @@ from typing import Any, TypeVar
 import ovn_metadata
 from ovn_metadata.agent import report
 from ovn_metadata.config import Config
-from ovn_metadata.diagnosis.hops import local, nova
-from ovn_metadata.diagnosis.verdicts import NOBODY, Answer, Verdict
+from ovn_metadata.diagnosis.verdicts import Verdict
 from ovn_metadata.errors import Error
-from ovn_metadata.model import Caller, Finding
+from ovn_metadata.model import Finding
 from ovn_metadata.system import agent_lock, control, unix_socket
 
 T = TypeVar("T")
@@ -165,22 +164,3 @@ def ask_proxy(config: Config, agent: report.Status) -> ProxyStatus | None:
 def conditions(agent: report.Status, proxy: ProxyStatus | None) -> list[report.Condition]:
     """Return what the two say is wrong with them. Both may say the same."""
     return list(dict.fromkeys(agent.conditions + (proxy.conditions if proxy else [])))
-
-
-def probe_backend(config: Config, port: report.PortStatus | None = None) -> list[Verdict]:
-    """Have the proxy ask as that guest would, or as nobody. It returns the status alone."""
-    caller = NOBODY
-    if port:
-        caller = Caller(port.instance, port.project, [*port.addresses, NOBODY.address][0])
-    try:
-        answer: Answer = control.ask(config.state.proxy_control, "probe", **caller._asdict())
-    except Error as error:
-        answer = {"status": 504, "error": f"the proxy's probe did not finish: {error}"}
-    return (nova.judge if config.has_remote_backend else local.judge)(config, caller, answer)
-
-
-def probe_nova_directly(config: Config) -> list[Verdict]:
-    """Without a proxy, ask Nova whether it is up and accepts our signature."""
-    if not config.has_remote_backend:
-        return []
-    return nova.judge(config, NOBODY, nova.directly(config, NOBODY))

@@ -29,7 +29,7 @@ _DIAGNOSES: dict[str, type[Diagnosis]] = {
 def explain(config: Config, query: Query) -> list[Explanation]:
     try:
         status = agent.ask(config)
-        search, attachments = Search(config, query, status), status.sites
+        search, attachments = Search(config, query, status), status.attachments
     except agent.Absent as absent:
         search, attachments = Search(config, query, absent.verdict), []
     files = InstanceDirectory(config.instance_dir).load()

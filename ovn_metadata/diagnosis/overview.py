@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from ovn_metadata.agent import report
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import agent
+from ovn_metadata.diagnosis.hops import backend
 from ovn_metadata.diagnosis.verdicts import first_fault
 from ovn_metadata.errors import Error
 from ovn_metadata.system import control
@@ -81,7 +82,7 @@ def _fill(found: Overview, config: Config, status: report.Status) -> Iterator[st
     proxy = agent.ask_proxy(config, status)
     found.conditions = agent.conditions(status, proxy)
     yield from (condition.detail for condition in found.conditions)
-    for each in status.sites:
+    for each in status.attachments:
         found.networks.append(
             Network(each.id, each.datapath, each.state, len(each.ports), each.error)
         )
@@ -115,7 +116,7 @@ def _guest(
     state, error = port.state, port.error
     # The store is asked about each guest, and Nova only once: a question costs it a query.
     can_probe = proxy and state == "served" and not config.has_remote_backend
-    if can_probe and (broken := first_fault(agent.probe_backend(config, port))):
+    if can_probe and (broken := first_fault(backend.probe(config, port))):
         state, error = "failing", broken.detail
     return Guest(
         port=port.name,
@@ -138,7 +139,7 @@ def _fill_backend(
 ) -> Iterator[str]:
     described = dataclasses.asdict(status.files)
     if config.has_remote_backend:
-        broken = first_fault(agent.probe_backend(config))
+        broken = first_fault(backend.probe(config))
         described = {"problems": [f"{broken.name}: {broken.detail}"] if broken else []}
         yield from described["problems"]
         proxy = agent.ask_proxy(config, status) or proxy  # a good answer has ended any outage
@@ -158,10 +159,17 @@ def _unserved(guests: list[Guest]) -> Iterator[str]:
         if guest.state not in ("served", "unused"):
             by_cause.setdefault(guest.error or "still starting", []).append(guest)
     for cause, affected in list(by_cause.items())[:MOST_NAMED]:
+        names = _few(guest.name or guest.instance or guest.port for guest in affected)
         yield (
-            f"{len(affected)} of {len(guests)} guests not served: {cause}; "
+            f"{len(affected)} of {len(guests)} guests ({names}) not served: {cause}; "
             f"see 'ovn-metadata explain {affected[0].port}'"
         )
+
+
+def _few(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - MOST_NAMED
+    return ", ".join(distinct[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def describe_outage(failing_since: float | None, waiting: list[agent.WaitingBoot]) -> Iterator[str]:
@@ -169,11 +177,9 @@ def describe_outage(failing_since: float | None, waiting: list[agent.WaitingBoot
         yield f"the backend has been failing since {_moment(failing_since)}"
     if waiting:
         first = min(waiting, key=lambda boot: boot.since)
-        names = list(dict.fromkeys(boot.instance for boot in waiting))
-        more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
         yield (
             f"kept waiting at boot since {_moment(first.since)}, for {first.path} "
-            f"({first.cause}): instance {', '.join(names[:MOST_NAMED])}{more}"
+            f"({first.cause}): instance {_few(boot.instance for boot in waiting)}"
         )
 
 

@@ -1,16 +1,8 @@
-"""What one look at one thing has found."""
+"""The result of one check or hop: fine, worth a remark, or a fault."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
-
-from ovn_metadata.model import Caller
-
-# Nova checks the signature before it looks for the instance, so 404 proves the secret right.
-NOBODY = Caller("00000000-0000-0000-0000-000000000000", "0" * 32, "192.0.2.1")
-
-Answer = Mapping[str, Any]  # its `status`, and the `error` if the backend gave none
+from typing import Literal, NamedTuple
 
 
 class Verdict(NamedTuple):

@@ -24,7 +24,6 @@ SUDOERS = Path("/etc/sudoers.d/ovn-metadata")
 STATE = Path("/var/lib/ovn-metadata")
 INSTANCES = STATE / "instances"
 REPLACED = CONFIG.with_name("replaced")  # copies of what somebody else had put in our files' place
-LIBVIRT_HOOK = Path("/etc/libvirt/hooks/qemu.d/ovn-metadata")
 
 LIBVIRT_CONFIG = "etc/ovn-metadata-libvirt.conf"
 _SOURCES = {

@@ -44,13 +44,6 @@ def place(file: layout.File, root: Path, *, replace: bool, dry_run: bool) -> str
     return "replaced" if exists else "created"
 
 
-def _remove_libvirt_hook(root: Path) -> None:
-    """Remove the hook that imported each domain into a file. The agent follows libvirt itself."""
-    if (hook := layout.below(root, layout.LIBVIRT_HOOK)).exists():
-        _keep_copy(root, layout.LIBVIRT_HOOK)
-        hook.unlink()
-
-
 def _keep_copy(root: Path, path: Path) -> None:
     _make_directory(directory := layout.below(root, layout.REPLACED))
     shutil.copy(layout.below(root, path), directory / f"{path.parent.name}-{path.name}")
@@ -66,10 +59,10 @@ def _make_directory(path: Path) -> None:
 
 def activate() -> None:
     """Do what a package's post-install script would. Nothing is enabled or started."""
-    _remove_libvirt_hook(root := Path("/"))
     programs.run("systemd-sysusers", layout.SYSUSERS.name)
     if layout.INSTANCES.is_dir():  # it is root's after `uninstall`, and was the proxy's in 1.x
-        old, new = layout.INSTANCES.stat().st_gid, grp.getgrnam(layout.installed(root).user).gr_gid
+        user = layout.installed(Path("/")).user
+        old, new = layout.INSTANCES.stat().st_gid, grp.getgrnam(user).gr_gid
         if old != new:
             programs.run("chown", "-RhP", f"--from=:{old}", f":{new}", str(layout.INSTANCES))
     programs.run("systemd-tmpfiles", "--create", layout.TMPFILES.name)

@@ -9,6 +9,7 @@ from ovn_metadata.agent.report import AttachmentStatus, PortStatus
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import agent, overview
 from ovn_metadata.diagnosis.datapath import Diagnosis, Search
+from ovn_metadata.diagnosis.hops import backend
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
 from ovn_metadata.system import control
@@ -77,7 +78,7 @@ def _service(search: Search, port: PortStatus | None) -> Iterator[Verdict]:
     config, status = search.config, search.agent
     if isinstance(status, Verdict):
         yield status
-        yield from agent.probe_nova_directly(config)
+        yield from backend.probe_nova_directly(config)
         return
     if proxy := agent.ask_proxy(config, status):
         yield ok("proxy", f"pid {proxy.pid} answers")
@@ -88,7 +89,7 @@ def _service(search: Search, port: PortStatus | None) -> Iterator[Verdict]:
         yield verdict("agent", condition.detail, "read the agent's log")
     if proxy and port and port.instance:
         yield _guest_table(config, port)
-        yield from agent.probe_backend(config, port)
+        yield from backend.probe(config, port)
         yield from _outage(agent.ask_proxy(config, status) or proxy, port.name)
         yield _last_request(proxy, port.name)
 
