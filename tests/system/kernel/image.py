@@ -8,6 +8,7 @@ import tempfile
 from tests.system.systemd import debian
 
 DISK, KERNEL, INITRD = (debian.BUILT / name for name in ["disk.img", "vmlinuz", "initrd.img"])
+OVN_UNITS = ["openvswitch-switch.service", "ovn-central.service", "ovn-host.service"]
 
 _INSTALL = f"""
     mkdir -p /etc/initramfs-tools/conf.d
@@ -15,22 +16,24 @@ _INSTALL = f"""
     printf 'virtio_pci\\nvirtio_blk\\next4\\ncrc32c_generic\\n' >/etc/initramfs-tools/modules
     {debian.APT_GET} update
     {debian.APT_GET} -o DPkg::Options::=--force-confold install \
-        linux-image-amd64 udev /out/*.deb >/tmp/apt.log
+        linux-image-amd64 udev apparmor {debian.LIBVIRT} /out/*.deb >/tmp/apt.log
+    python3 -m venv /tmp/venv
+    /tmp/venv/bin/pip install --quiet --target /opt/pytest pytest pytest-timeout
+    python3 -m compileall -q ovn_metadata tests
     cp /boot/vmlinuz-* /out/vmlinuz; cp /boot/initrd.img-* /out/initrd.img
     apt-get clean
 
-    # Without KVM, a start takes some twenty times as long.
-    mkdir /etc/systemd/system.conf.d
-    printf '[Manager]\\nDefaultTimeoutStartSec=600\\n' >/etc/systemd/system.conf.d/slow.conf
-    cp tests/system/kernel/story.service /etc/systemd/system/
-    systemctl enable story
+    # Emulation is slow, so each story starts only what it needs.
+    systemctl disable apparmor haproxy libvirtd libvirt-guests {" ".join(OVN_UNITS)}
+    systemctl enable libvirtd.socket libvirtd-ro.socket
+    cp tests/system/kernel/story@.service /etc/systemd/system/
 """
 
 
 def build():
     with tempfile.TemporaryDirectory(dir=debian.CACHE) as scratch:
         debian.run(_INSTALL, scratch)
-        debian.apart(f"{debian.overlay(scratch)}; mkfs.ext4 -q -d {scratch}/root {DISK} 2G")
+        debian.apart(f"{debian.overlay(scratch)}; mkfs.ext4 -q -d {scratch}/root {DISK} 3G")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ It puts a guest on each datapath, has the unit serve them, and prints a line for
 right. A guest is a network namespace. Where QEMU would hold a descriptor, this copies the frames.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -43,12 +44,17 @@ def open_tap(name):
 def copy_frames(name, backend, *qemu_arguments):
     """Between the tap NAME-nic, and either a new tap or the descriptor that QEMU would get."""
     given = re.search(r"\bfd=(\d+)", " ".join(qemu_arguments))
-    ends = [int(given[1]) if given else open_tap(backend), open_tap(f"{name}-nic")]
+    relay([int(given[1]) if given else open_tap(backend), open_tap(f"{name}-nic")])
+
+
+def relay(ends):
     while True:
         for ready in select.select(ends, [], [])[0]:
             try:
                 os.write(ends[1 - ends.index(ready)], os.read(ready, 70_000))
-            except OSError:  # a link that is down loses frames
+            except OSError as error:  # a link that is down loses frames
+                if error.errno == errno.EBADFD:  # it is gone
+                    return
                 time.sleep(0.01)
 
 
@@ -101,14 +107,18 @@ def serve(datapaths, base):
 
 
 def ask(datapath):
+    """Return whether its guest gets the right answer at each address."""
     name = "ovn" if datapath in ("namespace", "flow") else datapath
     sh(f"ip -n {name} neighbour flush dev eth0")
+    right = 0
     for address in ADDRESSES:
         answer = sh(f"""ip netns exec {name} curl --silent --show-error --fail --globoff \
             --retry 20 --retry-delay 1 --retry-all-errors --connect-timeout 5 --max-time 60 \
             'http://{address}/openstack/latest/user_data'""")
         if answer == user_data(name):
             print(f"served: {datapath} {address}", flush=True)
+            right += 1
+    return right == len(ADDRESSES)
 
 
 def expected():
