@@ -66,5 +66,5 @@ def set_up(conf: Any) -> None:
     vlog.use_python_logger(max_level=vlog.DEBUG if verbose else vlog.ERROR)
     log.getLogger("ovsdbapp").logger.setLevel("DEBUG" if verbose else "ERROR")
     for mistake in spelling.review(ini.assignments(conf)):
-        if mistake.is_logged or not mistake.is_harmless:
+        if not mistake.is_harmless:
             LOG.warning("%s; %s", mistake.detail, mistake.advice)

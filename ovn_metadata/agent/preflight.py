@@ -10,7 +10,6 @@ from ovn_metadata.config import Config, Remote
 from ovn_metadata.config.datapaths import PROGRAMS
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts
-from ovn_metadata.proxy import backends
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.system import programs
 
@@ -43,7 +42,9 @@ def checks(config: Config) -> dict[str, Check]:
 
 def check_programs(config: Config) -> None:
     needed = [name for mechanism in config.mechanisms for name in PROGRAMS[mechanism]]
-    for name in ["haproxy", "setpriv", *needed, *(["nft"] if config.guard.hop_limit else [])]:
+    if config.guard.hop_limit or (config.identity and not config.identity.allow_containers):
+        needed.append("nft")
+    for name in ["haproxy", "setpriv", *needed]:
         programs.find(name)
 
 
@@ -58,7 +59,10 @@ def check_account(config: Config) -> None:
 
 
 def check_backend_files(config: Config) -> None:
-    backends.get(config.backend).check(Settings.of(config))
+    if tls := Settings.of(config).tls:
+        from ovn_metadata.proxy.backends.nova import connections
+
+        connections.tls_context(tls)
 
 
 def check_identity_files(config: Config) -> None:
@@ -69,15 +73,13 @@ def check_identity_files(config: Config) -> None:
 
 
 def check_database_files(config: Config) -> None:
-    if config.uses("southbound"):
+    if config.uses("southbound") and config.southbound.has_tls:
         _check_tls_files(config.southbound, "ovn_sb")
-    if config.manage_northbound:
+    if config.manage_northbound and config.northbound.has_tls:
         _check_tls_files(config.northbound, "ovn_nb")
 
 
 def _check_tls_files(remote: Remote, prefix: str) -> None:
-    if not any(address.startswith("ssl:") for address in remote.addresses):
-        return
     for name in ("private_key", "certificate", "ca_cert"):
         if not (path := getattr(remote, name)):
             raise InputError(f"[ovn] {prefix}_{name}: empty, but an ssl: connection needs it")

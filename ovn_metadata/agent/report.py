@@ -56,6 +56,7 @@ class Connection:
     remote: str
     connected: bool
     problem: str
+    server: str = ""  # the one of `remote` that is in use
 
 
 @dataclass(frozen=True)
@@ -127,8 +128,8 @@ class Reporter:
         config, instances = self.parts.config, self.parts.instances
         _check_state_directory(config.state.private)
         connections = {
-            name: Connection(str(database.remote), database.live, database.problem)
-            for name, database in self.parts.databases.items()
+            name: Connection(str(each.remote), each.live, each.problem, each.server)
+            for name, each in self.parts.databases.items()
         }
         northbound = Northbound(**self.northbound.status()) if self.northbound else None
         if northbound:

@@ -30,6 +30,7 @@ from ovn_metadata.config import (
     ini,
     options,
     selection,
+    spelling,
 )
 from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.errors import InputError
@@ -48,6 +49,8 @@ def load(argv: Sequence[str] = ()) -> Config:
 def parse(conf: Any, argv: Sequence[str], *, implicit: bool = True) -> Any:
     """Register our options with the ConfigOpts `conf`, read its files, and return it."""
     options.register(conf)
+    if selection.runs_as(selection.SUCCESSORS):
+        conf.set_default("register_as", "ovn-agent", "metadata")
     with one_line_errors():
         conf(
             [*(selection.implicit(argv) if implicit else ()), *argv],
@@ -94,6 +97,8 @@ def build(conf: Any) -> Config:
         _section(conf, name)
         for name in ["DEFAULT", "metadata", "ovn", "ovs", "macvtap", "metadata_haproxy"]
     )
+    if metadata.register_as == "ovn-agent":
+        spelling.refuse_other_extensions(ini.assignments(conf))
     return Config(
         state_path=Path(main.state_path).absolute(),
         external_pids=Path(main.external_pids).absolute(),

@@ -31,7 +31,6 @@ class Mistake(NamedTuple):
     detail: str
     advice: str
     is_harmless: bool = False
-    is_logged: bool = False  # even if it is harmless
 
 
 def _known() -> dict[str, set[str]]:

@@ -15,6 +15,8 @@ from ovn_metadata.errors import Error, HostError
 from ovn_metadata.installation import layout
 from ovn_metadata.system import files, programs, units
 
+_INHERIT_GROUP = ("-type", "d", "-exec", "chmod", "g+s", "{}", "+")
+
 
 def systemd_version() -> int:
     try:
@@ -65,6 +67,7 @@ def activate() -> None:
         old, new = layout.INSTANCES.stat().st_gid, grp.getgrnam(user).gr_gid
         if old != new:
             programs.run("chown", "-RhP", f"--from=:{old}", f":{new}", str(layout.INSTANCES))
+        programs.run("find", str(layout.INSTANCES), *_INHERIT_GROUP)
     programs.run("systemd-tmpfiles", "--create", layout.TMPFILES.name)
     if units.is_running():
         programs.run("systemctl", "daemon-reload")

@@ -6,6 +6,7 @@ import pytest
 from oslo_config import cfg
 
 from ovn_metadata.config import ini, reading, selection
+from ovn_metadata.errors import InputError
 
 TREE = [
     "neutron.conf",
@@ -74,3 +75,21 @@ def test_the_images_defaults_lie_beneath_neutrons_files(home, monkeypatch, progr
     (home / "ovn-metadata-agent.conf.d").mkdir()
     (home / "ovn-metadata-agent.conf.d/image.conf").write_text("[DEFAULT]\nseen = image\n")
     assert order(lambda conf: reading.parse(conf, flags.split()))[0][0] == "image"
+
+
+@pytest.mark.parametrize(
+    ("program", "kind"),
+    [("neutron-ovn-agent", "ovn-agent"), ("neutron-ovn-metadata-agent", "metadata-agent")],
+)
+def test_it_registers_as_the_agent_whose_name_it_has(home, monkeypatch, program, kind):
+    monkeypatch.setattr(sys, "argv", [program])
+    (home / "own.ini").write_text("[AGENT]\nextensions = metadata\n")
+    assert reading.load(["--config-file=own.ini"]).register_as == kind
+
+
+def test_it_replaces_no_agent_that_has_other_extensions(home, monkeypatch):
+    (home / "own.ini").write_text("[agent]\nextensions = qos_hwol, metadata\n")
+    assert reading.load(["--config-file=own.ini"]).register_as == "metadata-agent"
+    monkeypatch.setattr(sys, "argv", ["neutron-ovn-agent"])
+    with pytest.raises(InputError, match=r"own\.ini:2.* names qos_hwol, .*run this agent beside"):
+        reading.load(["--config-file=own.ini"])
