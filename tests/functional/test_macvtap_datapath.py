@@ -84,7 +84,7 @@ def packets_about(ipv4, ipv6):
     ]
 
 
-def crossing(sender, receiver, destination, packets):
+def crossing(sender, receiver, destination, packets, wrappings=WRAPPINGS):
     """Send each packet in each wrapping, and return the numbers of the frames that arrive."""
     with contextlib.ExitStack() as stack:
         ends = []
@@ -93,7 +93,7 @@ def crossing(sender, receiver, destination, packets):
                 ends.append(stack.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_RAW)))
                 ends[-1].bind(("eth0", 3))
         header = destination + bytes.fromhex(sender.mac.replace(":", ""))
-        frames = [header + wrapping + packet for wrapping in WRAPPINGS for packet in packets]
+        frames = [header + wrapping + packet for wrapping in wrappings for packet in packets]
         for number, frame in enumerate(frames):
             ends[0].send(frame + b"frame%03d" % number)
         ends[0].send(header + b"\x88\xb5" + bytes(50) + b"the last")
@@ -173,7 +173,6 @@ def test_the_hosts_own_metadata_traffic_and_other_links_are_untouched(rig):
         assert guest.get().instance == guest.instance
     assert lan.metadata_frames()  # so the capture that every test relies on does see them
     assert "clsact" not in rig.host.run(f"tc qdisc show dev {lower}; tc qdisc show dev stranger")
-    assert rig.host.run("nft list ruleset") == ""
     assert list(ports(rig.agent)) == [guest.tap]
     lan.close()
 
@@ -251,9 +250,8 @@ def test_a_restart_repairs_nothing_and_catches_up_with_what_it_missed(rig):
     os.kill(rig.agent.pid, signal.SIGHUP)
     stays.wait_served()
     assert {name: link["ifindex"] for name, link in rig.host.links().items()} == links
-    assert gone.replace("ovmtap", "nic") not in rig.host.run(
-        f"ip netns exec {NAMESPACE} nft list ruleset"
-    )
+    rules = f"ip netns exec {NAMESPACE} nft list ruleset"
+    wait(lambda: gone.replace("ovmtap", "nic") not in rig.host.run(rules), "its rules to go")
     assert "repaired" not in rig.agent.log()
 
 

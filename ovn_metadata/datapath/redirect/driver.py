@@ -11,10 +11,9 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.parts import Parts
-from ovn_metadata.datapath.redirect import link_events, link_types, nft, tc, wiring
+from ovn_metadata.datapath.redirect import fence, link_events, link_types, nft, tc, wiring
 from ovn_metadata.datapath.redirect.link_types import (
     LIBVIRT_SETTLES_S,
     LinkType,
@@ -24,16 +23,18 @@ from ovn_metadata.datapath.redirect.link_types import (
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.host.haproxy.haproxies import Haproxies
-from ovn_metadata.host.kernel import drift, netlink, netns, rtnetlink
+from ovn_metadata.host.kernel import netlink, netns, rtnetlink
 from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.model import Attachment, Finding
+from ovn_metadata.system import watcher
 
 LOG = logging.getLogger(__name__)
 
 AUDIT_INTERVAL_S = 1
 AUDIT_SHARE = 0.05  # of one core at most, however many NICs there are
 
-_COMMON = "common"  # an attachment that stands for the namespace and haproxy, when no NIC is left
+# Attachments that stand for what no NIC needs any more: the namespace and haproxy, and the fence.
+_COMMON, _FENCE = "common", "fence"
 
 
 class _Wired(NamedTuple):
@@ -57,35 +58,39 @@ def _identities(attachment: Attachment) -> list[str]:
 class RedirectDatapath:
     batch_size = 32
 
-    def __init__(
-        self,
-        link_type: LinkType,
-        drift_watch: drift.Watch,
-        request_resync: RequestResync,
-        config: Config,
-    ) -> None:
-        self.link_type = link_type
-        self._name, self._namespace = self.link_type.datapath, self.link_type.namespace
+    def __init__(self, link_type: LinkType, parts: Parts, request_resync: RequestResync) -> None:
+        self._name, self._namespace = link_type.datapath, link_type.namespace
         self._request_resync = request_resync
         self._lock = threading.Lock()  # held to change `_on_host`, and while its last one goes
         self._on_host: set[str] = set()
         self._wired: dict[str, _Wired] = {}
         self._by_link: dict[int, str] = {}  # the attachment of a guest's link, or of our veth
-        self._events: link_events.Listener | None = None
+        self._settling: dict[str, float] = {}  # until when libvirt may be replacing its qdiscs
         self._has_drifted = False
-        self._haproxies = Haproxies(config, self._namespace.__eq__, lambda _: self._look_at_all())
-        drift_watch.subscribe(self._namespace_drifted)
+        self._audited: int | None = None  # `Survey.foreign_changes` at the last audit
+        self._haproxies = Haproxies(
+            parts.config, self._namespace.__eq__, lambda _: self._resync_all()
+        )
+        self._fence, self._auditor = fence.Fence(link_type, parts), watcher.Task(self._audit)
+        if self._name in parts.config.datapaths:
+            self._events = link_events.Listener(link_events.LINKS | link_events.TC, self._on_events)
+            parts.drift.subscribe(self._namespace_drifted)
+            parts.at_start += [self._fence.start, self._events.start, self._auditor.wake]
+
+    def _survey(self, nics: Sequence[tuple[int, str]] | None) -> wiring.Survey:
+        return wiring.Survey(*wiring.survey(self._name, nics))
 
     def resync(self) -> set[str]:
         with self._lock:
-            self._on_host.update(map(attachment_id, wiring.find_wired(self._name)))
+            survey = self._survey(None)
+            self._on_host.update(map(attachment_id, survey.wired))
             has_common = self._haproxies.resync() or self._namespace in netns.names()
-            return {_COMMON} if has_common and not self._on_host else set(self._on_host)
+            found = {_COMMON} if has_common and not self._on_host else set(self._on_host)
+        return found | {_FENCE} if self._fence.is_left_over(survey.fence) else found
 
     def provision(self, attachments: Sequence[Attachment]) -> Mapping[str, Provisioned | Exception]:
         with self._lock:
             self._on_host.update(attachment.id for attachment in attachments)
-        self._start_watching()
         outcomes = wiring.wire(self._name, [_nic(attachment) for attachment in attachments])
         started = ["haproxy"] if self._haproxies.start(self._namespace, scope=self._name) else []
         self._haproxies.confirm(self._namespace)
@@ -93,10 +98,11 @@ class RedirectDatapath:
         for attachment, outcome in zip(attachments, outcomes, strict=True):
             [port] = attachment.ports
             self._forget(attachment.id)
+            self._fence.cover(attachment.id, link := _link(attachment))
             if "error" in outcome:
                 error = HostError(f"{port.name}: {outcome['error']}")
                 # A link's filters go just before it does, which looks like drift, and is no fault.
-                results[attachment.id] = error if _link(attachment) else Provisioned({})
+                results[attachment.id] = error if link else Provisioned({})
                 continue
             self._wired[attachment.id] = wired = _Wired(_nic(attachment), outcome["outer"])
             self._by_link |= dict.fromkeys([wired.nic[0], wired.outer], attachment.id)
@@ -118,15 +124,23 @@ class RedirectDatapath:
                 )
             }
 
-    def remove(self, attachment: str) -> None:
+    def remove(self, *attachments: str) -> None:
+        for attachment in attachments:
+            self._remove(attachment)
+
+    def _remove(self, attachment: str) -> None:
+        if attachment == _FENCE:
+            self._fence.remove()
+            return
         self._forget(attachment)
+        self._fence.cover(attachment, None)
         if attachment != _COMMON:
             wiring.unwire(self._name, ifindex(attachment))
         with self._lock:
             self._on_host.discard(attachment)
             if not self._on_host:
                 self._haproxies.stop(self._namespace)
-                wiring.remove_namespace(self._name)
+                wiring.unwire(self._name, None)
 
     def inspect(self, attachment: Attachment) -> list[Finding]:
         nic, name, link = _nic(attachment), attachment.ports[0].name, _link(attachment)
@@ -134,18 +148,12 @@ class RedirectDatapath:
         if link and link.up:
             fault = "" if link.has_carrier else f"{name} has no carrier"
         mode = f", in {link.mode} mode" if link and link.mode else ""
+        [(of_filters, in_namespace)] = self._survey([nic]).faults
+        identities = " and ".join(_identities(attachment))
         hops = [
             (f"{self._name} link", fault, f"{name} is up{mode}"),
-            (
-                "tc filters",
-                wiring.fault_of_filters(self._name, nic[0]),
-                "they divert its requests, and keep them off the wire",
-            ),
-            (
-                "namespace",
-                wiring.faults_in_namespace(self._name, [nic])[0],
-                f"{self._namespace} knows it as {' and '.join(_identities(attachment))}",
-            ),
+            ("tc filters", of_filters, "they divert its requests, and keep them off the wire"),
+            ("namespace", in_namespace, f"{self._namespace} knows it as {identities}"),
         ]
         return [
             *(Finding(hop, not fault, fault or fine) for hop, fault, fine in hops),
@@ -157,28 +165,22 @@ class RedirectDatapath:
             for index in (wired.nic[0], wired.outer):
                 self._by_link.pop(index, None)
 
-    def _start_watching(self) -> None:
-        """Not before there is a NIC: an agent for another datapath has one of these too."""
-        if not self._events:
-            self._events = link_events.Listener(link_events.LINKS | link_events.TC, self._hear)
-            self._events.start()
-            threading.Thread(target=self._audit, name=f"{self._name}-audit", daemon=True).start()
-
-    def _look_at_all(self) -> None:
+    def _resync_all(self) -> None:
         for attachment in list(self._wired):
             self._request_resync(attachment)
 
-    def _hear(self) -> None:
-        if (events := self._events and self._events.take()) is None:
-            self._look_at_all()
+    def _on_events(self) -> None:
+        if (events := self._events.take()) is None:
+            self._fence.refresh()
+            self._resync_all()
         for kind, body in events or ():
             index, flags = netlink.index_and_flags(body)
             if not (attachment := self._by_link.get(index)):
+                self._fence.refresh()  # it may be a lower link, or have a MAC of the host's
                 continue
             if kind == tc.DELETE_QDISC and index == ifindex(attachment):
-                later = threading.Timer(LIBVIRT_SETTLES_S, self._request_resync, [attachment])
-                later.daemon = True
-                later.start()
+                self._settling[attachment] = time.monotonic() + LIBVIRT_SETTLES_S
+                self._auditor.wake(LIBVIRT_SETTLES_S)
             elif kind in (netlink.DELETE_LINK, tc.DELETE_QDISC, tc.DELETE_FILTER) or (
                 kind == netlink.NEW_LINK and not flags & rtnetlink.IFF_LOWER_UP
             ):
@@ -187,27 +189,30 @@ class RedirectDatapath:
     def _namespace_drifted(self, namespace: str | None) -> None:
         self._has_drifted |= namespace in (None, self._namespace)
 
-    def _audit(self) -> None:
-        """Find the NICs that a change in the namespace has harmed, and leave the rest alone."""
-        audited, pause_s = None, 0.0
-        while True:
-            time.sleep(max(AUDIT_INTERVAL_S, pause_s))
-            started = time.monotonic()
-            try:
-                changes = wiring.foreign_rule_changes(self._name) if self._wired else None
-                if self._wired and (self._has_drifted or changes != audited):
-                    self._has_drifted, audited, wired = False, changes, dict(self._wired)
-                    nics = [each.nic for each in wired.values()]
-                    faults = wiring.faults_in_namespace(self._name, nics)
-                    for attachment, fault in zip(wired, faults, strict=True):
-                        if fault:
-                            self._request_resync(attachment)
-                pause_s = min((time.monotonic() - started) / AUDIT_SHARE, 30)
-            except Exception as error:  # the helper or the namespace has just gone
-                LOG.debug("cannot audit %s: %s", self._namespace, error)
-                self._has_drifted = True
+    def _audit(self) -> float:
+        """Find what has drifted with no event to say so, and leave the sound NICs alone."""
+        started = time.monotonic()
+        for attachment, until in self._settling.copy().items():
+            if until <= started:
+                del self._settling[attachment]
+                self._request_resync(attachment)
+        try:
+            survey = self._survey([])
+            self._fence.verify(survey.fence)
+            if self._has_drifted or survey.foreign_changes != self._audited:
+                self._has_drifted, self._audited = False, survey.foreign_changes
+                wired = self._wired.copy()
+                faults = self._survey([each.nic for each in wired.values()]).faults
+                for attachment, (_, in_namespace) in zip(wired, faults, strict=True):
+                    if in_namespace:
+                        self._request_resync(attachment)
+        except Exception as error:  # the helper or the namespace has just gone
+            LOG.debug("cannot audit %s: %s", self._namespace, error)
+            self._has_drifted = True
+        now = time.monotonic()
+        pause_s = min(max(AUDIT_INTERVAL_S, (now - started) / AUDIT_SHARE), 30)
+        return min([pause_s, *(until - now for until in self._settling.copy().values())])
 
 
 def make(name: str, parts: Parts, request_resync: RequestResync) -> RedirectDatapath:
-    link_type = link_types.TAP if name == "tap" else link_types.MACVTAP
-    return RedirectDatapath(link_type, parts.drift, request_resync, parts.config)
+    return RedirectDatapath(link_types.named(name), parts, request_resync)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import errno
-import select
 import socket
-import threading
 from collections.abc import Callable
 
 from ovn_metadata.host.kernel import netlink
+from ovn_metadata.system import watcher
 
 LINKS, TC = 0x1, 0x8
 
@@ -16,16 +15,16 @@ Event = tuple[int, bytes]  # a netlink message's type and body
 
 
 class Listener:
-    """Calls `wake`, in a thread, when there is something new to `take`."""
+    """Runs `job` while there is something to `take`. Safe in any thread."""
 
-    def __init__(self, groups: int, wake: Callable[[], object]) -> None:
-        self._socket, self._wake = netlink.Socket(), wake
+    def __init__(self, groups: int, job: Callable[[], None]) -> None:
+        self._socket, self._task = netlink.Socket(), watcher.Task(job)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         self._socket.setblocking(False)
         self._socket.bind((0, groups))
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="link-events", daemon=True).start()
+        self._task.follow(self._socket.fileno())
 
     def take(self) -> list[Event] | None:
         """Return all that has happened up to now, or None if some of it was lost."""
@@ -43,9 +42,3 @@ class Listener:
             else:
                 # A bridge announces its ports' coming and going in a family of its own.
                 events += [(kind, body) for kind, body in messages if body[0] == socket.AF_UNSPEC]
-
-    def _run(self) -> None:
-        poller = select.epoll()
-        poller.register(self._socket, select.EPOLLIN | select.EPOLLET)
-        while poller.poll():
-            self._wake()

@@ -12,6 +12,7 @@ from __future__ import annotations
 import hashlib
 import ipaddress
 import struct
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ovn_metadata.host.kernel import netlink
@@ -28,7 +29,7 @@ _IPV6_IDENTITIES = ipaddress.IPv6Network("fe80:ffff:a9fe:a9fe::/64")
 MAX_INDEX = _IPV4_IDENTITIES.num_addresses - 2
 
 _CHAIN = "metadata"
-_FAMILIES = {"inet": b"\1\0\0\0", "netdev": b"\5\0\0\0"}  # the start of a message's body
+_FAMILIES = {"inet": b"\1\0\0\0", "netdev": b"\5\0\0\0", "bridge": b"\7\0\0\0"}
 _GET_TABLE, _DELETE_TABLE, _NEW_CHAIN, _GET_CHAIN, _DELETE_CHAIN = 0xA01, 0xA02, 0xA03, 0xA04, 0xA05
 _NEW_RULE, _GET_RULE, _GET_GENERATION = 0xA06, 0xA07, 0xA10
 _NEW_ELEMENT, _GET_ELEMENT, _DELETE_ELEMENT = 0xA0C, 0xA0D, 0xA0E
@@ -102,7 +103,7 @@ _REPLIES = Table(
     "inet",
     "replies",
     (),
-    "type filter hook postrouting priority 0",
+    "postrouting priority 0",
     tuple(
         f"{ip} daddr {block} tcp sport 80 {ip} daddr set {ip} saddr {ip} saddr set {address}"
         for ip, block, address in [
@@ -118,15 +119,26 @@ def faulty_tables(rules: netlink.Socket) -> list[Table]:
 
 
 def load(tables: list[Table]) -> None:
-    """Put tables in place of any with their names, atomically, in this thread's namespace."""
+    """Make or repair tables in this thread's namespace. What the NICs have in them stays."""
     lines = []
     for table in tables:
-        name = f"table {table.family} {table.name}"
-        labelled = zip(table.rules, table.labels, strict=True)
-        lines += [f"add {name}", f"delete {name}"]  # adding it first makes this never fail
-        lines += [f"{name} {{", *table.sets, f"chain {_CHAIN} {{", table.hook]
-        lines += [*(f'{rule} comment "{label}"' for rule, label in labelled), "}", "}"]
-    programs.run("nft", "-f", "-", stdin="\n".join([*lines, ""]))
+        name, labelled = f"{table.family} {table.name}", zip(table.rules, table.labels, strict=True)
+        lines += [f"table {name} {{", *table.sets, "}"]
+        commented = [f'{rule} comment "{label}"' for rule, label in labelled]
+        lines += chain(name, _CHAIN, commented, table.hook)
+    run(lines)
+
+
+def chain(table: str, name: str, rules: Iterable[str], hook: str = "") -> Iterator[str]:
+    """Yield the commands that give a chain these rules and no others."""
+    base = f"{{ type filter hook {hook}; }}" if hook else ""
+    yield from (f"add chain {table} {name} {base}", f"flush chain {table} {name}")
+    yield from (f"add rule {table} {name} {rule}" for rule in rules)
+
+
+def run(commands: Iterable[str]) -> None:
+    """Have `nft` run these in one transaction."""
+    programs.run("nft", "-f", "-", stdin="\n".join([*commands, ""]))
 
 
 def has_nic(rules: netlink.Socket, link: str, index: int) -> bool:
@@ -167,6 +179,10 @@ def delete_nic(rules: netlink.Socket, link: str, index: int) -> bool:
 def chains(rules: netlink.Socket) -> list[str]:
     found = rules.ask(_GET_CHAIN, _FAMILIES["netdev"], netlink.DUMP)
     return [netlink.text(attributes(body[4:])[_CHAIN_NAME]) for body in found]
+
+
+def rules(kernel: netlink.Socket, family: str, table: str) -> list[bytes]:
+    return kernel.find(_GET_RULE, _FAMILIES[family] + attribute(_TABLE, table), netlink.DUMP)
 
 
 def generation(rules: netlink.Socket) -> int:

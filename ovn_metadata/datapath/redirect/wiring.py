@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from ovn_metadata.datapath.redirect import link_types, namespace, nft, tc
+from ovn_metadata.datapath.redirect import fence, link_types, namespace, nft, tc
 from ovn_metadata.datapath.redirect.link_types import LinkType
 from ovn_metadata.datapath.redirect.namespace import LINK_PREFIX, Namespace, Nic
 from ovn_metadata.errors import HostError
@@ -57,10 +57,9 @@ def _numbers(prefix: str, texts: Iterable[str]) -> set[int]:
     }
 
 
-@privileged
-def find_wired(datapath: str) -> list[int]:
+def _find_wired(link_type: LinkType) -> list[int]:
     """Return the indices of the links, present or past, for which we have made anything."""
-    link_type, found = link_types.named(datapath), set[int]()
+    found = set[int]()
     if netns.identity(link_type.namespace):
         with namespace.opened(link_type.namespace) as inside:
             names = [link.name for link in inside.route.links()] + nft.chains(inside.rules)
@@ -171,8 +170,14 @@ def _delete_outer(host: netlink.Socket, link_type: LinkType, index: int) -> None
 
 
 @privileged
-def unwire(datapath: str, index: int) -> None:
-    link_type, nic = link_types.named(datapath), Nic(_index(index), "")
+def unwire(datapath: str, index: int | None) -> None:
+    """Remove all that was made for the link with this index; with None, the namespace."""
+    link_type = link_types.named(datapath)
+    if index is None:
+        drift.unfollow(link_type.namespace)
+        netns.delete(link_type.namespace)
+        return
+    nic = Nic(_index(index), "")
     if netns.identity(link_type.namespace):
         with namespace.opened(link_type.namespace) as inside:
             _delete_inner(inside, nic)
@@ -183,46 +188,44 @@ def unwire(datapath: str, index: int) -> None:
             tc.clear(host, index)
 
 
-@privileged
-def remove_namespace(datapath: str) -> None:
-    name = link_types.named(datapath).namespace
-    drift.unfollow(name)
-    netns.delete(name)
+class Survey(NamedTuple):
+    fence: str  # its digest
+    wired: Sequence[int] = ()  # the links, present or past, for which we have made anything
+    foreign_changes: int | None = None  # it changes when another edits the namespace's rules
+    faults: Sequence[tuple[str, str]] = ()  # for each NIC: of its filters, and in the namespace
 
 
 @privileged
-def foreign_rule_changes(datapath: str) -> int | None:
-    """Return a number that changes when the rules do, unless that was our work for one NIC."""
-    name = link_types.named(datapath).namespace
-    if not netns.identity(name):
-        return None
-    with namespace.opened(name) as inside:
-        return nft.generation(inside.rules) - _own_transactions[datapath]
+def survey(datapath: str, nics: Sequence[tuple[int, str]] | None) -> Sequence[Any]:
+    """Return a `Survey` with the faults of `nics`; with None, one with `wired`. Change nothing."""
+    link_type, checked = link_types.named(datapath), _nics(nics or ())
+    found = Survey(fence.digest(link_type))
+    if nics is None:
+        return found._replace(wired=_find_wired(link_type))
+    if not netns.identity(link_type.namespace):
+        return found._replace(faults=[("", f"{link_type.namespace} is missing")] * len(nics))
+    with netlink.Socket() as host, namespace.opened(link_type.namespace) as inside:
+        common = inside.common_fault() if nics else ""
+        return found._replace(
+            foreign_changes=nft.generation(inside.rules) - _own_transactions[datapath],
+            faults=[
+                (
+                    _filter_fault(host, link_type, nic),
+                    common or inside.link_fault(nic) or inside.rules_fault(nic),
+                )
+                for nic in checked
+            ],
+        )
 
 
-@privileged
-def faults_in_namespace(datapath: str, nics: Sequence[tuple[int, str]]) -> list[str]:
-    """Return for each link's index and MAC what is wrong inside the namespace, or ""."""
-    name, checked = link_types.named(datapath).namespace, _nics(nics)
-    if not netns.identity(name):
-        return [f"{name} is missing"] * len(checked)
-    with namespace.opened(name) as inside:
-        common = inside.common_fault()
-        return [common or inside.link_fault(nic) or inside.rules_fault(nic) for nic in checked]
-
-
-@privileged
-def fault_of_filters(datapath: str, index: int) -> str:
-    """Return what is wrong between a link and the namespace, or ""."""
-    link_type = link_types.named(datapath)
-    with netlink.Socket() as host:
-        link, outer = _guest_link(host, link_type, _index(index)), _outer(host, link_type, index)
-        if not link or not outer or not outer.up:
-            return f"the link or its veth {_outer_name(index)} is missing or down"
-        for each, wanted in [
-            (link, link_type.link_filters(outer.ifindex)),
-            (outer, link_type.veth_filters(index)),
-        ]:
-            if not tc.ours(host, each.ifindex).issuperset(wanted):
-                return f"a tc filter on {each.name} is missing or changed"
+def _filter_fault(host: netlink.Socket, link_type: LinkType, nic: Nic) -> str:
+    link, outer = _guest_link(host, link_type, nic.ifindex), _outer(host, link_type, nic.ifindex)
+    if not link or not outer or not outer.up:
+        return f"the link or its veth {_outer_name(nic.ifindex)} is missing or down"
+    for each, wanted in [
+        (link, link_type.link_filters(outer.ifindex)),
+        (outer, link_type.veth_filters(nic.ifindex)),
+    ]:
+        if not tc.ours(host, each.ifindex).issuperset(wanted):
+            return f"a tc filter on {each.name} is missing or changed"
     return ""

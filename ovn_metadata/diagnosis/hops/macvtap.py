@@ -2,8 +2,7 @@
 
 from types import MappingProxyType
 
-from ovn_metadata.diagnosis.datapath import Diagnosis
-from ovn_metadata.diagnosis.explanation import not_plugged_in
+from ovn_metadata.diagnosis.datapath import Diagnosis, not_plugged_in
 from ovn_metadata.diagnosis.verdicts import Verdict, fault
 from ovn_metadata.store.instance import Instance, Nic
 

@@ -2,11 +2,10 @@
 
 from types import MappingProxyType
 
-from ovn_metadata.diagnosis.datapath import Diagnosis
-from ovn_metadata.diagnosis.explanation import not_plugged_in
+from ovn_metadata.diagnosis.datapath import Diagnosis, not_plugged_in
 from ovn_metadata.diagnosis.verdicts import Verdict, fault
 from ovn_metadata.host.kernel import netlink
-from ovn_metadata.source.links.taps import tap_mac
+from ovn_metadata.source.links.plan import tap_mac
 from ovn_metadata.store.instance import Instance, Nic
 
 

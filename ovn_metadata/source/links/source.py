@@ -6,29 +6,34 @@ to a link, an instance or a domain has only the links that it concerns looked at
 
 from __future__ import annotations
 
+import contextlib
+import heapq
+import math
 import queue
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.datapath.redirect import link_events, link_types
-from ovn_metadata.datapath.redirect.link_types import LIBVIRT_SETTLES_S, LinkType
+from ovn_metadata.datapath.redirect.link_types import LIBVIRT_SETTLES_S
 from ovn_metadata.host.kernel import netlink
 from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.model import Attachment
 from ovn_metadata.source.base import View
-from ovn_metadata.source.links import macvtaps, plan, taps
-from ovn_metadata.source.links.first_macs import FirstMacs
+from ovn_metadata.source.links import plan
 from ovn_metadata.source.links.plan import Claim
-from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Instance
+from ovn_metadata.system import watcher
+from ovn_metadata.system.boot_state import BootState
 
-# Whose the instance files say that a link is, if anyone's. It is told if it was served before.
-Claimant = Callable[[InstanceDirectory, Link, bool], Claim | None]
+# The ages between which the guest of a link that libvirt made is kept waiting for an owner.
+WAITS_FROM_S, WAITS_UNTIL_S = 1, 120
+GUESS_EVERY_S = 0.9  # the loop polls at least once a second
 
-_NAMED_BY_LIBVIRT = re.compile(r"(vnet|macvtap)\d+")
 _UNANSWERED = "no instance"  # a key; no link's name has a space
 
 
@@ -37,17 +42,35 @@ def _ending(mac: str) -> str:
     return mac[3:]
 
 
+def _is_named_by_libvirt(link: Link) -> bool:
+    return bool(re.fullmatch(r"(vnet|macvtap)\d+", link.name))
+
+
+def _parse_macs(fields: dict[str, Any], _: list[bytes]) -> tuple[dict[int, str], set[int]]:
+    macs = {int(index): str(mac) for index, mac in fields["macs"].items()}
+    return macs, set(fields.get("served", macs))
+
+
 class Links:
-    def __init__(self, parts: Parts, link_type: LinkType, claimant: Claimant) -> None:
-        self._kind, self._claimant, self._wake = link_type.kind, claimant, parts.wake
+    def __init__(self, name: str, parts: Parts) -> None:
+        self._kind, self._wake = link_types.named(name).kind, parts.wake
         self._directory, self._libvirt = parts.instances, parts.libvirt
-        macs_file = parts.config.state.private / f"{link_type.datapath}-macs.json"
-        self._first_macs, self._look_only = FirstMacs(macs_file), parts.look_only
-        self._events = link_events.Listener(link_events.LINKS, parts.wake)
-        self._is_loaded = False
+        self._has_ovs = parts.config.uses("vswitch")
+        self._state = BootState(parts.config.state.private / f"{name}-macs.json")
+        # The MAC that each link had first, and the links that have been served.
+        self._first_macs, self._served = self._state.load(_parse_macs) or ({}, set())
+        self._saved: object = None
+        self._listener = link_events.Listener(link_events.LINKS, self._hear)
+        self._lock = threading.Lock()
+        self._events: list[link_events.Event] | None = None  # None: all links are to be read
+        self._is_loaded = self._had_libvirt = False
         self._links: dict[int, Link] = {}
         self._attachments: dict[int, Attachment] = {}
-        self._settling: dict[int, float] = {}  # until when libvirt may be at work on a new link
+        self._new_since: dict[int, float] = {}  # when a link appeared, or first came up
+        self._deadlines: list[tuple[float, int]] = []  # a heap: when a link's age matters next
+        self._waiting: set[int] = set()  # links whose guest's MAC is a guess, made again and again
+        self._guessed_at = 0.0
+        self._timer = watcher.Task(self._wake)
         # A key is a link's name, its MAC's ending, its instance's id, or _UNANSWERED.
         self._keys: dict[int, set[str]] = {}
         self._by_key: dict[str, set[int]] = {}
@@ -55,7 +78,7 @@ class Links:
         self._directory.subscribe(self._instances_changed)
         if self._libvirt:
             self._libvirt.subscribe(self._look_at)
-        parts.at_start.append(self._events.start)
+        parts.at_start.append(self._listener.start)
 
     def _instances_changed(self, instances: list[Instance]) -> None:
         nics = [nic for instance in instances for nic in instance.nics]
@@ -67,15 +90,27 @@ class Links:
             self._stale.put(each)
         self._wake()
 
+    def _hear(self) -> None:
+        self._take_events()
+        self._wake()
+
+    def _take_events(self) -> None:
+        with self._lock:
+            new = self._listener.take()
+            self._events = None if new is None or self._events is None else self._events + new
+
     def poll(self) -> View:
-        """This reads the kernel's events itself, so that it is never behind them."""
-        if self._libvirt and not self._libvirt.has_answered:
-            return View({}, loaded=False, complete=False, expecting=True)
+        """Return what changed. This takes the kernel's events itself, so it is never behind."""
+        has_libvirt = not self._libvirt or self._libvirt.has_answered
         self._read_links()
-        now = time.monotonic()
-        stale = {index for index, until in self._settling.items() if until <= now}
-        for index in stale:
-            del self._settling[index]
+        stale = set() if has_libvirt == self._had_libvirt else set(self._links)
+        self._had_libvirt = has_libvirt
+        while self._deadlines and self._deadlines[0][0] <= time.monotonic():
+            stale.add(heapq.heappop(self._deadlines)[1])
+        if self._waiting and time.monotonic() > self._guessed_at + GUESS_EVERY_S:
+            stale, self._waiting, self._guessed_at = stale | self._waiting, set(), time.monotonic()
+        if self._deadlines:
+            self._timer.wake(self._deadlines[0][0] - time.monotonic())
         while not self._stale.empty():
             each = self._stale.get()
             stale |= self._by_key.get(each, set()) if isinstance(each, str) else {each}
@@ -87,29 +122,36 @@ class Links:
             if attachment:
                 self._attachments[index] = attachment
             self._index(index)
-        if not self._look_only:
-            self._first_macs.save()
-        return View(changed)
+        if stale and self._saved != (self._first_macs, self._served):
+            self._saved = dict(self._first_macs), set(self._served)
+            self._state.save(macs=self._first_macs, served=sorted(self._served))
+        return View(changed, loaded=has_libvirt, complete=has_libvirt, expecting=not has_libvirt)
 
     def _read_links(self) -> None:
-        if (events := self._events.take()) is None or not self._is_loaded:
+        self._take_events()
+        with self._lock:
+            events, self._events = self._events, []
+        if events is None:
             with netlink.Socket() as route:
                 present = {link.ifindex: link for link in route.links()}
-            for index in {*self._links, *self._first_macs.by_index, *present}:
+            for index in {*self._links, *self._first_macs, *present}:
                 self._put(index, present.get(index))
-        else:
-            for kind, body in events:
-                link = netlink.parse_link(body)
-                self._put(link.ifindex, link if kind == netlink.NEW_LINK else None)
+        for kind, body in events or ():
+            link = netlink.parse_link(body)
+            self._put(link.ifindex, link if kind == netlink.NEW_LINK else None)
         self._is_loaded = True
 
     def _put(self, index: int, link: Link | None) -> None:
-        old, new = self._links.pop(index, None), link if link and link.kind == self._kind else None
+        old = self._links.pop(index, None)
+        new = (
+            link if link and link.kind == self._kind and link.mac else None
+        )  # a VPN's tun has none
         if new:
             self._links[index] = new
         else:
-            self._first_macs.by_index.pop(index, None)
-            self._settling.pop(index, None)
+            self._first_macs.pop(index, None)
+            self._served.discard(index)
+            self._new_since.pop(index, None)
         if old == new:
             return
         self._index(index)
@@ -119,9 +161,13 @@ class Links:
         was_open = old and old.kind == "tun" and old.has_carrier
         if self._libvirt and was_open and not (new and new.has_carrier):
             self._libvirt.invalidate(index)  # a tap that outlives its guest may pass to another
-        if new and not old and self._is_loaded and _NAMED_BY_LIBVIRT.fullmatch(new.name):
-            self._settling[index] = time.monotonic() + LIBVIRT_SETTLES_S
-            threading.Timer(LIBVIRT_SETTLES_S, self._wake).start()
+        if new and self._is_loaded and not (old and old.up) and index not in self._first_macs:
+            self._new_since[index] = now = time.monotonic()
+            for age_s in (LIBVIRT_SETTLES_S, WAITS_FROM_S, WAITS_UNTIL_S):
+                heapq.heappush(self._deadlines, (now + age_s, index))
+
+    def _age_s(self, link: Link) -> float:
+        return time.monotonic() - self._new_since.get(link.ifindex, -math.inf)
 
     def _index(self, index: int) -> None:
         for key in self._keys.pop(index, ()):
@@ -136,21 +182,41 @@ class Links:
                 self._by_key.setdefault(key, set()).add(index)
 
     def _identify(self, link: Link) -> Attachment | None:
+        is_settled = self._age_s(link) >= LIBVIRT_SETTLES_S
+        if link.up and is_settled:  # until then, whoever made it may yet give it its MAC
+            self._first_macs.setdefault(link.ifindex, link.mac)
+        if not (is_settled or self._libvirt) and _is_named_by_libvirt(link):
+            return self._attachments.get(link.ifindex)
         namesakes = (self._links[each] for each in self._by_key[_ending(link.mac)])
         claims = {
             each: claim
             for each in namesakes
-            if each.mac == link.mac and (claim := self._claim(each))
+            if each.mac == link.mac and (claim := self._claim(each) or self._wait(each))
         }
-        if link not in claims or (link.ifindex in self._settling and not self._libvirt):
+        if link not in claims:
             return None
-        attachment = plan.attachment(link, claims, self._first_macs.by_index.get(link.ifindex))
-        if link.up and not attachment.ports[0].refusal:  # else it may not have its MAC yet
-            self._first_macs.by_index.setdefault(link.ifindex, link.mac)
+        attachment = plan.attachment(link, claims, self._first_macs)
+        if link.up and not attachment.ports[0].refusal:
+            self._first_macs.setdefault(link.ifindex, link.mac)
+            self._served.add(link.ifindex)
         return attachment
 
+    def _guest_mac(self, link: Link) -> str:
+        """Guess the guest's MAC. A tap's differs in the first octet, which is 52 by default."""
+        if link.kind != "tun":
+            return link.mac
+        with contextlib.suppress(OSError):  # the bridge's table: 16 bytes each, a MAC first
+            table = Path("/sys/class/net", link.name, "master/brforward").read_bytes()
+            for mac in (table[at : at + 6].hex(":") for at in range(0, len(table), 16)):
+                if plan.tap_mac(mac) == link.mac:
+                    return mac
+        before = self._attachments.get(link.ifindex)
+        return before.ports[0].macs[0] if before else f"52:{_ending(link.mac)}"
+
     def _claim(self, link: Link) -> Claim | None:
-        directory, first_mac = self._directory, self._first_macs.by_index.get(link.ifindex)
+        directory, was_served = self._directory, link.ifindex in self._served
+        if not self._had_libvirt:
+            return None
         if self._libvirt and (owner := self._libvirt.owners.get(link.ifindex)):
             mac = link.mac if link.mode else owner.mac  # a macvtap follows a trusted guest's MAC
             if instance := directory.by_domain(owner.uuid):
@@ -159,25 +225,53 @@ class Links:
                 directory.why_pending(("id", owner.uuid)) or f"domain {owner.uuid} has just gone"
             )
             return Claim(None, mac, why_pending, is_pending=True)
-        if claim := self._claimant(directory, link, first_mac == link.mac):
+        is_tap = link.kind == "tun"
+        if claim := (
+            plan.claim_tap(directory, link)
+            if is_tap
+            else plan.claim_macvtap(directory, link, was_served)
+        ):
             return claim
-        mac = link.mac
-        if link.kind == "tun":  # its MAC is not its guest's; libvirt's own start with 52
-            before = self._attachments.get(link.ifindex)
-            mac = before.ports[0].macs[0] if before else f"52:{_ending(link.mac)}"
+        mac = self._guest_mac(link)
         # A file that cannot be read must not leave a guest at the mercy of its network.
         if problems := directory.problems():
-            why = directory.why_pending
-            why_pending = why(("mac", mac)) or why(("tap", link.name))
-            if why_pending or first_mac:
+            why_pending = directory.why_pending(("mac", mac)) or directory.why_pending(
+                ("tap", link.name)
+            )
+            if was_served or (why_pending and (self._is_guests(link) or link.name in why_pending)):
                 return Claim(None, mac, why_pending or problems[0], is_pending=True, rank=())
-        if link.instance or first_mac not in (None, link.mac):
+        if link.instance or (was_served and self._first_macs[link.ifindex] != link.mac):
             refusal = f"no valid instance file has a NIC with MAC {mac}"
             return Claim(None, mac, refusal, bool(directory.why_pending(("mac", mac))), rank=())
         return None
 
+    def _is_guests(self, link: Link) -> bool:
+        """Return whether a link that nobody claims looks like one of a guest that we serve."""
+        if link.kind != "tun":
+            return True
+        if not link.mac.startswith(("fe", "fa")):
+            return False
+        if not link.master:  # routed, or a port of Open vSwitch's userspace datapath
+            return not self._has_ovs
+        with netlink.Socket() as route:
+            return bool((master := route.link(link.master)) and master.kind == "bridge")
+
+    def _wait(self, link: Link) -> Claim | None:
+        """Keep the guest of a link waiting, if libvirt or a file may be about to claim it."""
+        age_s = self._age_s(link)
+        if self._had_libvirt:
+            is_due = age_s < WAITS_UNTIL_S and _is_named_by_libvirt(link)
+        else:
+            is_due = link.up
+        # One that was served before we started is wired already, and to its guest's real MAC.
+        if age_s < WAITS_FROM_S or link.ifindex in self._served or not is_due:
+            return None
+        cause = "libvirt has not said whose it is" if self._libvirt else "no instance file has it"
+        if not self._is_guests(link):
+            return None
+        self._waiting.add(link.ifindex)
+        return Claim(None, self._guest_mac(link), cause, True)
+
 
 def make(name: str, parts: Parts) -> Links:
-    if name == "tap":
-        return Links(parts, link_types.TAP, taps.claim)
-    return Links(parts, link_types.MACVTAP, macvtaps.claim)
+    return Links(name, parts)

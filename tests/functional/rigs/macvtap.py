@@ -67,15 +67,15 @@ class MacvtapRig(Rig):
         guest.attach(name)
 
     def fence(self, name, is_aided=True):
-        """A real guest takes seconds to boot, and ours ask at once."""
+        """Wait for a link's tc filters. A real guest takes seconds to boot; ours do not."""
         index, link_type = socket.if_nametoindex(name), link_types.named(self.datapath)
         with netlink.Socket() as route:
             if is_aided and self.agent.is_running():
                 self.agent.wait_for(
                     lambda: tc.ours(route, index).issuperset(link_type.fence), f"a fence on {name}"
                 )
-            else:
-                tc.ensure(route, index, link_type.fence, link_type.qdisc)  # as `macvtap up` does
+            elif self.datapath not in self.host.run("nft list tables").replace("-", " ").split():
+                tc.ensure(route, index, link_type.fence, link_type.qdisc)  # no agent has run yet
 
     def wait_quiet(self, guest):
         """Before its filters are taken away: the end of a connection would leak."""

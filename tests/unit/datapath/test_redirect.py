@@ -6,28 +6,28 @@ import types
 import pytest
 
 from ovn_metadata.config import reading
-from ovn_metadata.datapath.redirect import link_types, nft, wiring
+from ovn_metadata.datapath.redirect import nft, wiring
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import helper
 from ovn_metadata.host.kernel.links import NIC_MARK, Link
 from ovn_metadata.libvirt.following import Follower, Owner
 from ovn_metadata.model import Unservable
-from ovn_metadata.source.links import macvtaps as macvtap
 from ovn_metadata.source.links import source
-from ovn_metadata.source.links import taps as tap
-from ovn_metadata.source.links.first_macs import FirstMacs
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Domain, Nic
+from ovn_metadata.system.boot_state import BOOT_ID
 
 MAC, MAC2, TAP_MAC = "52:54:00:00:00:01", "52:54:00:00:00:02", "fe:54:00:00:00:01"
 ONE, TWO = (f"{digit * 8}-0000-4000-8000-000000000000" for digit in "12")
-REFUSED, PENDING = "refused", "in doubt"
+REFUSED, PENDING = "refused", "pending"
 
 
 class Host:
     def __init__(self, tmp_path, datapath, *nics, follows_libvirt=False):
         """The instances ONE and TWO get a NIC each, with MAC unless it says otherwise."""
-        (tmp_path / "conf").write_text(f"[DEFAULT]\nstate_path = {tmp_path}\n")
+        (tmp_path / "conf").write_text(
+            f"[DEFAULT]\nstate_path = {tmp_path}\n[metadata]\ndatapaths = {datapath}\n"
+        )
         config = reading.load([f"--config-file={tmp_path / 'conf'}"])
         self.directory = InstanceDirectory(tmp_path / "instances")
         self.directory.path.mkdir()
@@ -40,11 +40,15 @@ class Host:
             instances=self.directory.load(),
             libvirt=self.libvirt,
             wake=lambda: None,
-            look_only=True,
             at_start=[],
         )
-        self.kind, claim = ("tun", tap.claim) if datapath == "tap" else ("macvtap", macvtap.claim)
-        self.source = source.Links(parts, link_types.named(datapath), claim)
+        config.state.create()
+        self.kind = "tun" if datapath == "tap" else "macvtap"
+        self.restart = lambda: self._start(datapath, parts)
+        self.restart()
+
+    def _start(self, datapath, parts):
+        self.source = source.Links(datapath, parts)
         self.source._read_links = lambda: None
         self.attachments = {}
 
@@ -137,15 +141,40 @@ def test_a_deleted_domains_file_is_not_for_a_new_domain_with_its_mac(tmp_path, d
     assert host.link(5, has_carrier=False).answered() == ({} if datapath == "tap" else {5: TWO})
 
 
-def test_first_macs_last_until_a_reboot_and_a_damaged_file_is_ignored(tmp_path):
-    path = tmp_path / "macs.json"
-    macs = FirstMacs(path)
-    macs.by_index[5] = MAC
-    macs.save()
-    assert FirstMacs(path).by_index == {5: MAC}
-    for content in [json.dumps(json.loads(path.read_text()) | {"boot": "earlier"}), "[", "[]"]:
-        path.write_text(content)
-        assert FirstMacs(path).by_index == {}
+def test_a_link_in_no_file_cannot_take_a_guests_mac_even_after_a_restart(tmp_path):
+    host = Host(tmp_path, "macvtap", {})
+    assert host.link(6, mac=MAC2).answered() == {}
+    assert host.link(6).answered() == {6: REFUSED}
+    host.restart()
+    assert host.link(6).link(5).answered() == {5: ONE, 6: REFUSED}
+    assert host.link(6, mac="02:00:00:00:00:09").answered() == {5: ONE}
+
+
+@pytest.mark.parametrize(("datapath", "prefix"), [("macvtap", "52"), ("tap", "fe")])
+def test_the_first_macs_that_version_1_stored_still_hold(tmp_path, datapath, prefix):
+    host, macs = Host(tmp_path, datapath, {}), {"5": prefix + MAC[2:], "6": prefix + MAC2[2:]}
+    stored = {"format": 1, "boot": BOOT_ID.read_text().strip(), "macs": macs}
+    (tmp_path / f"ovn-metadata/{datapath}-macs.json").write_text(json.dumps(stored))
+    host.restart()
+    assert host.link(5, mac="02:00:00:00:00:09").link(6).answered() == {5: REFUSED, 6: REFUSED}
+    assert host.link(5).answered() == {5: ONE, 6: REFUSED}
+
+
+def test_a_vpn_and_a_file_that_cannot_be_read_harm_no_other_link(tmp_path):
+    host = Host(tmp_path, "tap", {})
+    (host.directory.path / "big.yaml").write_text("user_data: " + "x" * (5 << 20))
+    host.directory.load()
+    assert host.link(4, mac="").link(5).link(6, mac="ca:00:00:00:00:01").answered() == {5: ONE}
+
+
+@pytest.mark.parametrize("datapath", ["macvtap", "tap"])
+def test_a_guest_waits_until_libvirt_has_said_whose_its_link_is(tmp_path, datapath):
+    host = Host(tmp_path, datapath, follows_libvirt=True)
+    assert host.link(5).link(6, kind="tun", mac="ca:00:00:00:00:01").answered() == {5: PENDING}
+    host.libvirt.owners[5] = Owner(TWO, MAC)
+    host.directory.set_domains({TWO: Domain(TWO, "new", nics=(Nic(MAC),))})
+    host.libvirt.has_answered = True
+    assert host.answered() == {5: TWO}
 
 
 @pytest.mark.parametrize(
@@ -159,4 +188,4 @@ def test_first_macs_last_until_a_reboot_and_a_damaged_file_is_ignored(tmp_path):
 def test_the_entry_points_take_nothing_but_a_type_an_index_and_a_mac(monkeypatch, datapath, nic):
     monkeypatch.setattr(helper.CONTEXT, "client_mode", False)
     with pytest.raises(HostError, match="is not a"):
-        wiring.faults_in_namespace(datapath, [nic])
+        wiring.survey(datapath, [nic])
