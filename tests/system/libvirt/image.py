@@ -10,7 +10,8 @@ from pathlib import Path
 from tests.system.qemu import image as busybox_guest
 
 DISK = busybox_guest.DIRECTORY.with_name("libvirt-guest") / "debian.img"
-PACKAGES = "cloud-init,openssh-server,ifupdown,isc-dhcp-client,iproute2,netbase,sudo"
+PACKAGES = "cloud-init openssh-server ifupdown isc-dhcp-client iproute2 netbase sudo"
+SYSTEMD = "systemd-sysv udev"
 UNNEEDED = ["/usr/share/doc/*", "/usr/share/man/*", "/usr/share/locale/*"]
 
 
@@ -25,7 +26,7 @@ def build():
             "mmdebstrap",
             "--quiet",
             "--variant=essential",
-            f"--include={PACKAGES}",
+            f"--include={PACKAGES} {SYSTEMD}",
             "--dpkgopt=force-unsafe-io",
             *(f"--dpkgopt=path-exclude={pattern}" for pattern in UNNEEDED),
             release,
