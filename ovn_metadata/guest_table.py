@@ -1,12 +1,12 @@
 """The guest table: all that the proxy knows of OVN and the host.
 
-It lies in memory that the agent writes and the proxy reads, so no disk can keep a revoked guest in
-it. It is true only as of the moment for which the sync loop last vouched; the proxy asks for a
-later one when it needs it, so a host at rest does nothing.
+The agent writes it and the proxy reads it, in shared memory, so a failing disk cannot keep a
+revoked guest in it. It is valid as of the time at which the sync loop last marked it as synced.
+The proxy asks for a newer mark when it needs one, so an idle host does no work.
 
-After a page of numbers comes the text. Its first line has the format and the `SyncState`; each
-further line is one JSON array: scope, address, and the fields of a `Guest`. A line to an entry
-lets both sides do work for the changed entries alone.
+The memory holds a page of numbers and then text. The first line has the format and the
+`SyncState`. Each further line is one entry, as a JSON array: scope, address, and the fields of a
+`Guest`. So both sides encode and decode only the entries that have changed.
 """
 
 from __future__ import annotations
@@ -23,49 +23,67 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ovn_metadata.model import Port, is_uuid
+from ovn_metadata.model import Caller, Guard, Port, is_uuid
+from ovn_metadata.system import boot_state
 
-FORMAT = 2
+FORMAT = 3
 POLL_TIMEOUT_S = 0.05  # a proxy that is retiring may take the signal that was meant for us
 
 _TEXT_AT = mmap.PAGESIZE
-_VERSION, _LENGTH = 2, 3  # among the numbers, after a time for each proof. Odd: being written.
+# Places among the numbers, after a time for each barrier. The version is odd during a write.
+_VERSION, _LENGTH, _INSTANCES_CHANGED_AT = 2, 3, 4
 
 
 class Barrier(enum.IntEnum):
-    """What the sync loop makes sure of before it vouches."""
+    """What the sync loop catches up with before it marks the table as synced."""
 
     EVENTS = 0  # it has taken in all that has reached the agent
     OFPORTS = 1  # it has asked Open vSwitch's database, which moves no port before saying so
 
 
-DESCRIPTORS = 1 + 2 * len(Barrier)  # how many a `Reader` takes
+DESCRIPTORS = 2 + 2 * len(Barrier)  # how many a `Reader` takes
 
 
 class Key(NamedTuple):
-    """The two facts that haproxy vouches for."""
+    """Where a request came from, as haproxy reports it."""
 
     scope: str
     address: str
 
 
 class Owner(NamedTuple):
+    """The attachment that some entries belong to."""
+
     datapath: str
     attachment: str
 
 
 class Guest(NamedTuple):
-    """It differs once the port has been plugged in again, or has changed hands."""
+    """Who is behind a key. The value changes when the port is replugged or gets another owner."""
 
     attachment: str
     port: str
     instance: str
     project: str
     refusal: str  # if not empty, why this address is answered 404
-    plug_id: str = ""
+    plug_id: str = ""  # unique across reboots and hosts
     is_pending: bool = False  # then the refusal is a 503
     needs_ofport_check: bool = False
     refuse_forwarded: bool = False
+    hop_limit: int = 0
+    addresses: str = ""  # its port's, with spaces between them
+
+    def caller(self, address: str, host_guard: Guard) -> Caller:
+        """Return whom a backend is to answer, for a request from `address`."""
+        guard = strictest(host_guard, Guard(self.hop_limit, self.refuse_forwarded))
+        is_confirmed = address in self.addresses.split()
+        return Caller(self.instance, self.project, address, self.plug_id, is_confirmed, guard)
+
+
+def strictest(*guards: Guard) -> Guard:
+    """Return the loosest guard that meets all of these."""
+    limits, refusals = zip(Guard(), *guards, strict=True)
+    return Guard(min(filter(None, limits), default=0), any(refusals))
 
 
 class Entry(NamedTuple):
@@ -98,8 +116,12 @@ class Writer:
         self._synced = [os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in Barrier]
         read_only = os.open(f"/proc/self/fd/{self._memory}", os.O_RDONLY)
         os.fchmod(self._memory, 0)  # or a reader could open it again, to write
-        self.descriptors = [read_only, *self._asked, *self._synced]  # for a `Reader`
-        for descriptor in (self._memory, *self.descriptors):
+        self._boot = boot_state.BOOT_ID.read_text()[:8]
+        # Through this the proxy can see that file events are queued, and cannot take them.
+        self.instance_events = select.epoll()
+        own = [read_only, *self._asked, *self._synced]
+        self.descriptors = [self.instance_events.fileno(), *own]  # for a `Reader`
+        for descriptor in (self._memory, *own):
             weakref.finalize(self, os.close, descriptor).atexit = False
 
     def entries(self, owner: Owner) -> Mapping[Key, Entry]:
@@ -112,7 +134,7 @@ class Writer:
             self._lines.pop(key, None)
             self._written = None
             if entry := entries.get(key):
-                self._lines[key] = json.dumps([*key, *_guest(owner, entry)]).encode()
+                self._lines[key] = json.dumps([*key, *_guest(owner, entry, self._boot)]).encode()
         if entries:
             self._entries[owner] = dict(entries)
 
@@ -130,7 +152,7 @@ class Writer:
         self._written = sync_state
 
     def summary(self) -> str:
-        """Such as "12 guests on 3 networks". Safe in any thread."""
+        """Return a text such as "12 guests on 3 networks". Safe in any thread."""
         if self._summary[0] != (version := self._numbers[_VERSION]):
             served = {
                 (entry.port.instance, owner.attachment)
@@ -152,12 +174,16 @@ class Writer:
         self._numbers[barrier] = as_of
         os.eventfd_write(self._synced[barrier], 1)
 
+    def invalidate_instances(self) -> None:
+        """Say that instances which were handed to the proxy may be out of date. In any thread."""
+        self._numbers[_INSTANCES_CHANGED_AT] = time.monotonic()
+
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _guest(owner: Owner, entry: Entry) -> Guest:
+def _guest(owner: Owner, entry: Entry, boot: str) -> Guest:
     port = entry.port
     return Guest(
         owner.attachment,
@@ -165,10 +191,12 @@ def _guest(owner: Owner, entry: Entry) -> Guest:
         port.instance,
         port.project,
         entry.refusal or port.refusal,
-        port.plug_id,
+        f"{boot}/{port.plug_id}",
         port.is_pending,
         port.needs_ofport_check,
         port.guard.refuse_forwarded,
+        port.guard.hop_limit,
+        " ".join(ip for ip, _ in port.addresses if not ip.startswith("fe80:")),
     )
 
 
@@ -176,7 +204,7 @@ class Reader:
     """The proxy's side. What a look-up finds counts only after `is_synced`."""
 
     def __init__(self, descriptors: Sequence[int]) -> None:
-        self._memory, *signals = descriptors
+        self._instance_events, self._memory, *signals = descriptors
         self._asked, self._synced = signals[: len(Barrier)], signals[len(Barrier) :]
         self._numbers = memoryview(mmap.mmap(self._memory, _TEXT_AT, prot=mmap.PROT_READ)).cast("d")
         self._lock = threading.Lock()
@@ -188,7 +216,7 @@ class Reader:
         self._sync_state = SyncState.STARTING
 
     def look_up(self, key: Key) -> tuple[Guest | None, SyncState]:
-        """While the table is being written, it knows nobody."""
+        """Return the guest behind `key`, if any, and what it means if there is none."""
         with self._lock:
             if not self._refresh():
                 return None, SyncState.STARTING
@@ -206,7 +234,15 @@ class Reader:
     def synced_at(self, barrier: Barrier) -> float:
         return self._numbers[barrier]
 
+    def may_instances_differ(self, since: float) -> bool:
+        """Return whether an instance may have changed since then, by `time.monotonic`."""
+        poller = select.poll()
+        poller.register(self._instance_events, select.POLLIN)
+        # In this order: the agent sets the time before it takes the events.
+        return bool(poller.poll(0)) or self._numbers[_INSTANCES_CHANGED_AT] >= since
+
     def ask(self, barrier: Barrier) -> None:
+        """Request a newer mark, without waiting for it."""
         os.eventfd_write(self._asked[barrier], 1)
 
     def is_synced(self, barrier: Barrier, as_of: float) -> bool:
@@ -229,6 +265,7 @@ class Reader:
             os.eventfd_read(self._synced[barrier])
 
     def _refresh(self) -> bool:
+        """Take in a newer text. Return False if the agent has stopped in the middle of a write."""
         give_up_at = 0.0
         while (version := self._numbers[_VERSION]) != self._version:
             text = os.pread(self._memory, int(self._numbers[_LENGTH]), _TEXT_AT)
@@ -244,7 +281,7 @@ class Reader:
     def _take(self, text: bytes) -> None:
         first_line = text.partition(b"\n")[0]
         header, body = json.loads(first_line), text[len(first_line) :]
-        if header["format"] != FORMAT:  # the agent is from before an upgrade, and we from after
+        if header["format"] != FORMAT:  # the package was replaced under a running agent
             return
         # New entries are written last, so an arrival does not need the other lines looked at.
         if body.startswith(self._body) and body[len(self._body) :][:1] in (b"", b"\n"):

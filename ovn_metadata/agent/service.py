@@ -17,8 +17,8 @@ from oslo_service import backend
 import ovn_metadata
 from ovn_metadata import guest_table
 from ovn_metadata.agent import datapaths, logs, reloading, report
+from ovn_metadata.agent.agent_socket import AgentSocket
 from ovn_metadata.agent.helper_process import HelperProcess
-from ovn_metadata.agent.identity_socket import IdentitySocket
 from ovn_metadata.agent.log_queue import LogQueue
 from ovn_metadata.agent.proxy_process import ProxyProcess
 from ovn_metadata.config import Config, reading
@@ -80,8 +80,8 @@ class Agent(service.Service):  # type: ignore[misc]
         self.log.take_over()
         self.loop = Loop(guest_table.Writer())
         self.proxy = ProxyProcess(config, Settings.of(config), self.loop.table.descriptors)
-        self._identity = IdentitySocket(config, self.loop.table)
         self.parts = Parts(config, self.loop.wake)
+        self._socket = AgentSocket(self.parts, self.loop.table)
         datapaths.add_reconcilers(self.loop, self.parts)
         self.northbound = None
         if config.manage_northbound:
@@ -109,7 +109,7 @@ class Agent(service.Service):  # type: ignore[misc]
             ",".join(self.config.datapaths),
             self.config.backend,
         )
-        self._identity.ensure()
+        self._socket.ensure()
         self.proxy.start()
         self.parts.start()
         if self.northbound:
@@ -165,15 +165,15 @@ class Agent(service.Service):  # type: ignore[misc]
 
     def _apply(self, config: Config) -> None:
         settings = Settings.of(config)
-        self._identity.reconfigure(config)
-        self._identity.ensure()
-        self.parts.shared(guards.hop_limits).for_all = config.guard.hop_limit
+        self._socket.reconfigure(config)
+        self._socket.ensure()
+        self.parts.shared(guards.hop_limits).configure(config)
         self.proxy.reconfigure(settings)
 
     def _check(self) -> None:
         """Tell the southbound and systemd how the agent is."""
         try:
-            self._identity.ensure()
+            self._socket.ensure()
             self.log.check()
             is_stalled = self.loop.has_stalled()
             problems = {*conditions.kinds(), *self.proxy.conditions}

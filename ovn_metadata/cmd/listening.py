@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import ipaddress
 import logging
 import signal
 import socket
 import ssl
-import threading
 
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
 from ovn_metadata.http.server import Application, Server
-from ovn_metadata.system import descriptors, tcp_socket, threads
+from ovn_metadata.store.directory.reading import Stamp, stamp
+from ovn_metadata.system import descriptors, tcp_socket, threads, watcher
 
 LOG = logging.getLogger(__name__)
 
 DRAIN_S = 5
+CHECK_TLS_EVERY_S = 2
 _SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
 
 
@@ -47,7 +49,10 @@ def _load_tls(context: ssl.SSLContext, args: argparse.Namespace) -> None:
 
 
 def tls(args: argparse.Namespace, clients: ssl.VerifyMode) -> ssl.SSLContext | None:
-    """`clients` says whether, with --tls-client-ca, a client must have a certificate."""
+    """Return the context that the --tls flags ask for, if any.
+
+    `clients` says whether, with --tls-client-ca, a client must have a certificate.
+    """
     if args.tls_cert is None:
         if args.tls_key or args.tls_client_ca:
             raise InputError("--tls-key and --tls-client-ca need --tls-cert")
@@ -59,13 +64,8 @@ def tls(args: argparse.Namespace, clients: ssl.VerifyMode) -> ssl.SSLContext | N
     return context
 
 
-def _reload(server: Server, args: argparse.Namespace) -> None:
-    try:
-        if server.tls:  # a context never forgets a CA, so it takes a new one
-            server.tls = tls(args, server.tls.verify_mode)
-            LOG.info("read the TLS files again")
-    except InputError as error:
-        LOG.error("keeping the old certificate: %s", error)
+def _stamps(args: argparse.Namespace) -> list[Stamp | None]:
+    return [stamp(path) for path in (args.tls_cert, args.tls_key, args.tls_client_ca) if path]
 
 
 def _listen(text: str, backlog: int, *, is_alone: bool) -> socket.socket:
@@ -77,13 +77,32 @@ def _listen(text: str, backlog: int, *, is_alone: bool) -> socket.socket:
 
 
 class Service:
-    """Listens from its creation on; requests wait in the queue until `run`."""
+    """An HTTP server that listens from its creation on. Requests wait in the queue until `run`."""
 
-    def __init__(self, args: argparse.Namespace, backlog: int, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        backlog: int,
+        tls: ssl.SSLContext | None,
+        *,
+        allows_clear_text: bool = True,
+    ) -> None:
         self._args, self._tls = args, tls
+        self._stamps: list[Stamp | None] | None = (
+            None  # of the TLS files, from before they were read
+        )
         self._listeners = [
             _listen(text, backlog, is_alone=len(args.listen) == 1) for text in args.listen
         ]
+        for text, listener in zip(args.listen, self._listeners, strict=True):
+            address = ipaddress.ip_address(listener.getsockname()[0])
+            if not (tls or allows_clear_text or address.is_loopback):
+                for each in self._listeners:
+                    each.close()
+                raise InputError(
+                    f"--listen {text}: user data would cross the network in the clear; "
+                    "give --tls-cert, or else --insecure"
+                )
         descriptors.raise_limit()
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
         threads.end_process_on_failure()
@@ -92,13 +111,30 @@ class Service:
 
     def _follow_signals(self, server: Server) -> None:
         while signal.sigwait(_SIGNALS) == signal.SIGHUP:
-            _reload(server, self._args)
+            self._stamps = []
+            self._reloading.wake()
         server.stop()
+
+    def _reload_tls(self, server: Server) -> float | None:
+        """Use the TLS files if they have changed. A pair that does not match may be half saved."""
+        if not server.tls:
+            return None
+        before, self._stamps = self._stamps, _stamps(self._args)
+        if before != self._stamps:
+            try:  # a context never forgets a CA, so it takes a new one
+                server.tls = tls(self._args, server.tls.verify_mode)
+                if before is not None:
+                    LOG.info("read the TLS files again")
+            except InputError as error:
+                LOG.error("keeping the old certificate: %s", error)
+        return CHECK_TLS_EVERY_S
 
     def run(self, application: Application, what: str) -> None:
         """Serve until a signal says to stop."""
         server = Server(application, self._listeners, self._tls)
-        threading.Thread(target=self._follow_signals, args=[server], daemon=True).start()
+        self._reloading = watcher.Task(lambda: self._reload_tls(server))
+        self._reloading.wake()
+        watcher.Task(lambda: self._follow_signals(server)).wake()
         for host, port, *_ in (listener.getsockname() for listener in self._listeners):
             place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             LOG.info("serving %s at %s://%s", what, "https" if self._tls else "http", place)

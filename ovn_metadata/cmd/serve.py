@@ -2,27 +2,31 @@
 
 It reads [metadata] instance_dir, and [DEFAULT] metadata_proxy_shared_secret and state_path, below
 which it keeps posted passwords. On each hypervisor, set the same secret, and point
-nova_metadata_host and nova_metadata_port here. SIGHUP reads the TLS files again.
+nova_metadata_host and nova_metadata_port here. TLS files that are replaced apply by themselves.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import hmac
+import json
 import ssl
 from collections.abc import Iterable
 from typing import Any
 
 import webob
 
-from ovn_metadata.cmd import listening, output
+from ovn_metadata.cmd import listening
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.model import Caller
+from ovn_metadata.http import wire
+from ovn_metadata.model import Caller, Guard
 from ovn_metadata.proxy.backends import signing
 from ovn_metadata.proxy.backends.local import backend
 from ovn_metadata.proxy.backends.local.backend import LocalBackend
 from ovn_metadata.store.directory.instances import InstanceDirectory
+from ovn_metadata.store.records import Records
 from ovn_metadata.store.views import trees
 
 
@@ -40,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tls-client-ca",
         metavar="FILE",
         help="admit only clients with a certificate from this authority",
+    )
+    parser.add_argument(
+        "--insecure",
+        action="store_true",
+        help="allow clear text on an address other than loopback",
     )
 
 
@@ -71,7 +80,12 @@ class SignedStore:
             )
             return backend.refusal(403, "Invalid proxy request signature.")
         address = request.headers.get("X-Forwarded-For", "").partition(",")[0].strip()
-        return self._store.answer(request, Caller(instance, project, address))
+        caller = Caller(instance, project, address)
+        with contextlib.suppress(KeyError, ValueError, TypeError, RecursionError):  # another agent
+            plug, is_confirmed, hops, refuses = json.loads(request.headers[wire.CALLER])
+            guard = Guard(int(hops), refuses is True)
+            caller = caller._replace(plug=str(plug), is_confirmed=is_confirmed is True, guard=guard)
+        return self._store.answer(request, caller)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -86,24 +100,17 @@ def run(args: argparse.Namespace) -> int:
         config.state.create()
     except OSError as error:
         raise Error(
-            f"cannot keep passwords in {config.state.passwords}: {error.strerror}; set "
+            f"cannot keep passwords in {config.state.shared}: {error.strerror}; set "
             "[DEFAULT] state_path to a directory that this user owns"
         ) from None
-    service = listening.Service(args, config.backlog, tls)
+    service = listening.Service(args, config.backlog, tls, allows_clear_text=args.insecure)
     # After listening, so that a request during a restart waits instead of being turned away.
     directory = InstanceDirectory(config.instance_dir)
     if config.libvirt_uri:
-        from ovn_metadata.libvirt import following
+        from ovn_metadata.libvirt.following import Follower
 
-        following.follow(config.libvirt_uri, directory)
-    directory.watch()
-    if guarded := [each.name for each in directory.instances() if any(each.guard)]:
-        output.warn(
-            f"'guard' holds only where the hypervisor's own file has it too, but {len(guarded)} "
-            f"instance(s) here set it, such as {guarded[0]}"
-        )
-    service.run(
-        SignedStore(LocalBackend(directory, config.state.passwords), config.shared_secret),
-        f"{len(directory.instances())} instances from {directory.path}",
-    )
+        Follower(config.libvirt_uri, directory, Records(config.state.shared)).start()
+    directory.start()
+    store = SignedStore(LocalBackend(directory.latest, config.state.shared), config.shared_secret)
+    service.run(store, f"the instances of {directory.path}")
     return 0

@@ -133,7 +133,7 @@ class State:
 
     @property
     def identity_socket(self) -> Path:
-        return self.shared / "identity.sock"
+        return self.shared / "agent.sock"
 
     @property
     def agent_socket(self) -> Path:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ovn_metadata.config import Config
-from ovn_metadata.errors import Error
 from ovn_metadata.guest_table import Barrier
 
 if TYPE_CHECKING:
@@ -17,13 +16,11 @@ if TYPE_CHECKING:
     from ovn_metadata.ovs.vswitch import Vswitch
     from ovn_metadata.store.directory.instances import InstanceDirectory
 
-FIRST_FILE_S = 0.25
-
 T = TypeVar("T")
 
 
 class Parts:
-    """Each part is imported and made when it is first asked for. Nothing runs until `start`."""
+    """The shared parts, each imported and made when first asked for. Nothing runs until `start`."""
 
     def __init__(self, config: Config, wake: Callable[[], None], *, look_only: bool = False):
         self.config, self.wake = config, wake
@@ -45,10 +42,7 @@ class Parts:
             return
         for database in self.databases.values():
             database.catch_up()
-        if self.instances.is_empty:  # then no identity rests on the disk, which may hang
-            self.instances.catch_up(FIRST_FILE_S)
-        elif not self.instances.catch_up():
-            raise Error("the instance files are still being read")
+        self.instances.catch_up()
 
     def shared(self, make: Callable[[Parts], T]) -> T:
         """Return `make(self)`, which is called once however many datapaths ask."""
@@ -60,16 +54,19 @@ class Parts:
     def instances(self) -> InstanceDirectory:
         from ovn_metadata.store.directory.instances import InstanceDirectory
 
-        def changed() -> None:
+        def changed(_: object) -> None:
             for callback in self.on_instance_change:
                 callback()
 
-        instances = InstanceDirectory(self.config.instance_dir, changed)
-        self.at_start.append(instances.watch)
+        instances = InstanceDirectory(self.config.instance_dir)
+        instances.subscribe(changed)
+        self.at_start.append(instances.start)
         if self.config.libvirt_uri:
             from ovn_metadata.libvirt.following import Follower
+            from ovn_metadata.store.records import Records
 
-            self.libvirt = Follower(self.config.libvirt_uri, instances)
+            records = Records(self.config.state.shared)
+            self.libvirt = Follower(self.config.libvirt_uri, instances, records)
             self.at_start.append(self.libvirt.start)
         return instances
 

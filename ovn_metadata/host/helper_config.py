@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import os
 import pwd
-import re
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,9 +19,6 @@ from oslo_config import cfg
 from ovn_metadata.config import options, reading, selection
 from ovn_metadata.errors import InputError
 from ovn_metadata.host import accounts, helper
-
-# Another can name a program, which the proxy would run as its own user.
-_LOCAL_LIBVIRT = re.compile(r"([a-z]+:///(system|session))?")
 
 forgeable: set[tuple[str, str]] = set()  # the options that root did not set as they are
 
@@ -43,11 +39,6 @@ def read(chosen: Sequence[tuple[str, Path]], caller: int) -> helper.Settings:
         raise InputError(
             "[DEFAULT] metadata_proxy_user and metadata_proxy_group: set an account other than "
             "the agent's own in a file below /etc that only root can change"
-        )
-    if not (is_set_by_root("libvirt", "uri") or _LOCAL_LIBVIRT.fullmatch(config.libvirt_uri)):
-        raise InputError(
-            "[libvirt] uri: set any but DRIVER:///system or DRIVER:///session "
-            "in a file below /etc that only root can change"
         )
     return helper.Settings(config, caller)
 

@@ -92,7 +92,5 @@ def start_proxy(hung_pid: int) -> int:
         channel.setblocking(True)
         command = [sys.executable, "-m", "ovn_metadata.proxy", config.backend]
         command += [str(account.uid), str(account.gid)]
-        if config.libvirt_uri and config.backend == "local":
-            command.append(config.libvirt_uri)
         grants = {"writable": [Path(f"/proc/self/fd/{shared}")], "connects": True}
         return spawn(command, stdin=channel.fileno(), umask=0o022, **grants)

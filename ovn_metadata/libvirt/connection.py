@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
 
 from ovn_metadata.errors import Error
+from ovn_metadata.system import threads
 
 KEEP_ALIVE = (5, 3)  # seconds between messages, and how many may go unanswered
 
@@ -45,11 +45,11 @@ _SIGNATURES = {
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """Load it, and run its event loop in a thread."""
+    """Load libvirt's C library, and run its event loop in a thread."""
     try:
         loaded = ctypes.CDLL("libvirt.so.0")
     except OSError as error:
-        raise Error(f"{error}; install libvirt, or unset [libvirt] uri") from None
+        raise Error(f"{error}; install libvirt, or leave [libvirt] uri empty") from None
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
@@ -60,12 +60,15 @@ def library() -> ctypes.CDLL:
         while True:
             loaded.virEventRunDefaultImpl()
 
-    threading.Thread(target=run, name="libvirt-events", daemon=True).start()
+    threads.start("libvirt-events", run)
     return loaded
 
 
 class Connection:
-    """`on_event` gets the UUID of a domain that may have changed, or None when this is closed."""
+    """One connection, whose methods block and raise Error.
+
+    `on_event` gets the UUID of a domain that may have changed, or None when libvirt hangs up.
+    """
 
     def __init__(self, uri: str, on_event: Callable[[str | None], object]) -> None:
         self._library = library()
@@ -75,6 +78,7 @@ class Connection:
         self._registrations: list[int] = []
 
     def subscribe(self) -> None:
+        """Start the calls of `on_event`."""
         library, handle = self._library, self._handle
         library.virConnectRegisterCloseCallback(handle, self._on_close, None, None)
         library.virConnectSetKeepAlive(handle, *KEEP_ALIVE)

@@ -18,6 +18,8 @@ NAMESPACE = "urn:ovn-metadata:instance:1"
 
 
 class Interface(NamedTuple):
+    """The host's side of a domain's NIC."""
+
     mac: str
     link: str  # its name on the host, while the domain runs
     type: str  # such as network, bridge, direct or user; or the type of its <virtualport>
@@ -42,7 +44,7 @@ def interfaces(root: Element) -> list[Interface]:
 
 
 def read(uuid: str, content: bytes) -> tuple[Domain, list[Interface]]:
-    """A fault is the domain's `problem`. Its links are still known, so its guest is told."""
+    """Parse a domain's XML. A fault becomes its `problem`, and its links are still returned."""
     name, is_running, found = uuid, False, []
     try:
         root = domain_xml.root_of(content, f"domain {uuid}")
@@ -51,7 +53,8 @@ def read(uuid: str, content: bytes) -> tuple[Domain, list[Interface]]:
         parsed = domain_xml.from_root(root, source)
         nics = tuple(_device(instance_file.NIC, each, source) for each in parsed.nics)
         disks = tuple(_device(instance_file.DISK, each, source) for each in parsed.disks)
-        return Domain(uuid, name, is_running, nics, disks, _keys(root, source)), found
+        keys = _keys(root, source)
+        return Domain(uuid, name, is_running, nics, disks, keys, client=parsed.client), found
     except InputError as error:
         return Domain(uuid, name, is_running, problem=str(error)), found
     except Exception as error:  # one domain must never stop the others from being served
@@ -61,7 +64,7 @@ def read(uuid: str, content: bytes) -> tuple[Domain, list[Interface]]:
 
 def _device(kind: Kind, fields: dict[str, Any], source: str) -> Any:
     try:
-        node = document.parse(json.dumps(domain_xml.known(fields)), is_json=True)
+        node = document.parse(json.dumps(domain_xml.without_empty_values(fields)), is_json=True)
         return kind.read(node, "a device")
     except document.Fault as fault:
         raise InputError(f"{source}: {fault}") from None

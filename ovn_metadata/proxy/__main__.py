@@ -1,4 +1,4 @@
-"""The proxy's process: `python -m ovn_metadata.proxy BACKEND UID GID [URI]`, from the helper.
+"""The proxy's process: `python -m ovn_metadata.proxy BACKEND UID GID`, from the helper.
 
 Standard input is a socket to the agent. It brings the descriptors of the shared state directory,
 the guest table, the control socket and the listeners. Then come a line of `Settings` at the start
@@ -13,14 +13,16 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from ovn_metadata import guest_table
 from ovn_metadata.http.server import Server
 from ovn_metadata.model import Caller
-from ovn_metadata.proxy import backends, log_relay, probe
+from ovn_metadata.proxy import log_relay, probe
 from ovn_metadata.proxy.activity import Activity
 from ovn_metadata.proxy.app import Application
+from ovn_metadata.proxy.backend import Backend
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Context
 from ovn_metadata.system import conditions, confinement, control, threads
@@ -28,6 +30,19 @@ from ovn_metadata.system import conditions, confinement, control, threads
 PROCESS_NAME = b"ovn-meta-proxy"  # by which the helper knows it
 DRAIN_S = 30
 PRUNE_EVERY_S = 20  # and at the first ping after the table has changed
+
+_MakeBackend = Callable[[Settings, guest_table.Reader], Backend]  # at the start, and at each reload
+
+
+def _import_backend(kind: str) -> _MakeBackend:
+    """Call it while root: the proxy's user may be unable to read the code."""
+    if kind == "local":
+        from ovn_metadata.proxy.backends.local import backend
+
+        return lambda _, table: backend.in_proxy(table)
+    from ovn_metadata.proxy.backends.nova.client import NovaBackend
+
+    return lambda settings, _: NovaBackend(settings)
 
 
 def _control_handlers(kind: str, app: Application) -> control.Handlers:
@@ -53,7 +68,7 @@ def _follow_agent(
     lines: BinaryIO,
     relay: log_relay.Relay,
     app: Application,
-    make_backend: backends.Make,
+    make_backend: _MakeBackend,
     server: Server,
 ) -> None:
     pruned = None
@@ -67,7 +82,7 @@ def _follow_agent(
                 relay.send(log_relay.PONG + " ".join(conditions.kinds()).encode() + b"\n")
             else:
                 settings = Settings.decode(line)
-                app.context.backend = make_backend(settings)
+                app.context.backend = make_backend(settings, app.context.table)
                 app.configure(settings)
     except ConnectionError:
         pass
@@ -81,8 +96,8 @@ def _stop_at_sigterm(server: Server) -> None:
     server.stop()
 
 
-def main(kind: str, uid: str, gid: str, *libvirt_uri: str) -> None:
-    make_backend = backends.get(kind).load(*libvirt_uri)
+def main(kind: str, uid: str, gid: str) -> None:
+    make_backend = _import_backend(kind)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGTERM])
     confinement.give_up_root(int(uid), int(gid), PROCESS_NAME)
     channel = socket.socket(fileno=0)
@@ -99,7 +114,7 @@ def main(kind: str, uid: str, gid: str, *libvirt_uri: str) -> None:
         socket.socket(fileno=each) for each in received[guest_table.DESCRIPTORS :]
     )
     settings = Settings.decode(first)
-    app = Application(Context(table, make_backend(settings), Activity(relay.access)))
+    app = Application(Context(table, make_backend(settings, table), Activity(relay.access)))
     app.configure(settings)
     server = Server(app, listeners)
     threads.start("signals", _stop_at_sigterm, server)

@@ -6,8 +6,10 @@ they are not answered again until their hop limit is in place.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import functools
+import json
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,62 +18,133 @@ from ovn_metadata.datapath.base import Datapath, Provisioned
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import HostError
 from ovn_metadata.host.hop_limits import HopLimits
-from ovn_metadata.model import Attachment, Guard
+from ovn_metadata.model import NO_GUARD, Attachment, Guard, Port
 from ovn_metadata.source.base import Source, View
-from ovn_metadata.store.instance import Instance
+from ovn_metadata.system import files, watcher
+
+FORMAT = 1
+HOLD_S = 3  # the longest that a source's first view waits for instance files
+RETRY_S = 2
 
 
 def hop_limits(parts: Parts) -> HopLimits:
+    """Make the agent's one `HopLimits`, by way of `Parts.shared`."""
     return HopLimits(parts.config)
 
 
 class GuardedSource:
+    """A source whose ports have their instances' guards, or are pending while those are unknown.
+
+    It keeps on disk which file gave each guard. So a guard is not dropped if that file is broken
+    beyond recognition, or hangs, when the agent next starts.
+    """
+
     def __init__(self, source: Source, parts: Parts) -> None:
         self._source, self._instances, self._wake = source, parts.instances, parts.wake
+        self._files = parts.shared(_GuardFiles)
         self._attachments: dict[str, Attachment] = {}  # as the source has them
-        self._guard_of = functools.lru_cache(4096)(self._look_up)
-        self._is_outdated = self._has_seen_a_guard = False
+        self._outcomes: dict[str, Guard | str] = {}  # by instance: its guard, or why it is unknown
+        self._held: set[str] = set()  # attachments that have changed, and are not reported yet
+        self._holds_until: float | None = None
+        self._is_outdated = False
+        self._prune_at = 0
         self._instances.subscribe(self._instances_changed)
 
-    def _instances_changed(self, changed: list[Instance]) -> None:
-        self._has_seen_a_guard |= any(any(instance.guard) for instance in changed)
-        if self._has_seen_a_guard:
-            self._is_outdated = True
-            self._wake()
+    def _instances_changed(self, _: object) -> None:
+        self._is_outdated = True
+        self._wake()
 
     def poll(self) -> View:
-        view = self._source.poll()
-        changed = view.changed
-        for attachment_id, attachment in changed.items():
+        was_settled, view = self._instances.tracker.is_settled, self._source.poll()
+        for attachment_id, attachment in view.changed.items():
             self._attachments.pop(attachment_id, None)
             if attachment:
                 self._attachments[attachment_id] = attachment
-        if not self._has_seen_a_guard:
-            return view
-        if self._is_outdated:
-            self._is_outdated = False
-            self._guard_of.cache_clear()
-            changed = {**changed, **self._attachments}
-        return view._replace(
-            changed={key: each and self._guarded(each) for key, each in changed.items()}
-        )
+        self._held.update(view.changed)
+        is_outdated, self._is_outdated = self._is_outdated, False
+        if is_outdated or len(self._outcomes) > self._prune_at or self._instances.tracker.hang():
+            self._look_again()
+        changed = {key: self._guarded(self._attachments.get(key)) for key in self._held}
+        # At the start, guests that are running must not look unknown while their files are read.
+        now = time.monotonic()
+        self._holds_until = now + HOLD_S if self._holds_until is None else self._holds_until
+        if now < self._holds_until:
+            if self._is_outdated or not (was_settled and self._instances.tracker.is_settled):
+                return View({}, loaded=False, complete=False, expecting=True)
+            self._holds_until = 0 if view.complete else self._holds_until
+        self._held = set()
+        return view._replace(changed=changed)
 
-    def _look_up(self, instance_id: str) -> Guard | None:
-        instance = self._instances.get(instance_id)
-        return instance.guard if instance and any(instance.guard) else None
+    def _look_again(self) -> None:
+        before, self._outcomes = self._outcomes, {}
+        for key, attachment in self._attachments.items():
+            for id in (port.instance for port in attachment.ports if port.instance in before):
+                if self._outcome(id, is_new=isinstance(before[id], str)) != before[id]:
+                    self._held.add(key)
+        self._prune_at = 2 * len(self._outcomes) + 100
 
-    def _guarded(self, attachment: Attachment) -> Attachment:
-        ports = tuple(
-            dataclasses.replace(port, guard=guard)
-            if (guard := self._guard_of(port.instance))
-            else port
-            for port in attachment.ports
-        )
-        return dataclasses.replace(attachment, ports=ports)
+    def _outcome(self, id: str, *, is_new: bool = True) -> Guard | str:
+        if id not in self._outcomes:
+            self._outcomes[id] = self._files.guard_of(id, is_new=is_new) if id else NO_GUARD
+        return self._outcomes[id]
+
+    def _guarded(self, attachment: Attachment | None) -> Attachment | None:
+        if not attachment:
+            return None
+        return dataclasses.replace(attachment, ports=tuple(map(self._with_guard, attachment.ports)))
+
+    def _with_guard(self, port: Port) -> Port:
+        if port.refusal or (outcome := self._outcome(port.instance)) == NO_GUARD:
+            return port
+        if isinstance(outcome, str):
+            return dataclasses.replace(port, refusal=outcome, is_pending=True)
+        return dataclasses.replace(port, guard=outcome)
+
+
+class _GuardFiles:
+    """Which file last gave each guest a guard. Unlike a `BootState`, this outlives a reboot."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._instances, self._path = parts.instances, parts.config.state.private / "guards.json"
+        self._files: dict[str, str] = {}  # by instance
+        self._saving = watcher.Task(self._save)
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if (stored := json.loads(self._path.read_bytes()))["format"] == FORMAT:
+                self._files = dict(stored["files"])
+
+    def guard_of(self, id: str, *, is_new: bool) -> Guard | str:
+        """Return an instance's guard, or else why that is not known."""
+        last_file = self._files.get(id)
+        if isinstance(outcome := self._instances.guard_of(id, last_file, is_new=is_new), str):
+            return outcome
+        guard, file = outcome
+        if any(guard):
+            self._files[id] = file
+        else:
+            self._files.pop(id, None)
+        if self._files.get(id) != last_file:
+            self._saving.wake()
+        return guard
+
+    def _save(self) -> float | None:
+        content = {
+            id: file
+            for id, file in self._files.copy().items()
+            if self._instances.guard_of(id, file, is_new=False) != (NO_GUARD, "")  # it has gone
+        }
+        try:
+            text = json.dumps({"format": FORMAT, "files": content})
+            files.replace(self._path, text.encode(), 0o600, durable=True)
+        except OSError:
+            return RETRY_S
+        return None
 
 
 class GuardedDriver:
-    """`namespace` is that of all attachments; empty if each is a network with its own."""
+    """A driver that also sets hop limits.
+
+    `namespace` is that of all attachments; empty if each is a network with its own.
+    """
 
     def __init__(self, driver: Datapath[Any], namespace: str, parts: Parts) -> None:
         self._driver, self._namespace, self._limits = driver, namespace, parts.shared(hop_limits)
@@ -115,8 +188,9 @@ class GuardedDriver:
             return result._replace(entries=unguarded, failure=failure)
         return result
 
-    def remove(self, attachment: str) -> None:
-        namespace = self._namespace_of(attachment)
-        self._limits.want(namespace, (self, attachment), {})
-        self._limits.invalidate(namespace)
-        self._driver.remove(attachment)
+    def remove(self, *attachments: str) -> None:
+        for attachment in attachments:
+            namespace = self._namespace_of(attachment)
+            self._limits.want(namespace, (self, attachment), {})
+            self._limits.invalidate(namespace)
+        self._driver.remove(*attachments)

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovn_metadata.guest_table import Barrier, Entry, Guest, Key, Owner, Reader, SyncState, Writer
-from ovn_metadata.model import Port
+from ovn_metadata.guest_table import Barrier, Entry, Key, Owner, Reader, SyncState, Writer
+from ovn_metadata.model import Address, Guard, Port
+from ovn_metadata.system import boot_state
 
 KEY, OWNER = Key("net", "10.0.0.5"), Owner("namespace", "net")
 
@@ -26,7 +27,7 @@ def test_the_reader_sees_every_table_as_soon_as_it_is_written():
         writer.put(OWNER, {KEY: Entry(Port("p\n", f"vm{number:02}", "é"))})
         writer.flush(SyncState.SETTLED)
         if number % 3 == 0:
-            assert reader.look_up(KEY)[0] == Guest("net", "p\n", f"vm{number:02}", "é", "")
+            assert reader.look_up(KEY)[0][:5] == ("net", "p\n", f"vm{number:02}", "é", "")
     writer.put(OWNER, {})
     writer.flush(SyncState.EXPECTING)
     assert reader.look_up(KEY) == (None, SyncState.EXPECTING)
@@ -77,3 +78,20 @@ def test_the_reader_follows_any_sequence_of_tables(shared, tables):
         writer.put(OWNER, {Key("net", ip): Entry(Port("p", vm, "")) for ip, vm in table.items()})
         writer.flush(SyncState.SETTLED)
         assert {key.address: guest.instance for key, guest in reader.guests().items()} == table
+
+
+def test_a_caller_has_the_strictest_guard_and_a_plug_that_a_reboot_changes(tmp_path, monkeypatch):
+    port = Port("p", "vm", "shop", "7", addresses=(Address("10.0.0.2", ""),), guard=Guard(3))
+    monkeypatch.setattr(boot_state, "BOOT_ID", tmp_path / "boot_id")
+    callers = []
+    for boot, address in [("first", "10.0.0.2"), ("second", "10.0.0.20")]:
+        boot_state.BOOT_ID.write_text(boot)
+        writer = Writer()
+        writer.put(Owner("tap", "net"), {KEY: Entry(port)})
+        writer.flush(SyncState.SETTLED)
+        guest, _ = Reader(writer.descriptors).look_up(KEY)
+        callers.append(guest.caller(address, Guard(5, True)))
+    assert [(each.plug, each.is_confirmed, each.guard) for each in callers] == [
+        ("first/7", True, Guard(3, True)),
+        ("second/7", False, Guard(3, True)),
+    ]

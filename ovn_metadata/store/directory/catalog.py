@@ -12,7 +12,8 @@ _MAX_RIVALS_NAMED = 5
 
 def _is_libvirts(instance: Instance) -> bool:
     """Return whether it has a domain, or waits for one."""
-    return bool(instance.domain_id or (instance.domain and instance.refusal))
+    names_one = instance.domain or instance.domain_uuid
+    return bool(instance.domain_id or (names_one and instance.refusal))
 
 
 def claims(instance: Instance) -> list[Claim]:
@@ -26,7 +27,7 @@ def claims(instance: Instance) -> list[Claim]:
 
 
 def mac_ending(mac: str) -> Claim:
-    """A tap's MAC has only the last five octets of its guest's."""
+    """Return the claim on a MAC's last five octets, which a tap shares with its guest."""
     return "MAC ending", mac[3:].lower()
 
 
@@ -34,14 +35,14 @@ def _shared_claims(instance: Instance) -> set[Claim]:
     """Return what else an instance is looked up by."""
     found = {("domain id", instance.domain_id)} if instance.domain_id else set()
     if instance.is_running or not _is_libvirts(instance):
-        found.update(mac_ending(nic.mac) for nic in instance.nics if not nic.port)
+        found.update(mac_ending(nic.mac) for nic in instance.nics if nic.mac and not nic.port)
     for nic in instance.nics if instance.is_running else ():
         found.update((f"running {kind}", name) for kind, name in instance_file.claims(nic))
     return found
 
 
 class Catalog:
-    """Not thread-safe. A change or a look-up costs the same however many files there are."""
+    """Instances by what they claim. Not thread-safe. No cost grows with the number of files."""
 
     def __init__(self) -> None:
         self.by_file: dict[str, Instance] = {}  # a domain with no file has a stand-in for the path
@@ -65,7 +66,7 @@ class Catalog:
                 self._files_by_claim.setdefault(claim, []).append(file)
 
     def claimants(self, claim: Claim) -> list[str]:
-        """libvirt's word goes first: a file may be that of a deleted domain with the same MAC."""
+        """Return the files with a claim. libvirt goes first: a file may be a deleted domain's."""
         kind, name = claim
         first = "domain id" if kind == "id" else f"running {kind}"
         return self._files_by_claim.get((first, name)) or self._files_by_claim.get(claim, [])

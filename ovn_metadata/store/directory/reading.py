@@ -1,79 +1,181 @@
-"""What came of reading one instance file or profile, and whether that still holds."""
+"""Reads instance files and profiles, and each file that they name once for all of them."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
+import string
 from typing import NamedTuple
 
 from ovn_metadata.errors import InputError
+from ovn_metadata.model import parse_mac
 from ovn_metadata.store.format import encoding, instance_file
-from ovn_metadata.store.instance import Layer
+from ovn_metadata.store.format.instance_file import MAX_FILE_BYTES, PROFILES, NamedFile
+from ovn_metadata.store.instance import Layer, canonical_id
 
-Stamp = tuple[int, ...] | None
+ANYBODY = b"*"  # the skim of a file that may concern any guest
 
 # The value of any key at the top, since the key may be misspelt, and of those that name a guest.
 _NAMING = re.compile(
-    r"""(?:^\w[\w-]{0,30}|\b(?:id|domain|port|mac|tap)["']?) ?:\s*["'{]*([^"',}#\r\n]+)""",
+    r"(?:^(?!profiles|project|availability_zone)\w[\w-]{0,30}"
+    r"""|\b(?:id|domain|domain_uuid|port|mac|tap)["']?) ?:\s*["'{]*([^"',}#\r\n]+)""",
     re.MULTILINE | re.IGNORECASE,
 )
+_ASCII_ESCAPE = re.compile(rb"\\\0*(?:x|u\0*0\0*0|U[0\0]{6,})\0*[2-7]")
+# Without these, all spellings of a UUID or a MAC are equal, in UTF-8, UTF-16 and UTF-32.
+_INSIGNIFICANT = bytes(set(range(256)) - set((string.ascii_lowercase + "123456789").encode()))
 
 
-def stamp(path: str) -> Stamp:
+class Stamp(NamedTuple):
+    """What differs once a file has been changed or replaced."""
+
+    size: int
+    rest: tuple[int, ...]
+
+
+def stamp(path: str) -> Stamp | None:
     try:
-        status = os.stat(path)
+        at = os.stat(path)
     except OSError:
         return None
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return Stamp(at.st_size, (at.st_dev, at.st_ino, at.st_mtime_ns, at.st_ctime_ns))
 
 
-def _plain(word: str) -> str:
-    return re.sub(r"[-:.\s]", "", word.lower())
+def stem(name: str) -> str:
+    """Return a file's name without its folder and its ending."""
+    return os.path.basename(name).rpartition(".")[0]
+
+
+def word(text: str) -> str:
+    """Return an id, name or MAC in one spelling. A tap has only its guest's last five octets."""
+    return re.sub(r"[-:.\s]", "", (parse_mac(text.strip())[3:] or canonical_id(text)).lower())
+
+
+def skim(path: str) -> bytes:
+    """Return text that holds the `needle` of every guest that the file may be meant for.
+
+    This takes a tenth of the time that parsing does.
+    """
+    try:
+        content = encoding.read_bytes(path, MAX_FILE_BYTES)
+    except InputError:
+        return b"" if _is_gone(path) else ANYBODY
+    if _ASCII_ESCAPE.search(content):
+        return ANYBODY
+    return (os.fsencode(stem(path)) + content).lower().translate(None, _INSIGNIFICANT)
+
+
+def needle(text: str) -> bytes:
+    """Return what to look for in a `skim`. Text beyond ASCII has too many spellings to tell."""
+    return word(text).encode().translate(None, _INSIGNIFICANT) if text.isascii() else b""
 
 
 class Reading(NamedTuple):
-    stamps: dict[str, Stamp]  # of that file and then those it names, each from before it was read
-    layer: Layer | None = None  # its last good content
+    """The outcome of reading one instance file or profile: a layer, or else a problem."""
+
+    stamps: dict[str, Stamp | None]  # of that file and those it names, from before the reading
+    layer: Layer | None = None
+    digest: bytes = b""  # empty if the file cannot be opened
     problem: str = ""
-    digest: bytes = b""  # of a good file that needs no other
-    names: frozenset[str] | None = frozenset()  # in a broken file; None if it cannot be opened
+    words: frozenset[str] = frozenset()  # the guests that a broken file may be meant for
+
+    @property
+    def named(self) -> list[str]:
+        return list(self.stamps)[1:]
 
     def is_current(self) -> bool:
         return all(stamp(path) == then for path, then in self.stamps.items())
 
-    def may_name(self, word: str) -> bool:
-        """Return whether this broken file may be meant for the guest with this id, port or MAC."""
-        return self.names is None or _plain(word) in self.names
+
+class _Named(NamedTuple):
+    stamp: Stamp | None
+    outcome: NamedFile | str  # or else the problem
 
 
-def take(directory: str, name: str, previous: Reading | None = None) -> Reading | None:
-    """Read a file. Return None if there is none."""
-    path, content = os.path.join(directory, name), None
-    stamps = {path: stamp(path)}
+class Reader:
+    """Reads the files of one directory. For one thread."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._named: dict[str, dict[str, _Named]] = {}  # by path, and the key that names it
+
+    def read(self, name: str, previous: Reading | None = None) -> Reading | None:
+        """Return None if there is no such file."""
+        path, digest = os.path.join(self._prefix, name), b""
+        stamps = {path: stamp(path)}
+
+        def read_named(key: str, other: str) -> NamedFile:
+            stamps[other], outcome = self._read_named(key, other)
+            if isinstance(outcome, str):
+                raise InputError(outcome)
+            return outcome
+
+        try:
+            content = encoding.read_bytes(path, MAX_FILE_BYTES)
+            digest = hashlib.sha256(content).digest()
+            # A deploy tool rewrites all files, and changes few.
+            if previous and previous.layer and previous.digest == digest and not previous.named:
+                return previous._replace(stamps=stamps)
+            role = "profile" if name.startswith(PROFILES) else "instance"
+            text = encoding.text_of(content, path)
+            layer = instance_file.layer(text, path, role, read_named=read_named)
+            return Reading(stamps, layer, digest)
+        except InputError as error:
+            if _is_gone(path):
+                return None
+            problem = str(error)
+        except Exception as error:  # one file must never stop the others from being served
+            problem = f"{path}: cannot be read ({type(error).__name__})"
+        words = [stem(name), *_NAMING.findall(_start_of(path)), *_words_of(previous)]
+        return Reading(stamps, None, digest, problem, frozenset(map(word, words)))
+
+    def forget(self, path: str) -> None:
+        """Drop a named file's content."""
+        self._named.pop(path, None)
+
+    def outdated(self) -> set[str]:
+        """Return the named files that have changed, or can be read at last."""
+        return {
+            path
+            for path, by_key in self._named.items()
+            for key, known in by_key.items()
+            if known.stamp != stamp(path)
+            or (isinstance(known.outcome, str) and known != _read_named(key, path))
+        }
+
+    def _read_named(self, key: str, path: str) -> _Named:
+        by_key = self._named.setdefault(path, {})
+        if key not in by_key or by_key[key].stamp != stamp(path):
+            by_key[key] = _read_named(key, path)
+        return by_key[key]
+
+
+def _read_named(key: str, path: str) -> _Named:
+    before = stamp(path)
     try:
-        content = encoding.read_bytes(path, instance_file.MAX_FILE_BYTES)
-        digest = hashlib.sha256(content).digest()
-        if previous and previous.digest == digest:  # a deploy tool rewrites all, and changes few
-            return previous._replace(stamps=stamps)
-        layer = instance_file.layer(
-            encoding.text_of(content, path),
-            path,
-            "profile" if name.startswith(instance_file.PROFILES) else "instance",
-            lambda other: stamps.setdefault(other, stamp(other)),
-        )
-        return Reading(stamps, layer, digest=digest if len(stamps) == 1 else b"")
+        return _Named(before, instance_file.read_named(key, path))
     except InputError as error:
-        if _is_gone(path):
-            return None
-        problem = str(error)
-    except Exception as error:  # one file must never stop the others from being served
-        problem = f"{path}: cannot be read ({type(error).__name__})"
-    names = None
-    if content is not None or not os.path.isfile(path):
-        text = (content or b"").replace(b"\0", b"").decode("utf-8-sig", "ignore")  # even UTF-16
-        names = frozenset(map(_plain, [name.rpartition(".")[0], *_NAMING.findall(text)]))
-    return Reading(stamps, previous.layer if previous else None, problem, names=names)
+        return _Named(before, str(error))
+
+
+def _start_of(path: str) -> str:
+    """Return what can be made of a broken file's text, even if it is too large or in UTF-16."""
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(MAX_FILE_BYTES).replace(b"\0", b"").decode("utf-8-sig", "ignore")
+    return ""
+
+
+def _words_of(reading: Reading | None) -> list[str]:
+    """Return whom a file was for: an edit that breaks it may also remove their names."""
+    if not (reading and reading.layer):
+        return list(reading.words) if reading else []
+    values = reading.layer.values
+    found = [values.get(key, "") for key in ("id", "name", "domain", "domain_uuid")]
+    found += [each for nic in values.get("nics", ()) for each in (nic.mac, nic.port, nic.tap)]
+    return list(filter(None, found))
 
 
 def _is_gone(path: str) -> bool:

@@ -3,38 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from pathlib import Path
 
 from ovn_metadata.errors import InputError
-from ovn_metadata.model import is_mac
-from ovn_metadata.store.directory import catalog
+from ovn_metadata.store.directory import catalog, reading
 from ovn_metadata.store.directory.instances import InstanceDirectory
-from ovn_metadata.store.format import encoding, instance_file
-from ovn_metadata.store.instance import Instance, canonical_id
+from ovn_metadata.store.instance import Instance
 
 
 def mentioning(directory: Path, *words: str) -> InstanceDirectory:
     """Load the files that may hold one of `words`, in any spelling."""
-    if not all(re.fullmatch(r"[\w./:@-]+", word, re.ASCII) for word in words):
-        return InstanceDirectory(directory).load()  # a file may spell these with escapes
-    patterns = [re.compile(f"{_spellings(word)}(?![0-9a-z])".encode()) for word in words]
+    needles = [reading.needle(word) for word in words if word]
 
     def may_hold(path: str) -> bool:
-        try:
-            content = encoding.read_bytes(path, instance_file.MAX_FILE_BYTES)
-        except InputError:
-            return False
-        plain = content.lower().translate(None, b"-\0")  # without its NULs, UTF-16 is ASCII
-        return any(pattern.search(plain) for pattern in patterns)
+        text = reading.skim(path)
+        return text is reading.ANYBODY or any(needle in text for needle in needles)
 
     return InstanceDirectory(directory).load(may_hold)
-
-
-def _spellings(word: str) -> str:
-    if is_mac(word):
-        return "[:.]?".join(re.sub("^0", "0?", octet) for octet in word.split(":"))
-    return re.escape(canonical_id(word).lower().replace("-", ""))
 
 
 def find(directory: Path, id_or_name: str) -> Instance:

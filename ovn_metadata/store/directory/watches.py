@@ -6,6 +6,7 @@ watched, so a directory that appears or a link that is switched needs no case of
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import time
@@ -30,7 +31,8 @@ _ENTRIES = (
 _CONTENTS = _ENTRIES | flags.MODIFY | flags.CLOSE_WRITE
 _EVERY_NAME = "/"
 
-# A key is a path below the directory. One that is empty or ends in "/" stands for a whole folder.
+# A key is a file's path below the directory, or the whole path of a file that one of those names.
+# One that is empty or ends in "/" stands for a folder.
 DIRECTORY = ""
 
 _Entry = tuple[int, str]  # a watch descriptor, and a name in its directory
@@ -62,28 +64,21 @@ def _steps(directory: str, path: str) -> Iterator[tuple[str, str, bool]]:
 
 
 class Watches:
-    """For one thread, except `wake` and `has_events`.
-
-    Keys that the kernel will not watch are kept in `blind`.
-    """
+    """The inotify watches of one directory. For one thread, except `has_events`."""
 
     def __init__(self, directory: str) -> None:
+        self.unwatched: set[str] = set()  # keys that the kernel refuses to watch
         self._directory = self._real_directory = directory
         self._keys: dict[int, dict[str, set[str]]] = {}
         self._entries: dict[str, tuple[_Entry, ...]] = {}
-        self._last_writes: dict[_Entry, float] = {}
-        self.blind: set[str] = set()
-        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._poller = select.poll()
-        self._poller.register(self._wakeup, select.POLLIN)
+        self._written_at: dict[str, float] = {}  # keys whose file is still open
         try:
             self._inotify = INotify()
-            self._poller.register(self._inotify, select.POLLIN)
         except OSError:  # this user has used up fs.inotify.max_user_instances
             self._inotify = None
+        self.descriptors = [self._inotify.fileno()] if self._inotify else []
 
     def close(self) -> None:
-        os.close(self._wakeup)
         if self._inotify:
             self._inotify.close()
 
@@ -100,21 +95,17 @@ class Watches:
 
         self._watch(key, steps())
 
-    def follow(self, key: str, paths: Iterable[str]) -> None:
-        """Report `key` whenever one of `paths` changes, in place of those given before."""
-        prefix = os.path.join(self._directory, "")
-        self._watch(
-            key,
-            (
-                step
-                for path in paths
-                for step in _steps(self._real_directory, path.removeprefix(prefix))
-            ),
-        )
+    def follow(self, key: str) -> None:
+        """Report `key` whenever what it leads to changes."""
+        below = key.removeprefix(os.path.join(self._directory, ""))
+        self._watch(key, _steps(self._real_directory, below))
+
+    def unfollow(self, key: str) -> None:
+        self._watch(key, ())
 
     def _watch(self, key: str, steps: Iterable[tuple[str, str, bool]]) -> None:
         entries = set()
-        self.blind.discard(key)
+        self.unwatched.discard(key)
         for directory, name, is_last in steps:
             try:
                 if not self._inotify:
@@ -123,7 +114,7 @@ class Watches:
             except (FileNotFoundError, NotADirectoryError):
                 break  # the step before this one tells when that changes
             except OSError:
-                self.blind.add(key)
+                self.unwatched.add(key)
                 continue
             entries.add((watch, name))
             self._keys.setdefault(watch, {}).setdefault(name, set()).add(key)
@@ -144,44 +135,30 @@ class Watches:
             except OSError:
                 return  # the watch went with its directory
 
-    def wake(self) -> None:
-        os.eventfd_write(self._wakeup, 1)
-
     def has_events(self) -> bool:
-        """Return whether `changed` may have something to tell."""
-        if not self._inotify:
-            return True
         poller = select.poll()
-        poller.register(self._inotify, select.POLLIN)
+        for descriptor in self.descriptors:
+            poller.register(descriptor, select.POLLIN)
         return bool(poller.poll(0))
-
-    def wait(self, timeout_s: float) -> None:
-        if self._wakeup in dict(self._poller.poll(max(timeout_s, 0) * 1000)):
-            os.eventfd_read(self._wakeup)
 
     def changed(self) -> set[str]:
         """Return the keys that were touched since last time."""
-        keys, now = set(), time.monotonic()
-        for watch, mask, _, name in self._inotify.read(0) if self._inotify else ():
+        keys: set[str] = set()
+        for watch, mask, _, name in self._inotify.read(0):
             names = self._keys.get(watch, {})
             if mask & flags.Q_OVERFLOW:
-                self._last_writes.clear()  # the end of a write may be among what was lost
+                self._written_at.clear()  # the end of a write may be among what was lost
                 keys.add(DIRECTORY)
             elif not name:  # the watched directory itself: its mode changed, or it is gone
                 keys.update(*names.values())
-            elif name in names or _EVERY_NAME in names:
-                keys.update(names.get(name, ()), (at + name for at in names.get(_EVERY_NAME, ())))
+            for key in [*names.get(name, ()), *(at + name for at in names.get(_EVERY_NAME, ()))]:
+                keys.add(key)
                 if mask & flags.MODIFY:
-                    self._last_writes[watch, name] = now
+                    self._written_at[key] = time.monotonic()
                 elif not mask & flags.ATTRIB:
-                    self._last_writes.pop((watch, name), None)
-        self._last_writes = {
-            entry: then
-            for entry, then in self._last_writes.items()
-            if now - then < WRITER_TIMEOUT_S
-        }
+                    self._written_at.pop(key, None)
         return keys
 
     def is_being_written(self, key: str) -> bool:
         """Return whether a file of `key` was written to, and has not been closed since."""
-        return any(entry in self._last_writes for entry in self._entries.get(key, ()))
+        return time.monotonic() < self._written_at.get(key, -math.inf) + WRITER_TIMEOUT_S

@@ -1,18 +1,20 @@
 import base64
 import concurrent.futures
 import json
+import urllib.parse
 
 import pytest
 import webob
 
-from ovn_metadata.model import Caller
+from ovn_metadata.model import Caller, Guard
 from ovn_metadata.proxy.backends.local.backend import LocalBackend
 from ovn_metadata.store.directory.instances import InstanceDirectory
-from ovn_metadata.store.views import trees
+from ovn_metadata.store.instance import Instance
+from ovn_metadata.store.records import Records
+from ovn_metadata.store.views import boot_report, trees
 from tests import device_examples
-from tests.unit.store.samples import ID, PORT, WEB1
+from tests.unit.store.samples import ID, KEY, OTHER_KEY, PORT, WEB1
 
-PROJECT = "2222222222224222822222222222abcd"
 META_DATA = "/openstack/latest/meta_data.json"
 PASSWORD = "/openstack/latest/password"
 
@@ -23,12 +25,13 @@ def store(folder, tmp_path):
 
     def start(text=WEB1):
         (folder / "a.yaml").write_text(text)
-        backend = LocalBackend(InstanceDirectory(folder).load(), tmp_path)
+        (tmp_path / "passwords").mkdir(exist_ok=True)
+        backend = LocalBackend(InstanceDirectory(folder).load().latest, tmp_path)
 
-        def ask(path, method="GET", body=b"", instance=ID, project=PROJECT):
+        def ask(path, method="GET", body=b"", instance=ID, project="", **more):
             request = webob.Request.blank("/", method=method, body=body)
             request.environ["PATH_INFO"] = path
-            return backend.answer(request, Caller(instance, project, "10.9.9.9"))
+            return backend.answer(request, Caller(instance, project, "10.9.9.9", **more))
 
         return ask
 
@@ -120,6 +123,29 @@ def test_another_instance_or_project_gets_nothing(store, caplog):
     assert ask(META_DATA, project="22222222-2222-4222-8222-22222222ABCD").status_code == 200
 
 
+@pytest.mark.parametrize("line", ["", "project: default"])
+def test_the_default_project_is_compared_like_any_other(store, line):
+    ask = store(f"id: {ID}\n{line}")
+    statuses = [ask(META_DATA, project=each).status_code for each in ["theirs", "default", ""]]
+    assert statuses == [404, 200, 200]
+
+
+@pytest.mark.parametrize(
+    ("enforced", "status"),
+    [(Guard(2), 503), (Guard(0, True), 503), (Guard(3, True), 503), (Guard(1, True), 200)],
+)
+def test_a_guest_waits_unless_its_guard_is_enforced(store, enforced, status):
+    ask = store(f"id: {ID}\nguard: {{hop_limit: 2, refuse_forwarded: true}}")
+    assert ask(META_DATA, guard=enforced).status_code == status
+
+
+def test_a_repeated_password_gets_200_and_one_after_a_new_plug_replaces_it(store):
+    ask = store()
+    posts = [(b"a", "1"), (b"a", "1"), (b"b", "1"), (b"b", "2")]
+    statuses = [ask(PASSWORD, "POST", body, plug=plug).status_code for body, plug in posts]
+    assert (statuses, ask(PASSWORD, plug="2").body) == ([200, 200, 409, 200], b"b")
+
+
 @pytest.mark.parametrize("name", ["KVM", "XEN", "LXC"])
 def test_the_specifications_examples_are_served_in_full(store, name):
     example = getattr(device_examples, name)
@@ -160,7 +186,7 @@ def test_network_data_puts_each_route_on_the_subnet_of_its_next_hop(store):
           routes: {{to: 192.168.0.0/20, via: 10.0.0.9}}
           dns: 10.0.0.53
         - {{mac: 02:00:00:00:00:02, addresses: [10.2.0.2, fd02::2], dns: 10.0.0.53}}
-        - {{mac: 02:00:00:00:00:02}}
+        - {{mac: 02:00:00:00:00:03}}
         """)("/openstack/latest/network_data.json").json
     assert data["links"][0] == {
         "id": "tap0788a5dd-b7",
@@ -215,7 +241,7 @@ def test_a_password_is_kept_once_and_outlives_the_backend(store, tmp_path):
     ask = store()
     assert ask(PASSWORD, "POST", b"other").status_code == 409
     assert ask(PASSWORD).body == password
-    assert (tmp_path / f"{ID}.json").stat().st_mode & 0o777 == 0o644
+    assert (tmp_path / f"passwords/{ID}.json").stat().st_mode & 0o777 == 0o644
     assert store("id: other")(PASSWORD, instance="other").body == b""
 
 
@@ -228,6 +254,21 @@ def test_of_passwords_posted_at_once_one_wins(store):
 
 
 def test_a_password_file_of_another_format_is_not_overwritten(store, tmp_path, caplog):
-    (tmp_path / f"{ID}.json").write_text('{"format": 2}')
-    assert store()(PASSWORD, "POST", b"new").status_code == 500
+    ask = store()
+    (tmp_path / f"passwords/{ID}.json").write_text('{"format": 2}')
+    assert ask(PASSWORD, "POST", b"new").status_code == 500
     assert "not a password file of format 1" in caplog.text
+
+
+def test_a_boot_report_is_taken_again_if_it_is_the_same_or_follows_a_new_plug(store, tmp_path):
+    def form(key):
+        return urllib.parse.urlencode({"pub_key_ed25519": key}).encode()
+
+    (tmp_path / "boots").mkdir()
+    assert store()(boot_report.PATH, "POST", form(KEY)).status_code == 404
+    ask = store(f"id: {ID}\nreport_boot: true")
+    assert ask(boot_report.PATH).status_code == 405
+    posts = [("junk", "1"), (KEY, "1"), (KEY, "1"), (OTHER_KEY, "1"), (OTHER_KEY, "2")]
+    replies = [ask(boot_report.PATH, "POST", form(key), plug=plug) for key, plug in posts]
+    assert [each.status_code for each in replies] == [400, 200, 200, 409, 200]
+    assert Records(tmp_path).boot(Instance(ID)).host_keys == [OTHER_KEY]

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from ovn_metadata.http import wire
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy.backends import signing
 from tests.unit.store.samples import ID, WEB1
@@ -41,7 +42,7 @@ def ask(config, folder, with_secret):
         text=True,
     ) as server:
         try:
-            port = re.search(r"serving 1 .* at http://127.0.0.1:(\d+)", server.stderr.readline())[1]
+            port = re.search(r"serving .* at http://127.0.0.1:(\d+)", server.stderr.readline())[1]
             client = http.client.HTTPConnection("127.0.0.1", int(port), timeout=60)
 
             def request(path, headers=SIGNED, method="GET"):
@@ -83,6 +84,21 @@ def test_the_next_request_sees_a_device_come_and_go(ask, tool):
     for action, count in [("attach", 4), ("detach", 3)] * 3:
         tool(f"device {action} web1 disk --serial new --tag t")
         assert len(json.loads(ask(META_DATA)[1])["devices"]) == count
+
+
+def test_a_guard_is_met_by_the_hypervisor_or_the_guest_waits(ask, folder):
+    (folder / "a.yaml").write_text(f"{WEB1}\nguard: {{hop_limit: 1}}")
+    plain = {key: value for key, value in SIGNED.items() if key != wire.CALLER}
+    assert ask(META_DATA, plain)[0] == 503
+    for said, status in [('["", false, 2, true]', 503), ("[", 503), ('["", false, 1, false]', 200)]:
+        assert ask(META_DATA, plain | {wire.CALLER: said})[0] == status
+
+
+def test_clear_text_beyond_loopback_needs_a_flag(tool, with_secret, monkeypatch):
+    monkeypatch.setattr(socket.socket, "getsockname", lambda _: ("192.0.2.1", 8775))
+    result = tool("serve --listen 127.0.0.1:0")
+    assert result.status == 2
+    assert "give --tls-cert, or else --insecure" in result.err
 
 
 def test_an_empty_secret_is_refused(tool):

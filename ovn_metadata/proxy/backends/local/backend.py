@@ -1,19 +1,24 @@
-"""Answers an identified guest from the instance files, as Nova would."""
+"""Answers an identified guest from its instance, as Nova would."""
 
 from __future__ import annotations
 
+import functools
 import http
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import webob
 
 from ovn_metadata.errors import Error, InputError
+from ovn_metadata.guest_table import Reader, strictest
+from ovn_metadata.http import wire
 from ovn_metadata.model import Caller
-from ovn_metadata.store.directory.instances import InstanceDirectory
-from ovn_metadata.store.instance import DEFAULT_PROJECT, Instance, canonical_id
-from ovn_metadata.store.records import MAX_PASSWORD_BYTES, Boots, Passwords
+from ovn_metadata.proxy.backends.local.handover import Handover
+from ovn_metadata.store.format import clients
+from ovn_metadata.store.instance import Instance, canonical_id
+from ovn_metadata.store.records import MAX_PASSWORD_BYTES, Records
 from ovn_metadata.store.views import boot_report, trees
 from ovn_metadata.system.log_once import FLOOD_S, LogOnce
 
@@ -24,6 +29,7 @@ _BOOT = trees.split(boot_report.PATH)
 
 
 def reply(page: trees.Page, status: int = 200) -> webob.Response:
+    """Return a response with this page and no other header."""
     return webob.Response(
         status=status,
         app_iter=[page.body],
@@ -32,92 +38,97 @@ def reply(page: trees.Page, status: int = 200) -> webob.Response:
 
 
 def refusal(status: int, reason: str = "The resource could not be found.") -> webob.Response:
+    """Return an error page in Nova's layout."""
     text = f"{status} {http.HTTPStatus(status).phrase}\n\n{reason}\n\n   "
     return reply(trees.Page(text.encode()), status)
 
 
 class LocalBackend:
-    """Safe in any number of threads."""
+    """The backend of the proxy with `backend = local`, and of `serve`. Safe in any thread.
 
-    def __init__(self, directory: InstanceDirectory, passwords_dir: Path) -> None:
-        self.directory, self._passwords = directory, Passwords(passwords_dir)
-        self._boots = Boots(passwords_dir.with_name("boots"))
+    `look_up` is `InstanceDirectory.latest`, or has the same contract.
+    """
+
+    def __init__(self, look_up: Callable[[str], Instance | str], records_dir: Path) -> None:
+        self._look_up, self._records = look_up, Records(records_dir)
         self.warn = LogOnce(LOG, FLOOD_S).warn
 
     def status(self) -> dict[str, Any]:
-        return {
-            "directory": str(self.directory.path),
-            "instances": len(self.directory.instances()),
-            "problems": self.directory.problems(),
-        }
+        return {}
 
     def answer(self, request: webob.Request, caller: Caller) -> webob.Response:
-        instance = self.directory.latest(caller.instance)
-        if not instance:
-            return self._missing(caller.instance)
-        if (
-            caller.project
-            and instance.project != DEFAULT_PROJECT
-            and canonical_id(caller.project) != canonical_id(instance.project)
-        ):
+        if not (instance := self._look_up(caller.instance)):
+            self.warn("unknown instance", f"no instance file has the id {caller.instance!r}")
+            return refusal(404)
+        if isinstance(instance, str):
+            return self._wait(caller, instance)
+        if caller.project and canonical_id(caller.project) != canonical_id(instance.project):
             self.warn(
                 "wrong project",
-                f"refusing instance {instance.id}: its port is in project "
-                f"{caller.project!r}, but {instance.file} says {instance.project!r}",
+                f"refusing instance {instance.id}: its port is in project {caller.project!r}, "
+                f"not {instance.project!r}; set 'project' in {instance.file or 'a file for it'}",
             )
             return refusal(404)
-        parts = trees.split(request.environ["PATH_INFO"])  # as it came: it need not be UTF-8
+        if any(instance.guard) and strictest(instance.guard, caller.guard) != caller.guard:
+            return self._wait(
+                caller,
+                "its hypervisor does not enforce its guard; that needs the same 'guard' in a file "
+                "of its own, or in [guard]",
+            )
+        path = request.environ["PATH_INFO"]  # as it came: it need not be UTF-8
+        parts, user_agent = trees.split(path), request.environ.get("HTTP_USER_AGENT", "")
+        client = clients.identify(user_agent, path)
+        self._records.note_request(instance, caller.plug, caller.address, client)
+        if parts[-1] == "user_data" and (why := clients.why_fatal(instance, client)):
+            self.warn("fatal user data", why)
         try:
             if trees.is_password(parts):
-                return self._password(request, instance)
+                return self._password(request, instance, caller.plug)
             if instance.report_boot and parts == _BOOT:
                 return self._boot(request, instance, caller)
         except (Error, OSError) as error:
             self.warn("records", f"cannot keep what instance {instance.id} posts: {error}")
             return refusal(500, "That could not be read or stored.")
-        page = trees.look_up(instance, parts, caller.address)
+        page = trees.look_up(instance, parts, caller.address, user_agent)
         return reply(page) if page else refusal(404)
 
-    def _missing(self, id: str) -> webob.Response:
-        """Clients take 404 as final, so it is for an instance that no file may be meant for."""
-        if why_pending := self.directory.why_pending(("id", id)) or (
-            self.directory.get(id) and "it is new"
-        ):
-            self.warn("refused instance", f"instance {id!r} has to wait: {why_pending}")
-            response = refusal(503, "The instance's file is refused, or not read yet.")
-            response.retry_after = 1
-            return response
-        self.warn("unknown instance", f"no file in {self.directory.path} has the id {id!r}")
-        return refusal(404)
+    def _wait(self, caller: Caller, cause: str) -> webob.Response:
+        """Return 503, which a first boot waits through. Clients take 404 as final."""
+        self.warn("refused instance", f"instance {caller.instance!r} has to wait: {cause}")
+        response = refusal(503, "The instance's file is refused, or not read yet.")
+        response.headers.update({"Retry-After": "1", wire.WITHDRAWN: "yes"})
+        return response
 
     def _boot(self, request: webob.Request, instance: Instance, caller: Caller) -> webob.Response:
         if request.method != "POST":
             response = refusal(405, "Only POST is supported.")
             response.allow = ["POST"]
             return response
-        if not self._boots.get(instance.id):
-            body = request.body_file.read(boot_report.MAX_BYTES + 1)
-            try:
-                boot = boot_report.parse(body, caller.address)
-            except InputError as error:
-                self.warn("bad report", f"refusing instance {instance.id}'s boot report: {error}")
-                return refusal(400, str(error))
-            if self._boots.add(instance, boot):
-                LOG.info("instance %s has finished its first boot", instance.id)
-                return reply(trees.Page(b""))
-        return refusal(409, "The first boot has been reported already.")
+        body = request.body_file.read(boot_report.MAX_BYTES + 1)
+        try:
+            boot = boot_report.parse(body, caller.address, caller.is_confirmed)
+        except InputError as error:
+            self.warn("bad report", f"refusing instance {instance.id}'s boot report: {error}")
+            return refusal(400, str(error))
+        if self._records.post_boot(instance, caller.plug, boot):
+            return reply(trees.Page(b""))
+        return refusal(409, "Other host keys have been reported already.")
 
-    def _password(self, request: webob.Request, instance: Instance) -> webob.Response:
-        if request.method not in ("GET", "POST"):
-            return refusal(400, "GET and POST only are supported.")
-        stored = self._passwords.get(instance.id)
+    def _password(self, request: webob.Request, instance: Instance, plug: str) -> webob.Response:
         if request.method == "GET":
-            return reply(trees.Page(stored, _HTML))
-        if not stored:
-            # Read from the stream: webob would spool a large body to a temporary file.
-            posted = request.body_file.read(MAX_PASSWORD_BYTES + 1)
-            if len(posted) > MAX_PASSWORD_BYTES:
-                return refusal(400, "Request is too large.")
-            if not posted or self._passwords.add(instance, posted):
-                return reply(trees.Page(b"", _HTML))
+            return reply(trees.Page(self._records.password(instance, plug), _HTML))
+        if request.method != "POST":
+            return refusal(400, "GET and POST only are supported.")
+        # Read from the stream: webob would spool a large body to a temporary file.
+        posted = request.body_file.read(MAX_PASSWORD_BYTES + 1)
+        if len(posted) > MAX_PASSWORD_BYTES:
+            return refusal(400, "Request is too large.")
+        if not posted or self._records.post_password(instance, plug, posted):
+            return reply(trees.Page(b"", _HTML))
         return refusal(409, "There was a conflict when trying to complete your request.")
+
+
+@functools.cache
+def in_proxy(table: Reader) -> LocalBackend:
+    """Return the proxy's one backend. Its working directory is the shared state directory."""
+    return LocalBackend(Handover(table).look_up, Path())

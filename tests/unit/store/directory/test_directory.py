@@ -5,12 +5,13 @@ import threading
 import pytest
 
 from ovn_metadata.errors import InputError
+from ovn_metadata.model import Guard
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.store.directory import instances, watches
+from ovn_metadata.store.directory import instances, reading, tracker, watches
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.format import instance_file
 from ovn_metadata.system import files
-from tests.unit.store.samples import ID, PORT, WEB1
+from tests.unit.store.samples import ID, KEY, OTHER_KEY, PORT, WEB1
 
 
 @pytest.fixture(params=["inotify"])
@@ -20,14 +21,16 @@ def watch(request, monkeypatch):
     def refuse():
         raise OSError("too many open files")
 
-    monkeypatch.setattr(instances, "SWEEP_S", 3600)
+    monkeypatch.setattr(tracker, "SWEEP_S", 3600)
     if request.param == "polling":
         monkeypatch.setattr(watches, "INotify", refuse)
-        monkeypatch.setattr(instances, "POLL_S", 0.05)
+        monkeypatch.setattr(tracker, "POLL_S", 0.05)
     started = []
 
     def start(path, on_change=None):
-        started.append(InstanceDirectory(path, on_change).watch())
+        started.append(InstanceDirectory(path).watch())
+        if on_change:
+            started[-1].subscribe(lambda changed: changed and on_change())
         return started[-1]
 
     yield start
@@ -112,17 +115,71 @@ def test_files_are_followed_as_they_come_change_and_go(watch, folder):
 
 
 @both_ways
-def test_a_broken_file_keeps_its_last_good_content(watch, folder, caplog):
-    write(folder / "a.yaml", "one")
-    store = watch(folder)
-    files.replace(folder / "a.yaml", b"id: a\nname: two\nnics: [")
+def test_a_broken_file_is_withdrawn_and_its_guest_is_told_to_wait(watch, folder, caplog):
+    write(folder / "x.yaml", "one")
     write(folder / "b.yaml", "other", "b")
-    wait_for_name(store, "other", "b")
-    wait(lambda: "a.yaml:3: not valid YAML" in caplog.text, "the log")
-    assert store.get("a").name == "one"
-    assert "last good content" in store.problems()[0]
-    write(folder / "a.yaml", "three")
+    store = watch(folder)
+    files.replace(folder / "x.yaml", b"\n\n[")  # nothing says any longer whom it is for
+    assert "x.yaml:3: not valid YAML" in store.latest("a")
+    assert (store.get("a"), store.latest("b").name, store.latest("c")) == (None, "other", "")
+    wait(lambda: "x.yaml:3: not valid YAML" in caplog.text, "the log")
+    with pytest.raises(InputError, match=r"x\.yaml:3"):
+        store.find("one")
+    write(folder / "x.yaml", "three")
     wait_for_name(store, "three")
+    assert store.problems() == []
+
+
+@pytest.mark.parametrize("key", ["user_data_file", "vendor_data_file", "public_keys_file"])
+def test_a_named_file_is_read_once_for_all_and_withdrawn_when_missing(
+    watch, folder, monkeypatch, key
+):
+    read, paths = instance_file.read_named, []
+    monkeypatch.setattr(instance_file, "read_named", lambda *at: paths.append(at) or read(*at))
+    (folder / "shared").write_text(KEY)
+    for number in range(30):
+        write(folder / f"{number}.yaml", "one", f"i{number}", f"{key}: shared")
+    store = watch(folder)
+    before = store.get("i29")
+    files.replace(folder / "shared", OTHER_KEY.encode())
+    assert before != store.latest("i29") != ""
+    wait(lambda: not store.tracker.backlog, "all instances")
+    assert (len(paths), len(store.instances())) == (2, 30)
+    (folder / "shared").unlink()
+    assert f"29.yaml:3: {key}: {folder}/shared: No such file" in store.latest("i29")
+
+
+def test_a_guest_waits_for_no_file_but_its_own_and_its_rivals(folder, monkeypatch):
+    for number in range(300):
+        write(folder / f"{number}.yaml", "other", f"i{number}")
+    write(folder / "a.yaml", "one", ID)
+    write(folder / "b.yaml", "two", "twin")
+    write(folder / "c.yaml", "three", "twin")
+    monkeypatch.setattr(tracker, "BATCH_S", 0)
+    monkeypatch.setattr(tracker, "PAUSE_S", 3600)
+    store = InstanceDirectory(folder)
+    store.start()
+    assert store.latest(ID).name == "one"
+    assert "claim the same id" in store.latest("twin")
+    assert store.latest("stranger") == ""
+    assert len(store.tracker.backlog) > 100
+    store.close()
+
+
+def test_a_directory_that_hangs_is_named_and_holds_up_no_look_up(watch, folder, monkeypatch):
+    write(folder / "a.yaml", "one")
+    store, is_back = watch(folder), threading.Event()
+    monkeypatch.setattr(tracker, "HUNG_AFTER_S", 0.05)
+    monkeypatch.setattr(instances, "WAIT_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(reading, "skim", lambda _: is_back.wait(60) and reading.ANYBODY)
+    try:
+        write(folder / "b.yaml", "two", "b")
+        wait(lambda: store.problems() == [f"{folder}/ does not answer"], "the problem")
+        assert (store.get("a").name, store.latest("b")) == ("one", f"{folder}/ does not answer")
+        assert store.guard_of("of-nova", None, is_new=True) == (Guard(), "")
+    finally:
+        is_back.set()
+    wait_for_name(store, "two", "b")
     assert store.problems() == []
 
 
@@ -136,7 +193,7 @@ def test_half_of_a_file_is_not_served_even_if_it_is_valid(watch, folder, name):
         print("id: a", file=file, flush=True)
         write(folder / "b.yaml", "later", "b")
         wait_for_name(store, "later", "b")
-        assert store.latest("a") == before
+        assert store.get("a") == before
         print("name: two", file=file)
     wait(lambda: store.get("a") != before, "the whole file")
 
@@ -158,7 +215,7 @@ def test_files_with_one_claim_are_both_refused_until_one_gives_way(watch, folder
 
 
 def test_renaming_or_saving_by_way_of_a_backup_leaves_no_gap(watch, folder, monkeypatch):
-    monkeypatch.setattr(instances, "REPLACEMENT_GRACE_S", 0.5)
+    monkeypatch.setattr(tracker, "SAVE_GRACE_S", 0.5)
     write(folder / "a.yaml", "one")
     seen = []
     store = watch(folder, lambda: seen.append(store.get("a")))
@@ -228,7 +285,7 @@ def test_latest_sees_a_change_at_once_and_parses_no_unchanged_file(watch, folder
     monkeypatch.setattr(
         instance_file,
         "layer",
-        lambda text, path, *more: paths.add(path) or parse(text, path, *more),
+        lambda text, path, *more, **named: paths.add(path) or parse(text, path, *more, **named),
     )
     write(folder / "0.yaml", "other", 0)
     for number in range(50):
@@ -238,8 +295,8 @@ def test_latest_sees_a_change_at_once_and_parses_no_unchanged_file(watch, folder
 
 
 def test_changes_are_found_even_if_the_kernels_queue_overflows(watch, folder):
-    busy, next_stage = threading.Event(), threading.Event()
-    store = watch(folder, lambda: busy.set() or next_stage.wait(60))
+    busy, resume = threading.Event(), threading.Event()
+    store = watch(folder, lambda: busy.set() or resume.wait(60))
     write(folder / "a.yaml", "one")
     assert busy.wait(30)
     with open("/proc/sys/fs/inotify/max_queued_events") as file:
@@ -250,7 +307,7 @@ def test_changes_are_found_even_if_the_kernels_queue_overflows(watch, folder):
         (folder / "din").rename(folder / "noise")
     write(folder / "a.yaml", "changed")
     write(folder / "b.yaml", "new", "b")
-    next_stage.set()
+    resume.set()
     wait_for_name(store, "changed")
     wait_for_name(store, "new", "b")
 

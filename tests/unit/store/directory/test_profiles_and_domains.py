@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from ovn_metadata.model import Guard
+from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.store.directory import instances, reading
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Disk, Domain, Macvtap, Nic
@@ -39,7 +40,7 @@ def store(folder):
 
 
 @pytest.fixture(autouse=True)
-def patience(monkeypatch):
+def long_waits(monkeypatch):
     monkeypatch.setattr(instances, "CATCH_UP_S", 60)
     monkeypatch.setattr(instances, "WAIT_TIMEOUT_S", 60)
 
@@ -69,8 +70,15 @@ def test_a_profile_reaches_its_guests_at_their_next_request(store, folder):
         files.replace(folder / "profiles/default.yml", b"project: p%d" % number)
         assert directory.latest("a").project == f"p{number}"
     (folder / "profiles/default.yml").write_text("projcet: x")
-    assert directory.latest("a").project == "p19"
-    assert "last good content" in directory.problems()[0]
+    assert "default.yml:1: unknown key 'projcet'" in directory.latest("a")
+
+
+@pytest.mark.parametrize("default", ["meta: {a: 1}", "["])
+def test_an_instance_or_its_profile_can_leave_out_the_default_profile(store, default):
+    off = "default_profile: false"
+    texts = {"a": f"id: a\n{off}", "b": "id: b\nprofiles: bare", "profiles/bare": off}
+    directory = store({**texts, "profiles/default": default})
+    assert directory.latest("a").meta == directory.latest("b").meta == {}
 
 
 @pytest.mark.parametrize(
@@ -83,8 +91,7 @@ def test_a_profile_reaches_its_guests_at_their_next_request(store, folder):
 )
 def test_a_missing_or_broken_profile_refuses_the_instance(store, texts, cause):
     directory = store({"a": "id: a\nprofiles: db", **texts})
-    assert directory.latest("a") is None
-    assert cause in directory.why_pending(("id", "a"))
+    assert cause in directory.latest("a")
     assert [cause in each for each in directory.problems()] == [True]
 
 
@@ -103,7 +110,7 @@ def test_a_running_domain_needs_no_file(store):
     assert instance.public_keys == {"key0": KEY}
     assert [directory.by_tap("vnet0")] == directory.with_mac("fe" + MAC[2:]) == seen == [instance]
     directory.set_domains({ID: None})
-    assert directory.latest(ID) is directory.by_tap("vnet0") is None
+    assert (directory.latest(ID), directory.by_tap("vnet0")) == ("", None)
 
 
 @pytest.mark.parametrize("head", ["domain: web1", f"id: {ID}", "id: own"])
@@ -135,10 +142,27 @@ def test_without_libvirt_a_file_that_names_a_domain_needs_an_id(store):
 
 def test_a_deleted_domains_file_is_not_given_to_one_that_reuses_its_mac_or_port(store):
     nics = (Nic(MAC, macvtap=Macvtap()), Nic("52:54:00:00:00:02", PORT))
-    text = f"id: {ID}\nnics: [{{mac: {MAC}, macvtap: {{}}}}, {{mac: {nics[1].mac}, port: {PORT}}}]"
-    directory = store({"old": f"{text}\nmeta: {{a: secret}}"}, [Domain(OTHER_ID, "new", nics=nics)])
+    text = f"nics: [{{mac: {MAC}, macvtap: {{}}}}, {{mac: {nics[1].mac}, port: {PORT}}}]"
+    text += f"\ndomain_uuid: {ID}\nname: web1\nmeta: {{a: secret}}"
+    directory = store({"web1": text}, [Domain(OTHER_ID, "web1", nics=nics)])
     for instance in [directory.by_mac(MAC), directory.by_port(PORT)]:
         assert (instance.id, instance.meta) == (OTHER_ID, {})
+
+
+def test_a_domain_waits_while_a_file_with_its_mac_has_another_uuid_as_its_id(store, folder):
+    directory = store({"old": f"id: {OTHER_ID}\nnics: {{mac: {MAC}}}"}, [WEB1])
+    assert f"add 'domain_uuid: {ID}'" in directory.latest(ID)
+    assert directory.by_tap("vnet0") is directory.by_domain(ID) is None
+    (folder / "old.yaml").unlink()
+    assert wait(lambda: directory.by_tap("vnet0"), "the domain").name == "web1"
+
+
+def test_a_bound_file_follows_a_rename_and_takes_its_mac_from_the_domain(store):
+    directory = store({"a": f"domain_uuid: {ID}\nnics: {{addresses: 10.0.0.2/24}}"}, [WEB1])
+    directory.set_domains({ID: dataclasses.replace(WEB1, name="renamed")})
+    instance = directory.latest(ID)
+    assert (instance.domain, instance.nics[0].mac) == ("renamed", MAC)
+    assert instance.nics[0].addresses == ("10.0.0.2/24",)
 
 
 def test_a_clone_does_not_get_its_original_refused(store):
@@ -174,34 +198,31 @@ def test_nothing_is_known_until_libvirt_has_answered(folder):
     ).start()
     assert directory.load().get(ID) is None
     assert "libvirt has not answered" in directory.why_pending(("id", ID))
-    assert directory.latest(ID).domain == "web1"
+    assert directory.watch().latest(ID).domain == "web1"
+    directory.close()
 
 
-def test_a_guest_is_in_doubt_while_files_are_unread_and_then_sources_are_told(
+def test_a_guest_is_pending_while_files_are_unread_and_then_sources_are_told(
     store, folder, monkeypatch
 ):
-    directory, begun, next_stage = store({}, [WEB1]), threading.Event(), threading.Event()
-    doubts = []
-    directory.subscribe(lambda _: doubts.append(directory.why_pending(("port", "stranger"))))
-    assert directory.why_pending(("port", "stranger")) == ""
-    monkeypatch.setattr(
-        instances, "take", lambda *what: (begun.set(), next_stage.wait(60), reading.take(*what))[-1]
-    )
+    directory, begun, resume = store({}, [WEB1]), threading.Event(), threading.Event()
+    told, skim = threading.Event(), reading.skim
+    directory.subscribe(lambda _: directory.why_pending(("port", "stranger")) or told.set())
+    monkeypatch.setattr(reading, "skim", lambda at: (begun.set(), resume.wait(60), skim(at))[-1])
+    monkeypatch.setattr(instances, "CATCH_UP_S", 0.01)
     monkeypatch.setattr(instances, "WAIT_TIMEOUT_S", 0.01)
     files.replace(folder / "a.yaml", b"id: a")
     assert begun.wait(60)
-    assert not directory.catch_up(0.01)
-    assert directory.latest("a") is directory.latest(ID) is None
-    assert "have been read yet" in directory.why_pending(("id", "a"))
-    next_stage.set()
-    assert directory.catch_up(60)
-    assert directory.get("a")
-    assert (bool(doubts[0]), doubts[-1]) == (True, "")
+    told.clear()
+    causes = {directory.latest("a"), directory.latest(ID), directory.why_pending(("port", "x"))}
+    resume.set()
+    assert causes == {f"not all files in {folder} have been read yet"}
+    assert told.wait(60)
 
 
 def test_the_last_of_many_new_files_is_found_at_once(store, folder):
     directory = store({})
     for number in range(500):
         (folder / f"{number}.yaml").write_text(f"id: i{number}")
-    assert directory.latest("i499")
-    assert directory.latest("i500") is None
+    assert directory.latest("i499").id == "i499"
+    assert directory.latest("i500") == ""
