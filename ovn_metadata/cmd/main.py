@@ -26,6 +26,7 @@ COMMANDS = {
     "check-config": "validate the options, files, programs and connections",
     "reload": "have the running agent read its config again, and fail if it refuses it",
     "cleanup": "remove all that the agent made",
+    "fence": "keep libvirt's taps from asking the network, if the agent cannot start",
     "install": "put the user, unit, sudoers line, rootwrap files and a config in place",
     "uninstall": "undo 'install', and keep what the operator wrote",
     "wait": "block until ports can be answered",

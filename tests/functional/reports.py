@@ -56,4 +56,10 @@ def assert_broken(agent, query, name, *words):
 
 def wait_fine(agent):
     """Return the status, once all is served."""
-    return wait(lambda: (found := report(agent, "status")[1])["ok"] and found, "a fine status")
+
+    def fine():
+        found = report(agent, "status")[1]
+        print(found["problems"])
+        return found["ok"] and found
+
+    return wait(fine, "a fine status")
