@@ -36,8 +36,9 @@ def probe(config: Config, port: PortStatus | None = None) -> list[Verdict]:
     caller = _NOBODY
     if port:
         caller = Caller(port.instance, port.project, [*port.addresses, _NOBODY.address][0])
+    who = {"instance": caller.instance, "project": caller.project, "address": caller.address}
     try:
-        answer = control.ask(config.state.proxy_control, "probe", **caller._asdict())
+        answer = control.ask(config.state.proxy_control, "probe", **who)
     except Error as error:
         answer = {"status": 504, "error": f"the proxy's probe did not finish: {error}"}
     if config.has_remote_backend:
