@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any
 
 from ovn_metadata.http import timeouts
 from ovn_metadata.http.framing import Refused, Requests
+from ovn_metadata.system import threads
 
 if TYPE_CHECKING:
     import ssl
@@ -101,7 +102,7 @@ class Server:
             timeouts.set_on(client, REQUEST_TIMEOUT_S)
             with self._changed:
                 self._clients.add(client)
-            threading.Thread(target=self._converse, args=[client, peer], daemon=True).start()
+            threads.start("http", self._converse, client, peer)
         except (OSError, RuntimeError):
             self._close(client)
 

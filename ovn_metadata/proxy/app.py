@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import webob
 
 from ovn_metadata.guest_table import Key
 from ovn_metadata.http import wire
+from ovn_metadata.model import Caller
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import (
     NOBODY,
@@ -22,33 +23,43 @@ from ovn_metadata.proxy.stage import (
     last_value,
 )
 from ovn_metadata.proxy.stages import STAGES
+from ovn_metadata.proxy.stages.forward import Forward
 from ovn_metadata.system import log_once
 
 LOG = logging.getLogger(__name__)
 
 
 class Application:
+    """The proxy as a WSGI application. Call `configure` before the first request."""
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self._warnings = log_once.LogOnce(LOG, log_once.FLOOD_S)
+        self._forward = Forward(context)
         self._stages: list[Stage] = []
-        next_stage: NextStage = _past_the_last_stage
+        self._answer: NextStage = self._forward.answer
         for stage in reversed(STAGES):
-            self._stages.insert(0, stage(context, next_stage))
-            next_stage = self._stages[0].answer
+            self._stages.append(stage(context, self._answer))
+            self._answer = self._stages[-1].answer
 
     def configure(self, settings: Settings) -> None:
-        for stage in self._stages:
-            stage.configure(settings)
+        before, self.context.settings = self.context.settings, settings
+        self._forward.signature.restart(is_changed=settings.signer != before.signer)
 
     def prune(self) -> None:
+        """Forget the guests that have left, and what has aged."""
         guests = self.context.table.guests()
         self.context.activity.keep_only({guest.port for guest in guests.values()})
+        self._forward.prune(guests)
         for stage in self._stages:
             stage.prune(guests)
 
     def status(self) -> dict[str, Any]:
-        return {key: value for stage in self._stages for key, value in stage.status().items()}
+        return self._forward.status()
+
+    def probe(self, caller: Caller) -> dict[str, Any]:
+        """Ask the backend as that guest would, for the operator's tools."""
+        return self._forward.signature.ask(caller)
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         return self.respond(webob.Request(environ))(environ, start_response)
@@ -59,11 +70,18 @@ class Application:
             return _plain(404)
         exchange, kind = Exchange(request, key, time.monotonic()), "remark"
         try:
-            response = self._stages[0].answer(exchange)
+            response = self._answer(exchange)
+        except ConnectionAbortedError:
+            if not exchange.continued_at:
+                raise
+            # After an interim reply haproxy would not ask the next proxy, but answer 502.
+            # cloud-init asks again if its connection is closed.
+            response = _plain(503)
+            response.headers[wire.HANG_UP] = "yes"
         except Refusal as refusal:
             response, kind, exchange.remark = _plain(refusal.status), refusal.kind, str(refusal)
             if refusal.status in (429, 503):
-                response.retry_after = refusal.retry_after_s
+                response.retry_after = 1
             # cloud-init races IPv6 against IPv4, and takes the first reply, even a refusal.
             if refusal.unidentified and ":" in key.address:
                 response.headers[wire.HANG_UP] = "yes"
@@ -79,10 +97,6 @@ class Application:
             exchange.remark,
         )
         return response
-
-
-def _past_the_last_stage(exchange: Exchange) -> NoReturn:
-    raise AssertionError("the last stage must answer")
 
 
 def _plain(status: int) -> webob.Response:

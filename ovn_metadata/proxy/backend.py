@@ -1,7 +1,8 @@
-"""What the proxy asks of a backend."""
+"""The interface between the proxy and a backend."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import webob
@@ -9,7 +10,9 @@ import webob
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Caller
 
-DEADLINE = "proxy.deadline"  # in a request's environment, if it is due early; by `time.monotonic`
+# Optional keys of a request's environment.
+TIMEOUT_S = "proxy.timeout_s"  # in place of the settings' time-out
+IS_URGENT = "proxy.is_urgent"  # the calling thread has a guest to attend to, so it takes `Slow`
 
 
 class BackendError(Error):
@@ -28,7 +31,16 @@ class Declined(BackendError):
     """We gave up for a reason of our own. It says nothing of the backend's health."""
 
 
+class Slow(Exception):
+    """An urgent request takes more than a moment. `finish` waits for its answer."""
+
+    def __init__(self, finish: Callable[[], webob.Response]) -> None:
+        self.finish = finish
+
+
 class Backend(Protocol):
+    """Whatever has the guests' data."""
+
     def answer(self, request: webob.Request, caller: Caller) -> webob.Response:
         """Return `caller`'s answer. Called from many threads."""
 

@@ -1,142 +1,141 @@
-"""The documents of one guest's boot: asked for in the background, and each handed out once."""
+"""The state of one guest's boot: its calls to the backend, and how its wait is going."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import logging
+import functools
 import threading
 import time
-from collections import deque
+from collections.abc import Callable
+from typing import Any
 
-import webob
-
-from ovn_metadata.proxy import documents, memory
+from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.backend import own_request
-from ovn_metadata.proxy.stage import Exchange, NextStage, Refusal
+from ovn_metadata.proxy.scheduler import Call, Lane, Scheduler
+from ovn_metadata.proxy.stage import Exchange
 
-LOG = logging.getLogger(__name__)
-
-MOST_AT_ONCE = 8
-MOST_READ_AHEAD = 64  # cloud-init reads 27
-MOST_DOCUMENTS = 128
-
-
-class Fetch:
-    """One try for one document."""
-
-    def __init__(self, target: str, cause: Exchange) -> None:
-        client = cause.request.environ.get("HTTP_USER_AGENT", "")
-        request = own_request(target, HTTP_USER_AGENT=client)
-        self.exchange = dataclasses.replace(cause, request=request, remark="", is_for_boot=True)
-        self.target = target
-        self.done = threading.Event()
-        self.done_at = 0.0
-        self.status = 0
-        self._response: webob.Response | None = None
-        self._refusal = "backend", "the proxy could not ask the backend"
-
-    def run(self, next_stage: NextStage) -> None:
-        self.exchange.began = time.monotonic()
-        try:
-            self._response = next_stage(self.exchange)
-            self.status = self._response.status_code
-        except Refusal as refusal:
-            self.status, self._refusal = refusal.status, (refusal.kind, str(refusal))
-        except Exception:
-            LOG.exception("failed to fetch %r", self.target)
-            self.status = 500
-        self.done_at = time.monotonic()
-
-    @property
-    def is_in_hand(self) -> bool:
-        """That the instance has no such document is an answer too."""
-        return 0 < self.status < 400 or self.status == 404
-
-    @property
-    def may_pass(self) -> bool:
-        return self.status >= 500 or self.status in (408, 429)
-
-    @property
-    def cause(self) -> str:
-        return f"the backend answers {self.status}" if self._response else self._refusal[1]
-
-    @property
-    def small_body(self) -> bytes:
-        parts = self._response.app_iter if self._response and self.status == 200 else ()
-        return b"".join(parts) if sum(map(len, parts)) <= memory.SMALL_BYTES else b""
-
-    def answer(self, exchange: Exchange) -> webob.Response:
-        if not self._response:
-            raise Refusal(self.status, *self._refusal)
-        exchange.remark = self.exchange.remark
-        response = self._response  # probes share a fetch, so each gets headers of its own
-        return webob.Response(
-            status=response.status, headerlist=[*response.headerlist], app_iter=response.app_iter
-        )
+MOST_REQUESTS = 128  # after which a client loses a boot's rank; cloud-init makes about 28
+MOST_UNREAD = 32  # documents that were fetched for a guest, and that it has not asked for
+IDLE_S = 15.0  # as long as Nova caches an instance
+OTHER_CLIENTS_IDLE_S = 1.0
+CLOUD_INITS_PROBES = 3  # over IPv6, over IPv4, and for the list itself
 
 
-class Documents:
-    def __init__(self, next_stage: NextStage) -> None:
-        self._next_stage, self.reads_ahead = next_stage, False
-        self._lock = threading.RLock()
-        self._fetches: dict[str, Fetch] = {}
-        self._pending: deque[Fetch] = deque()
-        self._workers = 0
+class Boot:
+    """Each document is fetched once and handed out once. Times are by `time.monotonic`."""
+
+    requests = under_way = probes = 0
+    interrupted_at = 0.0  # when the backend last failed it, or its client came back from a pause
+    failing_since: float | None = None  # until it gets a document
+    trouble: dict[str, Any] | None = None  # for `status`, while it waits for a failing backend
+    was_held = was_given_up = False
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        scheduler: Scheduler,
+        on_response: Callable[[Exchange, Call], object],
+        *,
+        reads_ahead: bool,
+        earlier: Boot | None,
+    ) -> None:
+        """It takes the place of `earlier`, the same guest's last boot."""
+        self.client: str = exchange.request.environ.get("HTTP_USER_AGENT", "")
+        self.cloud_init = documents.cloud_init(exchange.request.environ)
+        self.idle_s = IDLE_S if self.cloud_init else OTHER_CLIENTS_IDLE_S
+        self.began = self.active_at = time.monotonic()
         self.taken: set[str] = set()
+        self._scheduler, self._on_response, self._reads_ahead = scheduler, on_response, reads_ahead
+        self._lock = threading.RLock()
+        self._calls: dict[str, Call] = {}  # by target
+        self._unread: set[str] = set()  # targets
+        self._wasted: int = earlier.close() if earlier else 0
 
-    def has_room(self, most: int = MOST_DOCUMENTS) -> bool:
-        return len(self._fetches) + len(self.taken) < most
+    def is_idle(self, for_s: float) -> bool:
+        return not self.under_way and time.monotonic() > self.active_at + for_s
 
-    def fetch(self, target: str, cause: Exchange) -> Fetch:
-        """Return the fetch that is under way or in hand, or else a new one."""
+    def covers(self, client: str, target: str) -> bool:
+        """Return whether a GET is part of this boot. A probe may begin the next."""
+        if client != self.client or self.requests >= MOST_REQUESTS:
+            return False
+        if documents.is_probe(target):
+            most_probes = CLOUD_INITS_PROBES if self.cloud_init else 1
+            return self.requests == self.probes < most_probes and not self.is_idle(IDLE_S)
+        is_new = documents.is_read_at_boot(target) and target not in self.taken
+        return is_new or bool(self.cloud_init)
+
+    def enter(self, target: str) -> None:
+        """Note that the guest asks for `target`."""
         with self._lock:
-            fetch = self._fetches.get(target)
-            if not fetch or (fetch.done.is_set() and not fetch.is_in_hand):
-                self._fetches[target] = fetch = Fetch(target, cause)
-                self._pending.append(fetch)
-            if self._pending and self._workers < MOST_AT_ONCE:
-                with contextlib.suppress(RuntimeError):  # out of threads; the next call tries again
-                    threading.Thread(target=self._work, name="boot", daemon=True).start()
-                    self._workers += 1
-            return fetch
+            if self.is_idle(self.idle_s):
+                self.interrupted_at = time.monotonic()
+            if self.is_idle(IDLE_S):
+                self.failing_since, self.was_held, self.was_given_up = None, False, False
+            self.requests += 1
+            self.under_way += 1
+            self.probes += documents.is_probe(target)
+            self._unread.discard(target)
 
-    def take(self, fetch: Fetch) -> bool:
+    def leave(self) -> None:
+        with self._lock:
+            self.under_way -= 1
+            self.active_at = time.monotonic()
+            self.trouble = None
+
+    def has_call(self, target: str) -> bool:
+        return target in self._calls
+
+    def ask(self, exchange: Exchange, target: str, lane: Lane = Lane.BOOT) -> Call:
+        """Return the call for `target` that is under way or answered, or else a new one."""
+        with self._lock:
+            call = self._calls.get(target)
+            if not call or (call.status and not call.is_answered):
+                on_response = functools.partial(self._read_ahead, exchange)
+                call = self._calls[target] = Call(own_request(target), exchange.caller, on_response)
+                call.boot_began = self.began
+            self._scheduler.queue(call, lane)
+            return call
+
+    def require(self, exchange: Exchange, target: str) -> None:
+        """Fetch a document that the boot cannot do without, before the guest asks for it."""
+        with self._lock:
+            if target not in self._calls:
+                self._unread.add(target)
+                _prepay(exchange, target)
+            self.ask(exchange, target)
+
+    def take(self, call: Call) -> bool:
         """Return whether this request is the one to get it: a random seed is never repeated."""
         with self._lock:
-            if is_ours := self._fetches.get(fetch.target) is fetch:
-                del self._fetches[fetch.target]
-                self.taken.add(fetch.target)
+            if is_ours := self._calls.get(call.target) is call:
+                del self._calls[call.target]
+                self.taken.add(call.target)
             return is_ours
 
-    def forget(self) -> None:
-        """Begin anew. What is under way will be new enough."""
+    def close(self) -> int:
+        """Cancel what is queued. Return how many documents the guest has had fetched in vain."""
         with self._lock:
-            self._fetches = {
-                target: fetch for target, fetch in self._fetches.items() if not fetch.done.is_set()
-            }
-            self.taken = set()
+            self._reads_ahead = False
+            for call in self._calls.values():
+                self._scheduler.cancel(call)
+            sent = {target for target, call in self._calls.items() if call.started_at}
+            self._calls.clear()  # they refer to us: their bytes go now, and not at a collection
+            return self._wasted + len(sent & self._unread)
 
-    def _work(self) -> None:
-        while True:
-            with self._lock:
-                if not self._pending:
-                    self._workers -= 1
+    def _read_ahead(self, exchange: Exchange, call: Call) -> None:
+        self._on_response(exchange, call)
+        with self._lock:
+            if not self._reads_ahead:
+                return
+            for target in documents.read_next(self.cloud_init, call.target, call.response):
+                # That one repeats the address that asks, and cloud-init will ask over IPv4.
+                is_wrong = ":" in call.caller.address and target.endswith("/local-ipv4")
+                if is_wrong or target in self._calls or target in self.taken:
+                    continue
+                if self._wasted + len(self._unread) >= MOST_UNREAD or not _prepay(exchange, target):
                     return
-                fetch = self._pending.popleft()
-            fetch.run(self._next_stage)
-            with self._lock:
-                if self.reads_ahead and fetch.status == 200:
-                    self._read_ahead(fetch)
-                fetch.done.set()
+                self._unread.add(target)
+                self.ask(exchange, target, Lane.READ_AHEAD)
 
-    def _read_ahead(self, after: Fetch) -> None:
-        cause = after.exchange
-        client = documents.cloud_init(cause.request.environ)
-        for target in documents.read_next(client, after.target, after.small_body):
-            # That one repeats the address that asks, and cloud-init will ask over IPv4.
-            if ":" in cause.caller.address and target.endswith("/local-ipv4"):
-                continue
-            is_new = target not in self._fetches and target not in self.taken
-            if is_new and self.has_room(MOST_READ_AHEAD):
-                self.fetch(target, cause)
+
+def _prepay(exchange: Exchange, target: str) -> bool:
+    return not exchange.allowance or exchange.allowance.prepay(time.monotonic(), target)

@@ -8,9 +8,10 @@ from typing import Any
 
 import webob
 
+from ovn_metadata.proxy.memory import SMALL_BYTES
+
 VERSIONS = "/openstack"  # cloud-init's probe, which it gives one try of 10 s
 META_DATA, USER_DATA, NETWORK_DATA = "meta_data.json", "user_data", "network_data.json"
-ANY_BACKENDS_VERSIONS = b"latest"
 
 # What cloud-init does, by its version.
 _RETRIES_A_503_SINCE = (24, 4, 1)  # to its probe, without end
@@ -40,13 +41,24 @@ def is_probe(target: str) -> bool:
     return target in (VERSIONS, VERSIONS + "/")
 
 
-def is_version_list(body: bytes) -> bool:
-    """Return whether it holds versions alone, and so nothing of any instance."""
-    return bool(_VERSION_LIST.fullmatch(body))
+def needs_signature(environ: Mapping[str, Any]) -> bool:
+    """Return whether Nova is sure to check who asks. It gives its root, however spelt, to all."""
+    return bool(environ["PATH_INFO"].strip("/")) and "/." not in environ["PATH_INFO"]
 
 
-def version_list(body: bytes) -> webob.Response:
-    return webob.Response(body, content_type="text/plain")
+def versions_in(response: webob.Response | None) -> bytes:
+    """Return its body if that holds versions alone, and so nothing of any instance."""
+    return body if _VERSION_LIST.fullmatch(body := _small_body(response)) else b""
+
+
+def version_list(body: bytes = b"") -> webob.Response:
+    """Return an answer to a probe; by default, one that is true of every backend."""
+    return webob.Response(body or b"latest", content_type="text/plain")
+
+
+def _small_body(response: webob.Response | None) -> bytes:
+    parts = response.app_iter if response and response.status_code == 200 else ()
+    return b"".join(parts) if sum(map(len, parts)) <= SMALL_BYTES else b""
 
 
 def cloud_init(environ: Mapping[str, Any]) -> tuple[int, ...]:
@@ -55,23 +67,41 @@ def cloud_init(environ: Mapping[str, Any]) -> tuple[int, ...]:
     return tuple(map(int, found.groups("0"))) if found else ()
 
 
-def waits_on_503(environ: Mapping[str, Any]) -> bool:
-    """Return whether it is a probe that is repeated without end. An answer would end that."""
-    return is_probe(environ["REQUEST_URI"]) and cloud_init(environ) >= _RETRIES_A_503_SINCE
+def takes_interim_replies(environ: Mapping[str, Any]) -> bool:
+    """Return whether `100 Continue` is known to make the client wait. A probe's time is fixed."""
+    return (
+        (environ["REQUEST_METHOD"], environ["SERVER_PROTOCOL"]) == ("GET", "HTTP/1.1")
+        and bool(cloud_init(environ))
+        and not is_probe(environ["REQUEST_URI"])
+    )
+
+
+def waits_on_503(client: tuple[int, ...]) -> bool:
+    """Return whether that version of cloud-init repeats its probe for as long as it gets 503."""
+    return client >= _RETRIES_A_503_SINCE
+
+
+def retries_without_end(environ: Mapping[str, Any]) -> bool:
+    """Return whether it is a boot that waits for the backend by itself, so needs no stand-in."""
+    if is_probe(environ["REQUEST_URI"]) and waits_on_503(cloud_init(environ)):
+        return True
+    return bool(environ.get("HTTP_USER_AGENT", "").startswith("Ignition/"))
 
 
 def beside(target: str, *names: str) -> list[str]:
+    """Return the paths of those documents in the folder of `target`."""
     return [f"{target.rpartition('/')[0]}/{name}" for name in names]
 
 
-def read_next(client: tuple[int, ...], target: str, body: bytes) -> list[str]:
-    """Return what that version of cloud-init is sure to ask for, once it has this answer."""
-    if client < _READS_ALL_SINCE:
+def read_next(client: tuple[int, ...], target: str, response: webob.Response | None) -> list[str]:
+    """Return what that version of cloud-init is sure to ask for, once it has this response."""
+    if client < _READS_ALL_SINCE or not response or response.status_code != 200:
         return []
+    body = _small_body(response)
+    if is_probe(target) and _NEWEST_VERSION.encode() in body.split():
+        target = f"{VERSIONS}/{_NEWEST_VERSION}/{META_DATA}"
     if target.endswith("/" + META_DATA):
         return [*beside(target, *_ALL), _EC2]
-    if is_probe(target) and _NEWEST_VERSION.encode() in body.split():
-        return read_next(client, f"{VERSIONS}/{_NEWEST_VERSION}/{META_DATA}", b"")
     if not (target.startswith(_EC2) and target.endswith("/")):
         return []
     # A key is listed as 0=name. Directories come first, since more hangs on them.

@@ -1,13 +1,26 @@
-"""Asks a backend as a guest would, for the operator's tools."""
+"""Requests of the proxy's own: the operator's probe, and the check of our signature."""
 
 from __future__ import annotations
 
+import random
+import time
 from typing import Any
 
 from ovn_metadata.model import Caller
+from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.backend import Backend, BackendError, own_request
+from ovn_metadata.proxy.scheduler import Call, Scheduler
+from ovn_metadata.proxy.stage import Context
+from ovn_metadata.system import conditions, watcher
+from ovn_metadata.system.backoff import Backoff
 
 PATH = "/openstack/latest/meta_data.json"
+TIMEOUT_S = 10
+FIRST_CHECK_S = 5, 25  # after a start or a reload; by chance, so that a fleet spreads out
+CHECK_REFUSED_EVERY_S = 30  # Nova refuses before it looks anything up
+CHECK_IDLE_EVERY_S = 600  # an accepted check costs Nova two queries, and an error in its log
+
+_NO_INSTANCE = Caller("00000000-0000-0000-0000-000000000000", "0" * 32, "192.0.2.1")
 
 
 def ask(backend: Backend, caller: Caller) -> dict[str, Any]:
@@ -16,3 +29,64 @@ def ask(backend: Backend, caller: Caller) -> dict[str, Any]:
         return {"status": backend.answer(own_request(PATH), caller).status_code, "error": ""}
     except BackendError as error:
         return {"status": error.status, "error": str(error)}
+
+
+class SignatureCheck:
+    """Whether the backend accepts our signature: `state` is accepted, refused or unknown.
+
+    Guests' requests tell. Only when there are none do we ask, for an instance that does not exist.
+    """
+
+    def __init__(self, context: Context, scheduler: Scheduler) -> None:
+        self._context, self._scheduler = context, scheduler
+        self.state = "unknown"
+        self._configured_at = self._due_at = 0.0
+        self._backoff = Backoff(CHECK_REFUSED_EVERY_S, CHECK_IDLE_EVERY_S, jitter=0.25)
+        self._task = watcher.Task(self._check)
+
+    def restart(self, *, is_changed: bool) -> None:
+        """Check soon. With `is_changed`, what was learnt before no longer counts."""
+        if is_changed:
+            self.state, self._configured_at = "unknown", time.monotonic()
+            conditions.clear("signature_refused")
+        self._backoff.reset()
+        self._check_in(random.uniform(*FIRST_CHECK_S))
+
+    def ask(self, caller: Caller, target: str = PATH) -> dict[str, Any]:
+        """Like the module's `ask`, but with a place at the backend."""
+        self._scheduler.send(call := Call(own_request(target), caller, self.learn))
+        call.wait(min(TIMEOUT_S, self._context.settings.timeout_s))
+        self._scheduler.cancel(call)
+        return {"status": call.status or 504, "error": "" if call.response else call.error}
+
+    def learn(self, call: Call) -> None:
+        """Take note of a response."""
+        if not call.response or call.started_at < self._configured_at or not self._is_needed():
+            return
+        if (status := call.response.status_code) == 403:
+            self.state = "refused"
+            conditions.set(
+                "signature_refused",
+                "the backend refuses our signature; compare metadata_proxy_shared_secret with "
+                "Nova's, and reload",
+            )
+            self._check_in(CHECK_REFUSED_EVERY_S)
+        elif status in (200, 404) and documents.needs_signature(call.request.environ):
+            if self.state != "accepted":
+                conditions.clear("signature_refused")
+            self.state, self._due_at = "accepted", call.started_at + CHECK_IDLE_EVERY_S
+            self._backoff.reset()
+
+    def _is_needed(self) -> bool:
+        return bool(self._context.settings.nova_host)
+
+    def _check_in(self, seconds: float) -> None:
+        if self._is_needed():
+            self._due_at = time.monotonic() + seconds
+            self._task.wake(seconds)
+
+    def _check(self) -> float:
+        if time.monotonic() >= self._due_at:
+            self._due_at = time.monotonic() + self._backoff.next_s()  # if it tells nothing
+            self.ask(_NO_INSTANCE, documents.VERSIONS)
+        return self._due_at - time.monotonic()

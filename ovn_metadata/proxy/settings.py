@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ovn_metadata.config import Config, Outages, RateLimit
 from ovn_metadata.errors import InputError
+from ovn_metadata.model import NO_GUARD, Guard
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,24 @@ class Tls:
 
 @dataclass(frozen=True)
 class Settings:
-    secret: str = field(repr=False)
-    nova_host: str
-    nova_port: int
-    tls: Tls | None
-    timeout_s: float
-    instance_dir: str
-    rate_limit: RateLimit | None
+    """All of the configuration that the proxy knows."""
+
+    secret: str = field(default="", repr=False)
+    nova_host: str = ""  # empty with the local backend
+    nova_port: int = 0
+    tls: Tls | None = None
+    timeout_s: float = 30
+    instance_dir: str = ""
+    rate_limit: RateLimit | None = None
     outages: Outages = field(default_factory=Outages)
     has_identity: bool = False
-    refuse_forwarded: bool = False
+    allow_containers: bool = False
+    guard: Guard = NO_GUARD
+
+    @property
+    def signer(self) -> tuple[str, str, int]:
+        """What decides whether our signature is accepted."""
+        return self.secret, self.nova_host, self.nova_port
 
     @classmethod
     def of(cls, config: Config) -> Settings:
@@ -41,7 +50,7 @@ class Settings:
         timeout_s = max(config.timeouts.server - 1, config.timeouts.server * 0.8)
         return cls(
             config.shared_secret,
-            nova.host,
+            nova.host if config.has_remote_backend else "",
             nova.port,
             _tls(config) if uses_tls else None,
             timeout_s,
@@ -49,7 +58,8 @@ class Settings:
             config.rate_limit,
             config.outages if config.has_remote_backend else Outages(config.outages.wait_timeout_s),
             has_identity=bool(config.identity),
-            refuse_forwarded=config.guard.refuse_forwarded,
+            allow_containers=bool(config.identity and config.identity.allow_containers),
+            guard=config.guard,
         )
 
     def encode(self) -> bytes:
@@ -60,7 +70,7 @@ class Settings:
         fields = json.loads(line)
         for name, kind in [("tls", Tls), ("rate_limit", RateLimit), ("outages", Outages)]:
             fields[name] = fields[name] and kind(**fields[name])
-        return cls(**fields)
+        return cls(**fields | {"guard": Guard(*fields["guard"])})
 
 
 def _tls(config: Config) -> Tls:

@@ -1,41 +1,42 @@
-"""What a stage is given, and what it may do. `stages/` lists them."""
+"""The types that the stages share. `stages/` lists the stages."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import webob
 
 from ovn_metadata import guest_table
 from ovn_metadata.guest_table import Guest, Key
 from ovn_metadata.model import Caller
+from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.activity import Activity
 from ovn_metadata.proxy.backend import Backend
+from ovn_metadata.proxy.rates import Allowance
 from ovn_metadata.proxy.settings import Settings
 
 NOBODY = Guest("", "", "", "", "")
+CONTINUE_EVERY_S = 4.0  # cloud-init gives up after 10 s of silence
 
 
 @dataclass
 class Exchange:
-    """One request. The `identify` stage fills in `guest` and `caller`."""
+    """One request, and what the stages have learnt of it. Times are by `time.monotonic`."""
 
     request: webob.Request
     key: Key
-    began: float  # by `time.monotonic`
+    began: float
     guest: Guest = NOBODY
     caller: Caller = field(default=Caller("", "", ""))
+    allowance: Allowance | None = None  # if the guest has a rate limit
     remark: str = ""  # what the operator is to be warned of, though the guest is answered
-    wait_timeout_s: float = 0  # if not 0, all the silence that is borne from the backend
-    is_for_boot: bool = False  # the request is our own, made for a booting guest
+    continued_at: float = 0  # when the client last got an interim reply
 
 
 class Refusal(Exception):
     """The guest gets only `status`. `cause` is for the operator, whose log is limited by `kind`."""
-
-    retry_after_s = 1
 
     def __init__(self, status: int, kind: str, cause: str, *, unidentified: bool = False) -> None:
         super().__init__(cause)
@@ -44,39 +45,55 @@ class Refusal(Exception):
 
 @dataclass
 class Context:
-    """What the stages share."""
+    """The state of the proxy that every stage may use. A reload replaces backend and settings."""
 
     table: guest_table.Reader
-    backend: Backend  # a reload may replace it
+    backend: Backend
     activity: Activity
+    settings: Settings = field(default_factory=Settings)
     has_agent: bool = True  # false once the agent has stopped, or has dismissed this proxy
+
+    def can_hold(self, exchange: Exchange) -> bool:
+        """Return whether interim replies can make the client wait for as long as we like."""
+        is_on = bool(self.settings.outages.wait_timeout_s)
+        return is_on and documents.takes_interim_replies(exchange.request.environ)
+
+    def keep_waiting(self, exchange: Exchange) -> None:
+        """Reset the timers of haproxy and the client, if that is due and possible.
+
+        Call it often while a request waits. It raises ConnectionAbortedError if the client has
+        left, or is to ask the next proxy.
+        """
+        if not self.has_agent:
+            raise ConnectionAbortedError
+        now, every_s = time.monotonic(), min(CONTINUE_EVERY_S, self.settings.timeout_s / 2)
+        if now > (exchange.continued_at or exchange.began) + every_s and self.can_hold(exchange):
+            exchange.continued_at = now
+            try:
+                exchange.request.environ["server.send_continue"]()
+            except OSError:
+                raise ConnectionAbortedError from None
 
 
 NextStage = Callable[[Exchange], webob.Response]
 
 
 class Stage:
+    """One step of a request's way. `next_stage` gets the answer of the steps that follow."""
+
     def __init__(self, context: Context, next_stage: NextStage) -> None:
-        """`next_stage` gets the answer of the stages that follow."""
         self.context, self.next_stage = context, next_stage
 
     def answer(self, exchange: Exchange) -> webob.Response:
         """Return the guest's answer, or raise Refusal. Called from many threads."""
         raise NotImplementedError
 
-    def configure(self, settings: Settings) -> None:
-        """Called before the first request, and at every reload."""
-
     def prune(self, guests: Mapping[Key, Guest]) -> None:
         """Forget whoever is not among `guests`. Called soon after they change, and on a timer."""
 
-    def status(self) -> dict[str, Any]:
-        """Return keys for the proxy's status, as JSON."""
-        return {}
-
 
 def last_value(request: webob.Request, header: str) -> str:
-    """The last value is haproxy's. An IPv6 listener may spell an IPv4 address its own way."""
+    """Return the value that haproxy appended to a header, with an IPv4 address in plain form."""
     value: str = request.environ.get("HTTP_" + header.upper().replace("-", "_"), "")
     value = value.rpartition(",")[2].strip()
     return value.removeprefix("::ffff:") if "." in value else value

@@ -25,6 +25,8 @@ from ovn_metadata.sandbox.tls import Identity
 SECRET = "sandbox-secret"
 PORT = 8775
 
+_SIGNATURE_CHECK = "00000000-0000-0000-0000-000000000000", "/openstack"
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -46,6 +48,7 @@ class Nova:
     def __init__(self, port: int = PORT) -> None:
         self.port, self.secret = port, SECRET
         self.requests: list[dict[str, Any]] = []
+        self.checks: list[dict[str, Any]] = []  # the proxy's own, of its signature
         self.answers: dict[str, Answer] = {}
         self.decide: Callable[[dict[str, Any]], Answer | None] = lambda request: None
         self.delay_s = 0.0  # before every answer
@@ -115,10 +118,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         nova: Nova = self.server.nova
         request = self._read()
-        nova.requests.append(request)
+        is_check = (request["instance"], self.path) == _SIGNATURE_CHECK
+        (nova.checks if is_check else nova.requests).append(request)
         answer = (
             self._refusal(nova.secret)
-            or nova.decide(request)
+            or (Answer(404) if is_check else nova.decide(request))
             or nova.answers.get(self.path, Answer())
         )
         body = json.dumps(request).encode() if answer.body is None else answer.body

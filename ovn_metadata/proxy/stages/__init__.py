@@ -1,28 +1,12 @@
-"""The stages that a request passes through, in that order. Its answer passes back through them."""
+"""The stages that a request passes through, in that order, on its way to `forward`."""
 
 from ovn_metadata.proxy.stage import Stage
-from ovn_metadata.proxy.stages import (
-    boots,
-    forward,
-    guards,
-    identify,
-    identity,
-    limits,
-    newcomers,
-    queue,
-    stale,
-    tokens,
-)
+from ovn_metadata.proxy.stages import guards, identify, identity, limits, tokens
 
 STAGES: list[type[Stage]] = [
-    newcomers.Newcomers,
     identify.Identify,
     limits.Limits,
     guards.Guards,
     tokens.Tokens,
     identity.Identity,
-    boots.Boots,
-    stale.Stale,
-    queue.Queue,
-    forward.Forward,
 ]

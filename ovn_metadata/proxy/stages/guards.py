@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import webob
 
-from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Exchange, Refusal, Stage
 
 
 class Guards(Stage):
-    _refuses_for_all = False
-
-    def configure(self, settings: Settings) -> None:
-        self._refuses_for_all = settings.refuse_forwarded
+    """Answers 403 to such a request, if the host or the instance has `refuse_forwarded`."""
 
     def answer(self, exchange: Exchange) -> webob.Response:
-        guest = exchange.guest
-        if (self._refuses_for_all or guest.refuse_forwarded) and is_forwarded(exchange.request):
+        guest, host = exchange.guest, self.context.settings.guard
+        if (host.refuse_forwarded or guest.refuse_forwarded) and is_forwarded(exchange.request):
             raise Refusal(
                 403,
                 "forwarded",
@@ -27,6 +23,6 @@ class Guards(Stage):
 
 
 def is_forwarded(request: webob.Request) -> bool:
-    """haproxy, ours or Neutron's, adds one X-Forwarded-For after any that the guest sent."""
+    """Return whether the guest sent a web proxy's header. haproxy adds one X-Forwarded-For."""
     environ = request.environ
     return "," in environ["HTTP_X_FORWARDED_FOR"] or "HTTP_FORWARDED" in environ

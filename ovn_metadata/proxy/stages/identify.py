@@ -1,4 +1,8 @@
-"""Who is asking. No answer passes back unless the sync loop has just vouched for that guest."""
+"""Finds out who is asking. An answer passes back only if the table, freshly synced, still agrees.
+
+While nobody can say who it is, cloud-init is kept waiting. A 503 would not do: an old cloud-init
+takes any as final, and a new one goes on without a document after six.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from ovn_metadata import model
 from ovn_metadata.guest_table import Barrier, Guest, Key, SyncState
 from ovn_metadata.http import wire
 from ovn_metadata.model import Caller
+from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.stage import Context, Exchange, NextStage, Refusal, Stage, last_value
 from ovn_metadata.system import conditions
 
@@ -19,34 +24,58 @@ SYNCED_FOR_S = 1.0
 # 10 s. Even a settled table may be a moment behind ovn-controller.
 AGENT_TIMEOUT_S = 8.0
 WAIT_TIMEOUT_S = {SyncState.STARTING: 8.0, SyncState.EXPECTING: 2.0, SyncState.SETTLED: 0.5}
-POLL_S = 0.005
+POLL_S, LONGEST_POLL_S = 0.005, 0.25
+STALLED = "unvouched"  # the kind of the refusal, and of the condition that `status` shows
 
 _HARMLESS = ("GET", "HEAD")  # any other method may change something
 
 
 class Identify(Stage):
+    """Fills in the exchange's `guest` and `caller`."""
+
     def __init__(self, context: Context, next_stage: NextStage) -> None:
         super().__init__(context, next_stage)
         self._asked_at = 0.0
-        self._refused_at: dict[Barrier, float] = {}  # for the lack of that proof
+        self._stalled_at: dict[Barrier, float] = {}
 
     def prune(self, guests: Mapping[Key, Guest]) -> None:
-        for barrier, refused_at in self._refused_at.copy().items():
-            if self.context.table.is_synced(barrier, refused_at):
-                del self._refused_at[barrier]
-                conditions.clear("unvouched", barrier.name)
+        for barrier, stalled_at in self._stalled_at.copy().items():
+            if self.context.table.is_synced(barrier, stalled_at):
+                del self._stalled_at[barrier]
+                conditions.clear(STALLED, barrier.name)
 
     def answer(self, exchange: Exchange) -> webob.Response:
+        try:
+            self._identify(exchange)
+            response = self.next_stage(exchange)
+            self._confirm(exchange)
+        except Refusal as refusal:
+            if not (refusal.status == 503 and refusal.unidentified and self._is_probe(exchange)):
+                raise
+            exchange.remark = f"{refusal}; answering its probe, so that it asks on"
+            return documents.version_list()
+        return response
+
+    def _is_probe(self, exchange: Exchange) -> bool:
+        """Return whether it is cloud-init's probe over IPv4, the surer family to stay with."""
+        environ = exchange.request.environ
+        return (
+            bool(self.context.settings.outages.wait_timeout_s and documents.cloud_init(environ))
+            and documents.is_probe(environ["REQUEST_URI"])
+            and ":" not in exchange.key.address
+        )
+
+    def _identify(self, exchange: Exchange) -> None:
         key, request = exchange.key, exchange.request
         guest, _ = self.context.table.look_up(key)
         is_harmless = request.method in _HARMLESS
         if guest and not guest.refusal:
             exchange.guest = guest
-            self._confirm(key, guest, checks_ofport=not is_harmless)
+            self._confirm(exchange, checks_ofport=not is_harmless)
         else:
             if guest and not guest.is_pending:  # 404 is final, and its file may be a moment old
-                self._wait_for(Barrier.EVENTS, time.monotonic())
-            exchange.guest = guest = self._look_up(key, waits=is_harmless)
+                self._wait_for(exchange, Barrier.EVENTS)
+            exchange.guest = guest = self._look_up(exchange, waits=is_harmless)
             if guest.refusal:
                 raise _refused(key, guest)
             if not is_harmless:  # what a free address sent must change nothing for its next owner
@@ -54,58 +83,69 @@ class Identify(Stage):
         # The haproxy of Neutron's agent would let a guest's own copy of this header through.
         swapped = not model.is_uuid(key.scope) and last_value(request, wire.GUEST_ADDRESS)
         exchange.caller = Caller(guest.instance, guest.project, swapped or key.address)
-        response = self.next_stage(exchange)
-        self._confirm(key, guest)
-        return response
 
-    def _confirm(self, key: Key, guest: Guest, *, checks_ofport: bool = True) -> None:
+    def _confirm(self, exchange: Exchange, *, checks_ofport: bool = True) -> None:
         # Flows outlive their port, so whoever is given its ofport next travels under its key.
-        if checks_ofport and guest.needs_ofport_check:
-            self._wait_for(Barrier.OFPORTS, time.monotonic())
+        if checks_ofport and exchange.guest.needs_ofport_check:
+            self._wait_for(exchange, Barrier.OFPORTS)
         try:
-            if self._look_up(key) == guest:
+            if self._look_up(exchange) == exchange.guest:
                 return
         except Refusal as refusal:
-            if refusal.kind == "unvouched":
+            if refusal.kind == STALLED:
                 raise
-        raise _changed_hands(key)
+        raise _changed_hands(exchange.key)
 
-    def _look_up(self, key: Key, *, waits: bool = True) -> Guest:
+    def _look_up(self, exchange: Exchange, *, waits: bool = True) -> Guest:
         table, began, wait_timeout_s = self.context.table, time.monotonic(), 0.0
         while True:
             now = time.monotonic()
             if table.synced_at(Barrier.EVENTS) < now - SYNCED_FOR_S:
-                self._wait_for(Barrier.EVENTS, began, SYNCED_FOR_S)
+                self._wait_for(exchange, Barrier.EVENTS, began, SYNCED_FOR_S)
             elif now > self._asked_at + SYNCED_FOR_S / 2:  # early, so that a busy host never waits
                 self._asked_at = now
                 table.ask(Barrier.EVENTS)
-            guest, sync_state = table.look_up(key)
+            guest, sync_state = table.look_up(exchange.key)
             if guest and not guest.is_pending:
                 return guest
             wait_timeout_s = max(
                 wait_timeout_s, WAIT_TIMEOUT_S[SyncState.STARTING if guest else sync_state]
             )
             if not waits or now > began + wait_timeout_s:
-                if guest:
-                    return guest
-                raise _unknown(key, sync_state)
-            time.sleep(POLL_S + (now - began) / 10)
+                is_final = not guest and sync_state is SyncState.SETTLED
+                if is_final or not self._holds(exchange, began):
+                    if guest:
+                        return guest
+                    raise _unknown(exchange.key, sync_state)
+            self.context.keep_waiting(exchange)
+            time.sleep(min(POLL_S + (now - began) / 10, LONGEST_POLL_S))
 
-    def _wait_for(self, barrier: Barrier, began: float, age_s: float | None = None) -> None:
-        """Wait until the table is at most `age_s` old or, without that, newer than `began`."""
+    def _wait_for(
+        self, exchange: Exchange, barrier: Barrier, began: float = 0, age_s: float | None = None
+    ) -> None:
+        """Wait until the table is at most `age_s` old or, without that, newer than this call."""
+        asked_at = time.monotonic()
+        began = began or asked_at
         while not self.context.table.is_synced(
-            barrier, began if age_s is None else time.monotonic() - age_s
+            barrier, asked_at if age_s is None else time.monotonic() - age_s
         ):
-            if not self.context.has_agent:  # haproxy then asks the next proxy
-                raise ConnectionAbortedError
-            if time.monotonic() > began + AGENT_TIMEOUT_S:
-                conditions.set("unvouched", _UNVOUCHED[barrier], barrier.name)
-                self._refused_at[barrier] = began
-                raise Refusal(503, "unvouched", _UNVOUCHED[barrier], unidentified=True)
+            self.context.keep_waiting(exchange)
+            if (now := time.monotonic()) > asked_at + AGENT_TIMEOUT_S - LONGEST_POLL_S:
+                conditions.set(STALLED, _STALLS[barrier], barrier.name)
+                self._stalled_at[barrier] = asked_at
+            if now > began + AGENT_TIMEOUT_S and not self._holds(exchange, began):
+                raise Refusal(503, STALLED, _STALLS[barrier], unidentified=True)
+
+    def _holds(self, exchange: Exchange, began: float) -> bool:
+        """Return whether the request waits on, in place of a 503."""
+        if not self.context.can_hold(exchange):
+            return False
+        is_endless = documents.waits_on_503(documents.cloud_init(exchange.request.environ))
+        return is_endless or time.monotonic() < began + self.context.settings.outages.wait_timeout_s
 
 
-_UNVOUCHED = {
-    Barrier.EVENTS: "the sync loop does not vouch for the guest table; the agent has stalled",
+_STALLS = {
+    Barrier.EVENTS: "the sync loop does not confirm the guest table; the agent has stalled",
     Barrier.OFPORTS: "the agent cannot check ofports; Open vSwitch's database does not answer",
 }
 

@@ -13,7 +13,6 @@ from ovn_metadata.errors import Error
 from ovn_metadata.http import wire
 from ovn_metadata.proxy import probe
 from ovn_metadata.proxy.backend import own_request
-from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Exchange, Refusal, Stage
 from ovn_metadata.proxy.stages import tokens
 from ovn_metadata.system import control
@@ -25,14 +24,11 @@ _SOCKET = Path(State(Path()).identity_socket.name)  # in our working directory
 
 
 class Identity(Stage):
-    _is_on = False
-
-    def configure(self, settings: Settings) -> None:
-        self._is_on = settings.has_identity
+    """Answers `PATH` with a token, while identity is on."""
 
     def answer(self, exchange: Exchange) -> webob.Response:
-        request, guest = exchange.request, exchange.guest
-        if not self._is_on or request.environ["PATH_INFO"] != PATH:
+        request, guest, settings = exchange.request, exchange.guest, self.context.settings
+        if not settings.has_identity or request.environ["PATH_INFO"] != PATH:
             return self.next_stage(exchange)
         if request.method != "GET":
             return webob.Response(status=405, allow=["GET"], content_type="text/plain")
@@ -48,10 +44,13 @@ class Identity(Stage):
             status, text = 503, f"cannot ask the agent for an identity token: {error}"
         if status != 200:
             raise Refusal(status, "identity", text)
-        return tokens.secret(text)
+        response = tokens.secret(text)
+        if not settings.allow_containers:
+            response.headers[wire.LAST_HOP] = "yes"
+        return response
 
     def _ask_backend(self, exchange: Exchange) -> None:
-        """A tenant can give a port any `device_id`. The backend knows the instance's project."""
+        """Refuse unless the instance is in the port's project: a tenant can set any `device_id`."""
         request = own_request(probe.PATH, HTTP_CACHE_CONTROL="no-cache")
         status = self.next_stage(dataclasses.replace(exchange, request=request)).status_code
         if status != 200:

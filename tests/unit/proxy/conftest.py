@@ -6,16 +6,17 @@ import pytest
 import webob
 
 from ovn_metadata import guest_table
-from ovn_metadata.guest_table import Barrier, Entry, Key, Owner, SyncState
+from ovn_metadata.guest_table import Barrier, Entry, Owner, SyncState
 from ovn_metadata.http import wire
 from ovn_metadata.model import Port
+from ovn_metadata.proxy import boot, memory, probe, stage
 from ovn_metadata.proxy.activity import Activity
 from ovn_metadata.proxy.app import Application
+from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Context
-from ovn_metadata.proxy.stages import identify
-
-NETWORK = "0b0c7c5e-6f0a-4c47-9d1b-1f2a3b4c5d6e"
-V4, V6 = Key(NETWORK, "10.0.0.5"), Key(NETWORK, "fe80::5")
+from ovn_metadata.proxy.stages import forward, identify
+from ovn_metadata.system import conditions
+from tests.unit.proxy.rig import NETWORK, Rig
 
 
 class Proxy:
@@ -65,4 +66,27 @@ class Proxy:
 @pytest.fixture
 def proxy(monkeypatch):
     monkeypatch.setattr(identify, "WAIT_TIMEOUT_S", dict.fromkeys(SyncState, 0.02))
+    monkeypatch.setattr(conditions, "_details", {})
     return Proxy()
+
+
+@pytest.fixture
+def rig(proxy, monkeypatch):
+    for name, seconds in {"FIRST_PAUSE_S": 0.02, "LONGEST_PAUSE_S": 0.05, "TICK_S": 0.02}.items():
+        monkeypatch.setattr(forward, name, seconds)
+    monkeypatch.setattr(stage, "CONTINUE_EVERY_S", 0.05)
+    # These never run out, so that a busy machine changes no outcome.
+    for name in ("SLOW_S", "LAST_GOOD_AFTER_S", "LONGEST_SILENCE_S"):
+        monkeypatch.setattr(forward, name, 600)
+    for name in ("IDLE_S", "OTHER_CLIENTS_IDLE_S"):
+        monkeypatch.setattr(boot, name, 600)
+    monkeypatch.setattr(probe, "FIRST_CHECK_S", (600, 600))
+    monkeypatch.setattr(memory, "_bodies", type(memory._bodies)())
+    rig = Rig(proxy)
+    yield rig
+    proxy.app.context.has_agent = False
+    proxy.app.configure(Settings())
+    rig.trouble.clear()
+    if rig.turns:
+        rig.turns.release(10_000)
+    rig.pool.shutdown()

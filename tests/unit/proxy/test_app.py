@@ -7,16 +7,17 @@ import pytest
 from ovn_metadata.config import RateLimit
 from ovn_metadata.guest_table import Barrier, Key, SyncState
 from ovn_metadata.http import wire
-from ovn_metadata.model import Caller
 from ovn_metadata.proxy.backend import BackendError
+from ovn_metadata.proxy.rates import Allowance
+from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stages import identify, limits
 from ovn_metadata.system import log_once
-from tests.unit.proxy.conftest import NETWORK, V4, V6
+from tests.unit.proxy.rig import NETWORK, V4, V6
 
 
 def test_a_known_guest_is_answered_and_logged(proxy):
     proxy.table({V4: "vm"})
-    assert Caller(*proxy.ask(V4).json) == Caller("vm", "project", "10.0.0.5")
+    assert proxy.ask(V4).json[:3] == ["vm", "project", "10.0.0.5"]
     assert proxy.access_log[0].startswith(
         f"instance=vm network={NETWORK} source=10.0.0.5 method=GET path='/a' status=200 time="
     )
@@ -25,7 +26,7 @@ def test_a_known_guest_is_answered_and_logged(proxy):
 def test_behind_neutron_s_haproxy_only_the_last_values_count(proxy):
     proxy.table({V4: "vm", Key(NETWORK, "10.0.0.6"): "neighbour"})
     reply = proxy.ask(Key(NETWORK, "10.0.0.6, ::ffff:10.0.0.5"), **{wire.GUEST_ADDRESS: "1.2.3.4"})
-    assert reply.json == ["vm", "project", "10.0.0.5"]
+    assert reply.json[:3] == ["vm", "project", "10.0.0.5"]
 
 
 def test_behind_a_shared_haproxy_the_backend_learns_the_guest_s_own_address(proxy):
@@ -73,7 +74,7 @@ def test_a_refusal_that_may_pass_is_not_final(proxy):
 
 
 @pytest.mark.parametrize("barrier", Barrier)
-def test_nothing_is_answered_unless_the_agent_vouches(proxy, monkeypatch, barrier):
+def test_nothing_is_answered_unless_the_table_is_synced(proxy, monkeypatch, barrier):
     monkeypatch.setattr(identify, "AGENT_TIMEOUT_S", 0.1)
     proxy.table({V4: "secret-vm"}, needs_ofport_check=True)
     proxy.before_syncing[barrier] = lambda: False
@@ -132,22 +133,32 @@ def test_a_health_probe_gets_404_and_no_log(proxy, caplog):
     assert not caplog.records and not proxy.access_log
 
 
-def test_requests_in_flight_are_limited_for_each_instance():
-    in_flight = limits.InFlight()
-    assert all(in_flight.enter("vm") for _ in range(limits.REQUESTS_IN_FLIGHT))
-    assert not in_flight.enter("vm") and in_flight.enter("other")
-    in_flight.leave("vm")
-    assert in_flight.enter("vm")
+def test_requests_in_flight_are_limited_for_each_instance(proxy, monkeypatch):
+    def ask_meanwhile():
+        proxy.meanwhile = lambda: None
+        statuses.extend(proxy.ask(key).status_code for key in (V6, other))
+
+    monkeypatch.setattr(limits, "REQUESTS_IN_FLIGHT", 1)
+    statuses, other = [], Key(NETWORK, "10.0.0.6")
+    proxy.table({V4: "vm", V6: "vm", other: "other"})
+    proxy.meanwhile = ask_meanwhile
+    assert [proxy.ask(V4).status_code, proxy.ask(V6).status_code] == [200, 200]
+    assert statuses == [429, 200]
 
 
 def test_both_windows_slide_and_refused_requests_count():
-    rates = limits.Rates(RateLimit((4,), 60, 5, 1, 2))
-    admitted = [rates.admit(V4, "vm", now) for now in (0, 0.1, 0.2, 2, 4, 6, 60.15, 130)]
+    allowance = Allowance(RateLimit((4,), 60, 5, 1, 2))
+    admitted = [allowance.admit(now) for now in (0, 0.1, 0.2, 2, 4, 6, 60.15, 130)]
     assert admitted == [True, True, False, True, True, False, True, True]
-    assert all(rates.admit(V6, "vm", 0) for _ in range(10))
 
 
-def test_a_refusal_is_not_final_before_the_agent_has_taken_in_the_news(proxy):
+def test_a_rate_limit_holds_for_its_ip_versions_alone(proxy):
+    proxy.table({V4: "vm", V6: "vm"})
+    proxy.app.configure(Settings(rate_limit=RateLimit((4,), 600, 1, 600, 1)))
+    assert [proxy.ask(key).status_code for key in (V4, V4, V6, V6)] == [200, 429, 200, 200]
+
+
+def test_a_refusal_is_not_final_before_the_table_is_synced(proxy):
     proxy.table({V4: ""}, refusal="no instance file names it")
     assert proxy.ask(V4).status_code == 404
     proxy.before_syncing[Barrier.EVENTS] = lambda: proxy.table({V4: "one"}) or True

@@ -10,10 +10,11 @@ import webob
 
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import memory
-from ovn_metadata.proxy.backend import BackendError, own_request
+from ovn_metadata.proxy.backend import IS_URGENT, BackendError, Slow, own_request
 from ovn_metadata.proxy.backends.nova import addresses, connections
 from ovn_metadata.proxy.backends.nova.client import NovaBackend
 from ovn_metadata.proxy.settings import Settings
+from ovn_metadata.sandbox.machine import wait
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 CLOSE, SILENCE = b"close", b"silence"
@@ -26,9 +27,7 @@ class Script:
     def __init__(self, listener, replies, timeout_s):
         self.replies, self.requests = list(replies), []  # of connection number and bytes
         self.clients = []
-        self.backend = NovaBackend(
-            Settings("secret", *listener.getsockname(), None, timeout_s, "", None)
-        )
+        self.backend = NovaBackend(Settings("secret", *listener.getsockname(), timeout_s=timeout_s))
         threading.Thread(target=self._accept, args=[listener], daemon=True).start()
 
     def _accept(self, listener):
@@ -143,6 +142,18 @@ def test_a_failure_has_its_status_and_is_forgotten_after_a_success(nova, reply, 
     assert (script.ask().body, script.backend.status()["problems"]) == (b"ok", [])
 
 
+def test_an_urgent_request_is_finished_later_if_it_must_connect_or_its_reply_stalls(nova):
+    script, request = nova(OK, OK[:-1]), own_request("/", **{IS_URGENT: "yes"})
+    for rest in (b"", OK[-1:]):
+        with pytest.raises(Slow) as slow:
+            script.backend.answer(request, CALLER)
+        if rest:
+            wait(lambda: not script.replies, "the request")
+            script.clients[0].sendall(rest)
+        assert slow.value.finish().body == b"ok"
+    assert [number for number, _ in script.requests] == [0, 0]
+
+
 def test_an_id_cannot_add_a_header(nova):
     script = nova()
     with pytest.raises(BackendError):
@@ -206,7 +217,7 @@ def test_a_slow_name_server_uses_up_no_connect_time(nova, monkeypatch):
 def test_without_a_name_server_the_last_addresses_serve(nova, monkeypatch, is_silent):
     known, cold, ended = (
         nova(OK, OK),
-        NovaBackend(Settings("", "nova.invalid", 1, None, 0.1, "", None)),
+        NovaBackend(Settings("", "nova.invalid", 1, timeout_s=0.1)),
         threading.Event(),
     )
     known.ask()

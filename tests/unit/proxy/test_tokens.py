@@ -13,7 +13,8 @@ from ovn_metadata.identity.client import Client
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stages import tokens
 from ovn_metadata.system import control, unix_socket
-from tests.unit.proxy.conftest import NETWORK, V4, V6, Proxy
+from tests.unit.proxy.conftest import Proxy
+from tests.unit.proxy.rig import NETWORK, V4, V6
 
 NEIGHBOUR = Key(NETWORK, "10.0.0.6")
 

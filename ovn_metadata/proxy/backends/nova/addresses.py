@@ -8,12 +8,15 @@ import time
 from typing import Any
 
 from ovn_metadata.proxy.backend import Unreachable
+from ovn_metadata.system import watcher
 
 GOOD_FOR_S = 1.0
 WAIT_FOR_NEWER_S = 0.25
 
 
 class Addresses:
+    """Resolves one name, at most once a second. Safe in any thread."""
+
     def __init__(self, host: str, port: int) -> None:
         self._host, self._port = host, port
         self._lock = threading.Lock()
@@ -29,7 +32,7 @@ class Addresses:
             now = time.monotonic()
             if self._answered.is_set() and (now > self._asked_at + GOOD_FOR_S or not self._found):
                 answered = threading.Event()
-                threading.Thread(target=self._look_up, args=[answered], daemon=True).start()
+                watcher.Task(lambda: self._look_up(answered)).wake()
                 self._asked_at, self._answered = now, answered
             answered = self._answered
             until = self._asked_at + WAIT_FOR_NEWER_S if self._found else deadline

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import ssl
 import time
+from collections.abc import Generator
 from typing import Any
 
 import httptools
@@ -18,14 +19,21 @@ import webob
 from ovn_metadata.http import timeouts
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import documents
-from ovn_metadata.proxy.backend import DEADLINE, BackendError, Declined
+from ovn_metadata.proxy.backend import IS_URGENT, TIMEOUT_S, BackendError, Declined, Slow
 from ovn_metadata.proxy.backends import signing
 from ovn_metadata.proxy.backends.nova.connections import MAX_IDLE_CONNECTIONS, Connection, Pool
 from ovn_metadata.proxy.backends.nova.reply import HungUp, Reply
 from ovn_metadata.proxy.settings import Settings
 
+MOMENT_S = 0.25  # for which an urgent request may keep its thread
+_SENT_AT_ONCE_BYTES = 8192  # an idle connection's buffer takes that much
+
+_Steps = Generator[None, None, webob.Response]  # it yields before it takes more than a moment
+
 
 class NovaBackend:
+    """Signs a guest's request, and passes it on. Safe in any number of threads."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings, self._pool = settings, Pool(settings)
         host = f"[{settings.nova_host}]" if ":" in settings.nova_host else settings.nova_host
@@ -36,26 +44,38 @@ class NovaBackend:
             lambda caller: _fields(host_field | signing.identity_headers(secret, caller))
         )
         self._failure: tuple[float, str] | None = None  # since when, and the latest cause
+        self._unanswered_since = 0.0  # by `time.time`
 
     def status(self) -> dict[str, Any]:
+        timeout_s, unanswered_since = self._settings.timeout_s, self._unanswered_since
+        if unanswered_since and time.time() >= unanswered_since + timeout_s:
+            self._failed(f"no reply in {timeout_s:.0f} s")
         since, *problems = self._failure or [None]
         return {"url": self._url, "problems": problems, "failing_since": since}
 
     def answer(self, request: webob.Request, caller: Caller) -> webob.Response:
-        message, began = self._message(request, caller), time.monotonic()
-        deadline = request.environ.get(DEADLINE) or began + self._settings.timeout_s
+        steps = self._ask(request, caller)
+        return _advance(steps, is_urgent=IS_URGENT in request.environ)
+
+    def _ask(self, request: webob.Request, caller: Caller) -> _Steps:
+        message = self._message(request, caller)
+        timeout_s = request.environ.get(TIMEOUT_S, self._settings.timeout_s)
+        self._unanswered_since = self._unanswered_since or time.time()
         try:
-            response = self._exchange(request.method, message, caller, deadline)
+            deadline = time.monotonic() + timeout_s
+            response = yield from self._exchange(request.method, message, caller, deadline)
         except Declined:
             raise
         except BackendError as error:
             raise type(error)(error.status, self._failed(str(error))) from None
         except timeouts.EXPIRED:
-            raise BackendError(504, self._failed(f"no reply in {deadline - began:.0f} s")) from None
+            raise BackendError(504, self._failed(f"no reply in {timeout_s:.0f} s")) from None
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise BackendError(502, self._failed("its reply is not HTTP")) from None
         except OSError as error:
             raise BackendError(503, self._failed(error.strerror or str(error))) from None
+        finally:
+            self._unanswered_since = 0
         if (status := response.status_code) < 500:
             self._failure = None
         # Any guest can get a 500 from Nova, by asking for a path below a file.
@@ -69,7 +89,7 @@ class NovaBackend:
         return failure[1]
 
     def _message(self, request: webob.Request, caller: Caller) -> bytes:
-        """Of the guest's headers only the content type is passed: others could name a guest."""
+        """Return the request to send. Of the guest's headers only the content type is in it."""
         environ, fields = request.environ, self._fields_of(caller)
         method, body = environ["REQUEST_METHOD"], b""
         if content_type := environ.get("CONTENT_TYPE"):
@@ -80,42 +100,58 @@ class NovaBackend:
         start = f"{method} {environ['REQUEST_URI']} HTTP/1.1\r\n".encode("latin-1")
         return b"".join([start, fields, b"\r\n", body])
 
-    def _exchange(
-        self, method: str, message: bytes, caller: Caller, deadline: float
-    ) -> webob.Response:
+    def _exchange(self, method: str, message: bytes, caller: Caller, deadline: float) -> _Steps:
         # Nova may be closing an idle connection, so only what is safe to repeat uses one.
         if method in ("GET", "HEAD") and (pooled := self._pool.take(caller)):
             with contextlib.suppress(HungUp):
-                return self._exchange_on(pooled, method, message, deadline)
+                return (yield from self._exchange_on(pooled, method, message, deadline))
+        yield
         connection = self._pool.connect(caller, deadline)
         try:
-            return self._exchange_on(connection, method, message, deadline)
+            return (yield from self._exchange_on(connection, method, message, deadline))
         except HungUp:
             self._pool.invalidate(connection.address)
             raise BackendError(503, "it closed the connection without a reply") from None
 
     def _exchange_on(
         self, connection: Connection, method: str, message: bytes, deadline: float
-    ) -> webob.Response:
-        reply = Reply(has_body=method != "HEAD")
+    ) -> _Steps:
+        reply, soon = Reply(has_body=method != "HEAD"), min(time.monotonic() + MOMENT_S, deadline)
         try:
-            connection.wait_until(deadline)
+            connection.wait_until(soon if len(message) < _SENT_AT_ONCE_BYTES else deadline)
             try:
                 connection.socket.sendall(message)
             except (ConnectionError, ssl.SSLEOFError):
                 raise HungUp from None
-            response = reply.read(connection, deadline)
+            try:
+                reply.receive(connection, soon)
+            except timeouts.EXPIRED:
+                yield
+                reply.receive(connection, deadline)
+            response = reply.response()
         except BaseException as error:
             connection.socket.close()
             if isinstance(error, timeouts.EXPIRED):
                 self._pool.invalidate(connection.address)
             raise
+        finally:
+            reply.close()
         # A server that ignored a body could take it for a request, and answer that next.
         if reply.reusable and b"\r\nContent-Length: " not in message:
             self._pool.put_back(connection)
         else:
             connection.socket.close()
         return response
+
+
+def _advance(steps: _Steps, *, is_urgent: bool = False) -> webob.Response:
+    try:
+        while True:
+            next(steps)
+            if is_urgent:
+                raise Slow(functools.partial(_advance, steps))
+    except StopIteration as end:
+        return end.value
 
 
 def _fields(headers: dict[str, str]) -> bytes:

@@ -33,7 +33,7 @@ class HungUp(Exception):
 
 
 class Reply:
-    """The `on_` methods are llhttp's."""
+    """One reply as it arrives. The `on_` methods are llhttp's."""
 
     def __init__(self, has_body: bool) -> None:
         self._parser = httptools.HttpResponseParser(self)
@@ -41,7 +41,7 @@ class Reply:
         self._status, self._reason = 0, b""
         self._headers: list[tuple[str, str]] = []
         self._body = memory.Body()
-        self._announced_bytes = 0
+        self._announced_bytes = self._received = 0
         self._done = self._is_framed = self.reusable = False
 
     def on_message_begin(self) -> None:
@@ -76,37 +76,36 @@ class Reply:
         if self._status:
             self._done, self.reusable = True, self._has_body and self._parser.should_keep_alive()
 
-    def read(self, connection: Connection, deadline: float) -> webob.Response:
-        try:
-            self._receive(connection, deadline)
-            if self._has_body and self._status not in (204, 304):
-                self._headers.append(("Content-Length", str(sum(map(len, self._body)))))
-            status = f"{self._status} {self._reason.decode('latin-1') or '-'}"
-            return webob.Response(status=status, headerlist=self._headers, app_iter=self._body)
-        finally:
-            del self._parser, self._body  # a cycle or a traceback would keep the bytes
+    def response(self) -> webob.Response:
+        if self._has_body and self._status not in (204, 304):
+            self._headers.append(("Content-Length", str(sum(map(len, self._body)))))
+        status = f"{self._status} {self._reason.decode('latin-1') or '-'}"
+        return webob.Response(status=status, headerlist=self._headers, app_iter=self._body)
 
-    def _receive(self, connection: Connection, deadline: float) -> None:
-        received = 0
+    def close(self) -> None:
+        del self._parser, self._body  # a cycle or a traceback would keep the bytes
+
+    def receive(self, connection: Connection, deadline: float) -> None:
+        """Read to the reply's end. After a time-out it may be called again."""
         while not self._done:
             connection.wait_until(deadline)
             try:
                 data = connection.socket.recv(65536)
             except (ConnectionError, ssl.SSLEOFError):
-                if received:
+                if self._received:
                     raise
                 data = b""
             if not data:
-                if not received:
+                if not self._received:
                     raise HungUp
                 if not self._status or self._is_framed:
                     raise BackendError(502, "its reply was cut short")
                 return
-            received += len(data)
+            self._received += len(data)
             self._parser.feed_data(data)
-            size = received
+            size = self._received
             if self._announced_bytes:  # then the head is left out, unless it is large
-                size = max(self._announced_bytes, received - memory.SMALL_BYTES)
+                size = max(self._announced_bytes, self._received - memory.SMALL_BYTES)
             if size > memory.SMALL_BYTES:
                 if size > MAX_REPLY_BYTES:
                     raise BackendError(502, f"its reply is over {MAX_REPLY_BYTES} bytes")
