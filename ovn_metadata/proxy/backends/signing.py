@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hmac
+import json
 
+from ovn_metadata.http import wire
 from ovn_metadata.model import Caller
 
 
@@ -17,4 +19,5 @@ def identity_headers(secret: str, caller: Caller) -> dict[str, str]:
         "X-Tenant-ID": caller.project,
         "X-Instance-ID-Signature": signature(secret, caller.instance),
         "X-Forwarded-For": caller.address,
+        wire.CALLER: json.dumps([caller.plug, caller.is_confirmed, *caller.guard]),
     }

@@ -71,6 +71,7 @@ def test_the_request_holds_our_headers_and_the_content_type_alone(nova):
         b"X-Instance-ID-Signature: "
         b"81bc87738c9897e97d70c4e73adfc4931e1366457d2a4daee8d7d72103818dea",
         b"X-Forwarded-For: 10.0.0.5",
+        b'X-OVN-Metadata-Caller: ["", false, 0, false]',
         b"Content-Type: a/b",
         b"Content-Length: 2",
         b"",
