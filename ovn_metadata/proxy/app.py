@@ -11,7 +11,7 @@ import webob
 
 from ovn_metadata.guest_table import Key
 from ovn_metadata.http import wire
-from ovn_metadata.model import Caller
+from ovn_metadata.model import Caller, Guard
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import (
     NOBODY,
@@ -59,7 +59,10 @@ class Application:
 
     def probe(self, caller: Caller) -> dict[str, Any]:
         """Ask the backend as that guest would, for the operator's tools."""
-        return self._forward.signature.ask(caller)
+        guests, host_guard = self.context.table.guests().values(), self.context.settings.guard
+        guest = next((each for each in guests if each.instance == caller.instance), None)
+        guard = guest.caller(caller.address, host_guard).guard if guest else Guard(1, True)
+        return self._forward.signature.ask(caller._replace(guard=guard))
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         return self.respond(webob.Request(environ))(environ, start_response)

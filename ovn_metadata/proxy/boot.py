@@ -90,7 +90,8 @@ class Boot:
             call = self._calls.get(target)
             if not call or (call.status and not call.is_answered):
                 on_response = functools.partial(self._read_ahead, exchange)
-                call = self._calls[target] = Call(own_request(target), exchange.caller, on_response)
+                request = own_request(target, HTTP_USER_AGENT=self.client)
+                call = self._calls[target] = Call(request, exchange.caller, on_response)
                 call.boot_began = self.began
             self._scheduler.queue(call, lane)
             return call

@@ -57,7 +57,8 @@ class SignatureCheck:
         self._scheduler.send(call := Call(own_request(target), caller, self.learn))
         call.wait(min(TIMEOUT_S, self._context.settings.timeout_s))
         self._scheduler.cancel(call)
-        return {"status": call.status or 504, "error": "" if call.response else call.error}
+        error = call.request.environ.get("proxy.cause", "") if call.response else call.error
+        return {"status": call.status or 504, "error": error}
 
     def learn(self, call: Call) -> None:
         """Take note of a response."""

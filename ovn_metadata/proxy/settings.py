@@ -30,7 +30,6 @@ class Settings:
     nova_port: int = 0
     tls: Tls | None = None
     timeout_s: float = 30
-    instance_dir: str = ""
     rate_limit: RateLimit | None = None
     outages: Outages = field(default_factory=Outages)
     has_identity: bool = False
@@ -54,7 +53,6 @@ class Settings:
             nova.port,
             _tls(config) if uses_tls else None,
             timeout_s,
-            str(config.instance_dir),
             config.rate_limit,
             config.outages if config.has_remote_backend else Outages(config.outages.wait_timeout_s),
             has_identity=bool(config.identity),

@@ -11,8 +11,8 @@ class Guards(Stage):
     """Answers 403 to such a request, if the host or the instance has `refuse_forwarded`."""
 
     def answer(self, exchange: Exchange) -> webob.Response:
-        guest, host = exchange.guest, self.context.settings.guard
-        if (host.refuse_forwarded or guest.refuse_forwarded) and is_forwarded(exchange.request):
+        guest = exchange.guest
+        if exchange.caller.guard.refuse_forwarded and is_forwarded(exchange.request):
             raise Refusal(
                 403,
                 "forwarded",

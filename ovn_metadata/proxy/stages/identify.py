@@ -14,7 +14,6 @@ import webob
 from ovn_metadata import model
 from ovn_metadata.guest_table import Barrier, Guest, Key, SyncState
 from ovn_metadata.http import wire
-from ovn_metadata.model import Caller
 from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.stage import Context, Exchange, NextStage, Refusal, Stage, last_value
 from ovn_metadata.system import conditions
@@ -82,7 +81,7 @@ class Identify(Stage):
                 raise _changed_hands(key)
         # The haproxy of Neutron's agent would let a guest's own copy of this header through.
         swapped = not model.is_uuid(key.scope) and last_value(request, wire.GUEST_ADDRESS)
-        exchange.caller = Caller(guest.instance, guest.project, swapped or key.address)
+        exchange.caller = guest.caller(swapped or key.address, self.context.settings.guard)
 
     def _confirm(self, exchange: Exchange, *, checks_ofport: bool = True) -> None:
         # Flows outlive their port, so whoever is given its ofport next travels under its key.

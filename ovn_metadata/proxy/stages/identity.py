@@ -20,7 +20,7 @@ from ovn_metadata.system import control
 PATH = "/latest/identity"
 AGENT_TIMEOUT_S = 10
 
-_SOCKET = Path(State(Path()).identity_socket.name)  # in our working directory
+_SOCKET = Path(State(Path()).agent_socket.name)  # in our working directory
 
 
 class Identity(Stage):

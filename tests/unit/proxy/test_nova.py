@@ -8,6 +8,7 @@ import time
 import pytest
 import webob
 
+from ovn_metadata.http import wire
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import memory
 from ovn_metadata.proxy.backend import IS_URGENT, BackendError, Slow, own_request
@@ -60,9 +61,10 @@ def nova():
         yield lambda *replies, timeout_s=20: Script(listener, replies, timeout_s)
 
 
-def test_the_request_holds_our_headers_and_the_content_type_alone(nova):
+def test_the_request_holds_our_headers_and_two_of_the_guest_s(nova):
     script = nova(OK)
-    script.ask("POST", body=b"pw", content_type="a/b", headers={"X-Metadata-Provider": "lb"})
+    headers = {"X-Metadata-Provider": "lb", "User-Agent": "curl/8 \x7f", wire.CALLER: "forged"}
+    script.ask("POST", body=b"pw", content_type="a/b", headers=headers)
     start, _, *rest = script.requests[0][1].split(b"\r\n")
     assert [start, *rest] == [
         b"POST /a%2f?b HTTP/1.1",
@@ -72,6 +74,7 @@ def test_the_request_holds_our_headers_and_the_content_type_alone(nova):
         b"81bc87738c9897e97d70c4e73adfc4931e1366457d2a4daee8d7d72103818dea",
         b"X-Forwarded-For: 10.0.0.5",
         b'X-OVN-Metadata-Caller: ["", false, 0, false]',
+        b"User-Agent: curl/8",
         b"Content-Type: a/b",
         b"Content-Length: 2",
         b"",

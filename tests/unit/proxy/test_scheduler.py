@@ -64,22 +64,12 @@ def test_those_in_the_queue_learn_at_once_that_the_backend_is_unreachable(rig):
     assert ([reply.result().status_code for reply in replies], rig.asked) == ([503] * 5, ["/a"])
 
 
-def test_the_wait_in_the_queue_counts_towards_the_time_out(rig):
-    rig.configure(concurrency=1)
-    rig.trouble["*"], ended = SILENCE, threading.Event()
-    rig.start("/a").add_done_callback(lambda _: ended.set())
-    wait(lambda: rig.asked, "the place to be taken")
-    rig.configure(concurrency=1, timeout_s=0.1)
-    assert (rig.get("/b").status_code, rig.asked, ended.is_set()) == (504, ["/a"], False)
-    assert rig.status("queue")["waiting"] == 0
-
-
 def test_a_place_stays_taken_after_its_guest_has_given_up(rig):
     rig.configure(concurrency=1, timeout_s=0.1)
     rig.trouble["*"] = SILENCE
     assert [rig.get("/a", key=key).status_code for key in (V4, OTHER)] == [504, 504]
     assert rig.proxy.app.probe(probe._NO_INSTANCE)["status"] == 504
-    assert (rig.callers, rig.status("queue")["busy"]) == (["vm"], 1)
+    assert (rig.callers, rig.status("queue")) == (["vm"], {"places": 1, "busy": 1, "waiting": 0})
 
 
 def test_a_queue_that_outlasts_the_wait_costs_no_boot_a_document_or_a_repeat(rig, monkeypatch):

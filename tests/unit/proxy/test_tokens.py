@@ -8,6 +8,7 @@ import webob
 from ovn_metadata import guest_table
 from ovn_metadata.config import reading
 from ovn_metadata.guest_table import Key
+from ovn_metadata.http import wire
 from ovn_metadata.identity.claim import Claim, Refused
 from ovn_metadata.identity.client import Client
 from ovn_metadata.proxy.settings import Settings
@@ -86,7 +87,7 @@ def client(proxy, tmp_path, monkeypatch):
     made.asked = []
     made._ask = lambda claim: made.asked.append(claim) or "signed"
     monkeypatch.chdir(tmp_path)
-    control.serve(unix_socket.listen(tmp_path / "identity.sock", 0o600), {"token": made.token})
+    control.serve(unix_socket.listen(tmp_path / "agent.sock", 0o600), {"token": made.token})
     proxy.app.configure(Settings.of(config))
     proxy.table({V4: "vm"})
     return made
@@ -107,6 +108,7 @@ def test_identity_needs_a_session_token_and_one_audience(proxy, client):
         assert identity(proxy, query).status_code == 400
     reply = identity(proxy, "audience=https%3A//b%C3%BCro")
     assert (reply.text, reply.cache_control.no_store) == ("signed", True)
+    assert wire.LAST_HOP in reply.headers
     assert client.asked == [Claim("vm", "project", "port", "https://büro")]
 
 

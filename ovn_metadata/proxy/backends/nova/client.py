@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import ssl
 import time
 from collections.abc import Generator
@@ -27,6 +28,7 @@ from ovn_metadata.proxy.settings import Settings
 
 MOMENT_S = 0.25  # for which an urgent request may keep its thread
 _SENT_AT_ONCE_BYTES = 8192  # an idle connection's buffer takes that much
+_CLIENT = re.compile(r"[!-~]{1,100}")  # the product and its version
 
 _Steps = Generator[None, None, webob.Response]  # it yields before it takes more than a moment
 
@@ -89,9 +91,11 @@ class NovaBackend:
         return failure[1]
 
     def _message(self, request: webob.Request, caller: Caller) -> bytes:
-        """Return the request to send. Of the guest's headers only the content type is in it."""
+        """Return the request. It has two of the guest's headers: others could name a guest."""
         environ, fields = request.environ, self._fields_of(caller)
         method, body = environ["REQUEST_METHOD"], b""
+        if client := _CLIENT.match(environ.get("HTTP_USER_AGENT", "")):  # `serve` goes by it
+            fields += b"User-Agent: %s\r\n" % client[0].encode()
         if content_type := environ.get("CONTENT_TYPE"):
             fields += _fields({"Content-Type": content_type})
         if environ["CONTENT_LENGTH"] != "0" or method not in ("GET", "HEAD"):
@@ -151,7 +155,8 @@ def _advance(steps: _Steps, *, is_urgent: bool = False) -> webob.Response:
             if is_urgent:
                 raise Slow(functools.partial(_advance, steps))
     except StopIteration as end:
-        return end.value
+        response: webob.Response = end.value
+        return response
 
 
 def _fields(headers: dict[str, str]) -> bytes:
