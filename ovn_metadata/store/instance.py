@@ -161,7 +161,7 @@ class Instance:
     profiles: tuple[str, ...] = ()
     default_profile: bool = True
     guest_instance_id: str = ""  # what the guest is told in place of `id`
-    client: str = ""  # its domain's
+    client: str = ""  # such as Ignition, if its domain or its user data tells
     report_boot: bool = False
     guard: Guard = field(default_factory=Guard)
     hosts: tuple[str, ...] = ()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ovn_metadata.store.format import user_data
 from ovn_metadata.store.format.user_data import CLOUD_INIT, CLOUDBASE_INIT, IGNITION, Review
-from ovn_metadata.store.instance import Instance
+from ovn_metadata.store.instance import Instance, Nic, is_ipv6
 
 
 def identify(user_agent: str, path: str) -> str:
@@ -24,7 +25,7 @@ def why_fatal(instance: Instance, client: str = "") -> str:
     content = instance.user_data or b"{"
     if (client or instance.client) != IGNITION or content.lstrip().startswith(b"{"):
         return ""
-    where = _review(instance, "user_data")[0] or f"instance {instance.name!r}"
+    where = _where(instance, "user_data")
     return (
         f"{where}: user_data is no Ignition config, and Ignition stops CoreOS's boot over it; "
         f"give {instance.name!r} an Ignition config of its own, or 'user_data: \"\"' (a "
@@ -38,7 +39,7 @@ def why_no_report(instance: Instance, client: str = "") -> str:
     `client` is what `identify` made of the guest's requests.
     """
     where, own = _review(instance, "user_data")
-    if (client := client or instance.client or own.client) not in ("", CLOUD_INIT):
+    if (client := client or instance.client) not in ("", CLOUD_INIT):
         return why_fatal(instance, client) or (
             f"it runs {client}, which sends no boot report; wait for its SSH or RDP port instead"
         )
@@ -56,9 +57,11 @@ def why_no_report(instance: Instance, client: str = "") -> str:
 def warnings(instance: Instance) -> Iterator[str]:
     """Yield what goes wrong only once user data, vendor data and keys come together."""
     yield from filter(None, [why_fatal(instance)])
+    if instance.client == CLOUDBASE_INIT and for_windows(instance.nics) != instance.nics:
+        yield f"{_where(instance, 'nics')}: nics: Windows gets no VLAN, and one address a version"
     own_at, own = _review(instance, "user_data")
     vendor_at, vendor = _review(instance, "vendor_data")
-    if own.config is None or (instance.client or own.client) not in ("", CLOUD_INIT):
+    if own.config is None or instance.client not in ("", CLOUD_INIT):
         return
     switch = own.config.get("vendor_data")
     is_used = not (isinstance(switch, dict) and _is_off(switch.get("enabled")))
@@ -75,12 +78,25 @@ def warnings(instance: Instance) -> Iterator[str]:
         )
 
 
+def for_windows(nics: tuple[Nic, ...]) -> tuple[Nic, ...]:
+    """Return what cloudbase-init can set up. A VLAN stops it, and an address replaces another."""
+
+    def firsts(addresses: tuple[str, ...]) -> tuple[str, ...]:
+        first = {is_ipv6(each): each for each in reversed(addresses)}
+        return tuple(each for each in addresses if each in first.values())
+
+    return tuple(replace(nic, vlans=(), addresses=firsts(nic.addresses)) for nic in nics)
+
+
+def _where(instance: Instance, key: str) -> str:
+    """Return the file and line of the value in force; without layers, the instance's name."""
+    found = [f"{each.source}:{each.lines[key]}" for each in instance.layers if key in each.values]
+    return found[-1] if found else f"instance {instance.name!r}"
+
+
 def _review(instance: Instance, key: str) -> tuple[str, Review]:
-    """Return where the value in force is written, and its review."""
-    for layer in reversed(instance.layers):
-        if key in layer.reviews:
-            return f"{layer.source}:{layer.lines[key]}", layer.reviews[key]
-    return "", Review()
+    found = [each.reviews[key] for each in instance.layers if key in each.reviews]
+    return _where(instance, key), found[-1] if found else Review()
 
 
 def _is_off(value: object) -> bool:

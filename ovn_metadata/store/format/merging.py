@@ -36,10 +36,11 @@ def merge(
             domain=domain.name,
             domain_id=domain.id,
             is_running=domain.is_running,
-            client=domain.client,
             nics=_as_libvirt_has(domain.nics, one_per_mac(given.get("nics", ()))),
             disks=_as_libvirt_has(domain.disks, given.get("disks", ())),
         )
+    reviews = [each.reviews["user_data"] for each in layers if "user_data" in each.reviews]
+    given["client"] = (domain and domain.client) or (reviews[-1].client if reviews else "")
     count = len(domain.nics) if domain else 0
     if count != 1 and not all(nic.mac for nic in values.get("nics", ())):
         at = next(each for each in reversed(layers) if "nics" in each.values)

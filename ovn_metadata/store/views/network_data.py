@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ovn_metadata.model import METADATA_IPV4, is_uuid
+from ovn_metadata.store.format import clients
 from ovn_metadata.store.format.instance_file import claims
+from ovn_metadata.store.format.user_data import CLOUDBASE_INIT
 from ovn_metadata.store.instance import Instance, Nic, Route, Vlan, is_ipv6, one_per_mac, uses_dhcp4
 
 # On-link, since a gateway need not lead there: an OVN router does not.
@@ -27,9 +29,12 @@ def describe(instance: Instance) -> dict[str, Any]:
         links[link["id"]] = link
         shared = {"link": link["id"], "network_id": _derived_id(link["vif_id"], "network")}
         for network in _networks(config, [_METADATA_ROUTE] if config is asking else [], taken):
+            if is_windows and (via := network.pop("gateway", "")):  # it reads only routes
+                network["routes"].append(_route(_default(via), None))
             networks.append({"id": f"network{len(networks)}", **shared, **network})
 
-    nics = one_per_mac(instance.nics)
+    is_windows = instance.client == CLOUDBASE_INIT
+    nics = one_per_mac(clients.for_windows(instance.nics) if is_windows else instance.nics)
     asking = _asking_nic(nics)
     for index, nic in enumerate(nics):
         vif = nic.port if is_uuid(nic.port) else _derived_id(instance.id, nic.port or nic.mac)
@@ -83,8 +88,7 @@ def _networks(
     if uses_dhcp4(link):
         yield {"type": "ipv4_dhcp", **name_servers(4)}
     static = [ipaddress.ip_interface(address) for address in link.addresses if "/" in address]
-    defaults = [Route("::/0" if is_ipv6(via) else "0.0.0.0/0", via) for via in link.gateway]
-    routes = list(dict.fromkeys([*defaults, *link.routes, *more]))
+    routes = list(dict.fromkeys([*map(_default, link.gateway), *link.routes, *more]))
     for interface in static:
         yield {
             "type": "ipv4" if interface.version == 4 else static6,
@@ -96,6 +100,10 @@ def _networks(
         search = {}  # cloud-init would repeat them for each address
     if link.dhcp6 or any("/" not in address and is_ipv6(address) for address in link.addresses):
         yield {"type": dhcp6, **name_servers(6)}
+
+
+def _default(via: str) -> Route:
+    return Route("::/0" if is_ipv6(via) else "0.0.0.0/0", via)
 
 
 def _carrier(route: Route, static: list[Any]) -> Any:
