@@ -47,7 +47,7 @@ class Sysfs:
         return directory
 
     def disk(self, parent, name, page80=None, **attributes):
-        directory = self._block(f"{parent}/block/{name}", "disk", attributes)
+        directory = self._block(f"{parent}/block/{name}", "disk", {"diskseq": name, **attributes})
         self._link(directory / "device", directory.parent.parent)
         if page80:
             self.write(parent, {"vpd_pg80": bytes([0, 0x80, 0, len(page80)]) + page80.encode()})

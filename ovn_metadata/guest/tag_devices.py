@@ -88,7 +88,7 @@ class Device(NamedTuple):
     identities: Tuple[str, ...]
     identity_is_fixed: bool  # if so, an entry with another identity is another device
     number: str  # a disk's major:minor
-    guard: Tuple[str, str]  # an attribute and value that no successor at this devpath has
+    guard: Tuple[str, str]  # an attribute and value that no successor has; "" for its inode
 
 
 class Match(NamedTuple):
@@ -351,6 +351,10 @@ def attribute(directory: str, name: str, skip: int = 0) -> str:
         return ""
 
 
+def inode(path: str) -> str:
+    return str(os.stat(path).st_ino) if os.path.exists(path) else "gone"
+
+
 def members(sysfs: str, *classes: str) -> List[str]:
     """Return the real directories of the devices in `classes`."""
     links = [link for name in classes for link in glob.glob(f"{glob.escape(sysfs)}/{name}/*")]
@@ -429,7 +433,7 @@ def find_disks(sysfs: str) -> Iterator[Device]:
             tuple(filter(None, serials)),
             any(serials),
             attribute(path, "dev"),
-            next((guard for guard in guards if guard[1]), ("", "")),
+            next((guard for guard in guards if guard[1]), ("", inode(path))),
         )
 
 
@@ -552,12 +556,16 @@ def selector(device: Device, partitions: bool = False) -> str:
     """Return the keys that match this device and not one that later takes its place."""
     name, value = device.guard
     guard = f'ATTR{"S" * partitions}{{{name}}}=="{pattern(value)}"'
-    if device.type == "nic" and value:
+    if not name:  # a disk with no serial, before Linux 5.15 gave each a number of its own
+        program = "/usr/bin/env stat -c %%i $sys$devpath" + "/.." * partitions
+        guard = f'PROGRAM=="{program}", RESULT=="{value}"'
+    if device.type == "nic":
         return f'SUBSYSTEM=="net", {guard}'  # its devpath changes when it is renamed
-    keys = [f'DEVPATH=="{pattern(device.devpath)}{"/*" * partitions}"']
-    if partitions:
-        keys.append('ENV{DEVTYPE}=="partition"')
-    return ", ".join([*keys, guard] if value else keys)
+    path = pattern(device.devpath)
+    place = (
+        f'DEVPATH=="{path}/*", ENV{{DEVTYPE}}=="partition"' if partitions else f'DEVPATH=="{path}"'
+    )
+    return f"{place}, {guard}"
 
 
 def tag_rules(device: Device, names: List[str]) -> Iterator[str]:

@@ -15,7 +15,7 @@ from tests.system.clients.prepare import unpacked
 _ENTER_ROOT = """
     root=$1; programs=$2; shift 2
     for path in $programs; do mkdir -p $root$path; mount --bind -o ro $path $root$path; done
-    for name in null zero random urandom; do [ -e $root/dev/$name ] || cp -a /dev/$name $root/dev; done
+    cp -af /dev/null /dev/zero /dev/random /dev/urandom $root/dev
     mount -t proc -o ro proc $root/proc
     mount --bind -o ro /sys $root/sys
     exec chroot $root "$@"

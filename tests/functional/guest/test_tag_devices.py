@@ -21,7 +21,7 @@ from tests.sysfs_tree import PCI, Sysfs
 FRONT, BACK = "fa:16:3e:00:00:01", "fa:16:3e:00:00:02"
 VOLUME = "33333333-3333-4333-8333-333333333333"
 RULES = Path("/run/udev/rules.d")
-ETC = Path(__file__).parents[2] / "etc/guest"
+ETC = Path(__file__).parents[3] / "etc/guest"
 AWKWARD_TAGS = [
     'a", RUN+="/bin/touch /run/ran',
     'b\nRUN+="/bin/touch /run/ran"',
@@ -79,10 +79,10 @@ def properties(guest, path):
     return dict(line.split("=", 1) for line in listing.splitlines())
 
 
-def process(guest, *names):
+def process(guest, *names, action="change"):
     """Do for block devices what the daemon would, and check that it had nothing to object to."""
     for name in names:
-        done = guest.attempt(["udevadm", "test", "--action=change", f"/sys/class/block/{name}"])
+        done = guest.attempt(["udevadm", "test", f"--action={action}", f"/sys/class/block/{name}"])
         assert done.returncode == 0, done.stderr
         assert not re.search(r"\.rules:\d+.*(invalid|ignoring|truncat)", done.stderr, re.I)
 
@@ -153,13 +153,30 @@ def test_disks_get_tags_and_links_on_every_bus(guest, sysfs):
 
 @pytest.mark.parametrize("attribute", ["diskseq", "serial"])
 def test_a_disk_that_replaces_another_does_not_inherit_its_link(guest, sysfs, attribute):
-    sysfs.virtio_disk(6, "vda", 'a"b|*', **({"diskseq": 1} if attribute == "diskseq" else {}))
+    sysfs.virtio_disk(6, "vda", 'a"b|*', diskseq=1 if attribute == "diskseq" else "")
     tag(guest, disk("pci", "db", serial='a"b|*'))
     process(guest, "vda")
     assert links() == {"db": "vda"}
     sysfs.write(f"{PCI}/0000:00:06.0/virtio6/block/vda", {attribute: 2})
     process(guest, "vda")
     assert links() == {}
+
+
+def test_nor_does_it_on_an_old_kernel_where_nothing_tells_the_two_apart(guest, sysfs):
+    def plug():
+        sysfs.virtio_disk(6, "vda", diskseq="")
+        sysfs.partition("vda", 1)
+
+    plug()
+    tag(guest, disk("pci", "db", address="0000:00:06.0"))
+    process(guest, "vda", "vda1")
+    runs_programs = int(guest.run("udevadm --version").split()[0]) < 256  # in `udevadm test`
+    assert links() == ({"db": "vda", "db-part1": "vda1"} if runs_programs else {})
+    process(guest, "vda1", "vda", action="remove")
+    shutil.rmtree(sysfs.root / f"devices/{PCI}")
+    plug()
+    process(guest, "vda", "vda1")
+    assert links() == {} and tagged(guest, "db") == []
 
 
 def test_of_a_xen_disks_two_faces_the_paravirtual_one_gets_the_link(guest, sysfs):
