@@ -1,9 +1,10 @@
 """A Debian root file system with Open vSwitch and OVN as its packages leave them.
 
     python -m tests.system.systemd.debian             make it, and build our .deb and wheels in it
+    python -m tests.system.systemd.debian lint        have lintian check that .deb
     python -m tests.system.systemd.debian COMMAND...  run a command there, in a copy of this tree
 
-Both need the package mirror and PyPI, so they are not sealed, and no service starts in them.
+All need the package mirror and PyPI, so they are not sealed, and no service starts in them.
 DEBIAN_MIRROR chooses another mirror, and DEBIAN_SUITE=bookworm Debian 12 in the place of 13.
 """
 
@@ -37,6 +38,7 @@ BUILD = """find /out -mindepth 1 -maxdepth 1 ! -name last -exec rm -r {} +
     /tmp/venv/bin/pip wheel --quiet --wheel-dir /out/wheels '.[identity]' setuptools
     rm /out/wheels/ovn_metadata_agent-*
     PIP_NO_INDEX=1 PIP_FIND_LINKS=/out/wheels tools/build-deb /out"""
+LINT = f"""{APT_GET} install lintian >/dev/null 2>&1; lintian --allow-root /out/*.deb"""
 
 _ENTER = """
     mount --make-rprivate /
@@ -122,7 +124,7 @@ def build_last_release():
 
 if __name__ == "__main__":
     try:
-        run_once(shlex.join(sys.argv[1:]) or BUILD)
+        run_once(LINT if sys.argv[1:] == ["lint"] else shlex.join(sys.argv[1:]) or BUILD)
         if not sys.argv[1:] and SUITE == "trixie":
             build_last_release()
     except subprocess.CalledProcessError as error:

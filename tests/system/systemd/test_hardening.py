@@ -29,3 +29,13 @@ def test_libvirt_is_followed_from_the_boot_on(host, operator):
     host.run("ovn-metadata status")
     assert (host.show("ActiveState"), host.show("NRestarts")) == ("active", "0")
     assert host.journal("--boot", "--priority=warning", f"--identifier={UNIT}") == ""
+
+
+def test_taps_are_fenced_at_boot_even_if_the_agent_cannot_start(host):
+    host.run(f"echo '[metadata' >>{CONFIG}")
+    host.halt()
+    host.boot()
+    assert host.show("ActiveState") == "failed"
+    assert '"vnet*"' in host.run("nft list ruleset bridge")
+    started = "systemctl show --value --property=ExecMainStartTimestampMonotonic libvirtd"
+    assert int(host.show("InactiveEnterTimestampMonotonic")) <= int(host.run(started))

@@ -26,6 +26,12 @@ def test_it_starts_with_no_edit_but_novas_address_and_secret(host, operator):
     }
 
 
+def test_it_has_manual_pages_and_completion(host):
+    shipped = host.run("dpkg --listfiles ovn-metadata-agent")
+    for name in ["man8/ovn-metadata.8.gz", "man8/ovn-metadata-agent.8.gz", "completions/ovn-meta"]:
+        assert name in shipped
+
+
 def test_the_tutorial_serves_its_guest(host, operator):
     assert operator.follow_tutorial()["name"] == "web1"
     assert host.journal("--priority=warning", f"--identifier={UNIT}") == ""
