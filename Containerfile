@@ -6,6 +6,8 @@
 ARG BASE=docker.io/library/debian:13-slim
 
 FROM ${BASE} AS layer
+# The programs that ours replaces.
+ARG NAMES="neutron-ovn-metadata-agent neutron-ovn-agent"
 USER root
 RUN --mount=type=bind,target=/run/source /run/source/tools/install-in-image
 USER neutron

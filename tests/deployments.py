@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ovn_metadata.sandbox.nova import PORT, SECRET
 
-PROGRAM = "neutron-ovn-metadata-agent"
+PROGRAM, SUCCESSOR = "neutron-ovn-metadata-agent", "neutron-ovn-agent"
 NEUTRON_UID = 42424
 SOUTHBOUND, VSWITCH = 6642, 6640
 WRAPPER = "#!/bin/sh\necho 'Starting a side container' >&2\nexit 1\n"
@@ -67,6 +67,7 @@ class Deployment(NamedTuple):
     socket: str
     log: str = ""  # else standard output
     tool_flags: list[str] | None = None  # for `ovn-metadata`, if they are not the same
+    program: str = PROGRAM
 
     def lay_out(self, root):
         """Write the files below `root`, and make the directories that are Neutron's volumes."""
@@ -107,30 +108,47 @@ def kolla():
 def helm(tmp="/tmp"):
     main, own = "/etc/neutron/neutron.conf", "/etc/neutron/ovn_metadata_agent.ini"
     rewritten, logging = f"{tmp}/pod-shared/ovn.ini", "/etc/neutron/logging.conf"
+    snippets = "/etc/neutron/neutron.conf.d"
     socket = "/var/lib/neutron/openstack-helm/metadata_proxy"
     paths = f"[DEFAULT]\nlog_config_append = {logging}\nmetadata_proxy_socket = {socket}\n"
     files = {
         main: File(_NOT_OURS + paths + _WRONG, mode=0o444),
         own: File(_NOVA + _RIGHT + "[ovn]\novn_sb_connection = __OVN_SB__\n", mode=0o444),
+        f"{snippets}/keystone.conf": File("[keystone_authtoken]\nusername = neutron\n"),
         logging: File(_NEUTRONS_LOGGERS, mode=0o444),
         rewritten: File(_SOUTHBOUND + _VSWITCH, NEUTRON_UID),
     }
-    return Deployment(NEUTRON_UID, _flags(main, own, rewritten), files, socket)
+    flags = [*_flags(main, own, rewritten), "--config-dir", snippets]
+    return Deployment(NEUTRON_UID, flags, files, socket)
 
 
-def edpm():
+def edpm(program=PROGRAM):
     drop_ins = "/etc/neutron.conf.d"
+    own = "[agent]\nextensions = metadata\n" * (program == SUCCESSOR)
     files = {
         "/etc/neutron/neutron.conf": File(_NOVA + _WRONG),
         f"{drop_ins}/01-neutron.conf": File(_NOT_OURS + _NOVA),
         f"{drop_ins}/01-rootwrap.conf": File("[DEFAULT]\nuse_syslog = False\nrlimit_nofile = 9\n"),
-        f"{drop_ins}/01-{PROGRAM}.conf": File(_WRONG + "metadata_workers = 2\n" + _VSWITCH),
+        f"{drop_ins}/01-{program}.conf": File(_WRONG + "metadata_workers = 2\n" + _VSWITCH + own),
         f"{drop_ins}/05-nova-metadata.conf": File(_RIGHT),
         f"{drop_ins}/10-neutron-metadata.conf": File(_SOUTHBOUND),
         "/usr/local/bin/haproxy": File(WRAPPER, mode=0o755),
     }
     socket = "/var/lib/neutron/metadata_proxy"
-    return Deployment(0, [], files, socket, tool_flags=["--config-dir", drop_ins])
+    return Deployment(0, [], files, socket, tool_flags=["--config-dir", drop_ins], program=program)
+
+
+def running(program):
+    """Return the check by which edpm-ansible finds its agent."""
+    return ["pgrep", "--runstates=R,S,D", "--full", f"(^|[[:space:]/]){program}([[:space:]]|$)"]
+
+
+def probe(deployment):
+    """Return the request of openstack-helm's probe, as the container's user. It prints a status."""
+    return f"""setpriv --reuid={deployment.uid} --regid={deployment.uid} --init-groups \
+        curl --silent --output /dev/null --write-out '%{{http_code}}' \
+        --header 'X-Forwarded-For: 169.254.169.254' --header 'X-Neutron-Router-ID: probe' \
+        --unix-socket {deployment.socket} http://localhost/"""
 
 
 def offer_databases_over_tcp(cloud):

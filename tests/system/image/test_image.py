@@ -10,7 +10,7 @@ from ovn_metadata.sandbox.cloud import Cloud
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Nova
 from tests import deployments
-from tests.deployments import PROGRAM
+from tests.deployments import PROGRAM, SUCCESSOR
 from tests.system.image.base import WHEELS
 from tests.system.nova.conftest import host, sealed  # noqa: F401
 from tests.system.systemd import debian
@@ -61,15 +61,17 @@ def test_the_layer_keeps_the_command_of_its_base_and_the_image_alone_has_ours(po
 
 
 @pytest.mark.parametrize(
-    ("name", "image", "options"),
+    ("name", "deployment", "image", "options"),
     [
-        ("kolla", "layer", ""),
-        ("helm", "layer", "--read-only --tmpfs /tmp"),
-        ("edpm", "alone", "--user=root"),
+        ("kolla", deployments.kolla(), "layer", ""),
+        ("helm", deployments.helm(), "layer", "--read-only --tmpfs /tmp"),
+        ("edpm", deployments.edpm(), "alone", "--user=root"),
+        ("successor", deployments.edpm(SUCCESSOR), "layer", "--user=root"),
     ],
 )
-def test_it_serves_also_after_a_restart(host, podman, images, guest, name, image, options):  # noqa: F811
-    deployment, root = getattr(deployments, name)(), Path("/run", name)
+@pytest.mark.usefixtures("images")
+def test_it_serves_also_after_a_restart(host, podman, guest, name, deployment, image, options):  # noqa: F811
+    root = Path("/run", name)
     deployment.lay_out(root)
     mounts = [f"--volume={root}{path}:{path}" for path in [*deployment.volumes, *deployment.files]]
     mounts.append("--volume=/run/openvswitch:/run/openvswitch")
@@ -77,7 +79,7 @@ def test_it_serves_also_after_a_restart(host, podman, images, guest, name, image
         name,
         f"""exec {PODMAN} run --rm --name {name} --privileged --network=host --cgroups=disabled \
             --volume=/run/netns:/run/netns:shared {shlex.join(mounts)} {options} \
-            {image} {PROGRAM} {shlex.join(deployment.flags)}""",
+            {image} {deployment.program} {shlex.join(deployment.flags)}""",
     )
     flags = shlex.join(deployment.tool_flags or deployment.flags)
     for _ in range(2):
@@ -87,9 +89,11 @@ def test_it_serves_also_after_a_restart(host, podman, images, guest, name, image
         podman(f"exec {name} ovn-metadata {flags} wait {guest.port.name}")
         status = f"{PODMAN} exec {name} ovn-metadata {flags} status"
         wait(lambda status=status: host.attempt(status).returncode == 0, "a fine status")
-        podman(f"exec {name} pgrep -f {PROGRAM}")
+        podman(f"exec {name} {shlex.join(deployments.running(deployment.program))}")
         podman(f"stop {name}")
         assert container.process.wait(30) == 0
         assert not host.run(["ip", "netns", "pids", guest.port.network.namespace])
     chassis = host.daemons["southbound"].row("Chassis")
     assert "neutron-metadata-proxy-networks" not in chassis["external_ids"]
+    registered = host.daemons["southbound"].row("Chassis_Private")["external_ids"]
+    assert ("neutron:ovn-metadata-id" in registered) == (deployment.program == PROGRAM)

@@ -16,7 +16,7 @@ _INSTALL = f"""
     printf 'virtio_pci\\nvirtio_blk\\next4\\ncrc32c_generic\\n' >/etc/initramfs-tools/modules
     {debian.APT_GET} update
     {debian.APT_GET} -o DPkg::Options::=--force-confold install \
-        linux-image-amd64 udev apparmor {debian.LIBVIRT} /out/*.deb >/tmp/apt.log
+        linux-image-amd64 udev apparmor {debian.LIBVIRT} /out/*.deb >/tmp/apt.log 2>&1
     python3 -m venv /tmp/venv
     /tmp/venv/bin/pip install --quiet --target /opt/pytest pytest pytest-timeout
     python3 -m compileall -q ovn_metadata tests

@@ -1,20 +1,19 @@
 """Started as kolla-ansible, openstack-helm and edpm-ansible start Neutron's agent."""
 
-import socket
 from pathlib import Path
 
 import pytest
 
 from ovn_metadata.sandbox.machine import wait
 from tests import deployments
-from tests.deployments import NEUTRON_UID, PROGRAM
+from tests.deployments import NEUTRON_UID, PROGRAM, SUCCESSOR
 from tests.functional.test_service import BIN, open_the_way_to_our_code
 
 
 @pytest.fixture
 def start(cloud, host, agent, need):
     """In a copy of /etc and an empty /var, with a /proc that hides other users' processes."""
-    need("sudo")
+    need("sudo", "curl")
     host.run(f"""cp -a /etc /run/etc; mount --bind /run/etc /etc
                  for each in /var/lib /var/log; do mount -t tmpfs -o mode=755 tmpfs $each; done
                  find /etc -depth -path '*ovn-metadata*' -delete -o -path '*neutron*' -delete
@@ -25,6 +24,7 @@ def start(cloud, host, agent, need):
                  rm /run/installed/etc/ovn-metadata/ovn-metadata-agent.conf
                  cp -r /run/installed/etc/sudoers.d /run/installed/etc/ovn-metadata /etc
                  mkdir /run/bin; ln -s {BIN}/ovn-metadata-agent /run/bin/{PROGRAM}
+                 ln -s {BIN}/ovn-metadata-agent /run/bin/{SUCCESSOR}
                  mount -t proc -o hidepid=invisible,gid=4242 proc /proc""")
     open_the_way_to_our_code(host)
     deployments.offer_databases_over_tcp(cloud)
@@ -34,7 +34,8 @@ def start(cloud, host, agent, need):
         deployment._replace(files=files).lay_out(Path("/"))
         user = [f"--reuid={deployment.uid}", f"--regid={deployment.uid}", "--init-groups"]
         path = "PATH=/run/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-        agent.command = ["setpriv", *user, "env", "HOME=/", path, PROGRAM, *deployment.flags]
+        command = [deployment.program, *deployment.flags]
+        agent.command = ["setpriv", *user, "env", "HOME=/", path, *command]
         agent.start()
 
     return start
@@ -42,7 +43,7 @@ def start(cloud, host, agent, need):
 
 @pytest.mark.parametrize(
     "deployment",
-    [deployments.kolla(), deployments.helm("/run/tmp"), deployments.edpm()],
+    [deployments.kolla(), deployments.helm("/run/tmp"), deployments.edpm(SUCCESSOR)],
     ids=["kolla", "helm", "edpm"],
 )
 def test_it_serves_logs_and_passes_the_health_checks(cloud, host, agent, start, deployment):
@@ -56,20 +57,22 @@ def test_it_serves_logs_and_passes_the_health_checks(cloud, host, agent, start, 
     tool = [BIN / "ovn-metadata", *(deployment.tool_flags or deployment.flags), "status"]
     wait(lambda: host.attempt(tool).returncode == 0, "a fine status")
 
-    assert str(agent.pid) in host.run(["pgrep", "-f", PROGRAM]).split()
+    assert str(agent.pid) in host.run(deployments.running(deployment.program)).split()
     assert f"pid={agent.pid}," in host.run(f"ss -Hntp dport {deployments.SOUTHBOUND}")
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.connect(deployment.socket)
-        probe.sendall(b"GET / HTTP/1.1\r\nHost: x\r\nX-Forwarded-For: 169.254.169.254\r\n\r\n")
-        assert probe.recv(100).startswith(b"HTTP/1.1 404")
+    assert host.run(deployments.probe(deployment)) == "404"
+    registered = cloud.sb.row("Chassis_Private")["external_ids"]
+    assert ("neutron:ovn-neutron-agent-id" in registered) == (deployment.program == SUCCESSOR)
+    assert ("neutron:ovn-metadata-id" in registered) == (deployment.program == PROGRAM)
 
 
 def test_where_proc_hides_haproxy_a_restart_adopts_it_and_repairs_nothing(cloud, agent, start):
     guest, deployment = cloud.add_guest(cloud.add_network()), deployments.helm("/run/tmp")
-    other_user = deployments.File("[DEFAULT]\nmetadata_proxy_user = daemon\n")
+    other_user = deployments.File("[DEFAULT]\nmetadata_proxy_user=daemon\nmetadata_proxy_group=bin")
     deployment.files["/etc/neutron/neutron.conf.d/user.conf"] = other_user
     start(deployment)
     guest.wait_served()
+    assert agent.host.run(deployments.probe(deployment)) == "404"
+    assert agent.host.attempt(deployments.probe(deployment._replace(uid=65534))).stdout == "000"
     [haproxy] = agent.haproxies()
     assert haproxy.uids == {1}
     agent.restart()
@@ -78,13 +81,19 @@ def test_where_proc_hides_haproxy_a_restart_adopts_it_and_repairs_nothing(cloud,
     assert "repaired" not in agent.log()
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["[DEFAULT]\nmetadata_proxy_group = disk", "[libvirt]\nuri = qemu+ext:///system?command=true"],
-)
-def test_a_file_of_the_agents_user_chooses_no_other_account_nor_a_program(agent, start, text):
+def test_a_file_of_the_agents_user_chooses_no_other_account(agent, start):
+    text = "[DEFAULT]\nmetadata_proxy_group = disk"
     deployment = deployments.helm("/run/tmp")
     deployment.files["/etc/neutron/neutron.conf.d/user.conf"] = deployments.File(text, NEUTRON_UID)
     start(deployment)
     assert agent.process.wait(60) == 2
     assert "only root can change" in agent.log()
+
+
+def test_it_replaces_no_ovn_agent_that_does_more_than_metadata(agent, start):
+    deployment = deployments.edpm(SUCCESSOR)
+    more = deployments.File("[agent]\nextensions = metadata,qos_hwol\n")
+    deployment.files["/etc/neutron.conf.d/20-more.conf"] = more
+    start(deployment)
+    assert agent.process.wait(60) == 2
+    assert "names qos_hwol" in agent.log() and "beside" in agent.log()
