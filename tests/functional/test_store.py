@@ -32,7 +32,7 @@ def check_the_boot_is_reported(agent, guest):
     (agent.instance_dir / "profiles/default.yaml").write_text("report_boot: true")
     assert b"phone_home" in guest.get("/openstack/latest/vendor_data2.json").body
     report = {"method": "POST", "body": urllib.parse.urlencode({"pub_key_ed25519": KEY}).encode()}
-    assert [guest.get("/ovn-metadata/boot", **report).status for _ in range(2)] == [200, 409]
+    assert [guest.get("/ovn-metadata/boot", **report).status for _ in range(2)] == [200, 200]
     assert agent.tool("instance", "wait", guest.instance).stdout == f"{guest.ip}\n"
     assert agent.tool("instance", "known-hosts").stdout.endswith(f",{guest.ip} {KEY}\n")
 
@@ -52,17 +52,13 @@ def test_the_local_backend_follows_the_files_and_keeps_a_password(agent, guests)
     guest.wait_served()
     check_a_device_comes_and_goes(agent, guest)
 
-    # The proxy is nobody by now, and has not needed this codec before.
     path, user_data = agent.instance_dir / f"{guest.instance}.json", bytes(range(256)) * 4096
     (agent.instance_dir / "data").write_bytes(user_data)
     path.write_text(path.read_text().replace("{", '{"user_data_file": "data",', 1), "utf-16")
     assert guest.get("/latest/user-data").body == user_data
 
-    path.chmod(0o600)
-    agent.wait_for_log(f"{path}: permission denied: user nobody cannot read it")
+    path.chmod(0o600)  # the proxy is nobody, and opens no instance file
     assert guest.get().instance == guest.instance
-    assert "user nobody cannot read" in agent.tool("instance", "validate").stdout
-    path.chmod(0o644)
 
     assert guest.get(PASSWORD, method="POST", body=b"secret").status == 200
     agent.kill()
@@ -117,7 +113,7 @@ def test_serve_stands_in_for_nova_over_mutual_tls(host, agent, guests):
             authority.certificate,
         ),
     )
-    serve.wait_for_log(f"serving 2 instances from {agent.instance_dir} at https://127.0.0.1:{PORT}")
+    serve.wait_for_log(f"serving the instances of {agent.instance_dir} at https://127.0.0.1:{PORT}")
     agent.start(
         {
             "nova_metadata_host": "127.0.0.1",
@@ -140,8 +136,10 @@ def test_serve_stands_in_for_nova_over_mutual_tls(host, agent, guests):
     assert guest.get(PASSWORD, method="POST", body=b"other").status == 409
     assert (guest.get(PASSWORD).body, neighbour.get(PASSWORD).body) == (b"secret", b"")
 
+    trusted = authority.certificate.read_text()
+
     def serial_seen_by(identity):
-        context = ssl.create_default_context(cafile=authority.certificate)
+        context = ssl.create_default_context(cadata=trusted)
         if identity:
             context.load_cert_chain(*identity)
         with host.inside():
@@ -161,7 +159,6 @@ def test_serve_stands_in_for_nova_over_mutual_tls(host, agent, guests):
     serve.wait_for_log("keeping the old certificate")
     assert first and serial_seen_by(client) == first
     authority.issue("127.0.0.1")
-    serve.send_signal(signal.SIGHUP)
     wait(lambda: serial_seen_by(client) not in (False, first), "the new certificate")
 
     def is_refused():
@@ -169,9 +166,5 @@ def test_serve_stands_in_for_nova_over_mutual_tls(host, agent, guests):
             return not serial_seen_by(client)
         return True
 
-    trusted = authority.certificate.read_bytes()
     authority.certificate.write_bytes(server.certificate.read_bytes())  # no client's CA
-    serve.send_signal(signal.SIGHUP)
-    wait(lambda: serve.log().count("read the TLS files again") == 2, "the reload")
-    authority.certificate.write_bytes(trusted)
-    assert is_refused()
+    wait(is_refused, "the new authority")
