@@ -26,6 +26,10 @@ LOG = logging.getLogger(__name__)
 
 _HTML = "text/html; charset=UTF-8"  # what Nova calls a password
 _BOOT = trees.split(boot_report.PATH)
+_NO_FILE = "no instance file has that id"
+_UNGUARDED = (
+    "its hypervisor does not enforce its guard; put the same 'guard' in a file there, or in [guard]"
+)
 
 
 def reply(page: trees.Page, status: int = 200) -> webob.Response:
@@ -57,28 +61,22 @@ class LocalBackend:
         return {}
 
     def answer(self, request: webob.Request, caller: Caller) -> webob.Response:
-        if not (instance := self._look_up(caller.instance)):
-            self.warn("unknown instance", f"no instance file has the id {caller.instance!r}")
-            return refusal(404)
+        instance = self._look_up(caller.instance)
         if isinstance(instance, str):
-            return self._wait(caller, instance)
+            return self._refuse(request, caller, 503 if instance else 404, instance or _NO_FILE)
         if caller.project and canonical_id(caller.project) != canonical_id(instance.project):
-            self.warn(
-                "wrong project",
-                f"refusing instance {instance.id}: its port is in project {caller.project!r}, "
-                f"not {instance.project!r}; set 'project' in {instance.file or 'a file for it'}",
+            cause = (
+                f"its port is in project {caller.project!r}, not {instance.project!r}; "
+                f"set 'project' in {instance.file or 'a file for it'}"
             )
-            return refusal(404)
+            return self._refuse(request, caller, 404, cause)
         if any(instance.guard) and strictest(instance.guard, caller.guard) != caller.guard:
-            return self._wait(
-                caller,
-                "its hypervisor does not enforce its guard; that needs the same 'guard' in a file "
-                "of its own, or in [guard]",
-            )
+            return self._refuse(request, caller, 503, _UNGUARDED)
         path = request.environ["PATH_INFO"]  # as it came: it need not be UTF-8
         parts, user_agent = trees.split(path), request.environ.get("HTTP_USER_AGENT", "")
         client = clients.identify(user_agent, path)
-        self._records.note_request(instance, caller.plug, caller.address, client)
+        if "REMOTE_ADDR" in request.environ:  # else it is the operator's probe
+            self._records.note_request(instance, caller.plug, caller.address, client)
         if parts[-1] == "user_data" and (why := clients.why_fatal(instance, client)):
             self.warn("fatal user data", why)
         try:
@@ -92,10 +90,15 @@ class LocalBackend:
         page = trees.look_up(instance, parts, caller.address, user_agent)
         return reply(page) if page else refusal(404)
 
-    def _wait(self, caller: Caller, cause: str) -> webob.Response:
-        """Return 503, which a first boot waits through. Clients take 404 as final."""
-        self.warn("refused instance", f"instance {caller.instance!r} has to wait: {cause}")
-        response = refusal(503, "The instance's file is refused, or not read yet.")
+    def _refuse(
+        self, request: webob.Request, caller: Caller, status: int, cause: str
+    ) -> webob.Response:
+        """Tell the operator `cause`. A first boot waits through 503, and takes 404 as final."""
+        self.warn(status, f"answering {status} to instance {caller.instance!r}: {cause}")
+        request.environ["proxy.cause"] = cause  # for the operator's probe
+        if status == 404:
+            return refusal(status)
+        response = refusal(status, "The instance's file is refused, or not read yet.")
         response.headers.update({"Retry-After": "1", wire.WITHDRAWN: "yes"})
         return response
 
