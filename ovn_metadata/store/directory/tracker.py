@@ -253,6 +253,7 @@ class Tracker:
             self._reader.forget(path)
         users = set(self.assembly.users.having(paths))
         with self.lock:
+            self._wanted.update(name for name in names if name.startswith(PROFILES))
             self.backlog.update(dict.fromkeys((names | users) - self.backlog.keys(), b""))
             self._unskimmed |= names
             self._is_listed = True

@@ -99,7 +99,7 @@ class LocalBackend:
         if status == 404:
             return refusal(status)
         response = refusal(status, "The instance's file is refused, or not read yet.")
-        response.headers.update({"Retry-After": "1", wire.WITHDRAWN: "yes"})
+        response.retry_after, response.headers[wire.WITHDRAWN] = 1, "yes"
         return response
 
     def _boot(self, request: webob.Request, instance: Instance, caller: Caller) -> webob.Response:
