@@ -39,6 +39,32 @@ groups:
         annotations:
           summary: "The backend of {{ $labels.instance }} is failing."
           description: "Running guests get their last good answers. See 'ovn-metadata status'."
+      - alert: MetadataSignatureRefused
+        expr: ovn_metadata_signature_accepted == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Nova refuses the signature of {{ $labels.instance }}."
+          description: "Its metadata_proxy_shared_secret is not Nova's. Correct it, and reload the agent."
+      - alert: MetadataCertificateExpires
+        expr: ovn_metadata_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.option }} on {{ $labels.instance }} expires within two weeks."
+          description: "Replace the file. The agent needs no signal."
+      - alert: MetadataSouthboundUnstable
+        expr: count by (instance) (count_over_time(ovn_metadata_southbound_server_info[30m])) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has used {{ $value }} southbound servers in half an hour."
+          description: "The agent's log says why it left each."
+      - alert: MetadataVersionsDiffer
+        expr: count(count by (version) (ovn_metadata_build_info)) > 1
+        for: 1d
+        labels: {severity: info}
+        annotations:
+          summary: "The hosts have run {{ $value }} versions of the agent for a day."
+          description: "'ovn-metadata status --fleet' lists them."
       - alert: MetadataBootsWait
         expr: ovn_metadata_boots_waiting > 0
         for: 1m

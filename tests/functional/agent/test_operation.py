@@ -1,12 +1,15 @@
-"""What a service manager does to the agent: health probes, and SIGHUP."""
+"""What an operator does to a running agent: health probes, reloads and rotations."""
 
 import http.client
+import os
+import shutil
 import signal
 import socket
 
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import PORT, Answer, Nova
+from ovn_metadata.sandbox.tls import Authority
 from tests.functional.traffic import SteadyRequests
 from tests.functional.trust.checks import serve, warnings
 
@@ -63,3 +66,53 @@ def test_sighup_reloads_the_log_level_the_secret_and_novas_address(agent, nova, 
     assert processes <= set(agent.processes())
     assert successor.secret not in agent.log()
     successor.stop()
+
+
+def condition_kinds(agent):
+    return [each["kind"] for each in agent.status()["conditions"]]
+
+
+def test_a_reload_that_would_take_a_restart_is_refused_whole_and_by_name(agent, nova, guest):
+    serve(agent, guest)
+    agent.configure({"metadata.instance_dir": "/run/moved", "metadata_proxy_shared_secret": "x"})
+    done = agent.tool("reload")
+    assert done.returncode == 1
+    assert "[metadata] instance_dir: a change takes a restart" in done.stderr
+    assert (guest.get().instance, condition_kinds(agent)) == (guest.instance, ["reload_refused"])
+    nova.secret = "x"
+    agent.configure({"metadata.instance_dir": None})
+    assert (agent.tool("reload").returncode, condition_kinds(agent)) == (0, [])
+    guest.wait_served()
+
+
+def test_replaced_processes_run_on_the_accepted_settings_whatever_the_files_say(
+    cloud, agent, guest
+):
+    serve(agent, guest)
+    agent.config_path.write_text("[DEFAULT\n")
+    for name in ("helper", "proxy"):
+        os.kill(agent.status()[name]["pid"], signal.SIGKILL)
+        wait(lambda name=name: agent.status()[name]["restarts"], f"another {name}")
+    cloud.add_guest(cloud.add_network()).wait_served()
+
+
+def test_replaced_tls_files_apply_with_no_signal_once_they_match(host, agent, nova, guest):
+    options = ["auth_ca_cert", "nova_client_cert", "nova_client_priv_key"]
+    paths = [host.directory / name for name in options]
+
+    def files_of_a_new_nova(name):
+        authority = Authority(host, name)
+        nova.start(authority.issue("127.0.0.1"), authority.certificate)
+        return list(zip([authority.certificate, *authority.issue("client")], paths, strict=True))
+
+    for source, path in files_of_a_new_nova("old"):
+        shutil.copy(source, path)
+    files = dict(zip(options, paths, strict=True))
+    serve(agent, guest, settings={"nova_metadata_protocol": "https", **files})
+    *certificates, key = files_of_a_new_nova("new")
+    for source, path in certificates:
+        shutil.copy(source, path)
+    wait(lambda: condition_kinds(agent) == ["tls_files"], "the key that does not match")
+    shutil.copy(*key)
+    wait(lambda: not condition_kinds(agent), "the files to be taken")
+    assert wait(lambda: guest.probe(path="/unseen").instance, "an answer") == guest.instance

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from ovn_metadata.sandbox.machine import TIMEOUT_S
-from ovn_metadata.system import control
+from ovn_metadata.sandbox.machine import TIMEOUT_S, wait
+from ovn_metadata.sandbox.nova import SECRET
+from ovn_metadata.system import agent_lock, control
 
 
 def refusal(agent):
@@ -157,3 +158,26 @@ def test_the_agent_and_the_proxy_each_answer_on_a_socket_for_the_operator_alone(
     for path in (agent.state.agent_control, agent.state.proxy_control):
         assert guest.port.name in str(control.ask(path, "status"))
         assert not path.parent.stat().st_mode & 0o077
+
+
+def test_one_agent_runs_on_a_host_whichever_state_path_it_has(host, agent):
+    agent.start({"metadata.datapaths": "tap"})
+    wait(agent.state.agent_control.exists, "the agent")
+    second = host.attempt([*agent.command, "--state_path", "/run/another"])
+    assert second.returncode == 1
+    assert f"an agent, pid {agent.pid}, is running on this host" in second.stderr
+    agent.kill()
+    host.spawn("second", [*agent.command, "--state_path", "/run/another"]).wait_for_log("starts")
+
+
+def test_no_other_user_can_take_the_hosts_lock_or_read_the_registered_settings(host, agent):
+    agent.start({"metadata.datapaths": "tap"})
+    wait(agent.state.agent_control.exists, "the agent")
+    agent.stop()
+    stranger = "setpriv --reuid=4321 --regid=4321 --clear-groups"
+    link = agent_lock.host_link()
+    for command in (f"rm {link}", f"touch {link}.x", f"cat {link}/lock", f"cat {link}.settings"):
+        assert "Permission denied" in host.attempt(f"{stranger} {command}").stderr
+    assert SECRET.encode() not in link.with_suffix(".settings").read_bytes()
+    assert agent.tool("cleanup").returncode == 0
+    assert not agent_lock.REGISTRY.exists()
