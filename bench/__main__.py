@@ -28,7 +28,8 @@ def _parse() -> argparse.Namespace:
     )
     parser.add_argument("works", nargs="*", metavar="WORK", help="default: all")
     parser.add_argument("--peer", type=Path, help="the path of neutron-ovn-metadata-agent")
-    parser.add_argument("--only", help="one subject, such as flow/nova or neutron")
+    parser.add_argument("--base", type=Path, help="the path of another release's agent")
+    parser.add_argument("--only", help="subjects, such as flow/nova,base:flow/nova,neutron")
     parser.add_argument("--runs", type=int, default=3, help="of each measurement (default: 3)")
     parser.add_argument("--networks", type=int, default=100, help="in `dense` (default: 100)")
     parser.add_argument("--ports", type=int, default=20000, help="in `large` (default: 20000)")
@@ -95,8 +96,9 @@ def main() -> None:
             if args.peer and work.with_peer
             else []
         )
-        for subject in [*work.subjects, *peers]:
-            if args.only in (None, str(subject)):
+        bases = [each._replace(base=args.base.absolute()) for each in work.subjects if args.base]
+        for subject in [*work.subjects, *bases, *peers]:
+            if not args.only or str(subject) in args.only.split(","):
                 runs = [_measure(work, subject, args) for _ in range(args.runs)]
                 medians[str(subject)], spread[str(subject)] = _summary(runs)
                 document = {"format": 1, "machine": machine, "works": works, "spreads": spreads}

@@ -24,14 +24,19 @@ SUBNET = "10.0.0.0/16"
 
 
 class Subject(NamedTuple):
-    """What is measured. With a `peer`, that is Neutron's agent at this path."""
+    """What is measured. With a `peer`, that is Neutron's agent at this path.
+
+    With a `base`, it is another release of ours.
+    """
 
     datapath: str
     backend: str = "nova"
     peer: Path | None = None
+    base: Path | None = None
 
     def __str__(self) -> str:
-        return "neutron" if self.peer else f"{self.datapath}/{self.backend}"
+        ours = f"{self.datapath}/{self.backend}"
+        return "neutron" if self.peer else f"base:{ours}" if self.base else ours
 
 
 class Stage(abc.ABC):
@@ -44,6 +49,8 @@ class Stage(abc.ABC):
             "metadata.datapaths": subject.datapath,
             "metadata.backend": subject.backend,
         }
+        if subject.base:
+            self.agent.command = [subject.base, "--config-file", self.agent.config_path]
         if subject.peer:
             path = f"PATH={subject.peer.parent}:{os.environ['PATH']}"  # for its own privsep-helper
             config = self.agent.config_path

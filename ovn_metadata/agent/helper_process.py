@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import select
 from collections.abc import Collection
 
 from oslo_privsep import comm, daemon
@@ -12,6 +14,8 @@ from ovn_metadata.errors import Error, InputError
 from ovn_metadata.host import helper, registration
 from ovn_metadata.system import watcher
 from ovn_metadata.system.supervisor import Supervisor
+
+EXIT_TIMEOUT_S = 1
 
 
 class HelperProcess:
@@ -29,6 +33,15 @@ class HelperProcess:
         self._caller = watcher.Task(self._call)
         self._supervisor = Supervisor("helper", self._ping, self._replace)
         self._supervisor.follow(self.pid)
+
+    def stop(self) -> None:
+        """Wait for the helper's last work, since a service manager may kill it once we end."""
+        self._supervisor.close()
+        helper.CONTEXT.start_lock.acquire(timeout=EXIT_TIMEOUT_S)  # no call starts another
+        with contextlib.suppress(OSError):
+            (ended := select.poll()).register(os.pidfd_open(self.pid), select.POLLIN)
+            helper.disconnect()
+            ended.poll(EXIT_TIMEOUT_S * 1000)
 
     def _ping(self, pids: list[int]) -> Collection[int]:
         """A call to a frozen helper takes minutes, so this goes by the call before."""

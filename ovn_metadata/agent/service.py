@@ -148,6 +148,7 @@ class Agent(service.Service):  # type: ignore[misc]
         for reconciler in self.loop.reconcilers:
             reconciler.report_stop()
         self.log.flush()
+        self.helper.stop()
 
     def reset(self) -> None:
         """Reload the config, and resync even if that is refused."""

@@ -132,10 +132,6 @@ class State:
         return self.shared / "proxy.sock"
 
     @property
-    def identity_socket(self) -> Path:
-        return self.shared / "agent.sock"
-
-    @property
     def agent_socket(self) -> Path:
         return self.shared / "agent.sock"
 

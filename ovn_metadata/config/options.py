@@ -40,7 +40,7 @@ def _tls_files(database: str, prefix: str) -> list[Any]:
 STATE_PATH = cfg.StrOpt(
     "state_path",
     default="/var/lib/neutron",
-    help="Directory for sockets, the guest table and other state.",
+    help="Directory for sockets and other state.",
 )
 
 SECTIONS: dict[str, list[Any]] = {

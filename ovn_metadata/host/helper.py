@@ -24,6 +24,7 @@ import ovn_metadata
 from ovn_metadata.config import Config
 from ovn_metadata.errors import HostError, InputError
 from ovn_metadata.host.kernel import rtnetlink
+from ovn_metadata.system import compat
 
 ROOTWRAP_CONFIG = "/etc/ovn-metadata/rootwrap.conf"
 SECTION = "ovn_metadata_privsep"  # [privsep] is Neutron's, and names its helper
@@ -54,6 +55,7 @@ class Settings(NamedTuple):
 
 
 _inherited: Settings | None = None
+on_exit: list[Callable[[], None]] = []  # run in the helper once the agent has gone, however it went
 
 
 def privileged(function: Callable[P, R]) -> Callable[P, R]:
@@ -81,6 +83,7 @@ def settings() -> Settings:
 def adopt(given: Settings) -> None:
     global _inherited
     _inherited = given
+    compat.call_when_helper_ends(on_exit)
 
 
 def start(config: Config, config_flags: Sequence[str]) -> None:

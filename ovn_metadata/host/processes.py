@@ -92,5 +92,10 @@ def start_proxy(hung_pid: int) -> int:
         channel.setblocking(True)
         command = [sys.executable, "-m", "ovn_metadata.proxy", config.backend]
         command += [str(account.uid), str(account.gid)]
-        grants = {"writable": [Path(f"/proc/self/fd/{shared}")], "connects": True}
-        return spawn(command, stdin=channel.fileno(), umask=0o022, **grants)
+        return spawn(
+            command,
+            stdin=channel.fileno(),
+            umask=0o022,
+            writable=[Path(f"/proc/self/fd/{shared}")],
+            connects=config.has_remote_backend,
+        )

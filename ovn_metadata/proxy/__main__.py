@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 from ovn_metadata import guest_table
 from ovn_metadata.http.server import Server
 from ovn_metadata.model import Caller
-from ovn_metadata.proxy import log_relay, probe
+from ovn_metadata.proxy import log_relay
 from ovn_metadata.proxy.activity import Activity
 from ovn_metadata.proxy.app import Application
 from ovn_metadata.proxy.backend import Backend
@@ -60,7 +60,7 @@ def _control_handlers(kind: str, app: Application) -> control.Handlers:
     return {
         "status": status,
         "guests": lambda: list(context.table.guests().items()),
-        "probe": lambda **caller: probe.ask(context.backend, Caller(**caller)),
+        "probe": lambda **caller: app.probe(Caller(**caller)),
     }
 
 

@@ -45,6 +45,23 @@ def log_options() -> list[Any]:
     return [option for _, members in _options.list_opts() for option in members]
 
 
+def call_when_helper_ends(functions: list[Callable[[], None]]) -> None:
+    """oslo.privsep has no hook for its daemon's end, and a forked one skips `atexit`."""
+    from oslo_privsep import daemon
+
+    serve = daemon.Daemon.loop
+
+    def loop(self: Any) -> None:
+        try:
+            serve(self)
+        finally:
+            for function in functions:
+                with contextlib.suppress(Exception):
+                    function()
+
+    daemon.Daemon.loop = loop
+
+
 def patch_ovs() -> None:
     from ovs import dns_resolve, json, jsonrpc, poller
 

@@ -64,7 +64,7 @@ def test_the_unit_and_the_sudoers_line_pass_their_checkers(host, unit):
     assert (unit["Type"], unit["KillMode"], unit["User"]) == ("notify", "process", "ovn-metadata")
     instances = Path("/var/lib/ovn-metadata/instances")
     assert (instances.group(), stat.S_IMODE(instances.stat().st_mode)) == (
-        "ovn-metadata-proxy",
+        "ovn-metadata",
         0o2750,
     )
     assert (CONFIG.owner(), CONFIG.group()) == ("root", "ovn-metadata")

@@ -10,7 +10,7 @@ import tempfile
 import venv
 from pathlib import Path
 
-RELEASE = "0e727a7"
+RELEASE = "f975c43"
 TOP = Path(__file__).parents[3]
 CACHE = Path(sys.prefix, "upgrade")
 PREFIX = CACHE / RELEASE

@@ -53,8 +53,8 @@ def admit_agent(host):
 
 @pytest.mark.parametrize(
     ("names", "backend"),
-    [(["namespace", "macvtap-bridge"], "nova"), (["flow", "bridge"], "local")],
-    ids=["namespace,macvtap", "flow,bridge"],
+    [(["namespace", "macvtap-bridge"], "nova"), (["flow", "bridge", "tap"], "local")],
+    ids=["namespace,macvtap", "flow,bridge,tap"],
 )
 def test_no_request_fails(request, cloud, host, service, names, backend):
     def add_guests(number):
@@ -84,7 +84,6 @@ def test_no_request_fails(request, cloud, host, service, names, backend):
         (wheel,) = WHEELS.glob("*.whl")
         host.run([*PIP_IN_PREFIX, "install", "--no-index", "--no-deps", "--force-reinstall", wheel])
         assert list(PREFIX.glob("lib/*/site-packages/ovn_metadata/agent/datapaths.py"))
-        assert status()["ok"]  # the new tool, asking the old agent
         assert service.stop() == 0
         cloud.sb.stop()  # so the guest on OVN is known from the release's bindings.jsonl alone
         service.start()

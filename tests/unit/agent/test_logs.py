@@ -78,7 +78,7 @@ for number in range(2 * log_queue.MOST_WAITING):
     LOG.info("a line")
 for _ in range(2):
     log.flush()
-    log.look()
+    log.check()
 print(log.dropped > 0, *(condition["detail"] for condition in conditions.status()))
 """
 

@@ -146,3 +146,20 @@ def test_the_sample_sets_every_default_when_uncommented(path, check):
 
 def test_the_sample_and_the_manual_are_current():
     subprocess.run([sys.executable, TOP / "tools/describe-options", "--check"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "has_socket", "uri"),
+    [
+        ("[metadata]\ndatapaths = tap", True, "qemu:///system"),
+        ("[metadata]\ndatapaths = tap", False, ""),
+        ("[metadata]\ndatapaths = tap\n[libvirt]\nuri =", True, ""),
+        ("[metadata]\ndatapaths = namespace", True, ""),
+        ("[libvirt]\nuri = test:///default", False, "test:///default"),
+    ],
+)
+def test_libvirt_is_followed_where_it_is_of_use(need, path, monkeypatch, text, has_socket, uri):
+    need("virsh")
+    monkeypatch.setattr(reading, "_LIBVIRT_SOCKETS", [path] * has_socket)
+    path.write_text(text)
+    assert reading.load(["--config-file", str(path)]).libvirt_uri == uri
