@@ -18,8 +18,9 @@ from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.sandbox import seal
 from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.demo import bridge, flow, macvtap, namespace, shell, tap
+from ovn_metadata.sandbox.demo import bridge, flow, macvtap, migration, namespace, shell, tap
 from ovn_metadata.sandbox.demo.narrator import Narrator
+from ovn_metadata.sandbox.demo.ovn import OvnTopology
 from ovn_metadata.sandbox.demo.story import Story
 from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.host import Host
@@ -51,12 +52,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--identity", action="store_true", help="also show identity tokens and the guards"
     )
     parser.add_argument(
+        "--migrate", action="store_true", help="also show a live migration between two hosts"
+    )
+    parser.add_argument(
         "--shell", action="store_true", help="afterwards, stay in a shell inside the cloud"
     )
 
 
 def run(args: argparse.Namespace) -> int:
     topology_class: type[Topology] = TOPOLOGIES[args.datapath]
+    if args.migrate and (args.outage or not issubclass(topology_class, OvnTopology)):
+        raise InputError("--migrate needs the datapath namespace or flow, and no --outage")
     _check_needs({**_PROGRAMS, **topology_class.programs})
     if args.identity:
         _check_needs({"nft": "nftables", "openssl": "openssl"})
@@ -69,9 +75,11 @@ def run(args: argparse.Namespace) -> int:
         print("All of this runs in private namespaces, and is gone when the demo ends.")
         agent = Agent(Host())
         narrator = Narrator(agent, output.paint)
-        story = Story(topology_class(agent, narrator), agent, narrator)
+        story = Story(topology := topology_class(agent, narrator), agent, narrator)
         try:
             story.tell(with_outage=args.outage)
+            if args.migrate and isinstance(topology, OvnTopology):
+                migration.tell(topology)
             if args.identity:
                 identity.tell(agent, narrator, story.guests)
         except Error:

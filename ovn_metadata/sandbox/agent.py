@@ -27,7 +27,7 @@ Settings = Mapping[str, object]  # by "section.option", or "option" in DEFAULT; 
 
 
 class Agent(Daemon):
-    """Not yet started. `stop` and `kill` end the main process alone, as a service manager would.
+    """The agent, not yet started. `stop` and `kill` end its main process alone, as systemd would.
 
     Its config holds what the host needs to reach its databases and the stand-in Nova, and then
     `settings`. To run it as another user, or to run another agent, change `command`.
@@ -74,7 +74,7 @@ class Agent(Daemon):
         super().start()
 
     def out_of_descriptors(self) -> contextlib.AbstractContextManager[object]:
-        """It never closes its first six. With a limit of 0, even `poll` would fail."""
+        """Let it open no descriptor during a `with` block. With a limit of 0, `poll` would fail."""
         limits, restore = resource.prlimit(self.pid, resource.RLIMIT_NOFILE), contextlib.ExitStack()
         resource.prlimit(self.pid, resource.RLIMIT_NOFILE, (6, limits[1]))
         restore.callback(resource.prlimit, self.pid, resource.RLIMIT_NOFILE, limits)

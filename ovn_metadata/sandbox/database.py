@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata.sandbox.machine import TIMEOUT_S, Daemon, Machine, SandboxError
+from ovn_metadata.sandbox.machine import TIMEOUT_S, Daemon, Machine, SandboxError, wait
 
 Row = dict[str, Any]
 
@@ -21,7 +21,7 @@ _SCHEMAS = {
 
 
 class Database(Daemon):
-    """`arguments` are further ones for ovsdb-server; `schema` replaces the installed one."""
+    """An ovsdb-server, with further `arguments`. `schema` replaces the installed one."""
 
     def __init__(
         self,
@@ -36,18 +36,8 @@ class Database(Daemon):
         self.file = machine.directory / f"{name}.db"
         self._control = f"{machine.directory}/{name}.ctl"
         self.schema = schema or Path(_SCHEMAS[database])
-        super().__init__(
-            machine,
-            name,
-            [
-                "ovsdb-server",
-                self.file,
-                f"--remote=p{self.address}",
-                f"--unixctl={self._control}",
-                *arguments,
-            ],
-            self._listens,
-        )
+        self._options = [f"--remote=p{self.address}", f"--unixctl={self._control}", *arguments]
+        super().__init__(machine, name, ["ovsdb-server", self.file, *self._options], self._listens)
         machine.daemons[name] = self
 
     def start(self) -> None:
@@ -56,8 +46,20 @@ class Database(Daemon):
             self.machine.run(["ovsdb-tool", "create", self.file, self.schema])
         super().start()
 
+    def relay(self, source: str) -> None:
+        """Start the server as a relay of those at `source`."""
+        self.command = ["ovsdb-server", f"relay:{self.database}:{source}", *self._options]
+        self.start()
+
+    def cluster_status(self) -> str:
+        return self.appctl("cluster/status", self.database)
+
+    def isolate(self, is_isolated: bool = True) -> None:
+        """Cut a member off from its cluster, in silence. Its clients still reach it."""
+        self.appctl("cluster/failure-test", "stop-raft-rpc" if is_isolated else "clear")
+
     def _listens(self) -> bool:
-        """It opens its control socket after the database's."""
+        """Return whether both sockets are open. The control socket comes last."""
         with socket.socket(socket.AF_UNIX) as client, socket.socket(socket.AF_UNIX) as control:
             return not (client.connect_ex(str(self.path)) or control.connect_ex(self._control))
 
@@ -86,6 +88,24 @@ class Database(Daemon):
     def row(self, table: str, **equal: Any) -> Row:
         """Return the first such row, or an empty one."""
         return next(iter(self.rows(table, **equal)), {})
+
+
+def form_cluster(members: Sequence[Database], election_s: int) -> None:
+    """Start new databases as one RAFT cluster."""
+    first, timer = members[0], f"--election-timer={election_s * 1000}"
+    seed = f"{first.address}.raft"
+    for member in members:
+        own, schema = f"{member.address}.raft", member.schema
+        member.machine.run(
+            f"ovsdb-tool {timer} create-cluster {first.file} {schema} {own}"
+            if member is first
+            else f"ovsdb-tool join-cluster {member.file} {first.database} {own} {seed}"
+        )
+        member.start()
+    wait(
+        lambda: all("Status: cluster member" in member.cluster_status() for member in members),
+        "the cluster to form",
+    )
 
 
 def encode(row: Mapping[str, Any]) -> Row:

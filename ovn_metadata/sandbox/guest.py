@@ -22,6 +22,8 @@ _serials = itertools.count(1)
 
 @dataclass(frozen=True)
 class Reply:
+    """What a guest got for a request."""
+
     status: int  # 0 if no HTTP reply came; the body then says why
     body: bytes = b""
     headers: dict[str, str] = field(default_factory=dict)  # by lower-case name
@@ -46,7 +48,7 @@ class Reply:
 
 
 class Guest(Machine):
-    """Starts without a NIC. `Host.cable` gives it one; who makes another kind calls `configure`.
+    """A guest with no NIC yet. `Host.cable` gives it one; who makes another calls `configure`.
 
     `next_hop` is its route to the metadata address: a gateway, "" for on-link, None for no route.
     """
@@ -122,29 +124,20 @@ class Guest(Machine):
         method: str = "GET",
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
-        v6: bool = False,
-        source: str = "",
-        source_port: int = 0,
         timeout_s: float = TIMEOUT_S,
         connect_timeout_s: float | None = None,
+        **options: Any,
     ) -> Reply:
-        """Make one request, on a connection of its own, with no retry."""
+        """Make one request, on a connection of its own. `options` go to `connect`."""
+        v6 = options.get("v6")
         client = http.client.HTTPConnection(f"[{METADATA_IPV6}]" if v6 else METADATA_IPV4)
         try:
-            client.sock = self.connect(
-                v6=v6,
-                source=source,
-                source_port=source_port,
-                timeout_s=connect_timeout_s or timeout_s,
-            )
+            client.sock = self.connect(timeout_s=connect_timeout_s or timeout_s, **options)
             client.sock.settimeout(timeout_s)
             client.request(method, path, body, dict(headers or {}))
             reply = client.getresponse()
-            return Reply(
-                reply.status,
-                reply.read(),
-                {name.lower(): value for name, value in reply.getheaders()},
-            )
+            headers = {name.lower(): value for name, value in reply.getheaders()}
+            return Reply(reply.status, reply.read(), headers)
         except (OSError, http.client.HTTPException) as error:
             return Reply(0, repr(error).encode())
         finally:

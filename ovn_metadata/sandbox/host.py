@@ -15,10 +15,11 @@ from ovn_metadata.sandbox.machine import TIMEOUT_S, Daemon, Machine
 from ovn_metadata.sandbox.ports import Port, new_id
 
 FIRST_HOST_IP = "198.51.100.1"  # where further hosts reach the first, and so Nova
+DATAPATH_TYPE = os.environ.get("SANDBOX_OVS_DATAPATH", "netdev")  # "system" needs the kernel module
 
 
 class Host(Machine):
-    """Host number 1 is the sandbox's own namespaces: what the caller does, it does there.
+    """A hypervisor. Number 1 is the sandbox's own namespaces, where the caller runs too.
 
     Each further one has its own network, /sys, /run/netns and /run/openvswitch, and a management
     link to the first.
@@ -33,30 +34,18 @@ class Host(Machine):
         self.number, self.chassis = number, new_id()
         self.root = Path("/")  # where the caller finds this host's files
         self.settings: dict[str, object] = {}  # the options that an agent needs on this host
+        self.names_instances = True  # whether `plug` says whom it plugs in
         if number > 1:
             self._separate()
 
     def _separate(self) -> None:
         done = self.directory / "separate"
-        holder = self.spawn(
-            "namespaces",
-            [
-                "unshare",
-                "--net",
-                "--mount",
-                "sh",
-                "-ec",
-                f"""
-            umount --lazy /run/netns
-            mount -t tmpfs -o mode=755 tmpfs /run/netns
-            mount --make-shared /run/netns
-            mount -t tmpfs -o mode=755 tmpfs /run/openvswitch
-            mount -t sysfs sysfs /sys
-            touch {done}
-            exec sleep infinity""",
-            ],
-            done.exists,
-        )
+        script = f"""umount --lazy /run/netns
+            mount -t tmpfs -o mode=755 tmpfs /run/netns; mount --make-shared /run/netns
+            mount -t tmpfs -o mode=755 tmpfs /run/openvswitch; mount -t sysfs sysfs /sys
+            touch {done}; exec sleep infinity"""
+        command = ["unshare", "--net", "--mount", "sh", "-ec", script]
+        holder = self.spawn("namespaces", command, done.exists)
         ip = f"198.51.100.{self.number}"
         self.run(f"""ip link add to-{self.name} up type veth peer name mgmt netns {holder.pid}
                      ip address add {FIRST_HOST_IP} peer {ip} dev to-{self.name}""")
@@ -67,23 +56,22 @@ class Host(Machine):
         self.settings["nova_metadata_host"] = FIRST_HOST_IP
 
     def start_ovs(self) -> None:
-        """Start ovsdb-server and ovs-vswitchd, for the userspace datapath."""
+        """Start ovsdb-server and ovs-vswitchd."""
         socket = Path("/run/openvswitch/db.sock")
         self.ovsdb = Database(
             self, "ovsdb", "Open_vSwitch", self.directory / "db.sock", f"--remote=punix:{socket}"
         )
         self.ovsdb.start()
         self.vsctl("--no-wait", "init")
-        self.vswitchd = self.spawn(
-            "ovs-vswitchd", ["ovs-vswitchd", f"unix:{socket}", "--disable-system", "--pidfile"]
-        )
+        flags = ["--pidfile", *["--disable-system"] * (DATAPATH_TYPE == "netdev")]
+        self.vswitchd = self.spawn("ovs-vswitchd", ["ovs-vswitchd", f"unix:{socket}", *flags])
         self.settings["ovs.ovsdb_connection"] = f"unix:{socket}"
 
     def vsctl(self, *arguments: str) -> str:
         return self.run(["ovs-vsctl", f"--timeout={TIMEOUT_S}", *arguments])
 
     def add_bridge(self, name: str) -> None:
-        self.vsctl("add-br", name, "--", "set", "Bridge", name, "datapath_type=netdev")
+        self.vsctl("add-br", name, "--", "set", "Bridge", name, f"datapath_type={DATAPATH_TYPE}")
 
     def add_guest(self, port: Port, name: str = "", next_hop: str | None = "") -> Guest:
         """Return a guest that is not plugged into any bridge yet."""
@@ -91,55 +79,24 @@ class Host(Machine):
         self.cable(guest)
         return guest
 
-    def cable(self, guest: Guest) -> None:
-        """Give `guest` its NIC: a veth pair, whose end on this host is `guest.tap`."""
+    def cable(self, guest: Guest, nic: str = "eth0") -> None:
+        """Give `guest` a NIC: a veth pair, whose end on this host is `guest.tap`."""
         mtu = guest.port.network.mtu if guest.port.network else 1500
         with open(guest.netns) as namespace:
-            self.run(
-                [
-                    "ip",
-                    "link",
-                    "add",
-                    guest.tap,
-                    "up",
-                    "mtu",
-                    str(mtu),
-                    "type",
-                    "veth",
-                    "peer",
-                    "name",
-                    "eth0",
-                    "address",
-                    guest.mac,
-                    "mtu",
-                    str(mtu),
-                    "netns",
-                    f"/proc/{os.getpid()}/fd/{namespace.fileno()}",
-                ]
-            )
-        guest.configure()
+            self.run(f"""ip link add {guest.tap} up mtu {mtu} type veth peer name {nic} \
+                address {guest.mac} mtu {mtu} netns /proc/{os.getpid()}/fd/{namespace.fileno()}""")
+        if nic == "eth0":
+            guest.configure()
 
     def plug(self, *guests: Guest, bridge: str = "br-int") -> None:
-        """Add guests to a bridge in one transaction, with the keys that libvirt and Nova write."""
+        """Add guests to a bridge in one transaction, and write the keys that libvirt writes."""
         arguments = []
         for guest in guests:
-            keys = {
-                "iface-id": guest.port.name,
-                "attached-mac": guest.mac,
-                "vm-id": guest.instance,
-                "iface-status": "active",
-            }
-            arguments += [
-                "--",
-                "add-port",
-                bridge,
-                guest.tap,
-                "--",
-                "set",
-                "Interface",
-                guest.tap,
-                *(f"external_ids:{key}={json.dumps(text)}" for key, text in keys.items()),
-            ]
+            keys = {"iface-id": guest.port.name, "attached-mac": guest.mac}
+            keys |= {"vm-id": guest.instance} if self.names_instances else {}
+            arguments += ["--", "--may-exist", "add-port", bridge, guest.tap]
+            arguments += ["--", "set", "Interface", guest.tap, "external_ids:iface-status=active"]
+            arguments += [f"external_ids:{key}={json.dumps(text)}" for key, text in keys.items()]
         self.vsctl(*arguments)
 
     def unplug(self, *guests: Guest) -> None:

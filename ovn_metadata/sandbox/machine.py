@@ -18,6 +18,7 @@ from ovn_metadata.sandbox import seal
 TIMEOUT_S = 30  # generous: nothing here takes a second on an idle machine
 
 Command = str | Sequence[str | Path]  # text is a shell script that stops at its first failure
+Condition = Callable[[], object]
 _T = TypeVar("_T")
 
 
@@ -80,12 +81,7 @@ class Machine:
             )
         return done.stdout.strip()
 
-    def spawn(
-        self,
-        name: str,
-        command: Command,
-        ready: Callable[[], object] = lambda: True,
-    ) -> Daemon:
+    def spawn(self, name: str, command: Command, ready: Condition = lambda: True) -> Daemon:
         """Start a program that stays in the foreground, and wait until it is `ready`."""
         daemon = self.daemons[name] = Daemon(self, name, command, ready)
         daemon.start()
@@ -100,11 +96,7 @@ class Daemon:
     """A process that can be stopped, killed, frozen and started again. Its output is its log."""
 
     def __init__(
-        self,
-        machine: Machine,
-        name: str,
-        command: Command,
-        ready: Callable[[], object] = lambda: True,
+        self, machine: Machine, name: str, command: Command, ready: Condition = lambda: True
     ) -> None:
         self.machine, self.name, self.command, self._ready = machine, name, command, ready
         self.log_path = machine.directory / f"{name}.log"
@@ -137,7 +129,7 @@ class Daemon:
             )
         self.wait_for(self._ready, f"{self.name} to start")
 
-    def wait_for(self, condition: Callable[[], object], what: str) -> None:
+    def wait_for(self, condition: Condition, what: str) -> None:
         """Wait for something that this daemon does, but not beyond its death."""
 
         def holds() -> object:

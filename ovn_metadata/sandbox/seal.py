@@ -21,6 +21,7 @@ from typing import NoReturn
 
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.sandbox import processes
+from ovn_metadata.system import watcher
 
 DIRECTORY = Path("/run/sandbox")
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/sbin", "/sbin")  # which `su` leaves out of PATH
@@ -31,21 +32,9 @@ _MS_BIND, _MS_MOVE, _MS_REC, _MS_PRIVATE, _MS_SHARED = 0x1000, 0x2000, 0x4000, 1
 _PR_SET_PDEATHSIG = 1
 _SI_KERNEL = 0x80
 _RELAYED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
-_DEVICES = [
-    "null",
-    "zero",
-    "full",
-    "random",
-    "urandom",
-    "tty",
-    "ptmx",
-    "net/tun",
-    "vhost-net",
-    "kvm",
-    "fuse",
-    "loop-control",
-    "loop[0-9]*",
-]
+_DEVICES = (
+    "null zero full random urandom tty ptmx net/tun vhost-net kvm fuse loop-control loop[0-9]*"
+)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -128,6 +117,7 @@ def scope() -> Iterator[None]:
         _check(_libc.unshare(_NET | _MOUNT), "create namespaces")
         _mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
         _furnish(mark)
+        watcher._create.cache_clear()  # its pool of threads would stay in an earlier scope
         try:
             yield
         finally:
@@ -161,7 +151,7 @@ def _returning(kind: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _returning_to_mounts() -> Iterator[None]:
-    """Going back resets the root and working directories, and so would leave a chroot."""
+    """Return to this mount namespace, and to our root and working directory, which that resets."""
     # Not by name: the working directory may lie in the /run that ours hides.
     root, directory = os.open("/", os.O_PATH), os.open(".", os.O_PATH)
     try:
@@ -218,7 +208,7 @@ def _replace_dev() -> None:
     for name, mode in [("net", 0o755), ("pts", 0o755), ("shm", 0o1777)]:
         (new / name).mkdir()
         (new / name).chmod(mode)
-    for device in (path for pattern in _DEVICES for path in Path("/dev").glob(pattern)):
+    for device in (path for pattern in _DEVICES.split() for path in Path("/dev").glob(pattern)):
         found, copy = device.stat(), new / device.relative_to("/dev")
         os.mknod(copy, found.st_mode, found.st_rdev)
         copy.chmod(stat.S_IMODE(found.st_mode))
@@ -234,12 +224,8 @@ def _namespaces() -> dict[str, str]:
 
 
 def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
-    _check(
-        _libc.mount(
-            source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), options.encode()
-        ),
-        f"mount {target}",
-    )
+    words = source.encode(), target.encode(), kind.encode()
+    _check(_libc.mount(*words, ctypes.c_ulong(flags), options.encode()), f"mount {target}")
 
 
 def _check(result: int, action: str) -> None:

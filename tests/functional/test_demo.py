@@ -127,3 +127,10 @@ def test_without_a_program_it_names_the_package(host):
     host.run("umount -n $(grep -o '[^ ]*/ovn-northd' /proc/mounts)")
     assert done.returncode == 2
     assert "ovn-northd" in done.stderr and "ovn-central" in done.stderr
+
+
+def test_it_shows_a_guest_that_is_served_throughout_a_migration(host):
+    done = host.attempt([*DEMO, "--migrate"])
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    for shown in ["times on hv1", "times on hv2", "checks passed"]:
+        assert shown in done.stdout

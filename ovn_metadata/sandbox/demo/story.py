@@ -36,7 +36,7 @@ def _tenant(name: str, digit: int, package: str) -> Tenant:
     port = Port(
         [ADDRESS],
         name=f"{name}-eth0",
-        mac=f"fa:16:3e:00:00:0{digit}",
+        mac=f"fa:16:3e:{digit}{digit}:00:10",
         instance="xxxxxxxx-xxxx-4xxx-8xxx-xxxxxxxxxxxx".replace("x", str(digit)),
     )
     return Tenant(

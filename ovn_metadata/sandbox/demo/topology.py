@@ -1,4 +1,4 @@
-"""The part of the demo that differs by datapath. Each one's `demo.py` has a `TOPOLOGY`."""
+"""The part of the demo that differs by datapath."""
 
 from __future__ import annotations
 
