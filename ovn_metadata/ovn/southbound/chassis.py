@@ -6,6 +6,7 @@ import contextlib
 import logging
 import math
 import random
+import re
 import threading
 import time
 import uuid
@@ -24,7 +25,7 @@ LOG = logging.getLogger(__name__)
 NETWORKS_KEY = "neutron-metadata-proxy-networks"
 BRIDGE_KEY = "neutron:ovn-bridge"
 VERSION_KEY = "ovn-metadata:version"
-STATE_KEY = "ovn-metadata:state"  # FINE, STOPPED, or what is wrong
+STATE_KEY = "ovn-metadata:state"  # FINE, what is wrong, or STOPPED and the last heartbeat
 PING_KEY = "ovn-metadata:ping"  # `wait` sets it, and an agent that runs removes it
 FINE, STOPPED = "ok", "stopped"
 MAX_STATE_CHARACTERS = 200
@@ -70,6 +71,45 @@ OVN_AGENT = AgentKind(
 _KINDS = {"metadata-agent": METADATA_AGENT, "ovn-agent": OVN_AGENT}
 
 
+class Record(NamedTuple):
+    """What the metadata agent of a chassis, ours or another, has left in its external ids."""
+
+    heartbeat: int | None = None  # the last nb_cfg that it echoed; None if none has registered
+    version: str = ""  # empty for Neutron's agents, and for ours before 2.0
+    state: str = ""  # FINE, STOPPED or what is wrong; empty without a version
+    is_pinged: bool = False
+
+
+def _kind_in(ids: Mapping[str, str]) -> AgentKind:
+    """Return the kind of agent that serves metadata. neutron-ovn-agent may run beside another."""
+    return METADATA_AGENT if METADATA_AGENT.id_key in ids else OVN_AGENT
+
+
+def record_in(ids: Mapping[str, str]) -> Record:
+    echo = ids.get(_kind_in(ids).heartbeat_key, "")
+    heartbeat = int(echo) if re.fullmatch("[0-9]{1,20}", echo) else None
+    state, _, stopped_at = ids.get(STATE_KEY, "").partition("@")
+    if stopped_at not in ("", echo):  # another agent has answered since: ours was rolled back
+        return Record(heartbeat)
+    return Record(heartbeat, ids.get(VERSION_KEY, ""), state, PING_KEY in ids)
+
+
+def own_keys_in(ids: Mapping[str, str]) -> list[str]:
+    """Return those of a row's external ids that are ours to remove."""
+    kind = _kind_in(ids) if record_in(ids).version else METADATA_AGENT
+    shared = [] if kind is METADATA_AGENT and OVN_AGENT.id_key in ids else [BRIDGE_KEY]
+    ours = [
+        kind.id_key,
+        kind.heartbeat_key,
+        *shared,
+        NETWORKS_KEY,
+        VERSION_KEY,
+        STATE_KEY,
+        PING_KEY,
+    ]
+    return [key for key in ours if key in ids]
+
+
 def own_keys(config: Config) -> dict[str, list[str]]:
     """Return the external ids that we write, by table."""
     kind = _KINDS[config.register_as]
@@ -110,13 +150,13 @@ class Heartbeat:
     """Our agent's keys. neutron-server pings by raising nb_cfg, and an agent echoes the number."""
 
     def __init__(self, register_as: str, agent_down_time_s: int) -> None:
-        self._kind = _KINDS[register_as]
+        self.kind = _KINDS[register_as]
         self._spread_s = max(3, min(LONGEST_ECHO_S, agent_down_time_s // 3))
         self.echo_at = 0.0  # the first is sent at once
 
     def edits(self, ids: Mapping[str, str], chassis: str, ping: int, now: float) -> Edits:
-        """neutron-ovn-agent's keys stay: it may run beside us, and writes its id only once."""
-        echo = ids.get(self._kind.heartbeat_key)
+        """Return our keys. neutron-ovn-agent's stay: it may run here, and writes its id once."""
+        echo = ids.get(self.kind.heartbeat_key)
         if echo == str(ping):
             self.echo_at = math.inf
         elif self.echo_at == math.inf:  # or every hypervisor would answer in the same instant
@@ -124,8 +164,8 @@ class Heartbeat:
         return {
             METADATA_AGENT.id_key: None,
             METADATA_AGENT.heartbeat_key: None,
-            self._kind.id_key: ids.get(self._kind.id_key) or self._kind.id_on(chassis),
-            self._kind.heartbeat_key: str(ping) if echo is None or now >= self.echo_at else echo,
+            self.kind.id_key: ids.get(self.kind.id_key) or self.kind.id_on(chassis),
+            self.kind.heartbeat_key: str(ping) if echo is None or now >= self.echo_at else echo,
         }
 
 
@@ -171,7 +211,7 @@ class Registration:
         )
 
     def report(self, problems: tuple[str, ...]) -> None:
-        state = "; ".join(problems)[:MAX_STATE_CHARACTERS] or FINE
+        state = "; ".join(problems).replace("@", " ")[:MAX_STATE_CHARACTERS] or FINE
         if self._state not in (state, STOPPED):
             self._state = state
             self.wake()
@@ -225,7 +265,10 @@ class Registration:
             if table == private:
                 keys |= self._heartbeat.edits(ids, chassis, ping, now)
                 keys |= {BRIDGE_KEY: bridge, VERSION_KEY: __version__, STATE_KEY: state}
-                keys[PING_KEY] = None
+                if state == STOPPED:
+                    keys[STATE_KEY] = f"{STOPPED}@{keys[self._heartbeat.kind.heartbeat_key]}"
+                else:
+                    keys[PING_KEY] = None
             if differing := {key: value for key, value in keys.items() if ids.get(key) != value}:
                 edits[table] = differing
             else:
@@ -234,7 +277,7 @@ class Registration:
         return bool(edits)
 
     def _write(self, chassis: str, edits: Mapping[str, Edits]) -> None:
-        """Together if possible, for each transaction may cost ovn-northd a full recompute."""
+        """Write both rows at once if possible, for each write may make ovn-northd recompute."""
         if len(edits) > 1 and not self._errors:
             with contextlib.suppress(DatabaseError):
                 edit_external_ids(self._database, chassis, edits)

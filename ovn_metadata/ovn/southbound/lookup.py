@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ovn_metadata.config import Remote
 from ovn_metadata.ovn.southbound import bindings
 from ovn_metadata.ovn.southbound.bindings import Binding, by_uuid
-from ovn_metadata.ovn.southbound.chassis import METADATA_AGENT, OVN_AGENT, published_networks
+from ovn_metadata.ovn.southbound.chassis import Record, published_networks, record_in
 from ovn_metadata.ovs.database import Clauses, Database
 
 T = TypeVar("T")
@@ -22,10 +23,13 @@ _COLUMNS = {
 
 
 class Chassis(NamedTuple):
+    """A chassis, from its two rows."""
+
+    uuid: str
     name: str
     hostname: str
-    networks: frozenset[str]  # what its agent has published, in either of its rows
-    has_agent: bool  # whether one has ever registered there
+    networks: frozenset[str]  # what its agent has published, in either row
+    agent: Record
 
 
 class Bound(NamedTuple):
@@ -37,16 +41,10 @@ class Bound(NamedTuple):
     requested_chassis: str
 
 
-def _chassis_of(name: str, hostname: str, *rows: Mapping[str, str]) -> Chassis:
-    networks = frozenset(each for ids in rows for each in published_networks(ids))
-    has_agent = any(kind.id_key in ids for ids in rows for kind in (METADATA_AGENT, OVN_AGENT))
-    return Chassis(name, hostname, networks, has_agent)
-
-
 class Lookup:
-    """Each question fetches just its rows, for the database may be a large cloud's.
+    """A connection that fetches just the rows of each question, for the cloud may be large.
 
-    One that has no answer within `timeout_s` raises DatabaseError. `more` are further tables.
+    A question without an answer in `timeout_s` raises DatabaseError. `more` are further columns.
     """
 
     def __init__(
@@ -89,7 +87,8 @@ class Lookup:
                 lambda row: (str(row.uuid), bindings.network_id_of(row)),
             )
         )
-        chassis = self._chassis({uuid for _, holders, _ in rows for uuid in holders})
+        held_by = by_uuid("_uuid", sorted({uuid for _, holders, _ in rows for uuid in holders}))
+        chassis = {each.uuid: each for each in self.chassis(held_by)}
         return [
             Bound(
                 binding,
@@ -100,23 +99,23 @@ class Lookup:
             for binding, holders, requested in sorted(rows, key=lambda row: row[0].name)
         ]
 
-    def _chassis(self, uuids: set[str]) -> dict[str, Chassis]:
+    def chassis(self, clauses: Clauses) -> list[Chassis]:
         found = self.fetch(
             "Chassis",
-            by_uuid("_uuid", sorted(uuids)),
+            clauses,
             lambda row: (str(row.uuid), row.name, row.hostname, row.external_ids),
         )
-        private = dict(
-            self.fetch(
-                "Chassis_Private",
-                sorted(["name", "==", name] for _, name, _, _ in found),
-                lambda row: (row.name, row.external_ids),
+        by_name = sorted(["name", "==", name] for _, name, _, _ in found)
+        rows = self.fetch("Chassis_Private", by_name, lambda row: (row.name, row.external_ids))
+        private = defaultdict(dict, rows)
+        return [
+            Chassis(
+                *(uuid, name, hostname),
+                published_networks(ids) | published_networks(private[name]),
+                record_in(private[name] or ids),
             )
-        )
-        return {
-            uuid: _chassis_of(name, hostname, ids, private.get(name, {}))
             for uuid, name, hostname, ids in found
-        }
+        ]
 
     def localport(self, bound: Bound) -> Binding | None:
         """Return the metadata localport of a port's network."""

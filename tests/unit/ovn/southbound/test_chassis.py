@@ -2,6 +2,7 @@
 
 import pytest
 
+from ovn_metadata.ovn.southbound import chassis
 from ovn_metadata.ovn.southbound.chassis import METADATA_AGENT, OVN_AGENT, Heartbeat
 
 
@@ -26,3 +27,21 @@ def test_a_ping_is_echoed_at_a_random_moment_within_ten_seconds():
     assert heartbeat.edits({key: "1"}, "hv", 2, 100)[key] == "1"
     assert 100 < heartbeat.echo_at <= 110
     assert heartbeat.edits({key: "1"}, "hv", 2, 110)[key] == "2"
+
+
+OURS = {chassis.VERSION_KEY: "2.0.0", chassis.STATE_KEY: "stopped@7"}
+AS_METADATA = {chassis.METADATA_AGENT.id_key: "id", chassis.METADATA_AGENT.heartbeat_key: "7"}
+AS_OVN = {chassis.OVN_AGENT.id_key: "id", chassis.OVN_AGENT.heartbeat_key: "7"}
+
+
+def test_our_version_and_state_do_not_count_once_another_agent_has_echoed():
+    assert chassis.record_in(OURS | AS_METADATA) == (7, "2.0.0", chassis.STOPPED, False)
+    rolled_back = OURS | AS_METADATA | {chassis.METADATA_AGENT.heartbeat_key: "8"}
+    assert chassis.record_in(rolled_back) == chassis.Record(8)
+    assert chassis.record_in({chassis.OVN_AGENT.heartbeat_key: "²"}) == chassis.Record()
+
+
+def test_neutron_ovn_agents_keys_are_ours_only_if_we_stood_in_for_it():
+    assert set(chassis.own_keys_in(OURS | AS_OVN)) == {*OURS, *AS_OVN}
+    assert set(chassis.own_keys_in(OURS | AS_METADATA | AS_OVN)) == {*OURS, *AS_METADATA}
+    assert chassis.own_keys_in(AS_OVN) == []
