@@ -85,7 +85,7 @@ def publishing(stage: Stage, size: argparse.Namespace) -> Figures:
 
     def is_served() -> bool:
         with contextlib.suppress(Error):  # it is not listening yet
-            return [each["state"] for each in stage.agent.status()["sites"]] == ["served"]
+            return [each["state"] for each in stage.agent.status()["attachments"]] == ["served"]
         return False
 
     # A port's binding costs ovn-northd a recompute of its own. So the network stays, and it is the

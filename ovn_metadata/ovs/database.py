@@ -111,8 +111,8 @@ class Database:
 
     @property
     def settled(self) -> bool:
-        """Whether it is live, and has the rows of the latest conditions."""
-        return self.live and self._link.idl.conditions_acked()
+        """Whether it is live, has the rows of the latest conditions, and awaits no `select`."""
+        return self.live and self._link.idl.conditions_acked() and not self._link.idl.selects
 
     @property
     def heard_at(self) -> float:
@@ -151,6 +151,19 @@ class Database:
         if self._link:
             with self._lock:
                 self._link.idl.watch(table, clauses)
+
+    def select(self, key: str, table: str, where: Clauses) -> None:
+        """Ask once which rows match all the clauses. A lost connection drops the question."""
+        if self.live:
+            operation = {"op": "select", "table": table, "where": where, "columns": ["_uuid"]}
+            self._link.idl.selects.setdefault(key, operation)
+            self._link.idl.wake()
+
+    def take_selected(self) -> dict[str, list[str]]:
+        """In `on_change`: the UUIDs that each `select` has found since the last call, by key."""
+        selected: dict[str, list[str]]
+        selected, self._link.idl.selected = self._link.idl.selected, {}
+        return selected
 
     def ping(self) -> None:
         """Ask for a reply, which advances `heard_at` to now or later, and calls `on_change`."""

@@ -31,6 +31,7 @@ LONGEST_PAUSE_S = 8  # a guest may be booting; the library's own cap is the same
 BEHIND_FOR_S = 120
 
 _PING = "ping"  # the id of our requests for a sign of life
+_SELECT = "select:"  # how the id of a select begins; its key follows
 _COMMIT = {"op": "commit", "durable": False}  # changes nothing, but a relay passes it on
 _CONFIRMED_KEY = "ovn-metadata:confirmed"
 
@@ -58,7 +59,7 @@ def _tls_files(remote: Remote) -> Iterator[None]:
 
 
 def fetch_schema(remote: Remote, name: str) -> Any:
-    """ovsdbapp's fetch has no time-out."""
+    """Return a database's schema. Unlike ovsdbapp's fetch, this has a time-out."""
     return find_member(remote, name)[1]
 
 
@@ -183,6 +184,8 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         self.drained_at = self.answered_at = 0.0
         self.unconfirmed = ""  # why the leader cannot be asked
         self.writers: dict[object, float] = {}  # transactions that a caller waits for, since when
+        self.selects: dict[str, Any] = {}  # by key: the operation; None once it has been sent
+        self.selected: dict[str, list[str]] = {}  # by key: the UUIDs in the reply
         self._after_run, self._asks_leader = after_run, asks_leader
         self._is_drained = self._was_live = self._ping_wanted = self._probe_wanted = False
         self._connected_at, self._received, self._move_to = 0.0, 0, ""
@@ -256,6 +259,7 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         heard, self._received = received != self._received, received
         if has_moved := seqno != self.session.get_seqno():
             self._connected_at, self._pinged_at = began, math.inf
+            self.selects.clear()
         # A relay without its source still sends echoes, so they do not make up for a ping's reply.
         if changed or has_moved or (heard and self._pinged_at == math.inf):
             self.received_at, self._probed_at = time.monotonic(), math.inf
@@ -315,6 +319,10 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
             else:
                 self._request(_PING, "echo")
             self._ping_wanted, self._pinged_at = False, time.monotonic()
+        for key, operation in self.selects.copy().items() if self.is_monitoring else ():
+            if operation:
+                self.selects[key] = None
+                self._request(_SELECT + key, "transact", self.schema_name, operation)
         if self._probe_wanted:
             self._request("echo", "echo")  # the session drops the reply to this id
             self._probe_wanted, self._probed_at = False, min(self._probed_at, time.monotonic())
@@ -330,19 +338,28 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         self.session.send(request)
 
     def _receive(self, recv: Callable[[], Any]) -> Any:
-        """Take out the replies to `ping`.
+        """Return the next message for the library, and handle the replies to our own requests."""
+        while (message := recv()) and str(message.id).startswith((_PING, _SELECT)):
+            if message.id == _PING:
+                self._take_ping_reply(message)
+            else:
+                key, rows = message.id.removeprefix(_SELECT), (message.result or [{}])[0]
+                self.selected[key] = [row["_uuid"][1] for row in rows.get("rows", ())]
+                self.selects.pop(key, None)
+        self._is_drained = not message
+        return message
+
+    def _take_ping_reply(self, message: Any) -> None:
+        """Advance `heard_at`.
 
         The server sends its updates before a reply, so a reply shows that none is missing from
         before the request was sent. Mere traffic does not: it may be a backlog.
         """
-        while (message := recv()) and message.id == _PING:
-            pinged_at, self._pinged_at = self._pinged_at, math.inf
-            if message.type != message.T_REPLY:
-                self._ping_wanted |= "canceled" in str(message.error)  # a relay has reconnected
-            elif pinged_at < math.inf and self._confirms(message.result):
-                self.heard_at = pinged_at
-        self._is_drained = not message
-        return message
+        pinged_at, self._pinged_at = self._pinged_at, math.inf
+        if message.type != message.T_REPLY:
+            self._ping_wanted |= "canceled" in str(message.error)  # a relay has reconnected
+        elif pinged_at < math.inf and self._confirms(message.result):
+            self.heard_at = pinged_at
 
     def _confirms(self, results: list[Any]) -> bool:
         """Whether a ping's reply is proof. Where we cannot write, only the leader's own is."""

@@ -17,6 +17,7 @@ from ovn_metadata.system.compat import atoms, references, string_map
 APPLY_TIMEOUT_S = 10
 APPLY_TIMEOUT_PER_PORT_S = 0.2
 
+_OWNER = ("iface-id", "vm-uuid", "vm-id")  # the keys that say whose an interface is
 _COLUMNS = {
     "Open_vSwitch": ["external_ids", "bridges", "next_cfg", "cur_cfg"],
     "Bridge": ["name", "ports", "datapath_type", "fail_mode", "external_ids"],
@@ -48,9 +49,10 @@ class Interface:
     bridge: str
     ofport: int | None  # None until ovs-vswitchd has looked; -1 if it could not open the device
     external_ids: Mapping[str, str]
-    seen_at: float = field(compare=False)  # when it got its iface-id, by `time.monotonic`
+    seen_at: float = field(compare=False)  # when it got its port and instance, by `time.monotonic`
     requested_ofport: int | None = None
     is_down: bool = False
+    is_internal: bool = False  # the host's own end of a bridge
 
     @property
     def iface_id(self) -> str:
@@ -67,6 +69,8 @@ Subscriber = Callable[[list[tuple[Interface | None, Interface | None]]], None]
 
 
 class Vswitch:
+    """A copy of the bridges and interfaces, for any thread to read, and our edits of them."""
+
     def __init__(self, remote: Remote) -> None:
         self.database = Database(remote, "Open_vSwitch", _COLUMNS, on_change=self._copy)
         self.has_ovn = False  # whether ovn-controller is configured here
@@ -271,7 +275,7 @@ class Vswitch:
             self._port_of.pop(uuid, None)
             return before, None
         ids = string_map(row, "external_ids")
-        same_port = before and before.iface_id == ids.get("iface-id", "")
+        same_port = before and all(before.external_ids.get(key) == ids.get(key) for key in _OWNER)
         after = Interface(
             str(uuid),
             row.name,
@@ -281,6 +285,7 @@ class Vswitch:
             before.seen_at if before and same_port else time.monotonic(),
             next(iter(row.ofport_request), None),
             row.admin_state == ["down"],
+            row.type == "internal",
         )
         self._by_uuid[uuid] = self._by_name[after.name] = after
         return before, after

@@ -8,7 +8,7 @@ def make(parts: Parts) -> tuple[Source, Publisher]:
     from ovn_metadata.ovn.southbound.bindings import Replica
     from ovn_metadata.ovn.southbound.chassis import Registration
     from ovn_metadata.source.ovn.last_bindings import LastBindings
-    from ovn_metadata.source.ovn.source import Southbound
+    from ovn_metadata.source.ovn.source import OvnSource
 
     def on_change() -> None:
         registration.wake()
@@ -29,9 +29,8 @@ def make(parts: Parts) -> tuple[Source, Publisher]:
         parts.wake,
     )
     last_bindings = LastBindings(config.state.last_bindings)
-    source = Southbound(replica, vswitch, last_bindings, instance_of_port, parts.wake)
+    source = OvnSource(replica, vswitch, last_bindings, instance_of_port, parts.wake)
     parts.databases["southbound"] = replica.database
     parts.on_instance_change.append(source.instance_files_changed)
-    if not parts.look_only:
-        parts.at_start += [registration.start, last_bindings.start]
+    parts.at_start.append(registration.start)
     return source, registration

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from ovn_metadata.model import Attachment, Port, Unservable
 from ovn_metadata.ovn.southbound.bindings import GUEST_TYPES, Binding
 from ovn_metadata.source.ovn import networks
-from ovn_metadata.source.ovn.last_bindings import Remembered
+from ovn_metadata.source.ovn.last_bindings import LocalBinding
 
-# The id and project of the instance whose file names a port, or why one may yet name it.
+# The id and project of the instance whose file names a port, or why the port has to wait.
 FromFile = tuple[str, str] | str | None
 
 
@@ -56,7 +56,7 @@ def _claims(port: Port | None) -> set[str]:
 def _without(port: Port, shared: set[str]) -> Port:
     lost = [address for address in port.addresses if not shared.isdisjoint(address)]
     macs = tuple(mac for mac in port.macs if mac not in shared)
-    # A further MAC that ports share is VRRP's, and nothing to mend: each asks under its own.
+    # A further MAC that ports share is VRRP's, and nothing to fix: each asks under its own.
     disputed = [ip for ip, mac in lost if mac in macs or not macs]
     return dataclasses.replace(
         port,
@@ -75,7 +75,7 @@ class _Members:
         self.localports: dict[str, Binding] = {}
         self.guests_by_datapath: collections.Counter[str] = collections.Counter()
 
-    def add(self, row: str, present: Remembered, from_file: FromFile) -> None:
+    def add(self, row: str, present: LocalBinding, from_file: FromFile) -> None:
         binding = present.binding
         if binding.type in GUEST_TYPES:
             self.claims.put(row, networks.port_of(binding, present.plug_id, from_file))
@@ -83,7 +83,7 @@ class _Members:
         else:
             self.localports[row] = binding
 
-    def remove(self, row: str, present: Remembered) -> None:
+    def remove(self, row: str, present: LocalBinding) -> None:
         if not self.localports.pop(row, None):
             self.claims.put(row, None)
             self.guests_by_datapath -= collections.Counter([present.binding.datapath])
@@ -99,12 +99,14 @@ class _Members:
 
 
 class BindingIndex:
+    """The local bindings by network. `from_file` finds the instance of a plain OVN port."""
+
     def __init__(self, from_file: Callable[[str], FromFile]) -> None:
         self._from_file = from_file
-        self._rows: dict[str, tuple[Remembered, FromFile]] = {}
+        self._rows: dict[str, tuple[LocalBinding, FromFile]] = {}
         self._networks: dict[str, _Members] = collections.defaultdict(_Members)
 
-    def update(self, rows: Mapping[str, Remembered | None]) -> dict[str, Attachment | None]:
+    def update(self, rows: Mapping[str, LocalBinding | None]) -> dict[str, Attachment | None]:
         """Take in rows that may have changed or gone. Return the attachments of those that did."""
         changed = set()
         for row, present in rows.items():
@@ -124,5 +126,6 @@ class BindingIndex:
                 del self._networks[network]
         return attachments
 
-    def _instance(self, present: Remembered) -> FromFile:
-        return None if present.binding.device_id else self._from_file(present.binding.name)
+    def _instance(self, present: LocalBinding) -> FromFile:
+        binding = present.binding
+        return present.why_pending or (None if binding.device_id else self._from_file(binding.name))

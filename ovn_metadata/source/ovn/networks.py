@@ -13,7 +13,7 @@ from ovn_metadata.ovn.southbound.bindings import Binding
 def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | str | None) -> Port:
     """Return a port with all that it claims. `from_file` is an instance file's id and project.
 
-    As text, it says why a file may yet name the port.
+    As text, it says why the port's guest has to wait.
     """
     macs: list[str] = []
     addresses: dict[str, Address] = {}

@@ -4,10 +4,14 @@ A guest counts only while it is both bound here and plugged in here. Unplugging 
 whatever the southbound says. A new OVS port counts once the southbound has been heard from since
 it appeared, because until then the port may have changed hands without our knowing.
 
+A server that answers may still be stale. So a guest waits while its port's device id is not the
+instance that the hypervisor plugged in. An external port leaves no such record here, and waits
+unless the southbound has been heard from within EXTERNAL_FRESH_S.
+
 The source as a whole is in one `Phase`:
 
     CONNECTING   There has been no full view of the southbound. Nobody is served.
-                 -> STANDING_IN  after PATIENCE_S, or once connecting has failed
+                 -> STANDING_IN  after WAIT_TIMEOUT_S, or once connecting has failed
                  -> STARTING     at the first full view
     STANDING_IN  The last known bindings are served, for the OVS ports that they had.
                  -> STARTING     at the first full view
@@ -51,7 +55,7 @@ from ovn_metadata.ovn.southbound.bindings import Binding, Replica, Updates
 from ovn_metadata.ovs.vswitch import Interface, Vswitch
 from ovn_metadata.source.base import View
 from ovn_metadata.source.ovn.binding_index import BindingIndex, FromFile
-from ovn_metadata.source.ovn.last_bindings import LastBindings, Remembered
+from ovn_metadata.source.ovn.last_bindings import LastBindings, LocalBinding
 from ovn_metadata.system import conditions
 
 LOG = logging.getLogger(__name__)
@@ -60,6 +64,8 @@ WAIT_TIMEOUT_S = 2  # at start, before the last known bindings stand in for the 
 BINDING_TIME_S = 15  # for ovn-controller to claim a new port, or all ports for a new Chassis row
 SILENCE_S = 10  # before the operator is told that a new port waits for the southbound
 LONGEST_WAIT_S = 300  # for the southbound to come back, or be filled again; 404 is final
+SEARCH_AFTER_S = (2, 6)  # when a plugged port that lacks its binding is searched for
+EXTERNAL_PING_S, EXTERNAL_FRESH_S = 3, 10
 
 _NEUTRONS_VETH = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]0")
 
@@ -94,7 +100,9 @@ class _Index(Generic[V]):
         return self.groups.get(key, {}).values()
 
 
-class Southbound:
+class OvnSource:
+    """Joins the replica with the OVS ports. `from_file` finds a plain OVN port's instance."""
+
     def __init__(
         self,
         replica: Replica,
@@ -121,6 +129,10 @@ class Southbound:
         self._dirty: set[str] = set()  # binding rows
         self._chassis = ""  # our row at the last full view, if it was there
         self._bridge = ""
+        self._externals: set[str] = set()  # binding rows
+        self._is_fresh, self._ping_at = False, 0.0  # both for the sake of those
+        self._searches: dict[str, list[float]] = {}  # by iface-id: when
+        replica.database.position = last.position()
         vswitch.subscribe(self._on_interfaces)
 
     def instance_files_changed(self) -> None:
@@ -148,8 +160,8 @@ class Southbound:
         self._follow_chassis(updates, now)
         for plug in list(self._pending.values()):  # only now: a stand-in may be a previous owner's
             self._advance(plug, updates.heard_at, now)
-        if updates.settled:
-            self._last.renew()
+        self._check_freshness(updates.heard_at, now)
+        self._search(now)
         self._report_silence(now)
         expecting = self._expects(now)
         holding = (
@@ -196,7 +208,7 @@ class Southbound:
         self._take(Updates(dict.fromkeys(self._bindings), dict.fromkeys(self._network_ids)))
         self._take(self._early)
         self._early, self._chassis = Updates(), updates.chassis
-        self._last.save({})
+        self._last.save({}, self._replica.database.position)
 
     def _follow_chassis(self, updates: Updates, now: float) -> None:
         if updates.settled and updates.chassis != self._chassis:
@@ -228,6 +240,28 @@ class Southbound:
         elif now >= plug.expected_until:
             self._move(plug, State.IDLE if plug.state is State.UNBOUND else State.CLAIMED)
 
+    def _check_freshness(self, heard_at: float, now: float) -> None:
+        if self._externals and now >= max(self._ping_at, heard_at + EXTERNAL_PING_S):
+            self._ping_at = now + EXTERNAL_PING_S
+            self._replica.database.ping()
+        if self._is_fresh != (is_fresh := bool(heard_at) and now < heard_at + EXTERNAL_FRESH_S):
+            self._is_fresh = is_fresh
+            self._dirty |= self._externals
+
+    def _search(self, now: float) -> None:
+        """Have the replica look further while a guest's port lacks a binding that matches it."""
+        for iface_id, times in list(self._searches.items()):
+            if now < times[0]:
+                continue
+            is_late = any(map(self._is_a_guests, self._plugs.get(iface_id))) and all(
+                map(self._why_pending, self._behind_iface_id.get(iface_id))
+            )
+            if is_late:
+                self._replica.search()
+            del times[0]
+            if not (is_late and times):
+                del self._searches[iface_id]
+
     def _expects(self, now: float) -> bool:
         pending = self._pending.values()
         return any(now < plug.expected_until and self._is_a_guests(plug) for plug in pending)
@@ -250,8 +284,12 @@ class Southbound:
             if (
                 before
                 and after
-                and (before.iface_id, before.bridge) == (after.iface_id, after.bridge)
+                and (before.seen_at, before.bridge) == (after.seen_at, after.bridge)
             ):
+                if same := self._plugs.groups.get(after.iface_id, {}).get(after.uuid):
+                    same.interface = after
+                if (before.ofport == -1) != (after.ofport == -1):
+                    self._touch_iface_id(after.iface_id)
                 continue
             if before:
                 self._plugs.drop(before.iface_id, before.uuid)
@@ -272,14 +310,22 @@ class Southbound:
             if before := self._bindings.pop(row, None):
                 self._on_datapath.drop(before.datapath, row)
                 self._behind_iface_id.drop(_iface_id(before), row)
+                self._externals.discard(row)
+                self._search_later(_iface_id(before))
             if binding:
                 self._bindings[row] = binding
                 self._on_datapath.put(binding.datapath, row, binding)
                 self._behind_iface_id.put(_iface_id(binding), row, binding)
+                if binding.type == "external":
+                    self._externals.add(row)
             self._dirty.add(row)
 
     def _touch_iface_id(self, iface_id: str) -> None:
         self._dirty.update(self._behind_iface_id.groups.get(iface_id, ()))
+        self._search_later(iface_id)
+
+    def _search_later(self, iface_id: str) -> None:
+        self._searches[iface_id] = [self._clock() + after_s for after_s in SEARCH_AFTER_S]
 
     def _changed_attachments(self) -> dict[str, Attachment | None]:
         if self._files_changed or self._bridge != self._vswitch.integration_bridge:
@@ -292,16 +338,31 @@ class Southbound:
                 if plug.state is State.IDLE:
                     self._move(plug, State.CLAIMED)
         if rows and self._has_synced:
-            self._last.save(rows)
+            self._last.save(rows, self._replica.database.position)
         return self._binding_index.update(rows)
 
-    def _present(self, row: str) -> Remembered | None:
+    def _present(self, row: str) -> LocalBinding | None:
         """Return a binding if it counts: a localport, or a guest's port that is plugged in."""
         binding = self._bindings.get(row)
         if not binding or not (network := self._network_ids.get(binding.datapath)):
             return None
-        plug_id = self._plug_id(binding)
-        return None if plug_id is None else Remembered(binding, network, plug_id)
+        if (plug_id := self._plug_id(binding)) is None:
+            return None
+        return LocalBinding(binding, network, plug_id, self._why_pending(binding))
+
+    def _why_pending(self, binding: Binding) -> str:
+        """Return why a binding may be a previous owner's; empty if nothing suggests that."""
+        if binding.type == "external" and not self._is_fresh:
+            return "it is an external port, and the southbound cannot confirm whose it is now"
+        if binding.type or not binding.device_id:
+            return ""
+        for interface in (plug.interface for plug in self._plugs.get(_iface_id(binding))):
+            if interface.ofport != -1 and interface.instance not in ("", binding.device_id.lower()):
+                return (
+                    f"the southbound gives it to instance {binding.device_id!r}, but this host "
+                    f"has plugged in {interface.instance!r} as {interface.name}"
+                )
+        return ""
 
     def _plug_id(self, binding: Binding) -> str | None:
         if binding.type:  # an external port is behind a physical NIC
@@ -311,7 +372,7 @@ class Southbound:
             for plug in self._plugs.get(_iface_id(binding))
             if plug.interface.bridge == self._bridge
         }
-        # A previous owner's row may linger beside the new one, and must not vouch for it.
+        # A previous owner's row may linger beside the new one, and must not stand in for it.
         return None if State.NEW in here.values() else min(here, default=None)
 
 

@@ -110,7 +110,7 @@ def test_memory_descriptors_and_threads_are_flat_over_1000_plugs(cloud, host, ag
             *(word for each in networks[1:] for word in ("--", "ls-del", each.switch)),
         )
         wait(lambda: len(listed(agent)) == len(host.namespaces()) == 1, "all to be gone")
-        wait(lambda: len(agent.status()["sites"]) == 1, "the networks to be torn down")
+        wait(lambda: len(agent.status()["attachments"]) == 1, "the networks to be torn down")
 
     serve(agent, guest)
     for _ in range(2):

@@ -13,6 +13,12 @@ from tests.functional.trust.checks import first_answer, hand_over, listed, serve
 from tests.functional.trust.wiretap import Wiretap
 
 
+@pytest.fixture(autouse=True)
+def plugs_name_no_instance(host):
+    """The guards that are tested here must hold by themselves."""
+    host.names_instances = False
+
+
 @pytest.fixture
 def wiretap(cloud, agent):
     """The agent's own way to the southbound, which can fail while OVN goes on working."""
@@ -28,12 +34,12 @@ def test_a_port_that_changes_hands_unseen_is_not_answered(cloud, agent, wiretap,
     successor = hand_over(cloud, guest)
     assert successor.wait_status(503).headers["retry-after"]
     assert neighbour.get().instance == neighbour.instance
-    wiretap.mend()
+    wiretap.restore()
     assert first_answer(successor) == successor.instance
 
 
 @pytest.mark.usefixtures("ovn_datapath")
-def test_an_ovs_port_that_lingers_does_not_vouch_for_its_successor(
+def test_an_ovs_port_that_lingers_does_not_stand_in_for_its_successor(
     cloud, host, agent, wiretap, guest
 ):
     serve(agent, guest)
@@ -43,11 +49,13 @@ def test_an_ovs_port_that_lingers_does_not_vouch_for_its_successor(
     cloud.update_port(port)
     successor = cloud.boot(port)
     wait(lambda: not listed(agent), "the revocation")
-    wiretap.mend()
+    wiretap.restore()
     assert first_answer(successor) == successor.instance
 
 
-def test_old_news_does_not_vouch_for_a_port_that_was_plugged_in_since(cloud, agent, wiretap, guest):
+def test_an_old_update_does_not_confirm_a_port_that_was_plugged_in_since(
+    cloud, agent, wiretap, guest
+):
     neighbour = cloud.add_guest(guest.port.network, 11)
     serve(agent, guest, neighbour)
     wiretap.allow(0)
@@ -76,7 +84,7 @@ def test_the_last_guest_table_does_not_cover_what_was_plugged_in_since(
     assert successor.get().status == 503
 
     # The first stage of the southbound's rows says nothing of ports yet.
-    wiretap.mend(until_request="monitor_cond_change")
+    wiretap.restore(until_request="monitor_cond_change")
     agent.wait_for_log("connected to OVN_Southbound")
     assert successor.get().status == 503
     wiretap.allow(None)
@@ -94,7 +102,7 @@ def test_an_address_that_moves_unseen_between_running_guests_stays_pinned(cloud,
         guest.configure()
     cloud.settle()
     assert not giver.probe().instance and not taker.probe().instance
-    wiretap.mend()
+    wiretap.restore()
     assert [first_answer(giver), first_answer(taker)] == [giver.instance, taker.instance]
 
 

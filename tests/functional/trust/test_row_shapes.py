@@ -1,8 +1,6 @@
 """Identity is right for every shape of Port_Binding that Neutron and OVN produce."""
 
 import dataclasses
-import os
-import time
 
 import pytest
 
@@ -99,37 +97,10 @@ def test_a_trunks_subport_is_not_taken_for_its_parent_nor_the_parents_twin(cloud
     tagged = cloud.boot(subport, plug=False)
     host.unplug(parent)
     host.add_bridge("br-trunk")
-    host.vsctl(
-        "add-port",
-        "br-trunk",
-        tagged.tap,
-        "tag=7",
-        "--",
-        "add-port",
-        "br-trunk",
-        parent.tap,
-        "--",
-        "add-port",
-        "br-trunk",
-        "trunk-out",
-        "--",
-        "set",
-        "Interface",
-        "trunk-out",
-        "type=patch",
-        "options:peer=trunk-in",
-        "--",
-        "add-port",
-        "br-int",
-        "trunk-in",
-        "--",
-        "set",
-        "Interface",
-        "trunk-in",
-        "type=patch",
-        "options:peer=trunk-out",
-        f"external_ids:iface-id={parent.port.name}",
-    )
+    host.run(f"""ovs-vsctl add-port br-trunk {tagged.tap} tag=7 -- add-port br-trunk {parent.tap} \
+        -- add-port br-trunk trunk-out -- set Interface trunk-out type=patch options:peer=trunk-in \
+        -- add-port br-int trunk-in -- set Interface trunk-in type=patch options:peer=trunk-out \
+        external_ids:iface-id={parent.port.name}""")
     serve(agent, parent, twin)
     tagged.wait_status(404)
     assert_is_quiet(agent)
@@ -148,46 +119,23 @@ def test_an_external_port_is_served_by_the_chassis_that_it_is_bound_to(cloud, ho
     host.vsctl("set", "Open_vSwitch", ".", "external_ids:ovn-bridge-mappings=physnet:br-ex")
     port = Port([network.cidr(10)], network, type="external", owner="baremetal:none")
     cloud.add_ports(port)
-    cloud.nbctl(
-        "lsp-add",
-        network.switch,
-        "uplink",
-        "--",
-        "lsp-set-type",
-        "uplink",
-        "localnet",
-        "--",
-        "lsp-set-addresses",
-        "uplink",
-        "unknown",
-        "--",
-        "lsp-set-options",
-        "uplink",
-        "network_name=physnet",
-        "--",
-        "ha-chassis-group-add",
-        "gateways",
-        "--",
-        "ha-chassis-group-add-chassis",
-        "gateways",
-        host.chassis,
-        "10",
-    )
+    host.run(f"""ovn-nbctl lsp-add {network.switch} uplink -- lsp-set-type uplink localnet \
+        -- lsp-set-addresses uplink unknown -- lsp-set-options uplink network_name=physnet \
+        -- ha-chassis-group-add ha -- ha-chassis-group-add-chassis ha {host.chassis} 1""")
     group = cloud.nb.row("HA_Chassis_Group")["_uuid"]
     cloud.update_port(port, ha_chassis_group=("uuid", group))
     server = cloud.boot(port, plug=False)
     host.vsctl("add-port", "br-ex", server.tap)
     serve(agent, server)
 
-    # Nothing on this host shows that it has changed hands, so an old memory of it does not count.
+    # Nothing on this host would show that it has changed hands.
     inside = cloud.add_guest(network, 11)
     inside.wait_served()
     cloud.sb.stop()
-    for age_s, believed in [(500, {server.instance}), (700, set())]:
-        agent.stop()
-        os.utime(agent.state.last_bindings, (time.time() - age_s,) * 2)
-        serve(agent, inside, settings={"ovn.ovsdb_retry_max_interval": 1})
-        assert listed(agent) == {inside.instance, *believed}
+    server.wait_status(503)
+    agent.stop()
+    serve(agent, inside, settings={"ovn.ovsdb_retry_max_interval": 1})
+    assert wait(lambda: server.probe().status, "a reply") == 503
     cloud.sb.start()
     server.wait_served()
 
@@ -257,6 +205,9 @@ def test_it_follows_a_ports_instance_project_address_and_mac(cloud, agent, guest
 
     serve(agent, guest)
     change(instance=new_id())
+    guest.wait_status(503)  # the host still says that it plugged in the old one
+    agent.wait_for_log("but this host has plugged in")
+    cloud.host.plug(guest)
     guest.wait_served()
     change(project="another")
     wait(lambda: guest.get().seen.get("project") == "another", "the new project")

@@ -192,7 +192,7 @@ def test_a_relay_is_not_believed_while_it_is_cut_off_from_its_source(cloud, host
             uplink.cut()  # for half a minute, the relay goes on as if nothing were wrong
             successor = hand_over(cloud, guest)
             assert wait(lambda: successor.probe().status, "a reply") == 503
-            uplink.mend()
+            uplink.restore()
             assert first_answer(successor) == successor.instance
             assert_reads_and_writes(cloud)
 

@@ -34,7 +34,7 @@ class Wiretap:
             with contextlib.suppress(OSError), self._sockets.pop() as each:
                 each.shutdown(socket.SHUT_RDWR)
 
-    def mend(self, until_request=None):
+    def restore(self, until_request=None):
         """Let clients in again; hold the server's messages from the first request of a method."""
         self._stall_at, self._is_cut = until_request, False
 

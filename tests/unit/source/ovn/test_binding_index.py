@@ -11,7 +11,7 @@ from ovn_metadata.datapath.namespace import driver
 from ovn_metadata.model import Unservable
 from ovn_metadata.ovn.southbound.bindings import Binding
 from ovn_metadata.source.ovn.binding_index import BindingIndex
-from ovn_metadata.source.ovn.last_bindings import Remembered
+from ovn_metadata.source.ovn.last_bindings import LocalBinding
 from ovn_metadata.source.ovn.networks import Network
 
 MACS = [f"fa:16:3e:00:00:0{number}" for number in range(1, 7)]
@@ -21,13 +21,13 @@ VRRP = "00:00:5e:00:01:01"
 
 def guest(name, *entries, network="red", datapath="one", instance="vm"):
     binding = Binding(name, "", datapath, "", entries, instance, "project", "", "", "")
-    return Remembered(binding, network, f"plug-{name}")
+    return LocalBinding(binding, network, f"plug-{name}")
 
 
 def localport(network):
     mac, cidrs = ("fa:16:3e:ff:ff:ff",), "10.0.0.2/24 10.0.1.2/24"
     binding = Binding("md", "localport", "one", "", mac, f"ovnmeta-{network}", "", cidrs, "", "")
-    return Remembered(binding, network, "")
+    return LocalBinding(binding, network, "")
 
 
 ENTRIES = st.builds("{} {}".format, st.sampled_from(MACS), st.sampled_from(IPS))

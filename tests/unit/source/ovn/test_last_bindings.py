@@ -1,62 +1,48 @@
+"""The stored format of the last bindings. tests/unit/system tests how the file is kept."""
+
 import json
 import os
 
 import pytest
 
 from ovn_metadata.ovn.southbound.bindings import Binding
+from ovn_metadata.ovs.session import Position
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.source.ovn import last_bindings
-from ovn_metadata.source.ovn.last_bindings import LastBindings, Remembered
+from ovn_metadata.source.ovn.last_bindings import LastBindings, LocalBinding
+from ovn_metadata.system import boot_state
 
 FIELDS = ["name", "type", "datapath", "parent", "device_id", "project", "cidrs", "mtu", "dynamic"]
-ROW = Remembered(Binding(macs=("mac",), **{name: name for name in FIELDS}), "red", "plug")
-LINE = [[*FIELDS[:4], ["mac"], *FIELDS[4:]], "red", "plug"]  # as the first release has it
-OTHER = ROW._replace(plug_id="other")
+ROW = LocalBinding(Binding(macs=("mac",), **{name: name for name in FIELDS}), "red", "plug")
+LINE = [[*FIELDS[:4], ["mac"], *FIELDS[4:]], "red", "plug"]  # as every release has written it
+BOOT = boot_state.BOOT_ID.read_text().strip()
 
 
 @pytest.fixture
-def memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(last_bindings, "MEMORY", tmp_path / "memory")
-    last_bindings.MEMORY.mkdir()
-    return last_bindings.MEMORY
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(boot_state, "MEMORY", tmp_path / "memory")
+    boot_state.MEMORY.mkdir()
+    return tmp_path / "bindings.jsonl"
 
 
-@pytest.fixture
-def path(tmp_path, memory):
-    return tmp_path / "state" / "bindings.jsonl"
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ({"format": 1}, [ROW]),  # the first release
+        ({"format": 1, "boot": BOOT}, [ROW]),  # the second
+        ({"format": 1, "boot": "an earlier one"}, []),
+        ({"format": 2, "boot": BOOT}, []),
+    ],
+)
+def test_format_1_opens_unless_the_host_has_rebooted(path, header, rows):
+    path.write_text(f"{json.dumps(header)}\n{json.dumps(LINE)}")
+    assert (LastBindings(path).load(), LastBindings(path).position()) == (rows, Position())
 
 
-def saved(path, *changes):
-    last = LastBindings(path)
-    last.start()
-    for changed in changes:
-        last.save(changed)
-    return LastBindings(path)
-
-
-def test_format_1_is_read_and_written(path, memory):
-    path.parent.mkdir()
-    path.write_text(f'{{"format": 1}}\n{json.dumps(LINE)}')
-    assert LastBindings(path).load() == [ROW]
-    later = saved(path, {"a": OTHER, "b": OTHER}, {"a": None, "b": ROW})
-    wait(lambda: not os.listdir(memory), "the file to be written")
+def test_it_writes_format_1_with_the_position(path):
+    last, other, position = LastBindings(path), ROW._replace(plug_id="other"), Position("c", 7, 1.5)
+    last.save({"a": other, "b": other}, Position())
+    last.save({"a": None, "b": ROW._replace(why_pending="not stored")}, position)
+    wait(lambda: not os.listdir(boot_state.MEMORY), "the file to be written")
     header, *lines = map(json.loads, path.read_text().splitlines())
-    assert (header["format"], lines, later.load()) == (1, [LINE], [ROW])
-
-
-def test_the_copy_in_memory_counts_until_the_disk_is_back(path, memory, monkeypatch):
-    monkeypatch.setattr(last_bindings, "RETRY_S", 0.01)
-    later = saved(path, {"a": OTHER}, {"a": ROW})
-    assert later.load() == [ROW]
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "geteuid", lambda: 4321)
-        assert later.load() == [], "another user's copy is not believed"
-    path.parent.mkdir()
-    wait(lambda: not os.listdir(memory), "the file to be written")
-    assert later.load() == [ROW]
-
-
-def test_the_file_is_not_believed_after_a_reboot(path):
-    path.parent.mkdir()
-    path.write_text(f'{{"format": 1, "boot": "earlier"}}\n{json.dumps(LINE)}')
-    assert LastBindings(path).load() == []
+    assert (header["format"], lines) == (1, [LINE])
+    assert (LastBindings(path).load(), LastBindings(path).position()) == ([ROW], position)
