@@ -21,7 +21,7 @@ def fence(config: Config, links: Sequence[Link]) -> None:
     if "macvtap" in config.datapaths:
         with netlink.Socket() as route:
             for link in links:
-                tc.ensure(route, link.ifindex, link_types.MACVTAP.fence, link_types.MACVTAP.qdisc)
+                tc.ensure(route, link.ifindex, link_types.MACVTAP.drops, link_types.MACVTAP.qdisc)
 
 
 def wait(

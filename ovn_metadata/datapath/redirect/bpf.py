@@ -10,6 +10,7 @@ import ipaddress
 import struct
 from typing import NamedTuple
 
+from ovn_metadata.dhcp.server import CLIENT_PORT, SERVER_PORT
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 
 # Linux strips any number of priority tags, so a frame with more than we look behind is dropped.
@@ -17,18 +18,19 @@ MAX_TAGS = 8
 
 _LOAD_WORD, _LOAD_HALF, _LOAD_BYTE = 0x40, 0x48, 0x50  # at X + k
 _LOAD_ABSOLUTE, _SET_X, _ADD, _A_TO_X, _X_TO_A = 0x20, 0x01, 0x04, 0x07, 0x87
-_IF_EQUAL, _IF_GREATER, _GO, _RETURN = 0x15, 0x25, 0x05, 0x06
+_IF_EQUAL, _IF_GREATER, _IF_ANY_BIT, _GO, _RETURN = 0x15, 0x25, 0x45, 0x05, 0x06
+_HEADER_LENGTH_TO_X, _HAS_TAG = 0xB1, 0xFFFFF030  # of IPv4; SKF_AD_VLAN_TAG_PRESENT
 _PACKET_TYPE, _OTHER_HOST = 0xFFFFF004, 3  # SKF_AD_OFF + SKF_AD_PKTTYPE, PACKET_OTHERHOST
 _MATCH = _CONTINUE = 0xFFFFFFFF
 _NO_MATCH, _DROP = 0, 2
 
 _IPV4, _ARP, _IPV6, _MAX_LENGTH_FIELD = 0x0800, 0x0806, 0x86DD, 1500
-_ICMPV6, _SOLICITATION, _ADVERTISEMENT = 58, 135, 136
+_UDP, _ICMPV6, _SOLICITATION, _ADVERTISEMENT = 17, 58, 135, 136
 _METADATA_IPV4 = ipaddress.ip_address(METADATA_IPV4).packed
 _METADATA_IPV6 = ipaddress.ip_address(METADATA_IPV6).packed
 
 # Offsets in an untagged frame. X holds the length of the tags.
-_TYPE, _SNAP = 12, 14
+_TYPE, _SNAP, _IPV4_HEADER, _IPV4_FRAGMENT, _IPV4_PROTOCOL = 12, 14, 14, 20, 23
 _IPV4_SOURCE, _IPV4_DESTINATION, _ARP_SENDER, _ARP_TARGET = 26, 30, 28, 38
 _IPV6_NEXT, _IPV6_SOURCE, _IPV6_DESTINATION, _ICMPV6_TYPE, _ND_TARGET = 20, 22, 38, 54, 62
 
@@ -136,17 +138,36 @@ def _guard(*exception: _Step) -> bytes:
     )
 
 
-# These two select frames for an action.
+def _select(*more: _Step | str) -> bytes:
+    return _assemble(
+        [
+            _Step(_SET_X, 0),
+            *_search(from_metadata_too=False),
+            "other",
+            *more,
+            _Step(_RETURN, _NO_MATCH),
+            "metadata",
+            _Step(_RETURN, _MATCH),
+        ]
+    )
+
+
+# These select frames for an action. A guest's VLANs, and a DHCP server in it, are not touched.
 EVERYTHING = _assemble([_Step(_RETURN, _MATCH)])
-REQUESTS = _assemble(
-    [
-        _Step(_SET_X, 0),
-        *_search(from_metadata_too=False),
-        "other",
-        _Step(_RETURN, _NO_MATCH),
-        "metadata",
-        _Step(_RETURN, _MATCH),
-    ]
+REQUESTS = _select()
+REQUESTS_AND_DHCP = _select(
+    _Step(_LOAD_ABSOLUTE, _HAS_TAG),
+    _Step(_IF_EQUAL, 0, otherwise="no"),
+    _Step(_LOAD_HALF, _TYPE),
+    _Step(_IF_EQUAL, _IPV4, otherwise="no"),
+    _Step(_LOAD_BYTE, _IPV4_PROTOCOL),
+    _Step(_IF_EQUAL, _UDP, otherwise="no"),
+    _Step(_LOAD_HALF, _IPV4_FRAGMENT),
+    _Step(_IF_ANY_BIT, 0x1FFF, then="no"),  # only the first fragment has the ports
+    _Step(_HEADER_LENGTH_TO_X, _IPV4_HEADER),
+    _Step(_LOAD_WORD, _IPV4_HEADER),
+    _Step(_IF_EQUAL, CLIENT_PORT << 16 | SERVER_PORT, then="metadata"),
+    "no",
 )
 
 # These two give a verdict: they drop what is to, from or about a metadata address.

@@ -5,6 +5,7 @@ A guest is known by the link that its frames come from. Nothing in them is belie
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
@@ -16,17 +17,20 @@ from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.datapath.redirect import fence, link_events, link_types, nft, tc, wiring
 from ovn_metadata.datapath.redirect.link_types import (
     LIBVIRT_SETTLES_S,
+    GuestLink,
     LinkType,
     attachment_id,
     ifindex,
 )
+from ovn_metadata.datapath.redirect.namespace import Nic
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.host.haproxy.haproxies import Haproxies
 from ovn_metadata.host.kernel import netlink, netns, rtnetlink
 from ovn_metadata.host.kernel.links import Link
-from ovn_metadata.model import Attachment, Finding
+from ovn_metadata.model import METADATA_IPV4, Finding
 from ovn_metadata.system import watcher
+from ovn_metadata.system.supervisor import Supervisor
 
 LOG = logging.getLogger(__name__)
 
@@ -38,21 +42,31 @@ _COMMON, _FENCE = "common", "fence"
 
 
 class _Wired(NamedTuple):
-    nic: tuple[int, str]
+    nic: Nic
     outer: int  # the index of its veth
 
 
-def _nic(attachment: Attachment) -> tuple[int, str]:
-    return ifindex(attachment.id), attachment.ports[0].macs[0]
+def _nic(attachment: GuestLink) -> Nic:
+    return Nic(ifindex(attachment.id), attachment.ports[0].macs[0], attachment.lease)
 
 
-def _link(attachment: Attachment) -> Link | None:
+def _link(attachment: GuestLink) -> Link | None:
     with netlink.Socket() as route:
         return route.link(ifindex(attachment.id))
 
 
-def _identities(attachment: Attachment) -> list[str]:
+def _identities(attachment: GuestLink) -> list[str]:
     return [str(address) for address in nft.identities(ifindex(attachment.id))]
+
+
+def _lease_hop(address: str, ages_s: Sequence[int | None] | None) -> Finding:
+    if not address or not ages_s:
+        cause = "the DHCP server does not answer" if address else "it is withheld"
+        return Finding("DHCP lease", False, f"{cause}; the guest keeps an address that it has")
+    given = (
+        "not asked for since the agent started" if ages_s[0] is None else f"given {ages_s[0]} s ago"
+    )
+    return Finding("DHCP lease", True, f"{address}, with a route to {METADATA_IPV4}; {given}")
 
 
 class RedirectDatapath:
@@ -72,12 +86,13 @@ class RedirectDatapath:
             parts.config, self._namespace.__eq__, lambda _: self._resync_all()
         )
         self._fence, self._auditor = fence.Fence(link_type, parts), watcher.Task(self._audit)
+        self._dhcp_pid, self._dhcp = 0, Supervisor("dhcp", self._ping_dhcp, self._replace_dhcp)
         if self._name in parts.config.datapaths:
             self._events = link_events.Listener(link_events.LINKS | link_events.TC, self._on_events)
             parts.drift.subscribe(self._namespace_drifted)
             parts.at_start += [self._fence.start, self._events.start, self._auditor.wake]
 
-    def _survey(self, nics: Sequence[tuple[int, str]] | None) -> wiring.Survey:
+    def _survey(self, nics: Sequence[Nic] | None) -> wiring.Survey:
         return wiring.Survey(*wiring.survey(self._name, nics))
 
     def resync(self) -> set[str]:
@@ -88,26 +103,31 @@ class RedirectDatapath:
             found = {_COMMON} if has_common and not self._on_host else set(self._on_host)
         return found | {_FENCE} if self._fence.is_left_over(survey.fence) else found
 
-    def provision(self, attachments: Sequence[Attachment]) -> Mapping[str, Provisioned | Exception]:
+    def provision(self, attachments: Sequence[GuestLink]) -> Mapping[str, Provisioned | Exception]:
         with self._lock:
             self._on_host.update(attachment.id for attachment in attachments)
-        outcomes = wiring.wire(self._name, [_nic(attachment) for attachment in attachments])
+        dhcp_pid, outcomes = wiring.wire(
+            self._name, [_nic(attachment) for attachment in attachments]
+        )
+        self._follow_dhcp(dhcp_pid)
         started = ["haproxy"] if self._haproxies.start(self._namespace, scope=self._name) else []
         self._haproxies.confirm(self._namespace)
         results: dict[str, Provisioned | Exception] = {}
         for attachment, outcome in zip(attachments, outcomes, strict=True):
             [port] = attachment.ports
             self._forget(attachment.id)
-            self._fence.cover(attachment.id, link := _link(attachment))
+            self._fence.cover(attachment, link := _link(attachment))
             if "error" in outcome:
                 error = HostError(f"{port.name}: {outcome['error']}")
                 # A link's filters go just before it does, which looks like drift, and is no fault.
                 results[attachment.id] = error if link else Provisioned({})
                 continue
             self._wired[attachment.id] = wired = _Wired(_nic(attachment), outcome["outer"])
-            self._by_link |= dict.fromkeys([wired.nic[0], wired.outer], attachment.id)
+            self._by_link |= dict.fromkeys([wired.nic.ifindex, wired.outer], attachment.id)
             entries = {Key(self._name, address): Entry(port) for address in _identities(attachment)}
-            results[attachment.id] = Provisioned(entries, [*outcome["changes"], *started])
+            is_lacking = attachment.lease and attachment.lease.address and not dhcp_pid
+            failure = HostError("the DHCP server cannot be started") if is_lacking else None
+            results[attachment.id] = Provisioned(entries, [*outcome["changes"], *started], failure)
         return results
 
     def ready(self, attachments: Collection[str]) -> set[str]:
@@ -120,7 +140,7 @@ class RedirectDatapath:
                 if (wired := self._wired.get(attachment))
                 and all(
                     (link := route.link(index)) and link.has_carrier
-                    for index in (wired.nic[0], wired.outer)
+                    for index in (wired.nic.ifindex, wired.outer)
                 )
             }
 
@@ -133,22 +153,23 @@ class RedirectDatapath:
             self._fence.remove()
             return
         self._forget(attachment)
-        self._fence.cover(attachment, None)
+        self._fence.uncover(attachment)
         if attachment != _COMMON:
             wiring.unwire(self._name, ifindex(attachment))
         with self._lock:
             self._on_host.discard(attachment)
             if not self._on_host:
                 self._haproxies.stop(self._namespace)
-                wiring.unwire(self._name, None)
+                wiring.unwire(self._name, 0)
 
-    def inspect(self, attachment: Attachment) -> list[Finding]:
+    def inspect(self, attachment: GuestLink) -> list[Finding]:
         nic, name, link = _nic(attachment), attachment.ports[0].name, _link(attachment)
         fault = f"{name} is down or gone"
         if link and link.up:
             fault = "" if link.has_carrier else f"{name} has no carrier"
         mode = f", in {link.mode} mode" if link and link.mode else ""
-        [(of_filters, in_namespace)] = self._survey([nic]).faults
+        survey = self._survey([nic])
+        [(of_filters, in_namespace)] = survey.faults
         identities = " and ".join(_identities(attachment))
         hops = [
             (f"{self._name} link", fault, f"{name} is up{mode}"),
@@ -157,12 +178,32 @@ class RedirectDatapath:
         ]
         return [
             *(Finding(hop, not fault, fault or fine) for hop, fault, fine in hops),
+            *([_lease_hop(nic.lease.address, survey.lease_ages_s)] if nic.lease else []),
             self._haproxies.inspect(self._namespace),
         ]
 
+    def _follow_dhcp(self, pid: int) -> None:
+        """Supervise the DHCP server. A new one must be told of every lease."""
+        if pid != self._dhcp_pid:
+            self._dhcp.forget(self._dhcp_pid)
+            self._dhcp_pid = pid
+            self._replace_dhcp(pid, False)
+            with contextlib.suppress(OSError):  # there is none, or it has ended already
+                self._dhcp.follow(pid, f"the DHCP server of the {self._name} datapath")
+
+    def _ping_dhcp(self, pids: list[int]) -> list[int]:
+        return pids if self._survey([]).lease_ages_s is None else []
+
+    def _replace_dhcp(self, _pid: int, is_hung: bool) -> None:
+        if is_hung:
+            wiring.unwire(self._name, None)
+        for attachment, wired in self._wired.copy().items():
+            if wired.nic.lease:
+                self._request_resync(attachment)
+
     def _forget(self, attachment: str) -> None:
         if wired := self._wired.pop(attachment, None):
-            for index in (wired.nic[0], wired.outer):
+            for index in (wired.nic.ifindex, wired.outer):
                 self._by_link.pop(index, None)
 
     def _resync_all(self) -> None:

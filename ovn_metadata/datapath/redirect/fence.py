@@ -1,4 +1,6 @@
-"""The fence: nftables tables on the host that drop the metadata traffic of guests' links.
+"""The fence: nftables tables on the host that drop what guests' links send for us.
+
+That is metadata traffic, and the DHCP of a NIC that has a static address.
 
 It sees only what no tc filter has redirected: the frames of a link that is new, that belongs to
 nobody, or whose qdiscs were just deleted. It knows a guest by libvirt's name for a tap, or by a
@@ -18,13 +20,15 @@ from typing import Any, NamedTuple
 
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.datapath.redirect import link_types, nft
-from ovn_metadata.datapath.redirect.link_types import TAP, LinkType
+from ovn_metadata.datapath.redirect.link_types import TAP, GuestLink, LinkType
+from ovn_metadata.dhcp import lease
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.kernel import netlink
 from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
+from ovn_metadata.store.instance import Instance
 from ovn_metadata.system import conditions, watcher
 
 COALESCE_S, REFRESH_S, RETRY_S = 0.1, 1, 5  # after a change of instances, of links, and a failure
@@ -37,6 +41,7 @@ _TO_METADATA = [
     ("arp", f"arp daddr ip {METADATA_IPV4}"),
 ]
 _FROM_METADATA = [(kind, match.replace("daddr", "saddr")) for kind, match in _TO_METADATA]
+_DROP_DHCP = "ether saddr @leased ether type ip ip protocol udp udp sport 68 udp dport 67 drop"
 _QEMU = "52:54:00"  # how the MACs that libvirt chooses begin
 _PRIORITY = -450  # before connection tracking, NAT and any firewall
 
@@ -50,6 +55,7 @@ class Guests(NamedTuple):
     links: Collection[str] = ()  # taps, or the lower links of macvtaps
     macs: Collection[str] = ()
     host_macs: Collection[str] = ()  # spared: the host may be a QEMU guest itself
+    leased: Collection[str] = ()  # the MACs whose DHCP is ours to answer
 
 
 class Fence:
@@ -60,7 +66,7 @@ class Fence:
         self._is_wanted = False
         # It tells an agent that no longer has this datapath, and `cleanup`, to look for the fence.
         self._marker = parts.config.state.private / f"{self._name}-fence"
-        self._wired: dict[str, Link] = {}  # by attachment
+        self._wired: dict[str, tuple[GuestLink, Link]] = {}  # by attachment
         self._lowers: set[int] = set()  # every link that has had a guest's macvtap
         self._loaded: Guests | None = None
         self._digest = ""
@@ -79,12 +85,14 @@ class Fence:
     def refresh(self) -> None:
         self._task.wake(REFRESH_S)
 
-    def cover(self, attachment: str, link: Link | None) -> None:
-        """Note an attachment's link, or that it has none any more."""
-        if self._wired.pop(attachment, None) != link:
-            self.refresh()
+    def cover(self, attachment: GuestLink, link: Link | None) -> None:
         if link:
-            self._wired[attachment] = link
+            self._wired[attachment.id] = attachment, link
+            self.refresh()
+
+    def uncover(self, attachment: str) -> None:
+        self._wired.pop(attachment, None)
+        self.refresh()
 
     def verify(self, digest: str) -> None:
         """Load it again if the kernel's differs, as after a reload of the host's firewall."""
@@ -112,7 +120,7 @@ class Fence:
         return None
 
     def _guests(self) -> Guests:
-        parts, wired = self._parts, self._wired.copy().values()
+        parts, wired = self._parts, [link for _, link in self._wired.copy().values()]
         is_complete = not parts.libvirt or parts.libvirt.has_answered
         instances = parts.instances.instances(even_refused=True)
         nics = [nic for each in instances for nic in each.nics if nic.mac and not nic.port]
@@ -135,9 +143,21 @@ class Fence:
             host_macs = {
                 each.mac for each in present if each.mac in macs or each.mac.startswith(_QEMU)
             } - {each.mac for each in present if each.kind == "macvtap"}
-        return Guests(
-            is_complete, sorted(filter(_is_link_name, names)), sorted(macs), sorted(host_macs)
-        )
+        links, leased = filter(_is_link_name, names), self._leased(instances, is_complete)
+        return Guests(is_complete, sorted(links), sorted(macs), sorted(host_macs), sorted(leased))
+
+    def _leased(self, instances: Iterable[Instance], is_complete: bool) -> set[str]:
+        """Return the MACs with a static address, less those that a link without one has too."""
+        leased = {
+            nic.mac
+            for each in (instances if self._parts.config.answer_dhcp else ())
+            for nic in each.nics
+            if nic.mac and not nic.port and lease.static_address(nic)
+            # A deleted domain's file does not count, for its MAC may be another's by now.
+            if each.domain_id or nic.tap or nic.macvtap or not (self._parts.libvirt and is_complete)
+        }
+        wired = [each for each, _ in self._wired.copy().values() if not each.ports[0].is_pending]
+        return leased - {each.ports[0].macs[0] for each in wired if not each.lease}
 
 
 @privileged
@@ -173,6 +193,7 @@ def load(link_type: LinkType, guests: Guests) -> None:
     for family in _families(link_type):
         table = f"{family} {link_type.namespace}"
         lines += [f"add table {table}", *_macs(table, "macs", guests.macs, guests.is_complete)]
+        lines += _macs(table, "leased", guests.leased, guests.is_complete)
         lines += (_taps if link_type is TAP else _macvtaps)(table, guests)
     nft.run(lines)
 
@@ -182,7 +203,8 @@ def _taps(table: str, guests: Guests) -> Iterator[str]:
     yield from _set(table, "taps", "ifname", [f'"{n}"' for n in guests.links], guests.is_complete)
     matches = _TO_METADATA + _FROM_METADATA
     routed = [f"{match} drop" for kind, match in matches if kind != "arp"]
-    yield from nft.chain(table, "guest", routed if table.startswith("inet") else _drops(matches))
+    drops = routed if table.startswith("inet") else _drops(matches)
+    yield from nft.chain(table, "guest", [*drops, _DROP_DHCP])
     selectors = ['iifname "vnet*"', "iifname @taps", "ether saddr @macs"]
     rules = [f'meta iifkind "tun" {selector} goto guest' for selector in selectors]
     yield from nft.chain(table, "taps", rules, f"prerouting priority {_PRIORITY}")
@@ -190,7 +212,7 @@ def _taps(table: str, guests: Guests) -> Iterator[str]:
 
 def _macvtaps(table: str, guests: Guests) -> Iterator[str]:
     """Yield the rules for lower links. A frame to a neighbour in bridge mode passes the ingress."""
-    yield from nft.chain(table, "guest", _drops(_TO_METADATA))
+    yield from nft.chain(table, "guest", [*_drops(_TO_METADATA), _DROP_DHCP])
     yield from _macs(table, "host", guests.host_macs, True)
     selectors = ["ether saddr @macs", f"ether saddr & ff:ff:ff:00:00:00 == {_QEMU}:00:00:00"]
     rules = [f"{selector} ether saddr != @host goto guest" for selector in selectors]

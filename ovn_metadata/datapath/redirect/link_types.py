@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ovn_metadata.datapath.redirect import bpf
 from ovn_metadata.datapath.redirect.tc import Filter
+from ovn_metadata.dhcp.lease import Lease
 from ovn_metadata.errors import HostError
+from ovn_metadata.model import Attachment
+
+
+@dataclass(frozen=True)
+class GuestLink(Attachment):
+    """A tap or a macvtap. It has one port."""
+
+    lease: Lease | None = None  # with one, the link's DHCP comes to us
 
 
 class LinkType(NamedTuple):
@@ -15,14 +25,15 @@ class LinkType(NamedTuple):
     from_guest: str  # tc's hooks
     to_guest: str
     qdisc: str  # the one that we add to a link that has no ingress hook
-    fence: tuple[Filter, ...]  # with these alone a guest has no metadata, nor any from a stranger
+    drops: tuple[Filter, ...]  # with these alone a guest has no metadata, nor any from a stranger
 
     @property
     def namespace(self) -> str:
         return f"ovn-metadata-{self.datapath}"
 
-    def link_filters(self, veth: int) -> list[Filter]:
-        return [*self.fence, Filter(self.from_guest, 169, bpf.REQUESTS, ("egress", veth))]
+    def link_filters(self, veth: int, has_lease: bool) -> list[Filter]:
+        requests = bpf.REQUESTS_AND_DHCP if has_lease else bpf.REQUESTS
+        return [*self.drops, Filter(self.from_guest, 169, requests, ("egress", veth))]
 
     def veth_filters(self, link: int) -> list[Filter]:
         return [Filter("ingress", 169, bpf.EVERYTHING, (self.to_guest, link))]
@@ -34,7 +45,7 @@ MACVTAP = LinkType(
     from_guest="egress",
     to_guest="ingress",
     qdisc="clsact",
-    fence=(
+    drops=(
         Filter("egress", 254, bpf.DROP_METADATA),
         Filter("ingress", 254, bpf.DROP_METADATA_UNLESS_REDIRECTED),
     ),
@@ -47,7 +58,7 @@ TAP = LinkType(
     from_guest="ingress",
     to_guest="egress",
     qdisc="ingress",
-    fence=(Filter("ingress", 254, bpf.DROP_METADATA),),
+    drops=(Filter("ingress", 254, bpf.DROP_METADATA),),
 )
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ovn_metadata.datapath.redirect import nft
+from ovn_metadata.dhcp.lease import Lease
 from ovn_metadata.host.kernel import links, netlink, netns, rtnetlink
 from ovn_metadata.host.kernel.netlink import attribute
 from ovn_metadata.model import METADATA_IPV6
@@ -42,6 +43,7 @@ _METADATA_IPV6 = ipaddress.IPv6Address(METADATA_IPV6).packed
 class Nic(NamedTuple):
     ifindex: int  # of the guest's link
     mac: str  # the guest's
+    lease: Lease | None = None
 
     @property
     def inner(self) -> str:

@@ -22,7 +22,8 @@ from ovn_metadata.system import programs
 
 SERVER_MAC = "02:00:a9:fe:a9:fe"
 SWAPPED_MARK = 1  # only a packet with this mark is delivered to haproxy
-SOLICITATIONS_PER_S = 10  # each may cost an entry in the neighbour table, which the host shares
+# Of each NIC's DHCP, and of its solicitations, which cost entries in the host's neighbour table.
+PACKETS_PER_S = 10
 
 _IPV4_IDENTITIES = ipaddress.IPv4Network("240.0.0.0/4")
 _IPV6_IDENTITIES = ipaddress.IPv6Network("fe80:ffff:a9fe:a9fe::/64")
@@ -69,6 +70,7 @@ def _request_rules() -> tuple[str, ...]:
     # The guest may have sent it to any next hop's MAC.
     deliver = f"meta pkttype set host meta mark set {SWAPPED_MARK} accept"
     answer = f"ether daddr set ether saddr ether saddr set {SERVER_MAC} fwd to iif"
+    limit = f"{{ iifname limit rate {PACKETS_PER_S}/second burst {2 * PACKETS_PER_S} packets }}"
     to_ipv4 = f"ip daddr {METADATA_IPV4} ip frag-off & 0x3fff == 0"
     to_ipv6 = f"ip6 daddr {METADATA_IPV6} ip6 nexthdr"
     swap_ipv4, swap_ipv6 = (f"{ip} daddr set {ip} saddr {ip} saddr set" for ip in ("ip", "ip6"))
@@ -78,8 +80,9 @@ def _request_rules() -> tuple[str, ...]:
         f"arp operation request arp daddr ip {METADATA_IPV4} arp operation set reply "
         "arp daddr ether set arp saddr ether arp daddr ip set arp saddr ip "
         f"arp saddr ether set {SERVER_MAC} arp saddr ip set {METADATA_IPV4} {answer}",
-        "icmpv6 type nd-neighbor-solicit update @solicitors { iifname limit rate "
-        f"{SOLICITATIONS_PER_S}/second burst {2 * SOLICITATIONS_PER_S} packets }} accept",
+        f"icmpv6 type nd-neighbor-solicit update @solicitors {limit} accept",
+        f"ip frag-off & 0x3fff == 0 udp sport 68 udp dport 67 update @dhcp_clients {limit} "
+        f"ip daddr set {METADATA_IPV4} ip saddr set iifname map @identities4 {deliver}",
         f"{to_ipv4} icmp type echo-request icmp type set echo-reply "
         f"{swap_ipv4} {METADATA_IPV4} {answer}",
         f"{to_ipv6} icmpv6 icmpv6 type echo-request icmpv6 type set echo-reply "
@@ -95,6 +98,7 @@ _REQUESTS = Table(
         "map identities4 { type ifname : ipv4_addr; }",
         "map identities6 { type ifname : ipv6_addr; }",
         "set solicitors { type ifname; flags dynamic, timeout; timeout 1m; size 65535; }",
+        "set dhcp_clients { type ifname; flags dynamic, timeout; timeout 1m; size 65535; }",
     ),
     "",
     _request_rules(),
@@ -104,12 +108,17 @@ _REPLIES = Table(
     "replies",
     (),
     "postrouting priority 0",
-    tuple(
-        f"{ip} daddr {block} tcp sport 80 {ip} daddr set {ip} saddr {ip} saddr set {address}"
-        for ip, block, address in [
-            ("ip", _IPV4_IDENTITIES, METADATA_IPV4),
-            ("ip6", _IPV6_IDENTITIES, METADATA_IPV6),
-        ]
+    (
+        *(
+            f"{ip} daddr {block} tcp sport 80 {ip} daddr set {ip} saddr {ip} saddr set {address}"
+            for ip, block, address in [
+                ("ip", _IPV4_IDENTITIES, METADATA_IPV4),
+                ("ip6", _IPV6_IDENTITIES, METADATA_IPV6),
+            ]
+        ),
+        # A DHCP reply goes to the client's address that it names, or else to all.
+        f"udp sport 67 ip saddr set {METADATA_IPV4} ip daddr set @th,160,32",
+        "udp sport 67 ip daddr 0.0.0.0 ip daddr set 255.255.255.255",
     ),
 )
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ovn_metadata.datapath.redirect import fence, link_types, namespace, nft, tc
+from ovn_metadata.datapath.redirect.dhcp_process import DhcpProcess
 from ovn_metadata.datapath.redirect.link_types import LinkType
 from ovn_metadata.datapath.redirect.namespace import LINK_PREFIX, Namespace, Nic
+from ovn_metadata.dhcp.lease import Lease
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
@@ -20,6 +23,9 @@ _OUTER_PREFIX = "ovmtap"
 _IFLA_NET_NS_FD, _IFLA_NUM_TX_QUEUES, _IFLA_NUM_RX_QUEUES = 28, 31, 32
 
 _own_transactions = collections.Counter[str]()  # in nftables, by datapath
+_dhcp = {
+    each.datapath: DhcpProcess(each.namespace) for each in (link_types.TAP, link_types.MACVTAP)
+}
 
 
 def _outer_name(index: int) -> str:
@@ -35,8 +41,11 @@ def _index(value: int) -> int:
     return checks.number(value, 1, nft.MAX_INDEX)
 
 
-def _nics(pairs: Sequence[tuple[int, str]]) -> list[Nic]:
-    return [Nic(_index(index), checks.mac(mac)) for index, mac in pairs]
+def _nics(nics: Sequence[Sequence[Any]]) -> list[Nic]:
+    """A lease's options mean nothing here: the unprivileged server passes them to the guest."""
+    return [
+        Nic(_index(index), checks.mac(mac), lease and Lease(*lease)) for index, mac, lease in nics
+    ]
 
 
 def _guest_link(host: netlink.Socket, link_type: LinkType, index: int) -> Link | None:
@@ -72,13 +81,18 @@ def _find_wired(link_type: LinkType) -> list[int]:
 
 
 @privileged
-def wire(datapath: str, nics: Sequence[tuple[int, str]]) -> list[dict[str, Any]]:
-    """Return for each link's index and MAC an `error`, or the `outer` end's index and `changes`."""
+def wire(datapath: str, nics: Sequence[Sequence[Any]]) -> tuple[int, list[dict[str, Any]]]:
+    """Connect each `Nic`, or repair its connection.
+
+    Return the DHCP server's pid, and for each an `error`, or its `outer` end and the `changes`.
+    """
     link_type, checked = link_types.named(datapath), _nics(nics)
     results: list[dict[str, Any]] = []
     netns.ensure(link_type.namespace)
     with netlink.Socket() as host, namespace.opened(link_type.namespace) as inside:
         common = ["namespace"] if inside.ensure_common() else []
+        with contextlib.suppress(OSError):  # metadata does without; the agent sees no pid
+            _dhcp[datapath].tell({nic.ifindex: nic.lease for nic in checked})
         for nic in checked:
             try:
                 outer, changes = _wire(host, inside, link_type, nic)
@@ -87,26 +101,26 @@ def wire(datapath: str, nics: Sequence[tuple[int, str]]) -> list[dict[str, Any]]
             else:
                 results.append({"outer": outer.ifindex, "changes": changes + common})
                 drift.follow(link_type.namespace, outer.peer_nsid)
-    return results
+    return _dhcp[datapath].pid, results
 
 
 def _wire(
     host: netlink.Socket, inside: Namespace, link_type: LinkType, nic: Nic
 ) -> tuple[Link, list[str]]:
-    """Without a sound pair, make a new one: that mends every fault inside in the same way."""
+    """Without a sound pair, make a new one: that repairs every fault inside in the same way."""
     if not _guest_link(host, link_type, nic.ifindex):
         raise HostError("the link has just been removed")
     changes = []
     outer, inner = _outer(host, link_type, nic.ifindex), inside.route.link(nic.inner)
     is_pair = outer and inner and (outer.lower, inner.lower) == (inner.ifindex, outer.ifindex)
     if not outer or not is_pair or not outer.up or inside.link_fault(nic):
-        tc.ensure(host, nic.ifindex, link_type.fence, link_type.qdisc)
+        tc.ensure(host, nic.ifindex, link_type.drops, link_type.qdisc)
         outer, changes = _replace_veth(host, inside, link_type, nic), ["veth"]
     elif inside.rules_fault(nic):
         _add_rules(inside, link_type, nic)
         changes = ["nftables rules"]
     if tc.ensure(host, outer.ifindex, link_type.veth_filters(nic.ifindex), "clsact") | tc.ensure(
-        host, nic.ifindex, link_type.link_filters(outer.ifindex), link_type.qdisc
+        host, nic.ifindex, link_type.link_filters(outer.ifindex, bool(nic.lease)), link_type.qdisc
     ):
         changes.append("tc filters")
     return outer, changes
@@ -171,13 +185,16 @@ def _delete_outer(host: netlink.Socket, link_type: LinkType, index: int) -> None
 
 @privileged
 def unwire(datapath: str, index: int | None) -> None:
-    """Remove all that was made for the link with this index; with None, the namespace."""
+    """Remove all that was made for the link with this index; with None, end the DHCP server."""
     link_type = link_types.named(datapath)
-    if index is None:
-        drift.unfollow(link_type.namespace)
-        netns.delete(link_type.namespace)
+    if not index:
+        _dhcp[datapath].stop()
+        if index == 0:  # the namespace too
+            drift.unfollow(link_type.namespace)
+            netns.delete(link_type.namespace)
         return
     nic = Nic(_index(index), "")
+    _dhcp[datapath].tell({index: None})
     if netns.identity(link_type.namespace):
         with namespace.opened(link_type.namespace) as inside:
             _delete_inner(inside, nic)
@@ -193,13 +210,15 @@ class Survey(NamedTuple):
     wired: Sequence[int] = ()  # the links, present or past, for which we have made anything
     foreign_changes: int | None = None  # it changes when another edits the namespace's rules
     faults: Sequence[tuple[str, str]] = ()  # for each NIC: of its filters, and in the namespace
+    lease_ages_s: Sequence[int | None] | None = None  # for each NIC, if the DHCP server answers
 
 
 @privileged
-def survey(datapath: str, nics: Sequence[tuple[int, str]] | None) -> Sequence[Any]:
+def survey(datapath: str, nics: Sequence[Sequence[Any]] | None) -> Sequence[Any]:
     """Return a `Survey` with the faults of `nics`; with None, one with `wired`. Change nothing."""
     link_type, checked = link_types.named(datapath), _nics(nics or ())
-    found = Survey(fence.digest(link_type))
+    ages_s = _dhcp[datapath].ages_s([nic.ifindex for nic in checked])
+    found = Survey(fence.digest(link_type), lease_ages_s=ages_s)
     if nics is None:
         return found._replace(wired=_find_wired(link_type))
     if not netns.identity(link_type.namespace):
@@ -223,7 +242,7 @@ def _filter_fault(host: netlink.Socket, link_type: LinkType, nic: Nic) -> str:
     if not link or not outer or not outer.up:
         return f"the link or its veth {_outer_name(nic.ifindex)} is missing or down"
     for each, wanted in [
-        (link, link_type.link_filters(outer.ifindex)),
+        (link, link_type.link_filters(outer.ifindex, bool(nic.lease))),
         (outer, link_type.veth_filters(nic.ifindex)),
     ]:
         if not tc.ours(host, each.ifindex).issuperset(wanted):

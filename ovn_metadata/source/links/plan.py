@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ovn_metadata.datapath.redirect.link_types import attachment_id
+from ovn_metadata.datapath.redirect.link_types import GuestLink, attachment_id
+from ovn_metadata.dhcp import lease
 from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.model import Attachment, Port, Unservable
 from ovn_metadata.store.directory.instances import InstanceDirectory
-from ovn_metadata.store.instance import Instance
+from ovn_metadata.store.instance import Instance, one_per_mac
 
 
 class Claim(NamedTuple):
@@ -78,7 +79,11 @@ def claim_macvtap(directory: InstanceDirectory, link: Link, was_served: bool) ->
 
 
 def attachment(
-    link: Link, claims: Mapping[Link, Claim], first_macs: Mapping[int, str]
+    link: Link,
+    claims: Mapping[Link, Claim],
+    first_macs: Mapping[int, str],
+    answers_dhcp: bool,
+    had_lease: bool,
 ) -> Attachment:
     """Return the attachment of a link. `claims` has all links with its MAC."""
 
@@ -110,4 +115,6 @@ def attachment(
     if link.mode == "source":  # there, a frame from the wire can look like one of our replies
         problem = f"{link.name} is in source mode, which is not served"
         return Unservable(attachment_id(link.ifindex), (port,), problem)
-    return Attachment(attachment_id(link.ifindex), (port,))
+    nics = [nic for nic in one_per_mac(owner.nics if owner else ()) if nic.mac == claim.mac]
+    leased = lease.WITHHELD if port.is_pending and had_lease else nics and lease.of(nics[0])
+    return GuestLink(attachment_id(link.ifindex), (port,), (answers_dhcp and leased) or None)

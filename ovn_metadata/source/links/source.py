@@ -46,19 +46,23 @@ def _is_named_by_libvirt(link: Link) -> bool:
     return bool(re.fullmatch(r"(vnet|macvtap)\d+", link.name))
 
 
-def _parse_macs(fields: dict[str, Any], _: list[bytes]) -> tuple[dict[int, str], set[int]]:
+def _parse_state(
+    fields: dict[str, Any], _: list[bytes]
+) -> tuple[dict[int, str], set[int], set[int]]:
+    """Version 1 stored the MACs of served links alone."""
     macs = {int(index): str(mac) for index, mac in fields["macs"].items()}
-    return macs, set(fields.get("served", macs))
+    return macs, set(fields.get("served", macs)), set(fields.get("leased", ()))
 
 
 class Links:
     def __init__(self, name: str, parts: Parts) -> None:
         self._kind, self._wake = link_types.named(name).kind, parts.wake
         self._directory, self._libvirt = parts.instances, parts.libvirt
-        self._has_ovs = parts.config.uses("vswitch")
+        self._has_ovs, self._answers_dhcp = parts.config.uses("vswitch"), parts.config.answer_dhcp
         self._state = BootState(parts.config.state.private / f"{name}-macs.json")
-        # The MAC that each link had first, and the links that have been served.
-        self._first_macs, self._served = self._state.load(_parse_macs) or ({}, set())
+        # The MAC that each link had first, the links that have been served, and those with a lease.
+        stored = self._state.load(_parse_state)
+        self._first_macs, self._served, self._leased = stored or ({}, set(), set())
         self._saved: object = None
         self._listener = link_events.Listener(link_events.LINKS, self._hear)
         self._lock = threading.Lock()
@@ -122,10 +126,15 @@ class Links:
             if attachment:
                 self._attachments[index] = attachment
             self._index(index)
-        if stale and self._saved != (self._first_macs, self._served):
-            self._saved = dict(self._first_macs), set(self._served)
-            self._state.save(macs=self._first_macs, served=sorted(self._served))
+        if stale:
+            self._save()
         return View(changed, loaded=has_libvirt, complete=has_libvirt, expecting=not has_libvirt)
+
+    def _save(self) -> None:
+        served, leased = sorted(self._served), sorted(self._leased)
+        if (state := (dict(self._first_macs), served, leased)) != self._saved:
+            self._saved = state
+            self._state.save(macs=self._first_macs, served=served, leased=leased)
 
     def _read_links(self) -> None:
         self._take_events()
@@ -151,6 +160,7 @@ class Links:
         else:
             self._first_macs.pop(index, None)
             self._served.discard(index)
+            self._leased.discard(index)
             self._new_since.pop(index, None)
         if old == new:
             return
@@ -195,7 +205,10 @@ class Links:
         }
         if link not in claims:
             return None
-        attachment = plan.attachment(link, claims, self._first_macs)
+        had_lease = link.ifindex in self._leased
+        attachment = plan.attachment(link, claims, self._first_macs, self._answers_dhcp, had_lease)
+        has_lease = isinstance(attachment, link_types.GuestLink) and attachment.lease
+        (self._leased.add if has_lease else self._leased.discard)(link.ifindex)
         if link.up and not attachment.ports[0].refusal:
             self._first_macs.setdefault(link.ifindex, link.mac)
             self._served.add(link.ifindex)

@@ -72,10 +72,10 @@ class MacvtapRig(Rig):
         with netlink.Socket() as route:
             if is_aided and self.agent.is_running():
                 self.agent.wait_for(
-                    lambda: tc.ours(route, index).issuperset(link_type.fence), f"a fence on {name}"
+                    lambda: tc.ours(route, index).issuperset(link_type.drops), f"a fence on {name}"
                 )
             elif self.datapath not in self.host.run("nft list tables").replace("-", " ").split():
-                tc.ensure(route, index, link_type.fence, link_type.qdisc)  # no agent has run yet
+                tc.ensure(route, index, link_type.drops, link_type.qdisc)  # no agent has run yet
 
     def wait_quiet(self, guest):
         """Before its filters are taken away: the end of a connection would leak."""

@@ -188,4 +188,13 @@ def test_a_guest_waits_until_libvirt_has_said_whose_its_link_is(tmp_path, datapa
 def test_the_entry_points_take_nothing_but_a_type_an_index_and_a_mac(monkeypatch, datapath, nic):
     monkeypatch.setattr(helper.CONTEXT, "client_mode", False)
     with pytest.raises(HostError, match="is not a"):
-        wiring.survey(datapath, [nic])
+        wiring.survey(datapath, [(*nic, None)])
+
+
+def test_a_virtio_nic_and_a_vf_with_one_mac_are_one_link_with_one_lease(tmp_path):
+    host = Host(tmp_path, "tap")
+    nics = [{"mac": MAC, "vf_trusted": True}, {"mac": MAC, "addresses": "10.0.0.5/24"}]
+    (host.directory.path / "a.json").write_text(json.dumps({"id": ONE, "nics": nics}))
+    host.directory.load()
+    assert host.link(5).answered() == {5: ONE}
+    assert host.attachments["if5"].lease.address == "10.0.0.5/24"
