@@ -62,7 +62,7 @@ def wait(
 def _obstacle(status: dict[str, Any], link: Link) -> str:
     ports = (
         port
-        for attachment in status["sites"]
+        for attachment in status["attachments"]
         if attachment["datapath"] == "macvtap"
         for port in attachment["ports"]
         if port["attachment"] == str(link.ifindex)

@@ -46,8 +46,18 @@ def rig(request, agent):
 
 def ports(agent):
     return {
-        port["name"]: port for attachment in agent.status()["sites"] for port in attachment["ports"]
+        port["name"]: port
+        for attachment in agent.status()["attachments"]
+        for port in attachment["ports"]
     }
+
+
+def clean_up(rig, *guests):
+    for guest in guests:
+        rig.wait_quiet(guest)
+    rig.agent.stop()
+    assert not rig.agent.tool("cleanup").returncode
+    assert not rig.host.namespaces()
 
 
 def faults(agent, guest):
@@ -201,7 +211,8 @@ def test_a_link_follows_its_instance_file_and_is_left_as_it_was_found(rig):
     wait(lambda: guest.get().seen.get("project") == "renamed", "the change")
     for each in (guest, other):
         (rig.agent.instance_dir / f"{each.instance}.json").unlink()
-    wait(lambda: not rig.host.namespaces(), "the namespace to go")
+        each.wait_status(404)  # and not from the network
+    clean_up(rig, guest, other)
     assert not rig.agent.haproxies()
     assert not [name for name in rig.host.links() if name.startswith("ovmtap")]
     assert "clsact" not in rig.host.run(f"tc qdisc show dev {other.tap}")
@@ -332,8 +343,7 @@ def test_it_shares_the_qdiscs_of_a_bandwidth_limit(rig):
     assert crossing(guest, station, BROADCAST, forbidden) == set()
     assert crossing(station, guest, BROADCAST, forbidden) == set()
 
-    (rig.agent.instance_dir / f"{guest.instance}.json").unlink()
-    wait(lambda: not rig.host.namespaces(), "the namespace to go")
+    clean_up(rig, guest)
     left = rig.host.run(f"""L={guest.tap}; tc class show dev $L; tc filter show dev $L
                             tc filter show dev $L parent ffff:""")
     assert "100Mbit" in left and "u32" in left and "bpf" not in left

@@ -11,6 +11,7 @@ from tests.functional.test_macvtap_datapath import (
     BROADCAST,
     WRAPPINGS,
     assert_a_copy_is_no_use,
+    clean_up,
     crossing,
     packets_about,
     ports,
@@ -75,9 +76,7 @@ def test_libvirt_can_set_a_bandwidth_limit_on_a_served_tap(rig):
             tc filter add dev $L parent ffff: protocol all u32 match u32 0 0 flowid :1""")
     rig.fence(guest.tap)
     guest.wait_served()
-    rig.wait_quiet(guest)
-    (rig.agent.instance_dir / f"{guest.instance}.json").unlink()
-    wait(lambda: not rig.host.namespaces(), "the namespace to go")
+    clean_up(rig, guest)
     left = rig.host.run(f"tc class show dev {guest.tap}; tc filter show dev {guest.tap} ingress")
     assert "100Mbit" in left and "u32" in left and "bpf" not in left
 

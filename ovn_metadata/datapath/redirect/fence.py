@@ -121,7 +121,7 @@ class Fence:
 
     def _guests(self) -> Guests:
         parts, wired = self._parts, [link for _, link in self._wired.copy().values()]
-        is_complete = not parts.libvirt or parts.libvirt.has_answered
+        is_complete = parts.instances.is_loaded
         instances = parts.instances.instances(even_refused=True)
         nics = [nic for each in instances for nic in each.nics if nic.mac and not nic.port]
         host_macs = set[str]()
@@ -133,7 +133,10 @@ class Fence:
             macs = {*(nic.mac for nic in nics if not nic.tap), *(link.mac for link in wired)}
             self._lowers |= {link.lower for link in wired if not link.lower_is_elsewhere}
             named = {nic.macvtap.link for nic in nics if nic.macvtap}
-            named.add(parts.config.macvtap.default_link)
+            named |= {
+                parts.config.macvtap.default_link,
+                *(parts.libvirt.lowers if parts.libvirt else ()),
+            }
             with netlink.Socket() as route:
                 present = route.links()
             names = {
@@ -143,10 +146,10 @@ class Fence:
             host_macs = {
                 each.mac for each in present if each.mac in macs or each.mac.startswith(_QEMU)
             } - {each.mac for each in present if each.kind == "macvtap"}
-        links, leased = filter(_is_link_name, names), self._leased(instances, is_complete)
+        links, leased = filter(_is_link_name, names), self._leased(instances)
         return Guests(is_complete, sorted(links), sorted(macs), sorted(host_macs), sorted(leased))
 
-    def _leased(self, instances: Iterable[Instance], is_complete: bool) -> set[str]:
+    def _leased(self, instances: Iterable[Instance]) -> set[str]:
         """Return the MACs with a static address, less those that a link without one has too."""
         leased = {
             nic.mac
@@ -154,7 +157,7 @@ class Fence:
             for nic in each.nics
             if nic.mac and not nic.port and lease.static_address(nic)
             # A deleted domain's file does not count, for its MAC may be another's by now.
-            if each.domain_id or nic.tap or nic.macvtap or not (self._parts.libvirt and is_complete)
+            if each.domain_id or nic.tap or nic.macvtap or not self._parts.libvirt
         }
         wired = [each for each, _ in self._wired.copy().values() if not each.ports[0].is_pending]
         return leased - {each.ports[0].macs[0] for each in wired if not each.lease}

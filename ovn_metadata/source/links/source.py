@@ -1,6 +1,6 @@
 """The kernel's links of one type, and the instances that they belong to. Each is an attachment.
 
-libvirt's word on a link goes first; failing that, the datapath asks the instance files. A change
+What libvirt says of a link goes first, and then what the instance files say. A change
 to a link, an instance or a domain has only the links that it concerns looked at again.
 """
 
@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.datapath.redirect import link_events, link_types
@@ -46,25 +46,33 @@ def _is_named_by_libvirt(link: Link) -> bool:
     return bool(re.fullmatch(r"(vnet|macvtap)\d+", link.name))
 
 
-def _parse_state(
-    fields: dict[str, Any], _: list[bytes]
-) -> tuple[dict[int, str], set[int], set[int]]:
-    """Version 1 stored the MACs of served links alone."""
-    macs = {int(index): str(mac) for index, mac in fields["macs"].items()}
-    return macs, set(fields.get("served", macs)), set(fields.get("leased", ()))
+class _Served(NamedTuple):
+    """What a link was last served with."""
+
+    guest_mac: str = ""
+    has_lease: bool = False
+
+
+def _parse_state(fields: dict[str, Any], _: object) -> tuple[dict[int, str], dict[int, _Served]]:
+    """Version 1 stored the MACs of served links, and nothing else."""
+    served = fields.get("served", dict.fromkeys(fields["macs"], ()))
+    return (
+        {int(index): str(mac) for index, mac in fields["macs"].items()},
+        {int(index): _Served(*each) for index, each in served.items()},
+    )
 
 
 class Links:
+    """The source of the tap or the macvtap datapath."""
+
     def __init__(self, name: str, parts: Parts) -> None:
         self._kind, self._wake = link_types.named(name).kind, parts.wake
         self._directory, self._libvirt = parts.instances, parts.libvirt
         self._has_ovs, self._answers_dhcp = parts.config.uses("vswitch"), parts.config.answer_dhcp
         self._state = BootState(parts.config.state.private / f"{name}-macs.json")
-        # The MAC that each link had first, the links that have been served, and those with a lease.
-        stored = self._state.load(_parse_state)
-        self._first_macs, self._served, self._leased = stored or ({}, set(), set())
+        self._first_macs, self._served = self._state.load(_parse_state) or ({}, {})
         self._saved: object = None
-        self._listener = link_events.Listener(link_events.LINKS, self._hear)
+        self._listener = link_events.Listener(link_events.LINKS, self._on_events)
         self._lock = threading.Lock()
         self._events: list[link_events.Event] | None = None  # None: all links are to be read
         self._is_loaded = self._had_libvirt = False
@@ -81,20 +89,20 @@ class Links:
         self._stale: queue.SimpleQueue[int | str] = queue.SimpleQueue()  # links, and keys
         self._directory.subscribe(self._instances_changed)
         if self._libvirt:
-            self._libvirt.subscribe(self._look_at)
+            self._libvirt.subscribe(self._invalidate)
         parts.at_start.append(self._listener.start)
 
     def _instances_changed(self, instances: list[Instance]) -> None:
         nics = [nic for instance in instances for nic in instance.nics]
         names = [*(instance.id for instance in instances), *(nic.tap for nic in nics)]
-        self._look_at([_UNANSWERED, *names, *(_ending(nic.mac) for nic in nics)])
+        self._invalidate([_UNANSWERED, *names, *(_ending(nic.mac) for nic in nics)])
 
-    def _look_at(self, links_or_keys: Iterable[int | str]) -> None:
+    def _invalidate(self, links_or_keys: Iterable[int | str]) -> None:
         for each in links_or_keys:
             self._stale.put(each)
         self._wake()
 
-    def _hear(self) -> None:
+    def _on_events(self) -> None:
         self._take_events()
         self._wake()
 
@@ -126,15 +134,10 @@ class Links:
             if attachment:
                 self._attachments[index] = attachment
             self._index(index)
-        if stale:
-            self._save()
+        if stale and self._saved != (self._first_macs, self._served):
+            self._saved = dict(self._first_macs), dict(self._served)
+            self._state.save(macs=self._first_macs, served=self._served)
         return View(changed, loaded=has_libvirt, complete=has_libvirt, expecting=not has_libvirt)
-
-    def _save(self) -> None:
-        served, leased = sorted(self._served), sorted(self._leased)
-        if (state := (dict(self._first_macs), served, leased)) != self._saved:
-            self._saved = state
-            self._state.save(macs=self._first_macs, served=served, leased=leased)
 
     def _read_links(self) -> None:
         self._take_events()
@@ -152,15 +155,13 @@ class Links:
 
     def _put(self, index: int, link: Link | None) -> None:
         old = self._links.pop(index, None)
-        new = (
-            link if link and link.kind == self._kind and link.mac else None
-        )  # a VPN's tun has none
+        is_of_kind = link and link.kind == self._kind and link.mac  # a VPN's tun has no MAC
+        new = link if is_of_kind else None
         if new:
             self._links[index] = new
         else:
             self._first_macs.pop(index, None)
-            self._served.discard(index)
-            self._leased.discard(index)
+            self._served.pop(index, None)
             self._new_since.pop(index, None)
         if old == new:
             return
@@ -205,28 +206,29 @@ class Links:
         }
         if link not in claims:
             return None
-        had_lease = link.ifindex in self._leased
+        had_lease = self._served.get(link.ifindex, _Served()).has_lease
         attachment = plan.attachment(link, claims, self._first_macs, self._answers_dhcp, had_lease)
-        has_lease = isinstance(attachment, link_types.GuestLink) and attachment.lease
-        (self._leased.add if has_lease else self._leased.discard)(link.ifindex)
-        if link.up and not attachment.ports[0].refusal:
+        if link.up and not (port := attachment.ports[0]).refusal:
             self._first_macs.setdefault(link.ifindex, link.mac)
-            self._served.add(link.ifindex)
+            has_lease = isinstance(attachment, link_types.GuestLink) and bool(attachment.lease)
+            self._served[link.ifindex] = _Served(port.macs[0], has_lease)
         return attachment
 
     def _guest_mac(self, link: Link) -> str:
         """Guess the guest's MAC. A tap's differs in the first octet, which is 52 by default."""
         if link.kind != "tun":
             return link.mac
+        if known := self._served.get(link.ifindex, _Served()).guest_mac:
+            return known
         with contextlib.suppress(OSError):  # the bridge's table: 16 bytes each, a MAC first
             table = Path("/sys/class/net", link.name, "master/brforward").read_bytes()
             for mac in (table[at : at + 6].hex(":") for at in range(0, len(table), 16)):
                 if plan.tap_mac(mac) == link.mac:
                     return mac
-        before = self._attachments.get(link.ifindex)
-        return before.ports[0].macs[0] if before else f"52:{_ending(link.mac)}"
+        return f"52:{_ending(link.mac)}"
 
     def _claim(self, link: Link) -> Claim | None:
+        """Return whose a link is, or why its guest gets no answer. None: it is not ours."""
         directory, was_served = self._directory, link.ifindex in self._served
         if not self._had_libvirt:
             return None
@@ -234,10 +236,8 @@ class Links:
             mac = link.mac if link.mode else owner.mac  # a macvtap follows a trusted guest's MAC
             if instance := directory.by_domain(owner.uuid):
                 return Claim(instance, mac)
-            why_pending = (
-                directory.why_pending(("id", owner.uuid)) or f"domain {owner.uuid} has just gone"
-            )
-            return Claim(None, mac, why_pending, is_pending=True)
+            cause = directory.why_pending(("id", owner.uuid)) or f"domain {owner.uuid} has gone"
+            return Claim(None, mac, cause, is_pending=True)
         is_tap = link.kind == "tun"
         if claim := (
             plan.claim_tap(directory, link)
@@ -245,18 +245,17 @@ class Links:
             else plan.claim_macvtap(directory, link, was_served)
         ):
             return claim
-        mac = self._guest_mac(link)
-        # A file that cannot be read must not leave a guest at the mercy of its network.
-        if problems := directory.problems():
-            why_pending = directory.why_pending(("mac", mac)) or directory.why_pending(
-                ("tap", link.name)
-            )
-            if was_served or (why_pending and (self._is_guests(link) or link.name in why_pending)):
-                return Claim(None, mac, why_pending or problems[0], is_pending=True, rank=())
-        if link.instance or (was_served and self._first_macs[link.ifindex] != link.mac):
-            refusal = f"no valid instance file has a NIC with MAC {mac}"
-            return Claim(None, mac, refusal, bool(directory.why_pending(("mac", mac))), rank=())
-        return None
+        # Whatever becomes of its file, a guest stays ours until it lets go of its link.
+        is_ours = bool(link.instance) or (was_served and (link.has_carrier or not is_tap))
+        mac, named_only = self._guest_mac(link), not (is_ours or self._is_guests(link))
+        causes = [
+            directory.why_pending(claim, named_only=named_only)
+            for claim in [("mac", mac), ("tap", link.name)]
+        ]
+        if cause := next(filter(None, [*causes, *(directory.problems() if is_ours else ())]), ""):
+            return Claim(None, mac, cause, is_pending=True, rank=())
+        refusal = f"no valid instance file has a NIC with MAC {mac}"
+        return Claim(None, mac, refusal, rank=()) if is_ours else None
 
     def _is_guests(self, link: Link) -> bool:
         """Return whether a link that nobody claims looks like one of a guest that we serve."""

@@ -103,7 +103,18 @@ def test_a_strangers_link_is_left_alone_unless_its_file_may_be_the_broken_one(tm
     assert host.answered() == {5: PENDING, 6: PENDING}
     broken.unlink()
     host.directory.load()
-    assert host.answered() == {}
+    assert host.answered() == {5: REFUSED}
+
+
+def test_a_tap_whose_file_has_gone_is_ours_until_its_guest_closes_it(tmp_path):
+    host = Host(tmp_path, "tap", {"mac": "02" + MAC[2:]})
+    assert host.link(5).answered() == {5: ONE}
+    (host.directory.path / f"{ONE}.json").unlink()
+    host.directory.load()
+    host.restart()
+    assert host.link(5).answered() == {5: REFUSED}
+    assert host.attachments["if5"].ports[0].macs == ("02" + MAC[2:],)
+    assert host.link(5, has_carrier=False).answered() == {}
 
 
 @pytest.mark.parametrize(
@@ -136,6 +147,9 @@ def test_a_deleted_domains_file_is_not_for_a_new_domain_with_its_mac(tmp_path, d
     assert host.answered() == {}
     host.libvirt.owners[5] = Owner(TWO, MAC)
     host.directory.set_domains({TWO: Domain(TWO, "new", nics=(Nic(MAC),))})
+    assert host.answered() == {5: PENDING}  # until the operator has said whose the file is
+    (host.directory.path / f"{ONE}.json").unlink()
+    host.directory.load()
     assert host.answered() == {5: TWO}
     # A tap that its guest has closed may pass to another domain while libvirt is not heard.
     assert host.link(5, has_carrier=False).answered() == ({} if datapath == "tap" else {5: TWO})
