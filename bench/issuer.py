@@ -26,6 +26,15 @@ def issuer(stage: Stage, size: argparse.Namespace) -> Figures:
     assert isinstance(stage, OvnStage)
     stage.plug(guest := stage.add_guest())
     stage.add_silent_ports([stage.cloud.add_network("10.0.0.0/16")], INSTANCES)
+    pinned = {"options": ("map", [["requested-chassis", stage.host.name]])}
+    stage.cloud.nb.transact(
+        {
+            "op": "update",
+            "table": "Logical_Switch_Port",
+            "where": [["type", "==", ""]],
+            "row": pinned,
+        }
+    )
     stage.settle()
     guests = {}
     for row in stage.cloud.sb.rows("Port_Binding", type=""):

@@ -12,12 +12,16 @@ import datetime
 import importlib.util
 import ssl
 import time
+from typing import TYPE_CHECKING
 
 from ovn_metadata.cmd import arguments, listening, output
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
 
-SIGN_AFTER_S = 3600  # far more than we ask verifiers to keep our keys, and time to copy the file
+if TYPE_CHECKING:
+    from ovn_metadata.identity.keys import Key
+
+DAY_S, MOST_DAYS = 86400, 3650
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     serve = actions.add_parser(
         "serve",
         help="sign tokens, and publish the keys",
-        description="Sign tokens, and publish the keys. SIGHUP reads the TLS files again.",
+        description="Sign tokens, and publish and rotate the keys. Replaced TLS files apply.",
     )
     serve.set_defaults(action=_serve)
     listening.add_listen(serve, 8443)
@@ -47,14 +51,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rotate.add_argument(
         "--sign-after",
         type=arguments.seconds,
-        default=SIGN_AFTER_S,
         metavar="SECONDS",
-        help=f"how long verifiers have to learn of the key (default: {SIGN_AFTER_S})",
+        help="how long verifiers have to learn of the key (default: an hour)",
+    )
+    rotate.add_argument(
+        "--every",
+        type=_days,
+        metavar="DAYS",
+        help="from now on, have a running issuer rotate that often; 0: never (default: as before)",
     )
     output.add_format(rotate)
+    what = "list the signing keys, and which one signs"
+    listing = actions.add_parser("keys", help=what, description=f"{what.capitalize()}.")
+    listing.set_defaults(action=_list_keys)
+    output.add_format(listing)
+
+
+def _days(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) <= MOST_DAYS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {MOST_DAYS}")
+    return int(text)
 
 
 def check_libraries() -> None:
+    """Raise InputError unless the extra `identity` is installed."""
     if not all(map(importlib.util.find_spec, ["jwt", "cryptography"])):
         raise InputError(
             "the issuer needs PyJWT and cryptography: pip install 'ovn-metadata-agent[identity]', "
@@ -72,6 +92,7 @@ def _serve(args: argparse.Namespace) -> None:
     from ovn_metadata.agent import preflight
     from ovn_metadata.identity import issuer, keys, placement, southbound
     from ovn_metadata.store.directory.instances import InstanceDirectory
+    from ovn_metadata.system import watcher
 
     config, url = reading.load(args.config_flags), reading.https_url(args.url, "--url")
     preflight.check_database_files(config)
@@ -82,32 +103,48 @@ def _serve(args: argparse.Namespace) -> None:
     service = listening.Service(args, config.backlog, tls)
     places = placement.Placement(
         InstanceDirectory(config.instance_dir).watch(),
-        southbound.Southbound(config.southbound).owner if config.uses("southbound") else None,
+        southbound.Southbound(config.southbound) if config.uses("southbound") else None,
     )
-    service.run(
-        issuer.Issuer(url, directory, places.confirm),
-        f"tokens of {url} with the keys in {directory.path}",
-    )
+    application = issuer.Issuer(url, directory, places)
+    watcher.Task(application.follow_schedule).wake()
+    service.run(application, f"tokens of {url} with the keys in {directory.path}")
+    application.audit.summarize()
 
 
 def _rotate(args: argparse.Namespace) -> None:
     from ovn_metadata.identity import keys
 
-    now = time.time()
-    kept = keys.KeyDirectory(reading.load(args.config_flags).state_path).rotate(
-        now, args.sign_after
-    )
-    current = kept.index(keys.signer(kept, now))
+    directory = keys.KeyDirectory(reading.load(args.config_flags).state_path)
+    delay_s = keys.SIGN_AFTER_S if args.sign_after is None else args.sign_after
+    _report(args, directory.rotate(time.time(), delay_s, args.every and args.every * DAY_S))
+
+
+def _list_keys(args: argparse.Namespace) -> None:
+    from ovn_metadata.identity import keys
+
+    _report(args, keys.KeyDirectory(reading.load(args.config_flags).state_path).require())
+
+
+def _report(args: argparse.Namespace, found: list[Key]) -> None:
+    from ovn_metadata.identity import keys
+
+    now, newest = time.time(), found[-1]
+    current, published = found.index(keys.signer(found, now)), keys.published(found, now)
+    states = ["retiring" if key in published else "retired" for key in found[:current]]
+    states += ["signing", *("next" for _ in found[current + 1 :])]
     rows = [
-        {
-            "id": key.id,
-            "state": "signing" if place == current else "next" if place > current else "retiring",
-            "signs_from": datetime.datetime.fromtimestamp(
-                key.signs_from, datetime.timezone.utc
-            ).isoformat(),
-            "file": str(key.path),
-        }
-        for place, key in enumerate(kept)
+        {"id": key.id, "state": state, "signs_from": _date(key.signs_from), "file": str(key.path)}
+        for key, state in zip(found, states, strict=True)
     ]
+    due = _date(newest.signs_from + newest.lifetime_s) if newest.lifetime_s else None
     table = output.table(["id", "state", "signs from", "file"], [[*row.values()] for row in rows])
-    output.report(args, {"keys": rows}, table)
+    plan = (
+        f"A further key is due at {due}."
+        if due
+        else "No rotation is scheduled; see rotate --every."
+    )
+    output.report(args, {"keys": rows, "next_rotation": due}, f"{table}\n{plan}")
+
+
+def _date(seconds: int) -> str:
+    return datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc).isoformat()

@@ -6,6 +6,7 @@ hand-over to a thread pool cost several times what the application does.
 
 Beyond WSGI, an environment has `REQUEST_URI`, the target as it was sent; `server.send_continue`,
 which sends an interim reply and is for HTTP/1.1 alone; and with TLS, `server.peer_certificate`.
+An application's `on_bad_certificate(address, cause)`, if it has one, hears whom TLS has refused.
 """
 
 from __future__ import annotations
@@ -132,8 +133,10 @@ class Server:
                 headers = [("Content-Length", "0"), ("Connection", "close")]
                 client.sendall(_head(f"{status.value} {status.phrase}", headers))
             _linger(client)
-        except OSError:
-            pass  # the client left, or fell silent
+        except OSError as error:  # or else the client left, or fell silent
+            cause = getattr(error, "verify_message", None)
+            if cause and (report := getattr(self._application, "on_bad_certificate", None)):
+                report(base["REMOTE_ADDR"], cause)
         finally:
             requests.close()
             self._close(client)

@@ -42,7 +42,7 @@ def tls_context(identity: Identity) -> ssl.SSLContext:
 
 
 class Client:
-    """`look_up` reads the agent's own guest table. Safe in any number of threads."""
+    """Fetches tokens for the guests that `look_up` finds in the agent's table. Thread-safe."""
 
     def __init__(self, identity: Identity, look_up: Callable[[Key], Guest | None]) -> None:
         self._identity, self._look_up = identity, look_up

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import re
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jwt
+import prometheus_client
 import webob
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ovn_metadata.errors import Error
 from ovn_metadata.http import wire
 from ovn_metadata.identity import claim, keys
+from ovn_metadata.identity.audit import Audit
 from ovn_metadata.identity.claim import Claim, Refused
-from ovn_metadata.identity.placement import Owner
+from ovn_metadata.identity.placement import Owner, Placement
 from ovn_metadata.system import log_once
 
 LOG = logging.getLogger(__name__)
@@ -26,6 +31,9 @@ LIFETIME_S = 300
 CACHE_S = 300  # how long a verifier may keep our keys
 BURST, TOKENS_A_SECOND = 100, 2  # for one instance
 MAX_FIELD_CHARS = 1024
+HEALTH_GOOD_FOR_S = 2  # anybody may ask, and an answer costs the southbound a transaction
+CHECK_SCHEDULE_EVERY_S = 300
+CLAIMS = ("iss", "sub", "aud", "iat", "nbf", "exp", "jti", "project_id", "instance_id")
 DISCOVERY_PATH, KEYS_PATH = "/.well-known/openid-configuration", "/.well-known/jwks.json"
 
 # Nothing that separates the subject's parts, is a wildcard in a policy, or looks like either.
@@ -53,22 +61,50 @@ class Allowances:
 
 
 class Issuer:
-    """`confirm(claim, host)` returns whom a token may name."""
+    """Signs for whom `placement` confirms, with the keys in `directory`."""
 
-    def __init__(
-        self,
-        url: str,
-        directory: keys.KeyDirectory,
-        confirm: Callable[[Claim, str], Owner],
-    ) -> None:
-        self._url, self._directory, self._confirm = url, directory, confirm
+    def __init__(self, url: str, directory: keys.KeyDirectory, placement: Placement) -> None:
+        self._url, self._directory, self._placement = url, directory, placement
+        self.audit = Audit()
+        self._checking = threading.Lock()
+        self._checked_at, self._can_sign = -math.inf, False
         self._warn = log_once.LogOnce(LOG, log_once.FLOOD_S).warn
         self._allowances = Allowances()
         self._routes = {
             claim.PATH: (("POST",), self._token),
             DISCOVERY_PATH: (("GET", "HEAD"), self._discovery),
             KEYS_PATH: (("GET", "HEAD"), self._key_set),
+            "/healthz": (("GET", "HEAD"), self._health),
+            "/metrics": (("GET", "HEAD"), self._metrics),
         }
+
+    def follow_schedule(self) -> float:
+        """Rotate the key if that is due. Return the seconds until the next look."""
+        try:
+            if self._directory.rotate_if_due(time.time()):
+                LOG.info("published key %s, which signs in an hour", self._keys()[-1].id)
+        except (Error, OSError) as error:
+            self._warn("rotation", f"cannot rotate the key: {error}")
+        return CHECK_SCHEDULE_EVERY_S
+
+    def on_bad_certificate(self, address: str, cause: str) -> None:
+        self.audit.refused("", address, 403, f"its certificate is bad: {cause}")
+
+    def collect(self) -> Iterator[Metric]:
+        """Return the metrics, as Prometheus' client asks of a collector."""
+        prefix, found = "ovn_metadata_issuer_", self._directory.read(lambda problem: None)
+        requests = CounterMetricFamily(
+            prefix + "requests_total", "Requests for a token, by HTTP status.", labels=["status"]
+        )
+        for status, count in self.audit.statuses().items():
+            requests.add_metric([str(status)], count)
+        yield requests
+        yield GaugeMetricFamily(prefix + "can_sign", "Whether /healthz is good.", self._is_well())
+        if found:
+            age_s = time.time() - keys.signer(found, time.time()).signs_from
+            yield GaugeMetricFamily(
+                prefix + "key_age_seconds", "How long the key has signed.", age_s
+            )
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         try:
@@ -93,7 +129,30 @@ class Issuer:
             response_types_supported=["id_token"],
             subject_types_supported=["public"],
             id_token_signing_alg_values_supported=[keys.ALGORITHM],
+            claims_supported=CLAIMS,
         )
+
+    def _health(self, _: webob.Request) -> webob.Response:
+        if not self._is_well():
+            raise Refused(503, "the issuer cannot sign; its log says why")
+        return webob.Response(json={"status": "ok"}, cache_control="no-store")
+
+    def _is_well(self) -> bool:
+        with self._checking:
+            if time.monotonic() >= self._checked_at + HEALTH_GOOD_FOR_S:
+                try:
+                    self._keys()
+                    self._placement.check()
+                    self._can_sign = True
+                except Refused as refused:
+                    self._warn("health", f"cannot sign: {refused}")
+                    self._can_sign = False
+                self._checked_at = time.monotonic()
+            return self._can_sign
+
+    def _metrics(self, _: webob.Request) -> webob.Response:
+        body = prometheus_client.generate_latest(self)  # type: ignore[arg-type,unused-ignore]
+        return webob.Response(body, content_type="text/plain; version=0.0.4")
 
     def _key_set(self, _: webob.Request) -> webob.Response:
         return _public(keys=[key.jwk for key in keys.published(self._keys(), time.time())])
@@ -105,21 +164,19 @@ class Issuer:
         raise Refused(503, "the issuer has no usable key")
 
     def _token(self, request: webob.Request) -> webob.Response:
-        host = _host(request.environ["server.peer_certificate"])
-        asked = _claim(request.body)
+        host, subject, address = "", "", request.environ["REMOTE_ADDR"]
         try:
-            token = self._sign(asked, host)
+            host = _host(request.environ["server.peer_certificate"])
+            asked = _claim(request.body)
+            subject = f"instance {asked.instance!r}, project {asked.project!r}: "
+            token = self._sign(asked, host, address)
         except Refused as refused:
-            self._warn(
-                f"refusal {refused.status}",
-                f"refusing host {host!r} a token for instance {asked.instance!r} of project "
-                f"{asked.project!r}: {refused}",
-            )
+            self.audit.refused(host, address, refused.status, f"{subject}{refused}")
             raise
         return webob.Response(json={"token": token}, cache_control="no-store")
 
-    def _sign(self, asked: Claim, host: str) -> str:
-        instance, project = owner = self._confirm(asked, host)
+    def _sign(self, asked: Claim, host: str, address: str) -> str:
+        instance, project = owner = self._placement.confirm(asked, host)
         if not all(map(_PLAIN_ID.fullmatch, owner)):
             raise Refused(403, "the instance and its project need ids of A-Z, a-z, 0-9 and _.@-")
         # After the check of the host, so that no other can use up an instance's allowance.
@@ -139,9 +196,10 @@ class Issuer:
             "instance_id": instance,
         }
         token = jwt.encode(claims, key.private, keys.ALGORITHM, {"kid": key.id})
-        LOG.info(
-            "signed token %s with key %s: instance %s, project %s, host %r, audience %r",
-            *(claims["jti"], key.id, instance, project, host, asked.audience),
+        self.audit.signed(
+            address,
+            f"{claims['jti']} with key {key.id}: instance {instance}, project {project}, "
+            f"host {host!r}, audience {asked.audience!r}",
         )
         return token
 
@@ -160,7 +218,7 @@ def _host(certificate: dict[str, Any] | None) -> str:
 
 
 def _claim(body: bytes) -> Claim:
-    """A later release's host may send further fields."""
+    """Parse a request's body. A later release's host may send further fields."""
     try:
         fields = json.loads(body)
         asked = Claim(*(fields[name] for name in Claim._fields))

@@ -1,7 +1,8 @@
 """The issuer's signing keys: a directory of numbered files, none of which ever changes.
 
 A file says from when its key signs. That and the clock decide which key signs and which are
-published, so issuers that have the same files agree without talking to each other.
+published, so issuers that have the same files agree without talking to each other. The newest
+file also says when its successor is due, so they agree on that too.
 """
 
 from __future__ import annotations
@@ -28,13 +29,18 @@ ALGORITHM = "RS256"  # the one that every OpenID verifier must accept
 KEY_BITS = 2048
 # How long a key stays published after it last signed: a token's life, and room for wrong clocks.
 OVERLAP_S = 3600
+SIGN_AFTER_S = 3600  # far more than we ask verifiers to keep our keys, and time to copy the file
+FIRST_LIFETIME_S = 30 * 86400
 
 _FILE = re.compile(r"key-([1-9][0-9]{0,8})\.json")
 
 
 class Key(NamedTuple):
+    """One file's content."""
+
     path: Path
     signs_from: int  # in seconds since the epoch
+    lifetime_s: int  # after which a successor is to sign; 0: none is made by itself
     private: rsa.RSAPrivateKey
     jwk: dict[str, str]  # the public half
 
@@ -49,11 +55,12 @@ def signer(keys: Sequence[Key], now: float) -> Key:
 
 
 def published(keys: Sequence[Key], now: float) -> Sequence[Key]:
+    """Return those that have signed a token that may still be good, and those that will sign."""
     return keys[keys.index(signer(keys, now - OVERLAP_S)) :] if keys else []
 
 
 class KeyDirectory:
-    """Safe in any number of threads and processes."""
+    """The keys below `state_path`. Safe in any number of threads and processes."""
 
     def __init__(self, state_path: Path) -> None:
         self.path = state_path / "issuer"
@@ -83,20 +90,39 @@ class KeyDirectory:
         if not self._files():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.mkdir(0o700, exist_ok=True)
-            self._add(1, int(time.time()))
+            self._add(1, int(time.time()), FIRST_LIFETIME_S)
 
-    def rotate(self, now: float, delay_s: float) -> list[Key]:
-        """Add a key that signs after `delay_s`, and delete those that are no longer published."""
-        if not (keys := self.read()):
-            raise InputError(
-                f"there is no key in {self.path}; give the issuer's config file, or run "
-                "'ovn-metadata issuer serve', which makes the first"
-            )
-        if not self._add(self._files()[-1][0] + 1, int(now + delay_s)):
+    def require(self) -> list[Key]:
+        """Like `read`, but it is an error if there is none."""
+        if keys := self.read():
+            return keys
+        raise InputError(
+            f"there is no key in {self.path}; give the issuer's config file, or run "
+            "'ovn-metadata issuer serve', which makes the first"
+        )
+
+    def rotate(self, now: float, delay_s: float, lifetime_s: int | None = None) -> list[Key]:
+        """Add a key that signs after `delay_s`. Its lifetime is by default that of the last."""
+        if not self._add_successor(self.require(), now, delay_s, lifetime_s):
             raise Error(f"another rotation has just added a key to {self.path}")
-        for key in keys[: -len(published(keys, now))]:
-            key.path.unlink(missing_ok=True)
         return self.read()
+
+    def rotate_if_due(self, now: float) -> bool:
+        """Return whether it added a key. Of several issuers on one directory, one does."""
+        newest = (keys := self.require())[-1]
+        is_due = newest.lifetime_s and now >= newest.signs_from + newest.lifetime_s - SIGN_AFTER_S
+        return bool(is_due) and self._add_successor(keys, now, SIGN_AFTER_S, None)
+
+    def _add_successor(
+        self, keys: list[Key], now: float, delay_s: float, lifetime_s: int | None
+    ) -> bool:
+        """Add the key after `keys`, unless there is one, and delete those no longer published."""
+        number = int(keys[-1].path.stem.removeprefix("key-")) + 1
+        lifetime_s = keys[-1].lifetime_s if lifetime_s is None else lifetime_s
+        if is_added := self._add(number, int(now + delay_s), lifetime_s):
+            for key in keys[: -len(published(keys, now))]:
+                key.path.unlink(missing_ok=True)
+        return is_added
 
     def _files(self) -> list[tuple[int, Path]]:
         try:
@@ -105,14 +131,19 @@ class KeyDirectory:
             return []
         return sorted((int(name[1]), self.path / name[0]) for name in found)
 
-    def _add(self, number: int, signs_from: int) -> bool:
+    def _add(self, number: int, signs_from: int, lifetime_s: int) -> bool:
         """Write a key's file, whole and never over another. Return whether the number was free."""
         pem = rsa.generate_private_key(65537, KEY_BITS).private_bytes(
             serialization.Encoding.PEM,
             serialization.PrivateFormat.PKCS8,
             serialization.NoEncryption(),
         )
-        fields = {"format": FORMAT, "signs_from": signs_from, "private_key": pem.decode()}
+        fields: dict[str, object] = {
+            "format": FORMAT,
+            "signs_from": signs_from,
+            "lifetime": lifetime_s,
+        }
+        fields |= {"private_key": pem.decode()}
         with tempfile.NamedTemporaryFile("w", dir=self.path, prefix=".") as draft:
             if os.geteuid() == 0:  # the issuer, whose directory it is, may be another user
                 os.fchown(draft.fileno(), self.path.stat().st_uid, self.path.stat().st_gid)
@@ -132,7 +163,8 @@ def _parse(path: Path, content: bytes) -> Key:
         if version == FORMAT:
             private = serialization.load_pem_private_key(fields["private_key"].encode(), None)
             if isinstance(private, rsa.RSAPrivateKey):
-                return Key(path, int(fields["signs_from"]), private, _jwk(private))
+                times = int(fields["signs_from"]), int(fields.get("lifetime", 0))
+                return Key(path, *times, private, _jwk(private))
     except (ValueError, TypeError, KeyError, AttributeError):
         version = FORMAT
     if version == FORMAT:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ovn_metadata.identity.claim import Claim, Refused
+from ovn_metadata.identity.southbound import Southbound
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import canonical_id
 
@@ -12,28 +11,32 @@ Owner = tuple[str, str]  # an instance's id and project
 
 
 class Placement:
-    """`bound(port, host)` is the southbound's word; None where there is no OVN."""
+    """Confirms a claim by the instance files, and by the southbound where there is one."""
 
-    def __init__(self, files: InstanceDirectory, bound: Callable[[str, str], Owner] | None) -> None:
-        self._files, self._bound = files, bound
+    def __init__(self, files: InstanceDirectory, southbound: Southbound | None) -> None:
+        self._files, self._southbound = files, southbound
+
+    def check(self) -> None:
+        """Refuse if no port could be confirmed now."""
+        if self._southbound:
+            self._southbound.catch_up()
 
     def confirm(self, claim: Claim, host: str) -> Owner:
         """Return the claim's ids as our own sources spell them, or refuse."""
-        instance = self._files.latest(claim.instance)
-        if not instance and (
-            why_pending := self._files.why_pending(("id", canonical_id(claim.instance)))
-        ):
-            raise Refused(503, why_pending)  # its `hosts` may leave this one out
-        if instance and instance.hosts:
+        instance, is_listed = self._files.latest(claim.instance), False
+        if isinstance(instance, str):
+            if instance:  # its file cannot be used, and its `hosts` may leave this one out
+                raise Refused(503, instance)
+        elif is_listed := bool(instance.hosts):
             if host not in instance.hosts:
                 raise Refused(403, "the instance's file does not have that name in 'hosts'")
             if _is_claimed(owner := (instance.id, instance.project), claim):
                 return owner
-        if not self._bound:
+        if not self._southbound:
             raise Refused(403, "no instance file has that id and project, and a key 'hosts'")
-        owner = self._bound(claim.port, host)
-        if not owner[0] and (instance := self._files.by_port(claim.port)):
-            owner = instance.id, instance.project
+        owner = self._southbound.owner(claim.port, host, is_listed=is_listed)
+        if not owner[0] and (named := self._files.by_port(claim.port)):
+            owner = named.id, named.project
         if not _is_claimed(owner, claim):
             raise Refused(403, f"port {claim.port!r} belongs to another instance or project")
         return owner

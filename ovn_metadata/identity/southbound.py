@@ -1,4 +1,4 @@
-"""The southbound's word on where a port is, as far as a hypervisor cannot forge it.
+"""Finds in the southbound where a port is, as far as a hypervisor cannot forge it.
 
 Under OVN's RBAC a hypervisor may still write `chassis`, `additional_chassis` and `options` of any
 port, and choose its own `hostname`. Its name, and the columns `external_ids`, `requested_chassis`
@@ -16,7 +16,6 @@ from ovn_metadata.errors import DatabaseError
 from ovn_metadata.identity.claim import Refused
 from ovn_metadata.ovn.southbound.bindings import GUEST_TYPES
 from ovn_metadata.ovs.database import Database
-from ovn_metadata.system import log_once
 from ovn_metadata.system.compat import references, string_map
 
 LOG = logging.getLogger(__name__)
@@ -31,6 +30,8 @@ _COLUMNS = {
 
 
 class Southbound:
+    """A replica of every guest's port. Safe in any thread."""
+
     def __init__(self, remote: Remote) -> None:
         self._database = Database(
             remote,
@@ -38,20 +39,27 @@ class Southbound:
             _COLUMNS,
             on_change=self._follow,
             conditions={"Port_Binding": [["type", "==", each] for each in GUEST_TYPES]},
+            asks_leader=True,
         )
-        self._warn = log_once.LogOnce(LOG, log_once.FLOOD_S).warn
         self._ports: dict[str, UUID] = {}  # by name; some may have gone since
         self._chassis: dict[str, Any] = {}  # rows, by name
         self._hostnames: dict[str, list[str]] = {}  # the names of the chassis that have each
         self._has_rbac: bool | None = None
         self._database.start()
 
-    def owner(self, port: str, host: str) -> tuple[str, str]:
-        """Return the instance and project in the row of a port that is on `host`, or refuse."""
-        try:  # a replica that is behind would vouch for the host that an instance has left
+    def catch_up(self) -> None:
+        """Refuse unless the leader confirms the replica. A stale one would name a former owner."""
+        try:
             self._database.catch_up_with_server()
         except DatabaseError as error:
             raise Refused(503, str(error)) from None
+
+    def owner(self, port: str, host: str, *, is_listed: bool) -> tuple[str, str]:
+        """Return the instance and project in the row of a port that is on `host`, or refuse.
+
+        `is_listed` says that the instance's file allows the host, so the port need not request it.
+        """
+        self.catch_up()
         with self._database.read() as tables:
             row = tables["Port_Binding"].rows.get(self._ports.get(port))
             chassis = self._chassis.get(host)
@@ -59,7 +67,7 @@ class Southbound:
                 raise Refused(403, "no chassis in the southbound has the certificate's name")
             if not row or row.logical_port != port or chassis.uuid not in self._in(row, _BOUND):
                 raise Refused(403, f"port {port!r} is not bound to that host")
-            self._hold_to_request(row, chassis)
+            self._check_request(row, chassis, is_listed=is_listed)
             ids = string_map(row, "external_ids")
             return ids.get("neutron:device_id", ""), ids.get("neutron:project_id", "")
 
@@ -71,17 +79,19 @@ class Southbound:
             for chassis in references(row, column)
         ]
 
-    def _hold_to_request(self, row: Any, chassis: Any) -> None:
+    def _check_request(self, row: Any, chassis: Any, *, is_listed: bool) -> None:
         port, resolved = row.logical_port, self._in(row, _REQUESTED)
         names = set(string_map(row, "options").get("requested-chassis", "").split(",")) - {""}
+        can_resolve = self._database.has_column("Port_Binding", _REQUESTED[0])
         if not names and not resolved:
-            self._warn(
-                "requested-chassis",
-                f"port {port!r} has no requested-chassis, so any hypervisor can bind it and get "
-                "its instance's tokens; set options:requested-chassis on it",
-            )
+            if not is_listed:
+                raise Refused(
+                    403,
+                    f"port {port!r} has no requested-chassis, so any hypervisor can bind it; set "
+                    "options:requested-chassis on it, or 'hosts' in its instance's file",
+                )
         elif names.isdisjoint([chassis.name, chassis.hostname]) or (
-            resolved and chassis.uuid not in resolved
+            can_resolve and chassis.uuid not in resolved
         ):
             raise Refused(403, f"port {port!r} is bound there against its requested-chassis")
         elif chassis.name not in names and len(rivals := self._hostnames[chassis.hostname]) > 1:

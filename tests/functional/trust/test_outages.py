@@ -43,6 +43,7 @@ def test_a_host_that_lost_its_namespaces_is_rebuilt_without_the_southbound(
 
 
 def test_a_file_that_could_not_be_written_brings_back_no_identity(cloud, host, agent, guest):
+    host.names_instances = False  # so that the southbound alone says whose a port is
     revoked, state = cloud.add_guest(guest.port.network, 11), agent.state.private
     serve(agent, guest, revoked)
     previous = revoked.instance

@@ -19,6 +19,14 @@ def issuer(cloud, host, authority):
     return made
 
 
+def add_pinned_guest(cloud, host, network=None, *arguments, **options):
+    """Return a guest whose port requests its chassis, as Neutron's ports do."""
+    guest = cloud.add_guest(network or cloud.add_network(), *arguments, **options)
+    cloud.update_port(guest.port, options={"requested-chassis": host.name})
+    cloud.settle()
+    return guest
+
+
 def key_set(issuer):
     return jwt.PyJWKSet(issuer.ask("/.well-known/jwks.json").seen["keys"])
 

@@ -10,16 +10,17 @@ from pathlib import Path
 import jwt
 import pytest
 
+from ovn_metadata.sandbox import container
 from ovn_metadata.sandbox.issuer import ADDRESS, Issuer, identity, session
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.tls import Authority, Identity
-from tests.system.identity.conftest import key_set, verified
+from tests.system.identity.conftest import add_pinned_guest, key_set, verified
 
 
 @pytest.fixture
 def guest(cloud, host, agent, issuer):
-    made = cloud.add_guest(cloud.add_network())
+    made = add_pinned_guest(cloud, host)
     agent.start(issuer.admit(host))
     made.wait_served()
     return made
@@ -28,7 +29,10 @@ def guest(cloud, host, agent, issuer):
 def test_a_rotation_under_load_fails_no_request_and_no_verifier(cloud, host, guest, issuer):
     twin = Issuer(host, issuer.authority, 8444)
     twin.start()
-    guests = [guest, *(cloud.add_guest(guest.port.network, number) for number in range(11, 18))]
+    guests = [
+        guest,
+        *(add_pinned_guest(cloud, host, guest.port.network, number) for number in range(11, 18)),
+    ]
     for each in guests:
         each.wait_served()
     replies, done = [], threading.Event()
@@ -97,6 +101,7 @@ def test_certificates_of_ovs_pki_serve_and_those_of_other_authorities_do_not(
     agent.configure({"ovn.ovn_sb_certificate": own.certificate, "ovn.ovn_sb_private_key": own.key})
     agent.send_signal(signal.SIGHUP)
     wait(lambda: identity(guest).status == 503, "an unknown authority to be refused")
+    issuer.wait_for_log("with 403: its certificate is bad")
 
     issuer.command = [*issuer.command, f"--tls-client-ca={host.directory}/pki/switchca/cacert.pem"]
     issuer.restart()
@@ -108,6 +113,34 @@ def test_certificates_of_ovs_pki_serve_and_those_of_other_authorities_do_not(
     host.spawn("impostor", [*issuer.command, *flags]).wait_for_log("serving tokens")
     assert identity(guest).status == 503
     agent.wait_for_log("certificate verify failed")
+
+
+@pytest.mark.parametrize("datapath", ["namespace", "flow"])
+def test_a_container_gets_its_guest_s_data_but_a_token_only_if_allowed(
+    cloud, host, agent, issuer, datapath
+):
+    guest = add_pinned_guest(cloud, host, cloud.add_network("10.0.0.0/24"))
+    pod, path = container.behind_nat(guest), "/latest/identity?audience=vault"
+    agent.start({"metadata.datapaths": datapath, **issuer.admit(host)})
+    pod.wait_served()
+    verified(identity(guest), issuer)
+    assert pod.get(path, headers=session(pod), timeout_s=2).status == 0
+    assert issuer.log().count("signed token") == 2  # so it was the reply that did not arrive
+    agent.configure({"identity.allow_containers": True})
+    agent.send_signal(signal.SIGHUP)
+    verified(pod.wait_status(200, path=path, headers=session(pod), timeout_s=2), issuer)
+
+
+def test_a_new_authority_on_both_sides_applies_with_no_signal(host, guest, issuer):
+    verified(identity(guest), issuer)
+    old, new = issuer.authority, Authority(host, "new")
+    for name in (ADDRESS, host.chassis):
+        for file in new.issue(name):
+            file.replace(old.certificate.with_name(file.name))
+    new.certificate.replace(old.certificate)
+    wait(lambda: issuer.ask("/healthz").status == 200, "the new certificate")
+    issuer.restart()  # or the agent's open connection would serve
+    verified(identity(guest), issuer)
 
 
 def memory(pid):

@@ -8,7 +8,7 @@ from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.issuer import identity
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Port
-from tests.system.identity.conftest import verified
+from tests.system.identity.conftest import add_pinned_guest, verified
 
 
 def claim_of(port, /, **fields):
@@ -58,8 +58,13 @@ def test_a_host_gets_nothing_by_what_rbac_lets_it_write(cloud, host, issuer):
         reply = issuer.ask("/token", claim_of(port, **fields), certificate)
         return reply.status, json.loads(reply.body).get("error", "")
 
+    assert f"port {port.name!r} has no requested-chassis" in ask(honest)[1]
+    with cloud.northd.freeze():  # a host may write that option itself
+        cloud.sbctl("set", "Port_Binding", port.name, f"options:requested-chassis={host.chassis}")
+        assert "against its requested-chassis" in ask(honest)[1]
+    cloud.update_port(port, options={"requested-chassis": host.name})
+    cloud.settle()
     assert ask(honest) == (200, "")
-    assert f"port {port.name!r} has no requested-chassis" in issuer.log()
     for certificate, fields in [
         (rogue, {}),
         (stranger, {}),
@@ -76,8 +81,6 @@ def test_a_host_gets_nothing_by_what_rbac_lets_it_write(cloud, host, issuer):
         ["external_ids", "requested_chassis", "requested_additional_chassis"]
     )
 
-    cloud.update_port(port, options={"requested-chassis": host.name})
-    cloud.settle()
     rogue_row = cloud.sb.row("Chassis", name="rogue")["_uuid"]
     with host.controller.freeze(), cloud.northd.freeze():  # they would soon undo it
         for change in [f"chassis={rogue_row}", "options:requested-chassis=rogue", "options={}"]:
@@ -90,8 +93,8 @@ def test_a_host_gets_nothing_by_what_rbac_lets_it_write(cloud, host, issuer):
         assert "delete those that are stale or false" in ask(rogue)[1]
 
 
-def test_nothing_is_signed_on_an_old_word_of_the_southbound(cloud, host, issuer):
-    port = cloud.add_guest(cloud.add_network()).port
+def test_nothing_is_signed_on_an_old_state_of_the_southbound(cloud, host, issuer):
+    port = add_pinned_guest(cloud, host).port
     certificate = issuer.authority.issue(host.chassis)
     cloud.settle()
 
@@ -104,6 +107,7 @@ def test_nothing_is_signed_on_an_old_word_of_the_southbound(cloud, host, issuer)
     cloud.sb.stop()
     assert status() == 503
     assert issuer.ask("/.well-known/jwks.json").status == 200
+    assert issuer.ask("/healthz").status == 503
     cloud.sb.start()
     wait(lambda: status() == 200, "the issuer to connect again")
 
@@ -117,6 +121,7 @@ def test_nothing_is_signed_on_an_old_word_of_the_southbound(cloud, host, issuer)
 def test_without_neutron_a_file_names_the_port_and_may_narrow_the_hosts(cloud, host, issuer):
     port = Port(["10.0.0.10/24"], cloud.add_plain_network("switch"))
     cloud.add_ports(port)
+    cloud.update_port(port, options={"requested-chassis": host.name})
     cloud.boot(port)
     certificate = issuer.authority.issue(host.chassis)
     cloud.settle()

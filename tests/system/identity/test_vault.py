@@ -8,6 +8,7 @@ import pytest
 from ovn_metadata.sandbox.issuer import identity
 from tests import manual
 from tests.system.identity import server
+from tests.system.identity.conftest import add_pinned_guest
 
 PAGE = manual.ROOT / "docs/identity.md"
 
@@ -34,7 +35,8 @@ def test_a_guest_reads_its_project_s_secret_and_its_neighbour_cannot(
 ):
     need("curl")
     network = cloud.add_network()
-    guest, neighbour = cloud.add_guest(network, 10, project="shop"), cloud.add_guest(network, 11)
+    guest = add_pinned_guest(cloud, host, network, 10, project="shop")
+    neighbour = add_pinned_guest(cloud, host, network, 11)
     agent.start(issuer.admit(host))
     for each in (guest, neighbour):
         each.wait_served()

@@ -1,6 +1,7 @@
 """What the issuer signs and refuses, by its own instance files and with no sockets."""
 
 import json
+import types
 
 import jwt
 import pytest
@@ -9,7 +10,7 @@ import webob
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
 from ovn_metadata.http import wire
-from ovn_metadata.identity import issuer, keys
+from ovn_metadata.identity import audit, issuer, keys
 from ovn_metadata.identity.placement import Placement
 from ovn_metadata.store.directory.instances import InstanceDirectory
 
@@ -28,9 +29,7 @@ def directory(tmp_path_factory):
 def app(directory, tmp_path):
     (tmp_path / "vm.yaml").write_text(f"id: {VM}\nname: web\nproject: shop\nhosts: [hv1, hv2]\n")
     (tmp_path / "free.yaml").write_text(f"id: {VM.replace('1', '2')}\nproject: shop\n")
-    return issuer.Issuer(
-        URL, directory, Placement(InstanceDirectory(tmp_path).load(), None).confirm
-    )
+    return issuer.Issuer(URL, directory, Placement(InstanceDirectory(tmp_path).load(), None))
 
 
 def ask(app, host="hv1", body=None, **fields):
@@ -38,6 +37,7 @@ def ask(app, host="hv1", body=None, **fields):
     request = webob.Request.blank(
         "/cloud/token",
         {"server.peer_certificate": host and {"subject": [[("commonName", host)]]}},
+        remote_addr="192.0.2.7",
         method="POST",
         body=json.dumps(claim).encode() if body is None else body,
     )
@@ -63,6 +63,7 @@ def test_a_token_verifies_by_discovery_and_is_logged_but_for_itself(app, caplog)
         "project_id": "shop",
         "instance_id": VM,
     }
+    assert sorted(found["claims_supported"]) == sorted(claims)
     assert key_set.cache_control.max_age == issuer.CACHE_S
     assert all(text in caplog.text for text in (VM, "'hv1'", repr(audience), claims["jti"]))
     assert not any(part in caplog.text for part in token.split("."))
@@ -98,7 +99,8 @@ def test_only_a_listed_host_gets_a_token_for_what_the_file_says(app, asked, stat
     "text", ["", "a:instance:b", "*", "a b", "a/b", "a\n", "\uff1a", "a" * 256]
 )
 def test_an_id_that_could_blur_the_subject_is_refused(directory, text):
-    app = issuer.Issuer(URL, directory, lambda claim, host: (claim.instance, claim.project))
+    anywhere = types.SimpleNamespace(confirm=lambda claim, host: (claim.instance, claim.project))
+    app = issuer.Issuer(URL, directory, anywhere)
     statuses = [
         ask(app, **fields).status_code for fields in ({}, {"instance": text}, {"project": text})
     ]
@@ -120,6 +122,36 @@ def test_an_allowance_is_one_instance_s_and_comes_back():
 
     assert [taken("a", 1), taken("b", 1)] == [issuer.BURST] * 2
     assert [taken("a", 2), taken("a", 1000)] == [issuer.TOKENS_A_SECOND, issuer.BURST]
+
+
+def get(app, path):
+    return webob.Request.blank(path).get_response(app)
+
+
+def test_every_refusal_is_logged_or_counted_and_a_flood_hides_no_other_host(app, caplog):
+    for _ in range(audit.LINES_A_HOST + 7):
+        ask(app, "hv3")
+    statuses = [ask(app, *each).status_code for each in [["hv1"], ["hv2", b"{}"], [None]]]
+    app.audit.summarize()
+    lines = [each.message for each in caplog.records if each.levelname == "WARNING"]
+    assert statuses == [200, 400, 403] and len(lines) == audit.LINES_A_HOST + 3
+    assert lines[0].startswith(f"refused host 'hv3', from 192.0.2.7, with 403: instance {VM!r}")
+    assert [each.partition(":")[0] for each in lines[-3:]] == [
+        "refused host 'hv2', from 192.0.2.7, with 400",
+        "refused host '', from 192.0.2.7, with 403",
+        "refused host 'hv3' 7 more times with 403",
+    ]
+    metrics = get(app, "/metrics").text
+    for status, count in {200: 1, 400: 1, 403: audit.LINES_A_HOST + 8, 503: 0}.items():
+        assert f'ovn_metadata_issuer_requests_total{{status="{status}"}} {count}.0' in metrics
+
+
+def test_it_is_not_healthy_without_a_key(app, directory, monkeypatch, tmp_path):
+    monkeypatch.setattr(issuer, "HEALTH_GOOD_FOR_S", 0)
+    assert get(app, "/healthz").status_code == 200
+    monkeypatch.setattr(directory, "path", tmp_path / "lost")
+    assert get(app, "/healthz").status_code == ask(app).status_code == 503
+    assert "ovn_metadata_issuer_can_sign 0.0" in get(app, "/metrics").text
 
 
 def test_the_southbound_s_files_are_the_default(tmp_path):

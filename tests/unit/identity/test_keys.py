@@ -53,6 +53,27 @@ def test_a_key_that_signs_at_once_is_not_displaced_by_one_that_was_waiting(direc
     assert {keys.signer(ring, now).id for now in (NOW + 1, NOW + 4000)} == {ring[2].id}
 
 
+def test_of_several_issuers_one_rotates_when_it_is_due(directory):
+    [first] = directory.read()
+    ends_at = first.signs_from + keys.FIRST_LIFETIME_S
+    due_at = ends_at - keys.SIGN_AFTER_S
+    assert not directory.rotate_if_due(due_at - 1)
+    twins = [keys.KeyDirectory(directory.path.parent) for _ in range(3)]
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert sum(pool.map(lambda each: each.rotate_if_due(due_at), twins)) == 1
+    _, second = directory.read()
+    assert (second.signs_from, second.lifetime_s) == (ends_at, keys.FIRST_LIFETIME_S)
+
+
+def test_keys_of_an_earlier_release_are_not_rotated_unasked(directory):
+    """They may be copies, and then each issuer would make a key of its own."""
+    fields = json.loads((file := directory.path / "key-1.json").read_text())
+    del fields["lifetime"]
+    file.write_text(json.dumps(fields))
+    directory.rotate(NOW, 0)
+    assert not directory.rotate_if_due(2 * NOW)
+
+
 def test_a_copy_of_the_files_is_the_same_keys(directory, tmp_path):
     shutil.copytree(directory.path, tmp_path / "other/issuer")
     [copy], [key] = keys.KeyDirectory(tmp_path / "other").read(), directory.read()
@@ -89,3 +110,17 @@ def test_rotate_reports_the_keys_and_needs_a_first(directory, tmp_path, capsys):
     rows = json.loads(capsys.readouterr().out)["keys"]
     assert [row["state"] for row in rows] == ["signing", "next"]
     assert [row["id"] for row in rows] == [key.id for key in directory.read()]
+
+
+def test_keys_shows_the_schedule_that_rotate_sets(directory, tmp_path, capsys):
+    def run(*arguments):
+        assert main.main([f"--config-file={config}", "issuer", *arguments]) == 0
+        return capsys.readouterr().out
+
+    config = tmp_path / "issuer.conf"
+    config.write_text(f"[DEFAULT]\nstate_path = {directory.path.parent}\n")
+    assert "A further key is due at" in run("keys")
+    run("rotate", "--sign-after=0", "--every=0")
+    found = json.loads(run("keys", "--format=json"))
+    assert [row["state"] for row in found["keys"]] == ["retiring", "signing"]
+    assert found["next_rotation"] is None
