@@ -16,6 +16,7 @@ from ovn_metadata.cmd import output
 from ovn_metadata.config import reading
 from ovn_metadata.diagnosis.datapath import Explanation
 from ovn_metadata.diagnosis.explanation import explain
+from ovn_metadata.diagnosis.hops import host_hops
 from ovn_metadata.diagnosis.query import Query
 from ovn_metadata.diagnosis.verdicts import first_fault
 
@@ -65,5 +66,7 @@ def _lines(explanation: Explanation) -> Iterator[str]:
         yield f"{output.paint('First broken hop', 'red')}: {broken.name}"
         yield f"Cause: {broken.detail}"
         yield f"Next step: {broken.next_step}"
+    elif not host_hops.has_asked(explanation.hops):
+        yield output.paint("Every hop holds, but no request of this guest has arrived.", "yellow")
     else:
         yield output.paint("Every hop holds: this guest is served.", "green")

@@ -19,15 +19,11 @@ from ovn_metadata.libvirt.connection import Connection
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.store.directory.instances import InstanceDirectory
 
-_OUR_ROUTE = ok(
-    "route", f"the agent's DHCP gives the guest its address, and one to {METADATA_IPV4}"
-)
-
 
 class _Nic(NamedTuple):
     interface: live.Interface
     names: frozenset[str]  # what its port may be called
-    route: Verdict
+    route: Verdict | None  # none if the agent answers its DHCP
 
 
 class _Domain(NamedTuple):
@@ -69,9 +65,9 @@ class Domains:
                 or names & query.ports
                 or query.is_among([each.mac, *(nic.addresses if nic else ())])
             ):
-                is_static = nic and any("." in address for address in nic.addresses)
+                is_static = nic and any("." in ip and "/" in ip for ip in nic.addresses)
                 is_leased = self._answers_dhcp and is_static and each.type != "openvswitch"
-                route = _OUR_ROUTE if is_leased else _route(connection, each.network)
+                route = None if is_leased else _route(connection, each.network)
                 nics.append(_Nic(each, names, route))
         if not (is_meant or nics):
             return None
@@ -117,7 +113,7 @@ class Domains:
                     port=nic.interface.link or nic.interface.mac,
                     hops=_unserved(nic.interface, owners),
                 )
-                route = [] if asked and nic.route.state != "ok" else [nic.route]
+                route = [nic.route] if nic.route and (nic.route.state == "ok" or not asked) else []
                 route = [] if any(hop.name == "route" for hop in port.hops) else route
                 completed.append(port._replace(hops=[*first, *route, *port.hops]))
         return [*completed, *by_port.values()]
@@ -146,7 +142,8 @@ def _route(connection: Connection, network: str) -> Verdict:
         return remark(
             "route",
             "the guest waits for DHCP, and libvirt has none there",
-            "unless another server leases it an address and a route, give the NIC a static address",
+            "have another server lease it an address and a route; or, on a tap or a macvtap, "
+            "put a static address with its prefix length under the NIC's 'addresses'",
         )
     if root.find("forward") is not None:
         return ok("route", f"DHCP on network {network} gives the guest a default route")

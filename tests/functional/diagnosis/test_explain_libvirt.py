@@ -40,6 +40,7 @@ def test_it_says_what_each_domain_lacks(host, agent, need):
         domain(4, "slirp", ASKS, kind="user", source=""),
         domain(5, "alone", ASKS, source="network='island'"),
         domain(6, "odd", ASKS, BAD_KEYS),
+        domain(7, "lan", ASKS, kind="bridge", source="bridge='br0'"),
     ]
     node.write_text(f"<node>{''.join(parts)}</node>")
     uri = f"test://{node}"
@@ -57,6 +58,7 @@ def test_it_says_what_each_domain_lacks(host, agent, need):
     assert_broken(agent, "slirp", "binding", "type user", "config-drive")
     assert_broken(agent, "alone", "route", "isolated", "169.254.169.254/32,10.0.0.1")
     assert_broken(agent, "odd", "domain", "<metadata>", "virsh metadata odd", "--live --config")
+    assert "waits for DHCP" in hop(explain(agent, "lan"), "route")["detail"]
     assert "OVN" not in agent.tool("explain", "nonesuch").stdout
 
     agent.configure({"libvirt.uri": f"qemu+unix:///system?socket={host.directory}/absent"})

@@ -32,3 +32,13 @@ def test_an_isolated_network_gives_no_route_until_its_advice_is_followed(libvirt
     start(options)
     assert "dhcp-option=121,169.254.169.254/32,10.9.0.1" in DNSMASQ.read_text().splitlines()
     agent.wait_for(lambda: explain(agent, "web1")["ok"], "every hop to hold")
+
+
+def test_the_advice_for_bad_metadata_works_on_a_running_domain(libvirt, agent):
+    libvirt.define("web1", keys="hostname: [")
+    agent.start({"metadata.datapaths": "tap", "metadata.backend": "local", "libvirt.uri": URI})
+    libvirt.virsh("start", "web1", "--paused")
+    advice = assert_broken(agent, "web1", "domain", "<metadata>")["first_broken"]["next_step"]
+    command = advice.removeprefix("run: ").replace("THE CORRECTED KEYS", "hostname: www")
+    libvirt.host.run(f"LIBVIRT_DEFAULT_URI={URI} {command}")
+    agent.wait_for(lambda: explain(agent, "web1")["ok"], "every hop to hold")
