@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import logging
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from ovn_metadata.cmd import output
-from ovn_metadata.config import reading
+from ovn_metadata.config import Config, reading
 from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.diagnosis import overview
 from ovn_metadata.model import is_uuid
@@ -21,13 +22,30 @@ _UNITS_S = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    what = "show every chassis instead, from the southbound alone; needs no agent here"
+    parser.add_argument("--fleet", action="store_true", help=what)
     output.add_format(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    found = overview.gather(reading.load(args.config_flags))
+    config = reading.load(args.config_flags)
+    if args.fleet:
+        return _fleet(args, config)
+    found = overview.gather(config)
     output.report(args, dataclasses.asdict(found), "\n\n".join(_paragraphs(found)))
     return int(not found.ok)
+
+
+def _fleet(args: argparse.Namespace, config: Config) -> int:
+    from ovn_metadata.diagnosis import fleet  # the OVSDB library is slow to import
+
+    logging.getLogger().addHandler(logging.NullHandler())  # the error says what went wrong
+    hosts = fleet.gather(config)
+    rows = [[*dataclasses.astuple(each)[:-1], "; ".join(each.problems)] for each in hosts]
+    is_fine = not any(each.problems for each in hosts)
+    data = {"ok": is_fine, "hosts": list(map(dataclasses.asdict, hosts))}
+    output.report(args, data, _table(["chassis", "host", "version", "heartbeat", "problems"], rows))
+    return int(not is_fine)
 
 
 def _paragraphs(found: overview.Overview) -> Iterator[str]:

@@ -10,8 +10,7 @@ from typing import Any
 
 from ovn_metadata.agent import report
 from ovn_metadata.config import Config
-from ovn_metadata.diagnosis import agent
-from ovn_metadata.diagnosis.hops import backend
+from ovn_metadata.diagnosis import agent, backend
 from ovn_metadata.diagnosis.verdicts import first_fault
 from ovn_metadata.errors import Error
 from ovn_metadata.system import control

@@ -30,11 +30,12 @@ _REDIRECT = {
     "NF_TABLES": "nf_tables",
     "NF_TABLES_INET": "",
     "NF_TABLES_NETDEV": "",
+    "NFT_LIMIT": "nft_limit",
     "NFT_FWD_NETDEV": "nft_fwd_netdev",
 }
 _KERNEL_NEEDS = {
-    "tap": {**_REDIRECT, "NET_SCH_HTB": "sch_htb", "NF_TABLES_BRIDGE": ""},
-    "macvtap": {**_REDIRECT, "NETFILTER_EGRESS": ""},
+    "tap": {**_REDIRECT, "NF_TABLES_BRIDGE": ""},
+    "macvtap": {**_REDIRECT, "NET_SCH_HTB": "sch_htb", "NETFILTER_EGRESS": ""},
 }
 
 

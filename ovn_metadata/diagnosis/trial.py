@@ -21,7 +21,7 @@ from oslo_config import cfg
 
 from ovn_metadata.agent import logs, preflight
 from ovn_metadata.config import Config, ini, reading
-from ovn_metadata.diagnosis.hops import backend
+from ovn_metadata.diagnosis import backend
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
 from ovn_metadata.host import database_sockets, helper

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 from ovn_metadata.agent.report import AttachmentStatus, PortStatus
 from ovn_metadata.config import Config
-from ovn_metadata.diagnosis import agent, overview
+from ovn_metadata.diagnosis import agent, backend, overview
 from ovn_metadata.diagnosis.datapath import Diagnosis, Search
-from ovn_metadata.diagnosis.hops import backend
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
 from ovn_metadata.system import control
