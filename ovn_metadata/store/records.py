@@ -13,9 +13,9 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ovn_metadata.errors import Error
 from ovn_metadata.store.format import encoding
@@ -31,8 +31,6 @@ MAX_FILE_BYTES = 2**20
 MAX_GUESTS = 10_000  # whose last request is remembered
 
 _PASSWORD, _BOOT, _CLIENT = _FILES = ("passwords/{}.json", "boots/{}.json", "boots/{}.client")
-
-T = TypeVar("T")
 
 
 class Boot(NamedTuple):
@@ -51,6 +49,7 @@ class _Seen(NamedTuple):
 
 class _Record(NamedTuple):
     value: Any  # a password, a Boot or a client's name
+    stored: dict[str, Any]
     plug: str
     domain: str
     domain_id: str
@@ -134,15 +133,17 @@ class Records:
 
     def prune(self, domains: Mapping[str, str]) -> None:
         """Remove what deleted domains left. `domains` has all of libvirt's names, by UUID."""
-        now, names, orphaned_at = time.monotonic(), set(domains.values()), {}
+        now, uuids, orphaned_at = time.monotonic(), {name: id for id, name in domains.items()}, {}
         with self._lock:
             for path, record in self._all().items():
                 if not (record and record.domain) or (record.domain_id or path.stem) in domains:
                     continue
-                if record.domain in names and not record.domain_id:
-                    continue  # an earlier release's, under a file's own id: it may be this domain's
+                if record.domain in uuids and not record.domain_id:
+                    # Release 1 wrote only the domain's name, which the next domain may have too.
+                    _store(path, {**record.stored, "domain_id": uuids[record.domain]})
+                    continue
                 orphaned_at[path] = self._orphaned_at.get(path, now)
-                if record.domain in names or now - orphaned_at[path] >= KEEP_AFTER_DOMAIN_S:
+                if record.domain in uuids or now - orphaned_at[path] >= KEEP_AFTER_DOMAIN_S:
                     path.unlink(missing_ok=True)
             self._orphaned_at = orphaned_at
 
@@ -166,8 +167,11 @@ class Records:
     def _write(self, kind: str, instance: Instance, plug: str, content: dict[str, Any]) -> None:
         if instance.domain_id:
             content.update(domain=instance.domain, domain_id=instance.domain_id)
-        text = json.dumps({"format": FORMAT, "plug": plug, **content})
-        files.replace(self._path(kind, instance.id), text.encode(), durable=True)
+        _store(self._path(kind, instance.id), {"format": FORMAT, "plug": plug, **content})
+
+
+def _store(path: Path, stored: dict[str, Any]) -> None:
+    files.replace(path, json.dumps(stored).encode(), durable=True)
 
 
 def _read(path: Path) -> _Record | None:
@@ -184,7 +188,9 @@ def _read(path: Path) -> _Record | None:
                 else stored.get("client")
                 or Boot(**{key: stored[key] for key in Boot._fields if key in stored})
             )
-            return _Record(value, *(str(stored.get(key, "")) for key in _Record._fields[1:]))
+            return _Record(
+                value, stored, *(str(stored.get(key, "")) for key in _Record._fields[2:])
+            )
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -193,80 +199,3 @@ def _read(path: Path) -> _Record | None:
         raise Error(encoding.unreadable(str(path), error)) from None
     what = "password file" if is_password else "boot report"
     raise Error(f"{path}: not a {what} of format {FORMAT}; remove it to start afresh")
-
-
-class _Records:
-    """Safe among threads and processes. `directory` may be relative, and is never resolved."""
-
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-
-    def path(self, instance: str) -> Path:
-        return self._directory / f"{instance}.json"  # an instance file's id is safe in a path
-
-    def domains(self) -> dict[str, str]:
-        """Return the name of the domain that posted each record, or "", by instance id."""
-        found = {}
-        for path in self._directory.glob("*.json"):
-            found[path.stem] = ""
-            with contextlib.suppress(Error, OSError):
-                found[path.stem] = self._get(path.stem, "", lambda at: str(at["domain"])) or ""
-        return found
-
-    def _get(self, instance: str, what: str, convert: Callable[[Any], T]) -> T | None:
-        path = self.path(instance)
-        try:
-            stored = json.loads(path.read_bytes())
-            if stored["format"] == FORMAT:
-                return convert(stored)
-        except FileNotFoundError:
-            return None
-        except (ValueError, KeyError, TypeError):
-            pass
-        raise Error(f"{path}: not a {what} of format {FORMAT}; remove it to start afresh")
-
-    def _add(self, instance: Instance, content: dict[str, Any]) -> bool:
-        """Store a record durably, unless there is one. Return whether it was stored."""
-        if instance.domain_id:  # by which it is found once that domain is gone
-            content["domain"] = instance.domain
-        staged = self._directory / f".{os.urandom(8).hex()}"
-        try:
-            # Not files.replace, whose temporary path is absolute: the proxy cannot walk that.
-            with open(staged, "xb") as file:
-                os.fchmod(file.fileno(), 0o644)
-                file.write(json.dumps({"format": FORMAT, **content}).encode())
-                file.flush()
-                os.fsync(file.fileno())
-            os.link(staged, self.path(instance.id))  # unlike a rename, this fails if it is there
-        except FileExistsError:
-            return False
-        finally:
-            with contextlib.suppress(OSError):
-                staged.unlink()
-        descriptor = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-        return True
-
-
-class Passwords(_Records):
-    def get(self, instance: str) -> bytes:
-        def convert(stored: Any) -> bytes:
-            return base64.b64decode(stored["password_base64"], validate=True)
-
-        return self._get(instance, "password file", convert) or b""
-
-    def add(self, instance: Instance, password: bytes) -> bool:
-        return self._add(instance, {"password_base64": base64.b64encode(password).decode()})
-
-
-class Boots(_Records):
-    def get(self, instance: str) -> Boot | None:
-        return self._get(
-            instance, "boot report", lambda at: Boot(*(at[k] for k in Boot._fields[:3]))
-        )
-
-    def add(self, instance: Instance, boot: Boot) -> bool:
-        return self._add(instance, boot._asdict())

@@ -1,4 +1,4 @@
-"""How a guest is asked to report the end of its first boot, and what it may say."""
+"""What a guest may say when it reports the end of its first boot."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import time
 import urllib.parse
 
 from ovn_metadata.errors import InputError
-from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.store.format import ssh_keys
 from ovn_metadata.store.records import Boot
 
@@ -22,17 +21,9 @@ _TYPES = {
     "pub_key_rsa": "ssh-rsa",
 }
 
-CLOUD_CONFIG = f"""\
-#cloud-config
-phone_home:
-  url: http://{METADATA_IPV4}{PATH}
-  post: [instance_id, {", ".join(_TYPES)}]
-  tries: 20
-"""
-
 
 def parse(body: bytes, address: str, is_confirmed: bool = False) -> Boot:
-    """Read phone_home's form. Only its keys are kept: the names in it are the guest's word."""
+    """Read the form, which is phone_home's. Only its keys are kept: its names prove nothing."""
     if len(body) > MAX_BYTES:
         raise InputError(f"The report is larger than {MAX_BYTES} bytes.")
     try:

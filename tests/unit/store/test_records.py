@@ -62,8 +62,10 @@ def test_records_of_release_1_open(records):
     boot.write_text(
         json.dumps({"format": 1, "time": "t", "address": "10.0.0.2", "host_keys": ["a"]})
     )
+    assert (records.password(WEB, "1"), records.boot(WEB)) == (b"a", FIRST)
     records.prune({"uuid-1": "web"})
     assert (records.password(WEB, "1"), records.boot(WEB)) == (b"a", FIRST)
+    assert records.password(SUCCESSOR) == b""
 
 
 def test_a_client_is_kept_through_a_restart_until_the_next_plug(records, tmp_path):
