@@ -14,7 +14,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from ovn_metadata.cmd import instance_editing, output
+from ovn_metadata.cmd import instance, instance_editing, output
 from ovn_metadata.cmd.instance_lookup import typed
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
@@ -41,11 +41,9 @@ _ONLY_FOR = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(
-        title="actions", metavar="ACTION", required=True, parser_class=argparse.ArgumentParser
-    )
+    action = instance.action_adder(parser, "instance", "an id or a name")
     summary = "add a device; if the instance has it already, add these tags and facts to it"
-    attach = _action(actions.add_parser("attach", help=summary, description=summary), [*_HELP])
+    attach = _with_fields(action("attach", _attach, summary, of_one=True), [*_HELP])
     attach.add_argument(
         "--vf-trusted",
         action="store_const",
@@ -60,28 +58,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=typed,
         help="a role, unique among devices of this type; may be repeated",
     )
-    attach.set_defaults(action=_attach)
-    summary = "remove the one device that fits all of the options given"
-    detach = _action(
-        actions.add_parser("detach", help=summary, description=summary),
-        [key for key in _HELP if key not in ("vlan", "mtu")],
-    )
+    summary = "remove the one device that matches all of the options given"
+    keys = [key for key in _HELP if key not in ("vlan", "mtu")]
+    detach = _with_fields(action("detach", _detach, summary, of_one=True), keys)
     detach.add_argument("--tag", type=typed, help="one of the device's tags")
     detach.add_argument(
         "--tag-only", action="store_true", help="remove just that tag, and keep the device"
     )
-    detach.set_defaults(action=_detach)
 
 
-def _action(parser: argparse.ArgumentParser, keys: Sequence[str]) -> argparse.ArgumentParser:
-    parser.add_argument("instance", metavar="INSTANCE", type=typed, help="an id or a name")
+def _with_fields(parser: argparse.ArgumentParser, keys: Sequence[str]) -> argparse.ArgumentParser:
     parser.add_argument("type", choices=["nic", "disk"], help="the type of device")
     for key in keys:
         choices: dict[str, Any] = {"choices": devices.BUSES, "type": str.lower}
         parser.add_argument(
             f"--{key}", help=_HELP[key], **(choices if key == "bus" else {"type": typed})
         )
-    output.add_format(parser)
     return parser
 
 
@@ -97,11 +89,12 @@ def run(args: argparse.Namespace) -> int:
                 f"--{key.replace('_', '-')} is for a {_ONLY_FOR[key]}, not a {args.type}"
             )
     config = reading.load(args.config_flags)
-    with edit.locked(config.instance_dir):
+    with edit.locked(config):
         change = instance_editing.open_file(config, args.instance)
         verb, found = args.action(args, change, fields)
+        served = instance_editing.served(config, change.save(config))
     lines = [
-        f"{change.before.name}: {verb} {devices.label(device)}"
+        f"{served.name}: {verb} {devices.label(device)}"
         + (
             f", tags {', '.join(map(repr, device.tags))}"
             if device.tags and verb != "untagged"
@@ -112,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
     output.report(
         args,
         {
-            "id": change.before.id,
+            "id": served.id,
             "file": change.path,
             "changed": change.is_changed,
             "devices": [devices.entry(device) for device in found],
@@ -128,7 +121,7 @@ def _attach(
     if args.type == "nic" and "mac" not in fields:
         raise InputError("a NIC needs --mac")
     index = attaching.attach(change, args.type, fields)
-    after = change.save()
+    after = change.result()
     is_added = len(after.devices) > len(change.before.devices)
     verb = "attached" if is_added else "updated" if change.is_changed else "already has"
     return verb, [after.nics[index] if args.type == "nic" else after.disks[index]]
@@ -144,5 +137,4 @@ def _detach(
             else f"say which {args.type}, with an option such as --tag or --address"
         )
     found = attaching.detach(change, args.type, fields, tag_only=args.tag_only)
-    change.save()
     return "untagged" if args.tag_only else "detached", found

@@ -1,127 +1,174 @@
-"""instance wait and known-hosts: what guests have reported of their first boot."""
+"""The actions of `instance` that show what guests have posted: boot reports and passwords."""
 
 from __future__ import annotations
 
 import argparse
-import ipaddress
+import base64
+import dataclasses
+import getpass
+import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from ovn_metadata.cmd import arguments, instance_lookup, output
+from ovn_metadata.cmd import arguments, instance_editing, instance_lookup, output
 from ovn_metadata.config import Config
-from ovn_metadata.errors import Error
-from ovn_metadata.store.format import encoding, review, ssh_keys
+from ovn_metadata.errors import Error, InputError
+from ovn_metadata.store.addresses import Addresses
+from ovn_metadata.store.format import clients, encoding, review, ssh_keys
 from ovn_metadata.store.instance import Instance
-from ovn_metadata.store.records import Boot, Boots
+from ovn_metadata.store.records import Records
 
 POLL_S = 0.2
-POLL_TIMEOUT_S = 2  # at the instance: its domain may come, or be made anew
+RELOAD_S = 2  # the instance's domain may come, or be made anew
 
 
 def add_actions(action: Callable[..., argparse.ArgumentParser]) -> None:
     summary = "block until an instance has reported its first boot, and print its address"
-    action("wait", _wait, summary, of_one=True).add_argument(
-        "--timeout",
-        type=arguments.seconds,
-        default=600,
-        metavar="S",
-        help="exit 1 after this many seconds (default: 600)",
-    )
+    add = action("wait", _wait, summary, of_one=True).add_argument
+    what = "exit 1 after this many seconds (default: 600)"
+    add("--timeout", type=arguments.seconds, default=600, metavar="S", help=what)
     summary = "print the SSH host keys that instances have reported, as lines of known_hosts"
-    action("known-hosts", _known_hosts, summary).add_argument(
-        "instances",
-        nargs="*",
-        metavar="INSTANCE",
-        type=instance_lookup.typed,
-        help="default: all that have reported",
-    )
+    add = action("known-hosts", _known_hosts, summary).add_argument
+    what = "default: all that have reported"
+    add("instances", nargs="*", metavar="INSTANCE", type=instance_lookup.typed, help=what)
+    summary = "print the password that a guest posted; exit 1 if there is none"
+    add = action("password", _password, summary, of_one=True).add_argument
+    add("--key", required=True, metavar="FILE", help="the RSA private key that decrypts it")
 
 
-def _boot(config: Config, instance: Instance) -> Boot | None:
-    try:
-        return Boots(config.state.boots).get(instance.id) if instance.id else None
-    except OSError as error:
-        raise Error(encoding.unreadable(str(config.state.boots), error)) from None
+def addresses_of(config: Config, instances: Sequence[Instance]) -> Addresses:
+    return Addresses(Records(config.state.shared), instances)
 
 
-def _why_not(instance: Instance) -> str:
+def _why_no_report(config: Config, instance: Instance) -> str:
+    """Return why it is in vain to wait for this instance's report, or ""."""
     if instance.refusal:
-        return instance.refusal
+        awaits_domain = config.libvirt_uri and instance.domain and not instance.domain_id
+        return "" if awaits_domain else instance.refusal
     if not instance.report_boot:
         return "it is not asked to; give it or a profile 'report_boot: true' before its first boot"
+    return clients.why_no_report(instance, Records(config.state.shared).client(instance))
+
+
+def _no_report(config: Config, instance: Instance) -> str:
+    advice = f"see its console, and 'ovn-metadata explain {instance.name}'"
     if instance.domain_id and not instance.is_running:
-        return "its domain is not running"
-    return f"see its console, and 'ovn-metadata explain {instance.name}'"
+        advice = "its domain is not running"
+    cause = _why_no_report(config, instance) or instance.refusal or advice
+    return f"{instance.name} has not reported its first boot: {cause}"
 
 
-def _filed_addresses(instance: Instance) -> list[str]:
-    addresses = [each for nic in instance.nics for each in nic.addresses]
-    addresses += [each for nic in instance.nics for vlan in nic.vlans for each in vlan.addresses]
-    return [address.partition("/")[0] for address in addresses]
-
-
-def _addresses(instance: Instance, boot: Boot) -> list[str]:
-    """Return where the report came from, unless that is link-local, and what the file says."""
-    is_usable = boot.address and not ipaddress.ip_address(boot.address).is_link_local
-    return list(
-        dict.fromkeys([*([boot.address] if is_usable else []), *_filed_addresses(instance)])
-    )
+def _find(config: Config, id_or_name: str) -> Instance:
+    """Return an instance with any refusal, also one that is due to another file."""
+    try:
+        return instance_lookup.find(config, id_or_name)
+    except InputError as error:
+        found = instance_lookup.find(config, id_or_name, even_refused=True)
+        return dataclasses.replace(found, refusal=str(error))
 
 
 def _wait(args: argparse.Namespace, config: Config) -> int:
-    deadline, look_at = time.monotonic() + args.timeout, 0.0
+    records = Records(config.state.shared)
+    deadline, reload_at = time.monotonic() + args.timeout, 0.0
     while True:
-        if (now := time.monotonic()) >= look_at:
-            instance = instance_lookup.find(config, args.instance, even_refused=True)
-            look_at = now + POLL_TIMEOUT_S
-        if boot := _boot(config, instance):
+        if (now := time.monotonic()) >= reload_at:
+            instance, reload_at = _find(config, args.instance), now + RELOAD_S
+        if not instance.refusal and (boot := records.boot(instance)):
             break
-        if now >= deadline or not (instance.report_boot or instance.refusal):
-            raise Error(f"{instance.name} has not reported its first boot: {_why_not(instance)}")
+        if now >= deadline or _why_no_report(config, instance):
+            raise Error(_no_report(config, instance))
         time.sleep(POLL_S)
-    address = next(iter(_addresses(instance, boot)), boot.address)
-    data = {"id": instance.id, "name": instance.name, **boot._asdict(), "address": address}
-    output.report(args, data, [address])
+    instances = instance_lookup.load(config).instances(even_refused=True)
+    if not (found := addresses_of(config, instances).of(instance)[:1]):
+        output.warn(
+            f"{instance.name} has booted, but at no address that is its alone; "
+            "give it one under 'addresses' in its file"
+        )
+    data = {"id": instance.id, "name": instance.name, "time": boot.time}
+    output.report(args, {**data, "address": "".join(found), "host_keys": boot.host_keys}, found)
     return 0
 
 
 def _known_hosts(args: argparse.Namespace, config: Config) -> int:
     directory = instance_lookup.load(config)
+    addresses = addresses_of(config, directory.instances(even_refused=True))
+    served = directory.instances()
+    holders = Counter(name for each in served for name in _host_names(each))
     wanted = {each.id: each for each in map(directory.find, args.instances)}
-    boots, holders = {}, Counter[str]()
-    for instance in directory.instances():
-        if boot := _boot(config, instance):
-            boots[instance.id] = instance, boot
-        if instance.is_running or not instance.domain_id:
-            holders.update(set(_addresses(instance, boot) if boot else _filed_addresses(instance)))
-    rows, status = [], 0
-    for instance in wanted.values():
-        if instance.id not in boots:
-            output.warn(f"{instance.name} has not reported its first boot: {_why_not(instance)}")
+    rows: list[dict[str, Any]] = []
+    status = 0
+    for each in wanted.values() or served:
+        if boot := addresses.boots.get(each.id):
+            # Under a name that two have, either could pose as the other.
+            hosts = [name for name in _host_names(each) if holders[name] == 1]
+            hosts += addresses.confirmed(each)
+            keys = list(filter(None, map(ssh_keys.checked, boot.host_keys)))
+            rows.append({"id": each.id, "name": each.name, "hosts": hosts, "host_keys": keys})
+        elif wanted or each.id in addresses.problems:
+            output.warn(addresses.problems.get(each.id) or _no_report(config, each))
             status = 1
-    for instance, boot in (boots[id] for id in wanted or boots if id in boots):
-        addresses = _addresses(instance, boot)
-        # On a tap, the device proves who sent the report, but the guest chose its address.
-        others = holders[boot.address] - (instance.is_running or not instance.domain_id)
-        if others > 0 and boot.address not in _filed_addresses(instance):
-            output.warn(f"{instance.name}: leaving out {boot.address}, which another instance has")
-            addresses = [each for each in addresses if each != boot.address]
-        # Other characters, such as '*', have a meaning to ssh.
-        names = filter(review.is_hostname, [instance.name.lower(), instance.hostname.lower()])
-        rows.append(
-            {
-                "id": instance.id,
-                "name": instance.name,
-                "hosts": list(dict.fromkeys([*names, *addresses])),
-                "host_keys": list(filter(None, map(ssh_keys.checked, boot.host_keys))),
-            }
-        )
-    lines = [
-        f"{','.join(row['hosts'])} {key}"
-        for row in rows
-        if row["hosts"]
-        for key in row["host_keys"]
-    ]
+    usable = (row for row in rows if row["hosts"])
+    lines = [f"{','.join(row['hosts'])} {key}" for row in usable for key in row["host_keys"]]
     output.report(args, rows, lines)
     return status
+
+
+def _host_names(instance: Instance) -> list[str]:
+    """Return its names that are host names. Other characters, such as '*', are patterns to ssh."""
+    names = dict.fromkeys([instance.name.lower(), instance.hostname.lower()])
+    return list(filter(review.is_hostname, names))
+
+
+def _password(args: argparse.Namespace, config: Config) -> int:
+    from cryptography.hazmat.primitives.asymmetric import padding
+
+    instance = instance_lookup.find(config, args.instance, even_refused=True)
+    key = _private_key(args.key)
+    if not (posted := Records(config.state.shared).password(instance)):
+        raise Error(
+            f"{instance.name} has posted no password; cloudbase-init posts one at the "
+            "first boot, if the instance has an RSA key"
+        )
+    try:
+        password = key.decrypt(base64.b64decode(posted), padding.PKCS1v15()).decode()
+    except ValueError:
+        password = ""
+    if not (password and password.isprintable()):  # a wrong key gives an error, or random bytes
+        raise InputError(f"{args.key}: not the key to which the password was encrypted")
+    output.report(
+        args, {"id": instance.id, "name": instance.name, "password": password}, [password]
+    )
+    return 0
+
+
+def _private_key(path: str) -> Any:
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric import rsa
+
+    content = encoding.text_of(instance_editing.read(path, 2**20), path).encode()
+
+    def load(passphrase: bytes | None) -> object:
+        if b"BEGIN OPENSSH" in content:
+            return serialization.load_ssh_private_key(content, passphrase)
+        return serialization.load_pem_private_key(content, passphrase)
+
+    try:
+        try:
+            key = load(None)
+        except (TypeError, ValueError) as error:
+            if "password" not in str(error).lower() or not sys.stdin.isatty():
+                raise
+            key = load(getpass.getpass(f"Passphrase of {path}: ").encode())
+    except UnsupportedAlgorithm as error:  # such as "Need bcrypt module"
+        raise InputError(f"{path}: cannot be opened: {error}") from None
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{path}: not a private key in OpenSSH's format or PEM, or its passphrase "
+            "was not given at a terminal"
+        ) from None
+    if not isinstance(key, rsa.RSAPrivateKey):
+        raise InputError(f"{path}: not an RSA key, and a guest encrypts to no other kind")
+    return key

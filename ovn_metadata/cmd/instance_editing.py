@@ -1,110 +1,222 @@
-"""instance create, set and delete: what an editor does, for scripts."""
+"""The actions of `instance` that write or remove files."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import ipaddress
 import os
+import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from ovn_metadata.cmd import instance_lookup, output
 from ovn_metadata.cmd.instance_lookup import typed
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.model import parse_mac
-from ovn_metadata.store.editing import edit, setting
-from ovn_metadata.store.format import encoding, instance_file, ssh_keys
-from ovn_metadata.store.instance import canonical_id
-from ovn_metadata.store.records import Boots, Passwords
+from ovn_metadata.libvirt import domain as domain_xml
+from ovn_metadata.libvirt import importing
+from ovn_metadata.model import is_uuid, parse_mac
+from ovn_metadata.store.directory import search
+from ovn_metadata.store.editing import edit, nocloud, setting
+from ovn_metadata.store.format import encoding, instance_file, merging, ssh_keys
+from ovn_metadata.store.instance import Instance, canonical_id
+from ovn_metadata.store.records import Records
 
 
 def add_actions(action: Callable[..., argparse.ArgumentParser]) -> None:
-    add = action("create", _create, "write a new instance file").add_argument
-    add("name", metavar="NAME", type=typed)
+    def creating(*words: Any) -> Callable[..., object]:
+        add = action(*words).add_argument
+        add("name", metavar="NAME", type=typed, help="if a domain has it, the file is for that one")
+        add("--domain", metavar="NAME", type=typed, help="be for whichever domain has this name")
+        add("--mac", help="the MAC address of its NIC; a domain's only NIC needs none")
+        return add
+
+    add = creating("create", _create, "write a new instance file")
     add("--id", help="default: the domain's UUID, or a new id")
-    add("--domain", metavar="NAME", type=typed, help="the libvirt domain that it is for")
-    add("--mac", help="the MAC address of its NIC")
-    for flag, name, what in [
-        ("--profile", "P", "a profile to list"),
-        ("--key", "FILE", "a file of SSH public keys, which are copied"),
-    ]:
-        add(flag, metavar=name, action="append", default=[], help=f"{what}; may be repeated")
     add("--user-data", metavar="FILE", help="a file of user data, which is copied")
-    action("set", _set, "set keys of an instance's file", of_one=True).add_argument(
-        "assignments",
-        nargs="+",
-        metavar="KEY=VALUE",
-        type=typed,
-        help="such as hostname=db1, meta.role=db or profiles=a,b; KEY= removes a key",
-    )
+    for flag, name, convert, what in [
+        ("--profile", "P", typed, "a profile to list"),
+        ("--key", "FILE", str, "a file of SSH public keys, which are copied"),
+        ("--address", "CIDR", _cidr, "a static address of the NIC, such as 192.0.2.10/24"),
+        ("--gateway", "IP", _ip, "the NIC's default router, one for each IP version"),
+        ("--dns", "IP", _ip, "a name server"),
+    ]:
+        what = f"{what}; may be repeated"
+        add(flag, metavar=name, type=convert, action="append", default=[], help=what)
+    add_assignments(action("set", _set, "set keys of an instance's file", of_one=True))
+    action("reset", _reset, "forget an instance's password and boot report", of_one=True)
     action("delete", _delete, "remove an instance's file, password and boot report", of_one=True)
+    summary = "create an instance file from a NoCloud seed; exit 2 if a setting would be lost"
+    add = creating("import-nocloud", _import_nocloud, summary)
+    add("path", metavar="PATH", help="a folder or an ISO that holds meta-data and user-data")
+    summary = (
+        "create an instance file from domain XML, or update the hardware in the one with its id"
+    )
+    add = action("import-libvirt", _import_libvirt, summary).add_argument
+    what = "a file with what 'virsh dumpxml' prints (default: standard input)"
+    add("xml", nargs="?", default="-", metavar="XML", help=what)
+    add("--dry-run", action="store_true", help="print the instance file instead of writing it")
 
 
-def read_start(path: str, size: int) -> bytes:
+def add_assignments(parser: argparse.ArgumentParser) -> None:
+    what = "such as report_boot=true, meta.role=db or hosts=a,b; KEY= removes a key"
+    parser.add_argument("assignments", nargs="+", metavar="KEY=VALUE", type=typed, help=what)
+
+
+def _cidr(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        if "/" in text:
+            return str(ipaddress.ip_interface(text.strip()))
+    raise argparse.ArgumentTypeError(f"{text!r} is not an address such as 192.0.2.10/24")
+
+
+def _ip(text: str) -> str:
     try:
-        with open(path, "rb") as file:  # may be a pipe, as in <(virsh dumpxml web1)
-            return file.read(size)
+        return str(ipaddress.ip_address(text.strip()))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an IP address") from None
+
+
+def read(path: str, max_bytes: int, advice: str = "") -> bytes:
+    """Return the content of a file that an argument names, which may be a pipe."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(max_bytes + 1)
     except OSError as error:
         raise InputError(encoding.unreadable(path, error)) from None
-
-
-def _read(path: str, max_bytes: int) -> bytes:
-    content = read_start(path, max_bytes + 1)
     if len(content) > max_bytes:
-        raise InputError(f"{path}: over {max_bytes} bytes; name it in the file with a *_file key")
+        raise InputError(f"{path}: larger than the limit of {max_bytes // 2**20} MiB{advice}")
     return content
 
 
 def _create(args: argparse.Namespace, config: Config) -> int:
-    keys = []
+    keys: list[str] = []
+    advice = "; name it in the instance file with a *_file key"
     for path in args.key:
-        found = ssh_keys.in_file(_read(path, 2**20), path)
+        found = ssh_keys.in_file(read(path, 2**20, advice), path)
         if not found or not all(ssh_keys.checked(key) or "CERTIFICATE" in key for key in found):
             raise InputError(f"{path}: not SSH public keys; name a file such as id_ed25519.pub")
         keys += found
-    id, domain = canonical_id(args.id or ""), args.domain
-    if not (id or domain):
-        if not config.libvirt_uri:
-            id = str(uuid.uuid4())
-        elif args.mac:
-            id = f"i-{os.urandom(8).hex()}"  # a UUID would be taken for a deleted domain's
-        else:
-            domain = args.name
+    if args.gateway and not args.address:
+        raise InputError("--gateway needs --address: DHCP brings its own gateway")
+    nic = {"addresses": args.address, "gateway": args.gateway, "dns": args.dns}
+    nic = {key: value for key, value in nic.items() if value}
     values = {
-        "id": id,
-        "domain": domain,
-        "name": args.name,
-        "profiles": list(map(typed, args.profile)),
+        "profiles": args.profile,
         "public_keys": keys,
-        "nics": args.mac and [{"mac": parse_mac(args.mac) or args.mac}],
-        "user_data": args.user_data and _read(args.user_data, instance_file.MAX_FILE_BYTES // 2),
+        "nics": [nic] if nic else [],
+        "user_data": args.user_data and read(args.user_data, nocloud.MAX_BYTES, advice),
     }
-    if not args.name.strip():
+    with edit.locked(config):
+        instances = instance_lookup.load(config).instances(even_refused=True)
+        change = _new_file(args, config, instances, canonical_id(args.id or ""), values)
+        return _save(args, config, change)
+
+
+def _import_nocloud(args: argparse.Namespace, config: Config) -> int:
+    id, values = nocloud.read(args.path)
+    with edit.locked(config):
+        instances = instance_lookup.load(config).instances(even_refused=True)
+        # Many seeds share an id such as iid-local01, and one that is spelt anew would be another.
+        is_taken = any(
+            each.id == id and (each.file or each.name != args.name) for each in instances
+        )
+        is_unbound = config.libvirt_uri and all(each.domain != args.name for each in instances)
+        if is_taken or not nocloud.is_usable_id(id) or (is_uuid(id) and is_unbound):
+            id, values = "", {"guest_instance_id": id, **values}
+        change = _new_file(args, config, instances, id, values, is_seed=True)
+        return _save(args, config, change)
+
+
+def _new_file(
+    args: argparse.Namespace,
+    config: Config,
+    instances: list[Instance],
+    id: str,
+    values: dict[str, Any],
+    *,
+    is_seed: bool = False,
+) -> edit.Edit:
+    """Return a file that is bound to its guest: by --domain, by its domain's UUID, or by a MAC."""
+    name, nics = args.name.strip(), values.get("nics", [])
+    if not name:
         raise InputError("the name is empty")
-    edit.create_directory(config.instance_dir)
-    with edit.locked(config.instance_dir):
-        for other in instance_lookup.load(config).instances(even_refused=True):
-            for what, ours, theirs in [
-                ("name", args.name.strip(), other.name),
-                ("id", id, other.id),
-                ("domain", domain, other.domain),
-            ]:
-                if other.file and ours and ours == theirs:
-                    raise InputError(f"the {what} {ours!r} is taken by {other.file}")
-        change = setting.create(config.instance_dir, args.name, id or os.urandom(4).hex(), values)
-        change.save()
-    return _report(args, config, change)
+    if args.mac:
+        mac = parse_mac(args.mac) or args.mac
+        if len(nics) > 1 or (nics and nics[0].get("mac", mac) != mac):
+            raise InputError("--mac is for a seed with one NIC that has no MAC address")
+        nics = [{"mac": mac, **(nics[0] if nics else {})}]
+    macs = {nic["mac"] for nic in nics if "mac" in nic}
+    domain = _domain_for(instances, args.domain, name, id, macs)
+    for other in (each for each in instances if each.file):
+        for what, ours, theirs in [
+            ("name", name, other.name),
+            ("id", id, other.id),
+            ("domain", domain.domain if domain else args.domain, other.domain),
+        ]:
+            if ours and ours == theirs:
+                raise InputError(f"the {what} {ours!r} is taken by {other.file}")
+    if domain:
+        _check_nics(domain, nics)
+        if is_seed and macs:  # a seed leaves alone the NICs that it does not name
+            nics += [{"mac": nic.mac, "dhcp": False} for nic in domain.nics if nic.mac not in macs]
+    elif not args.domain:
+        if config.libvirt_uri and not macs and (is_seed or not id):
+            raise InputError(
+                f"libvirt has no domain {name!r}; define it first, or give '--domain {name}' "
+                "for whichever domain has that name from now on"
+            )
+        if len(macs) < len(nics) and not (config.libvirt_uri and is_uuid(id)):
+            raise InputError("there is no domain to say which NIC is meant; give --mac")
+        # Where libvirt is followed, a UUID would be taken for a deleted domain's.
+        id = id or (f"i-{os.urandom(8).hex()}" if config.libvirt_uri else str(uuid.uuid4()))
+    bound = domain.domain_id if domain and not args.domain else ""
+    keys = {
+        "id": "" if id == bound else id,
+        "domain": args.domain,
+        "domain_uuid": bound,
+        "name": "" if domain and bound and name == domain.domain else name,  # it follows a rename
+    }
+    suffix = id or bound or os.urandom(4).hex()
+    return setting.create(config.instance_dir, name, suffix, {**keys, **values, "nics": nics})
+
+
+def _domain_for(
+    instances: list[Instance], given: str | None, name: str, id: str, macs: set[str]
+) -> Instance | None:
+    domains = [each for each in instances if each.domain_id]
+    found = [each for each in domains if each.domain == (given or name)]
+    if not (found or given):
+        found = [each for each in domains if each.domain_id == id] or [
+            each for each in domains if any(nic.mac in macs for nic in each.nics)
+        ]
+    if len({each.domain_id for each in found}) > 1:
+        raise InputError(
+            f"domains {found[0].domain!r} and {found[1].domain!r} both have that MAC address; "
+            "give the name of one as NAME"
+        )
+    return next(iter(found), None)
+
+
+def _check_nics(domain: Instance, nics: list[dict[str, Any]]) -> None:
+    present = [nic.mac for nic in domain.nics]
+    has = f"domain {domain.domain!r} has {', '.join(present) or 'no NIC'}"
+    for nic in nics:
+        if "mac" not in nic and len(present) != 1:
+            raise InputError(f"{has}; say which NIC is meant with --mac")
+        if "mac" in nic and nic["mac"] not in present:
+            raise InputError(f"no NIC has the MAC address {nic['mac']}: {has}")
 
 
 def _set(args: argparse.Namespace, config: Config) -> int:
-    edit.create_directory(config.instance_dir)
-    with edit.locked(config.instance_dir):
+    with edit.locked(config):
         change = open_file(config, args.instance)
         for assignment in args.assignments:
             setting.assign(change, assignment)
-        change.save()
-    return _report(args, config, change)
+        return _save(args, config, change)
 
 
 def open_file(config: Config, id_or_name: str) -> edit.Edit:
@@ -114,61 +226,108 @@ def open_file(config: Config, id_or_name: str) -> edit.Edit:
         return edit.Edit(instance.file)
     if instance.refusal:  # perhaps for a file that is meant for it
         raise InputError(instance.refusal)
-    return setting.create(
-        config.instance_dir, instance.name, instance.id, {"domain": instance.domain}
-    )
+    keys = {"domain_uuid": instance.domain_id}
+    return setting.create(config.instance_dir, instance.name, instance.id, keys)
 
 
-def _report(args: argparse.Namespace, config: Config, change: edit.Edit) -> int:
-    written = change.result()
-    served = instance_lookup.find(config, written.id or written.domain, even_refused=True)
-    warnings = [*filter(None, [served.refusal]), *written.layers[0].warnings]
-    result = "created" if change.is_new else "updated" if change.is_changed else "unchanged"
-    data = {"id": served.id, "name": served.name, "file": change.path, "result": result}
-    output.report(args, {**data, "warnings": warnings}, [f"{served.name}: {result} {change.path}"])
+def served(config: Config, written: Instance) -> Instance:
+    """Return the instance of a saved file, with its profiles and its domain."""
+    return instance_lookup.find(config, written.id or written.domain, even_refused=True)
+
+
+def _save(args: argparse.Namespace, config: Config, change: edit.Edit) -> int:
+    written = change.save(config)
+    instance = served(config, written)
+    warnings = [
+        *filter(None, [instance.refusal]),
+        *written.layers[0].warnings,
+        *merging.warnings(instance),
+    ]
+    return report(args, change, {"id": instance.id, "name": instance.name}, warnings)
+
+
+def report(
+    args: argparse.Namespace, change: edit.Edit, data: dict[str, str], warnings: list[str]
+) -> int:
+    """Print what became of a file, or with a `content` in `data`, that."""
+    text = data.get("content", "").rstrip("\n") or [
+        f"{data['name']}: {change.outcome} {change.path}"
+    ]
+    facts = {"file": change.path, "result": change.outcome, "warnings": warnings}
+    output.report(args, {**data, **facts}, text)
     for warning in warnings if args.format == "text" else []:
         output.warn(warning)
     return 0
 
 
-def posted(config: Config) -> dict[str, str]:
-    """Return the ids that have a password or a boot report, each with its domain's name or ""."""
-    return Passwords(config.state.passwords).domains() | Boots(config.state.boots).domains()
+def _import_libvirt(args: argparse.Namespace, config: Config) -> int:
+    if args.xml != "-":
+        found = domain_xml.parse(read(args.xml, domain_xml.MAX_XML_BYTES), args.xml)
+    elif sys.stdin.isatty():
+        raise InputError("name a file of domain XML, or pipe 'virsh dumpxml' into this")
+    else:
+        content = sys.stdin.buffer.read(domain_xml.MAX_XML_BYTES + 1)
+        found = domain_xml.parse(content, "standard input")
+    data = {"id": found.id, "name": found.name}
+    for each in search.mentioning(config.instance_dir, found.name, found.id).instances(
+        even_refused=True
+    ):
+        # It follows the domain by itself, and a second file would get both refused.
+        is_bound = each.domain_uuid == found.id != each.layers[-1].values.get("id")
+        if is_bound or each.domain == found.name != "":
+            return report(args, edit.Edit(each.file), data, [])
+    with contextlib.nullcontext() if args.dry_run else edit.locked(config):
+        change, disabled = importing.plan(config.instance_dir, found)
+        instance = change.result() if args.dry_run else change.save(config)
+    warnings = [*found.warnings, *disabled]
+    if "tap" not in config.datapaths and not any(map(instance_file.claims, instance.nics)):
+        warnings.append(
+            "no NIC has an Open vSwitch interfaceid or is a macvtap, so the guest "
+            "cannot be recognised by this file; give one a 'port', or use the tap datapath"
+        )
+    if not found.asks_for_metadata:
+        warnings.append(found.advice)
+    data.update(name=instance.name, **({"content": change.draft.text} if args.dry_run else {}))
+    return report(args, change, data, warnings)
+
+
+def _reset(args: argparse.Namespace, config: Config) -> int:
+    instance = instance_lookup.find(config, args.instance, even_refused=True)
+    return remove(args, Records(config.state.shared).paths(instance.id))
 
 
 def _delete(args: argparse.Namespace, config: Config) -> int:
-    edit.create_directory(config.instance_dir)
-    with edit.locked(config.instance_dir):
-        directory, left = instance_lookup.load(config), posted(config)
+    records = Records(config.state.shared)
+    with edit.locked(config):
+        directory = instance_lookup.load(config)
         instances = directory.instances(even_refused=True)
-        for each in instances:
-            left.pop(each.id, None)
+        held = [each.id for each in instances]
+        left = {id: name for id, name in records.domains().items() if id not in held}
         try:
-            instance = directory.find(args.instance, even_refused=True)
+            found = [directory.find(args.instance, even_refused=True)]
         except InputError:
-            ids = [id for id in left if canonical_id(args.instance) in (id, left[id])]
-            if not ids or any(args.instance == each.name for each in instances):
+            is_left = canonical_id(args.instance) in {*left, *left.values()} - {""}
+            if not is_left or any(args.instance == each.name for each in instances):
                 raise
-            files = []
-        else:
-            ids = [instance.id, *(id for id in left if left[id] == instance.domain != "")]
-            files = [Path(instance.file)] if instance.file else []
-            if sum(each.id == instance.id for each in instances) > 1:
-                ids.remove(instance.id)  # they may be its rival's
-        records = Passwords(config.state.passwords), Boots(config.state.boots)
-        removed = []
+            found = []
+        names = {canonical_id(args.instance), *(each.domain for each in found)} - {""}
+        ids = [id for id, name in left.items() if names & {id, name}]
+        ids += [each.id for each in found if held.count(each.id) == 1]  # else they may be a rival's
+        paths = [path for id in ids for path in records.paths(id)]
         # The file goes last: if the rest is closed to this user, nothing is left half done.
-        for path in [*(each.path(id) for id in filter(None, ids) for each in records), *files]:
-            try:
-                path.unlink()
-                removed.append(str(path))
-            except FileNotFoundError:
-                pass
-            except OSError as error:
-                raise Error(f"cannot remove {path}: {error.strerror}") from None
-    output.report(
-        args,
-        {"removed": removed},
-        [f"removed {path}" for path in removed] or [f"{args.instance}: nothing of ours to remove"],
-    )
+        return remove(args, [*paths, *(Path(each.file) for each in found if each.file)])
+
+
+def remove(args: argparse.Namespace, paths: Iterable[Path]) -> int:
+    removed = []
+    for path in paths:
+        try:
+            path.unlink()
+            removed.append(str(path))
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise Error(f"cannot remove {path}: {error.strerror}") from None
+    lines = [f"removed {path}" for path in removed] or ["nothing to remove"]
+    output.report(args, {"removed": removed}, lines)
     return 0

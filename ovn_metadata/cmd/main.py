@@ -34,6 +34,7 @@ COMMANDS = {
     "serve": "offer the instance files to many hypervisors, as Nova would",
     "issuer": "sign the tokens with which guests prove who they are",
     "instance": "list, create, change and validate instances, and wait for their first boot",
+    "profile": "list, show, change and delete the keys that instances share",
     "device": "attach and detach an instance's tagged devices",
     "config-drive": "write an instance's metadata as a config-2 drive",
     "macvtap": "create, hand over and remove macvtap NICs",

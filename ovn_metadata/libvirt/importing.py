@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from ovn_metadata.errors import InputError
-from ovn_metadata.libvirt.domain import Domain, known
+from ovn_metadata.libvirt.domain import Domain, without_empty_values
 from ovn_metadata.store.directory import search
-from ovn_metadata.store.editing import edit, setting
+from ovn_metadata.store.editing import edit, rendering, setting
 from ovn_metadata.store.editing.draft import Path as DraftPath
 from ovn_metadata.store.editing.edit import Edit
 from ovn_metadata.store.format import devices
 from ovn_metadata.store.instance import Disk, Instance, Nic
 
 Device = Nic | Disk
+
+_HARDWARE = {"mac", "serial", "bus", "address"}
 
 # Ways to recognise a device from one import to the next, the surest first. An address alone is
 # not enough where both have a serial or a MAC: a tag must not pass to a device's successor.
@@ -34,6 +36,7 @@ _LIKENESSES: list[Callable[[Device, Device], object]] = [
         and devices.slot(old)
         and devices.slot(old) == devices.slot(new)
     ),
+    lambda old, new: isinstance(old, Nic) and not old.mac,  # the file means the domain's one NIC
 ]
 
 
@@ -42,12 +45,19 @@ def _identity(device: Device) -> str:
 
 
 def plan(directory: Path, domain: Domain) -> tuple[Edit, list[str]]:
-    """Return the edit that imports `domain`, not yet saved, and warnings of what it drops."""
+    """Return the edit that imports `domain`, not yet saved, and warnings of what it disables."""
     candidates = search.mentioning(directory, domain.id)
     if not candidates.claimants(("id", domain.id)):
         for problem in candidates.problems():
-            raise InputError(f"{problem}; mend this first, as it may be the domain's file")
-        return _create(directory, domain), []
+            raise InputError(f"{problem}; fix this first, as it may be the domain's file")
+        keys = {
+            "id": domain.id,
+            "domain_uuid": domain.id,
+            "name": domain.name,
+            "nics": list(map(without_empty_values, domain.nics)),
+            "disks": list(map(without_empty_values, domain.disks)),
+        }
+        return setting.create(directory, domain.name, domain.id, keys), []
     change = Edit(candidates.find(domain.id).file)
     with change.changing() as draft:
         if domain.name and not draft.data.get("name"):
@@ -56,17 +66,6 @@ def plan(directory: Path, domain: Domain) -> tuple[Edit, list[str]]:
             *_merge(change, "nic", change.before.nics, domain.nics, domain),
             *_merge(change, "disk", change.before.disks, domain.disks, domain),
         ]
-
-
-def _create(directory: Path, domain: Domain) -> Edit:
-    change = setting.create(
-        directory, domain.name, domain.id, {"id": domain.id, "name": domain.name}
-    )
-    with change.changing() as draft:
-        for key, found in [("nics", domain.nics), ("disks", domain.disks)]:
-            if found:
-                draft.set((), key, [known(fields) for fields in found])
-    return change
 
 
 def _pairs(old: Sequence[Device], new: Sequence[Device]) -> dict[int, int]:
@@ -83,7 +82,7 @@ def _pairs(old: Sequence[Device], new: Sequence[Device]) -> dict[int, int]:
 
 
 def _as_guest_sees(instance: Instance, device: Device, domain: Domain) -> Device:
-    """Earlier imports took a PCI controller's index for the bus. A tag must stay on its disk."""
+    """Return `device` at its true address: earlier imports took a controller's index as bus."""
     imported = {each.address for each in instance.devices if each.bus == "pci" and each.address}
     if imported == set(domain.renumbered) != set(domain.renumbered.values()):
         return dataclasses.replace(
@@ -96,7 +95,7 @@ def _merge(
     change: Edit, type: str, old: Sequence[Device], found: list[dict[str, Any]], domain: Domain
 ) -> list[str]:
     key, warnings = f"{type}s", []
-    new = [edit.device_from(type, known(fields)) for fields in found]
+    new = [edit.device_from(type, without_empty_values(fields)) for fields in found]
     pairs = _pairs([_as_guest_sees(change.before, each, domain) for each in old], new)
     for index, old_index in pairs.items():
         _update(change, change.place_of(key, old_index), old[old_index], found[index])
@@ -104,16 +103,26 @@ def _merge(
         gone = old[index]
         is_twin = domain.is_xen and any(devices.is_one_disk(gone, each) for each in new)
         if index not in pairs.values() and not is_twin:
-            change.draft.remove(change.place_of(key, index))
-            if gone.tags:
+            place = change.place_of(key, index)
+            # Left in force, its tags would name nothing, and its port might be another's by now.
+            is_typed = bool(change.draft.at(place).keys() - _HARDWARE)
+            _remove(change, place, as_comment=is_typed)
+            if is_typed:
                 warnings.append(
-                    f"{devices.label(gone)} is no longer in the domain, and went "
-                    f"with its tags: {', '.join(map(repr, gone.tags))}"
+                    f"{devices.label(gone)} is no longer in the domain; "
+                    f"its keys are now a comment in {change.path}"
                 )
     for index, fields in enumerate(found):
         if index not in pairs:
-            change.draft.append((), key, known(fields))
+            change.draft.append((), key, without_empty_values(fields))
     return warnings
+
+
+def _remove(change: Edit, place: DraftPath, *, as_comment: bool) -> None:
+    key = next(step for step in reversed(place) if isinstance(step, str))
+    note = f"not in the domain: {key}: {rendering.flow(change.draft.at(place))}"
+    with change.draft.keeping_comments(note if as_comment else ""):
+        change.draft.remove(place)
 
 
 def _update(change: Edit, place: DraftPath, old: object, fields: dict[str, Any]) -> None:
@@ -124,8 +133,8 @@ def _update(change: Edit, place: DraftPath, old: object, fields: dict[str, Any])
         if isinstance(value, dict) and isinstance(typed, dict):
             _update(change, (*place, key), current, value)
         elif isinstance(value, dict):
-            change.draft.set(place, key, known(value))
+            change.draft.set(place, key, without_empty_values(value))
         elif value is None and typed is not None and current not in (None, "", "none", 1):
-            change.draft.remove((*place, key))
+            _remove(change, (*place, key), as_comment=key in ("port", "macvtap"))
         elif value not in (None, "", current):
             change.draft.set(place, key, value)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ovn_metadata.errors import InputError
 from ovn_metadata.store.directory.catalog import Catalog
 from ovn_metadata.store.directory.instances import InstanceDirectory
-from ovn_metadata.store.format import instance_file, merging
+from ovn_metadata.store.format import instance_file
 from ovn_metadata.store.instance import Instance
 
 _PROFILES = instance_file.PROFILES.rstrip("/")
@@ -34,45 +35,35 @@ def check(
     catalog, problems, warnings = Catalog(), [], []
     for name in names or [str(instance_dir)]:
         path = Path(os.path.abspath(name))
-        is_profile = path.parent.name == _PROFILES
-        if path.is_dir() or not names:
-            directory = load(path.parent if path.name == _PROFILES else path)
-            found = directory.instances()
-            problems += directory.problems()
-            warnings += [*directory.warnings(), *_shadowed(directory)]
-        elif os.path.lexists(path):
-            # With the profiles beside it, if there are any, and else with the agent's.
-            home = path.parents[is_profile]
+        is_path = os.path.lexists(path) or not names
+        if not is_path and ("/" in name or instance_file.is_instance_file(name)):
+            raise InputError(f"{name}: no such file or directory")
+        if path.is_dir() or not (is_path and names):
+            home = path.parent if path.name == _PROFILES else path
+            directory = load(home if is_path else instance_dir)
+        else:  # with the profiles beside it, if there are any, and else with the agent's
+            home = path.parents[path.parent.name == _PROFILES]
             directory = fresh(home if (home / _PROFILES).exists() else instance_dir)
             directory.load_file(path)
-            found = [each for each in directory.instances() if each.file == str(path)]
-            problems += directory.problems()
-            warnings += directory.warnings()
-        elif "/" in name or instance_file.is_instance_file(name):
-            raise InputError(f"{name}: no such file or directory")
-        else:
-            found = [load(instance_dir).find(name)]
-            warnings += [
-                *(w for at in found[0].layers for w in at.warnings),
-                *merging.warnings(found[0]),
-            ]
-        for instance in found:
+        given = directory.instances(even_refused=True) if is_path else [directory.find(name)]
+        lines = directory.problems(), directory.warnings()
+        if names and path != instance_dir:  # libvirt's other domains were not asked about
+            given = [each for each in given if not is_path or Path(each.file).is_relative_to(path)]
+            lines = _about(path, given, lines[0]), _about(path, given, lines[1])
+        problems += lines[0]
+        warnings += lines[1]
+        if not given and (path / "meta-data").exists():
+            problems.append(f"{name}: is a NoCloud seed, which 'instance import-nocloud' reads")
+        for instance in (each for each in given if not each.refusal):
             catalog.put(instance.file or instance.id, instance)
     valid = [each for file, each in catalog.by_file.items() if not catalog.refusal(file)]
-    return Findings(valid, _unique(problems + catalog.disputes()), _unique(warnings))
+    problems += catalog.disputes()
+    return Findings(valid, list(dict.fromkeys(problems)), list(dict.fromkeys(warnings)))
 
 
-def _unique(lines: list[str]) -> list[str]:
-    return list(dict.fromkeys(lines))
-
-
-def _shadowed(directory: InstanceDirectory) -> Iterator[str]:
-    instances = directory.instances()
-    running = {nic.mac: each for each in instances if each.is_running for nic in each.nics}
-    for instance in (each for each in instances if not each.domain_id):
-        for nic in (nic for nic in instance.nics if nic.mac in running):
-            domain = running[nic.mac].domain
-            yield (
-                f"{instance.file}: is not given to domain {domain!r}, which has the MAC {nic.mac} "
-                f"but another UUID; if it is meant for it, add 'domain: {domain}'"
-            )
+def _about(path: Path, instances: list[Instance], lines: list[str]) -> list[str]:
+    """Return the lines that are about this path, or about what these instances are made of."""
+    sources = {f"{layer.source}:" for each in instances for layer in each.layers}
+    starts = (*sources, *(each.refusal for each in instances if each.refusal))
+    named = re.compile(re.escape(str(path)) + "[/: ]")
+    return [line for line in lines if named.search(line) or line.startswith(starts)]

@@ -75,7 +75,7 @@ def _check_free(instance: Instance, new: Nic | Disk, replaced: Nic | Disk | None
 
 def _ambiguous(found: list[Nic | Disk]) -> str:
     return (
-        f"that fits {' and '.join(devices.label(each) for each in found[:5])}; "
+        f"that matches {' and '.join(devices.label(each) for each in found[:5])}; "
         "say more, such as --address"
     )
 
@@ -85,7 +85,7 @@ def _matches(device: Nic | Disk, key: str, value: str) -> bool:
         return value in device.tags
     if key == "address":
         return (
-            devices.fits(device.bus, value.lower())
+            devices.is_address(device.bus, value.lower())
             and devices.place(device.bus, value)[1] == device.address
         )
     if key == "mac":

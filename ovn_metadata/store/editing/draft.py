@@ -1,14 +1,20 @@
 """Changes values in the text of a document, and leaves every other character where it is.
 
 This editor is our own because YAML libraries load and dump: even a round-trip one such as
-ruamel.yaml re-indents the operator's lines, and takes no JSON with comments. Each change
-here is a splice, after which the text is parsed again and must say exactly what was meant.
+ruamel.yaml re-indents the operator's lines, drops the comment above an item when it removes the
+item before, and takes no JSON with comments. Each change here is a splice, after which the text
+is parsed again and must say exactly what was meant.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from ovn_metadata.store.editing import rendering
@@ -17,7 +23,8 @@ from ovn_metadata.store.format.document import Fault, Node
 
 Path = tuple[str | int, ...]  # keys and indexes, from the root
 
-_GAP = re.compile(r"(?:\s|#.*|//.*|/\*[\s\S]*?\*/)*")  # white space and comments
+_COMMENT = re.compile(r"#.*|//.*|/\*[\s\S]*?\*/")
+_GAP = re.compile(rf"(?:\s|{_COMMENT.pattern})*")
 
 
 class _Span(NamedTuple):
@@ -25,16 +32,16 @@ class _Span(NamedTuple):
     end: int
 
 
-def _data(node: Node) -> Any:
+def data_of(node: Node) -> Any:
     if isinstance(node.value, dict):
-        return {key: _data(each) for key, each in node.value.items()}
+        return {key: data_of(each) for key, each in node.value.items()}
     if isinstance(node.value, list):
-        return [_data(each) for each in node.value]
+        return [data_of(each) for each in node.value]
     return None if node.is_null else node.value
 
 
 def _as_read(value: Any) -> Any:
-    """Return `value` as `_data` will find it, with every scalar as text."""
+    """Return `value` as `data_of` will find it, with every scalar as text."""
     if isinstance(value, dict):
         return {key: _as_read(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -49,13 +56,26 @@ def _children(node: Node) -> list[_Span]:
     return [_Span(each.start, each.end) for each in node.value if isinstance(each, Node)]
 
 
+def _scalars(node: Node) -> Iterator[Node]:
+    if node.key:
+        yield node.key
+    if node.alias or isinstance(node.value, str):
+        yield node
+    else:
+        for child in node.value.values() if isinstance(node.value, dict) else node.value:
+            yield from _scalars(child)
+
+
 class Draft:
-    """A method raises Fault if its change cannot be made alone; the draft is then of no use."""
+    """The text of a document that is being changed.
+
+    A method raises Fault if its change cannot be made alone; the draft is then of no use.
+    """
 
     def __init__(self, text: str, *, is_json: bool) -> None:
         self.text, self._is_json = text, is_json
         self._root = document.parse(text, is_json=is_json)
-        self.data = _data(self._root)
+        self.data = data_of(self._root)
         self._as_json = self._root.style == "flow" and any(
             text[child.start] == '"' for child in _children(self._root)
         )
@@ -69,7 +89,16 @@ class Draft:
 
     def set(self, path: Path, key: str, value: Any) -> None:
         """Give `key` a value in the mapping at `path`."""
-        mapping = self._own(path)
+        mapping, typed = self._own(path), self.at(path).get(key)
+        if isinstance(typed, list) and isinstance(value, list) and not rendering.is_table(value):
+            kept = [item for item in typed if item in value]
+            if kept and kept == value[: len(kept)] and not self._node((*path, key)).alias:
+                # Item by item, so that the list keeps its layout, and each item its comment.
+                for index in reversed([at for at, item in enumerate(typed) if item not in value]):
+                    self.remove((*path, key, index))
+                for item in value[len(kept) :]:
+                    self.append(path, key, item)
+                return
         self.at(path)[key] = _as_read(value)
         assert isinstance(mapping.value, dict)
         old = mapping.value.get(key)
@@ -119,6 +148,29 @@ class Draft:
             self._remove_from_block(parent, span)
         self._check(parent)
 
+    @contextlib.contextmanager
+    def keeping_comments(self, note: str = "") -> Iterator[None]:
+        """Put the comments that a change takes away, and `note`, on the lines above the change."""
+        old, comments = self.text, self._comments()
+        yield
+        lost = list((comments - self._comments()).elements())
+        lost += [f"{'//' if self._is_json else '#'} {note}"] if note else []
+        if lost:
+            lines = zip(old.split("\n")[:-1], self.text.split("\n")[:-1], strict=False)
+            start = sum(len(line) + 1 for line, _ in takewhile(lambda two: eq(*two), lines))
+            indent = " " * (len(old[start:]) - len(old[start:].lstrip(" ")))
+            self._splice(start, start, "".join(f"{indent}{comment}\n" for comment in lost))
+            self._check(self._root)
+
+    def _comments(self) -> Counter[str]:
+        found, offset = Counter[str](), 0
+        for node in sorted(_scalars(self._root), key=lambda each: each.start):
+            is_block = node.style == "block" and not node.alias  # its first line may have one
+            start = self._line_end(node.start + 1) if is_block else node.start
+            found.update(_COMMENT.findall(self.text, offset, start))
+            offset = max(offset, node.end)
+        return found + Counter(_COMMENT.findall(self.text, offset))
+
     def _listed(self, path: Path, key: str) -> Node:
         """Return the list that `key` has, first making a list of a single value."""
         node = self._own((*path, key))
@@ -150,14 +202,14 @@ class Draft:
             if node.alias and isinstance(step, str):
                 self.set(path[: length - 1], step, copy.deepcopy(self.at(path[:length])))
             elif node.alias:
-                self._replace(node, self._flow(_data(node)))
+                self._replace(node, self._flow(data_of(node)))
                 self._check(node)
         return self._node(path)
 
     def _check(self, near: Node) -> None:
         try:
             self._root = document.parse(self.text, is_json=self._is_json)
-            if _data(self._root) == self.data:
+            if data_of(self._root) == self.data:
                 return
         except Fault as fault:
             if "limit" in str(fault):

@@ -5,30 +5,36 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import shutil
-import stat
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ovn_metadata.config import Config
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.store.directory import catalog, search
+from ovn_metadata.store.editing import access
 from ovn_metadata.store.editing.draft import Draft
 from ovn_metadata.store.editing.draft import Path as DraftPath
 from ovn_metadata.store.editing.rendering import flow
-from ovn_metadata.store.format import document, encoding, instance_file
+from ovn_metadata.store.format import document, encoding, instance_file, merging
 from ovn_metadata.store.format.document import Fault
 from ovn_metadata.store.instance import Disk, Instance, Nic
 from ovn_metadata.system import files
 
 LOCK_TIMEOUT_S = 60
 
+# The other two endings are those of release 1.
+_LEFTOVER = re.compile(rf"\.\.?[0-9a-f]{{16}}({re.escape(files.STAGED_SUFFIX)}|\.\w{{8}}|)")
+
 
 @contextlib.contextmanager
-def locked(directory: Path) -> Iterator[None]:
-    """Keep other commands out. The lock is on the directory, as files are replaced."""
+def locked(config: Config) -> Iterator[None]:
+    """Keep other commands out of the instance directory, which is made if it is missing."""
+    directory = config.instance_dir
     try:
+        access.make_directory(directory, config.state)
         descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         raise InputError(encoding.unreadable(str(directory), error)) from None
@@ -44,18 +50,21 @@ def locked(directory: Path) -> Iterator[None]:
                     "'lslocks' shows which"
                 )
             time.sleep(0.02)
+        _remove_leftovers(directory)
         yield
     finally:
         os.close(descriptor)
 
 
-def create_directory(path: Path) -> None:
-    """Make it readable by the proxy's user, whatever the caller's umask is."""
-    if not path.exists():
-        create_directory(path.parent)
-        with contextlib.suppress(FileExistsError):
-            path.mkdir()
-            path.chmod(0o755)
+def _remove_leftovers(directory: Path) -> None:
+    """Remove the copies that killed edits left, also beside the targets of symbolic links."""
+    folders = {directory, directory / instance_file.PROFILES}
+    links = (path for folder in folders for path in folder.glob("*") if path.is_symlink())
+    for folder in folders | {Path(os.path.realpath(link)).parent for link in links}:
+        for path in folder.glob(".*"):
+            if _LEFTOVER.fullmatch(path.name):
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
 
 def device_from(type: str, fields: dict[str, Any]) -> Nic | Disk:
@@ -72,15 +81,18 @@ def device_from(type: str, fields: dict[str, Any]) -> Nic | Disk:
 
 
 class Edit:
-    """Hold `locked` from before this is made until after `save`."""
+    """A change to an instance file or a profile. Hold `locked` from its start until `save`."""
 
-    def __init__(self, path: str, new_text: str | None = None) -> None:
+    def __init__(self, path: str, new_text: str | None = None, role: str = "instance") -> None:
         """Start from the file at `path`, or from `new_text` if it is to be created."""
-        self.path, self.is_new = path, new_text is not None
+        self.path, self.is_new, self._role = path, new_text is not None, role
         self._saved = self._read() if new_text is None else new_text.encode()
         self._original = encoding.text_of(self._saved, path)
-        self.before = instance_file.parse(self._original, path)
+        self.before = self._parse(self._original)
         self.draft = Draft(self._original, is_json=instance_file.is_json(path))
+
+    def _parse(self, text: str) -> Instance:
+        return merging.merge([instance_file.layer(text, self.path, self._role)], self.path)
 
     def _read(self) -> bytes:
         return encoding.read_bytes(self.path, instance_file.MAX_FILE_BYTES)
@@ -88,6 +100,10 @@ class Edit:
     @property
     def is_changed(self) -> bool:
         return self.is_new or self.draft.text != self._original
+
+    @property
+    def outcome(self) -> str:
+        return "created" if self.is_new else "updated" if self.is_changed else "unchanged"
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[Draft]:
@@ -106,12 +122,12 @@ class Edit:
     def result(self) -> Instance:
         """Return the instance as it will be, or raise InputError if it would not be served."""
         try:
-            after = instance_file.parse(self.draft.text, self.path)
+            after = self._parse(self.draft.text)
         except InputError as error:
             raise InputError(f"{error}; nothing was changed") from None
         if len(encoding.encode_like(self._saved, self.draft.text)) > instance_file.MAX_FILE_BYTES:
             raise InputError(f"{self.path}: would grow past the limit of its size")
-        new = set(catalog.claims(after)) - set(catalog.claims(self.before))
+        new = set(catalog.claims(after)) - set([] if self.is_new else catalog.claims(self.before))
         if new:
             others = search.mentioning(Path(self.path).parent, *(name for _, name in new))
             for claim in sorted(new):
@@ -122,45 +138,16 @@ class Edit:
                     )
         return after
 
-    def save(self) -> Instance:
+    def save(self, config: Config) -> Instance:
+        """Write the file if it has changed, and return what it now says by itself."""
         after = self.result()
         if self.is_changed:
             if not self.is_new and self._read() != self._saved:
                 raise Error(f"{self.path}: was changed by another program meanwhile; try again")
             content = encoding.encode_like(self._saved, self.draft.text)
             try:
-                _write(Path(os.path.realpath(self.path)), content)
+                access.make_directory(Path(self.path).parent, config.state)
+                access.write(Path(os.path.realpath(self.path)), content, config.state)
             except OSError as error:
                 raise Error(f"{self.path}: cannot be written: {error.strerror}") from None
         return after
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Replace a file, keeping who may read it. A new one takes after its directory."""
-    is_new = not path.exists()
-    like = (path.parent if is_new else path).stat()
-    staged = path.with_name(f".{os.urandom(8).hex()}")
-    try:
-        files.replace(staged, content, 0o600, durable=True)
-        _give(staged, like, is_new=is_new)
-        if is_new:
-            staged.chmod(like.st_mode & 0o664)
-        else:
-            shutil.copystat(path, staged)  # with ACLs and security labels
-            staged.touch()
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
-
-
-def _give(path: Path, like: os.stat_result, *, is_new: bool) -> None:
-    """Copy the owner and group. Only root may give a file away; others keep what they can."""
-    for owner in [-1, like.st_uid]:
-        with contextlib.suppress(OSError):
-            os.chown(path, owner, like.st_gid)
-    got = path.stat()
-    is_kept = (
-        got.st_gid == like.st_gid if like.st_mode & stat.S_IRGRP else got.st_uid == like.st_uid
-    )
-    if not (is_new or is_kept or like.st_mode & stat.S_IROTH):
-        raise PermissionError(0, "its owner and group cannot be kept; run this as root")

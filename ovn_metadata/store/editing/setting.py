@@ -17,6 +17,7 @@ from ovn_metadata.store.format.document import Fault, Node, quote
 _MAPPINGS = ("meta", "public_keys", "guard", "vendor_data")
 _TYPED = {  # any other value is text
     "report_boot": kinds.BOOLEAN,
+    "default_profile": kinds.BOOLEAN,
     "guard.refuse_forwarded": kinds.BOOLEAN,
     "guard.hop_limit": kinds.integer(0, 255),
     "profiles": kinds.list_of(kinds.NAME, split=True),
@@ -32,9 +33,13 @@ def create(directory: Path, name: str, id: str, keys: dict[str, Any]) -> Edit:
         path = directory / f"{stem}-{id}.yaml"
     if os.path.lexists(path):
         raise InputError(f"{path}: exists, but is not the file of {id}; rename it")
+    return Edit(str(path), new_text(keys))
+
+
+def new_text(keys: dict[str, Any]) -> str:
     given = {key: value for key, value in keys.items() if value}
     lines = rendering.entries({"format": instance_file.FORMAT, **given})
-    return Edit(str(path), "".join(f"{line}\n" for line in lines))
+    return "".join(f"{line}\n" for line in lines)
 
 
 def assign(change: Edit, assignment: str) -> None:
@@ -58,7 +63,7 @@ def assign(change: Edit, assignment: str) -> None:
         except Fault as fault:
             raise InputError(str(fault)) from None
     value = list(value) if isinstance(value, tuple) else value
-    with change.changing() as draft:
+    with change.changing() as draft, draft.keeping_comments():
         if dot:
             _assign_within(draft, key, inner, value)
         else:

@@ -1,5 +1,10 @@
+import json
+import subprocess
+import sys
+
 import pytest
 
+from tests import manual
 from tests.unit.store.samples import ID, PORT, WEB1
 
 
@@ -8,7 +13,8 @@ def test_list_shows_what_is_served_and_warns_of_the_rest(tool, folder):
     (folder / "a.yaml").write_text(WEB1)
     (folder / "b.yaml").write_text("id: b\nnmae: b")
     result = tool("instance list")
-    assert result.out.splitlines()[1].split() == ["web1", ID, PORT, "2", "1", "a.yaml"]
+    row = ["web1", ID, PORT, "2", "1", "a.yaml", "10.0.0.11", "-"]
+    assert result.out.splitlines()[1].split() == row
     assert "b.yaml:2: unknown key 'nmae'" in result.err
     assert [row["id"] for row in tool("instance list --format json").json] == [ID]
 
@@ -68,3 +74,24 @@ def test_show_says_if_another_file_makes_the_instance_refused(tool, folder, clai
     assert "b.yaml claim the same" in tool("instance show web1").err
     assert tool("device detach rival nic --bus none").status == 0
     assert tool("instance show web1").status == 0
+
+
+def test_the_manuals_inventory_has_groups_and_addresses(need, config, folder):
+    need("jq")
+    (folder / "profiles").mkdir()
+    (folder / "profiles/db.yaml").write_text("meta: {role: db}")
+    nic = "{mac: 52:54:00:00:00:01, addresses: 198.51.100.2/24}"
+    (folder / "a.yaml").write_text(f"id: a\nname: db_1\nprofiles: db\nnics: {nic}")
+    (folder / "b.yaml").write_text("id: no-address")
+    (script,) = manual.blocks(manual.ROOT / "docs/managing-instances.md", "sh")
+    program = f"{sys.executable} -m ovn_metadata.cmd.main --config-file {config}"
+    inventory = json.loads(
+        subprocess.check_output(script.replace("ovn-metadata", program), shell=True)
+    )
+    variables = {
+        "ansible_host": "198.51.100.2",
+        "meta": {"role": "db"},
+        "ansible_ssh_common_args": "-o HostKeyAlias='db-1'",
+    }
+    group = {"hosts": ["db_1"]}
+    assert inventory == {"_meta": {"hostvars": {"db_1": variables}}, "guests": group, "db": group}

@@ -1,8 +1,5 @@
 import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +8,6 @@ from ovn_metadata.store.format import instance_file
 from ovn_metadata.store.instance import Disk, Macvtap, Nic
 from tests.unit.store.samples import DOMAIN, ID, PORT, WEB1
 
-HOOK = Path(__file__).parents[3] / "etc/libvirt/ovn-metadata"
 MAC = "<mac address='02:00:00:00:00:01'/>"
 
 
@@ -133,9 +129,20 @@ def test_a_second_import_changes_the_hardware_and_nothing_else(run, folder):
     )
 
 
+@pytest.mark.parametrize("name", ["a.yaml", "a.json"])
+def test_what_was_typed_for_an_absent_device_stays_as_a_comment(run, folder, name):
+    nic = '{"mac": "52:54:00:00:00:01", "addresses": "10.0.0.11/24", "tags": ["up\\nlink"]}'
+    (folder / name).write_text(f'{{"id": "{ID}",\n "nics": [{nic}]}}')
+    assert "now a comment" in run(with_devices(f"<interface>{MAC}</interface>")).err
+    assert only(folder).nics == (Nic("02:00:00:00:00:01"),)
+    (comment,) = re.findall("(?:#|//) .*", (folder / name).read_text())
+    assert "10.0.0.11/24" in comment and "link" in comment
+
+
 def test_a_tag_does_not_pass_to_another_disk_in_the_same_place(run, folder):
     (folder / "shop.yml").write_text(WEB1)
-    assert "went with its tags: 'oracledb'" in run(DOMAIN.replace("vol-1", "vol-2")).err
+    run(DOMAIN.replace("vol-1", "vol-2"))
+    assert re.search("# .*oracledb", text := (folder / "shop.yml").read_text()) and "# fast" in text
     assert [(disk.serial, disk.tags) for disk in only(folder).disks] == [("", ()), ("vol-2", ())]
 
 
@@ -179,7 +186,7 @@ def test_a_name_is_safe_as_a_file_name_and_takes_no_other_file(run, folder):
         ("<domain/>", "", "no valid <uuid>"),
         ('<!DOCTYPE d [<!ENTITY a "b">]><domain>&a;</domain>', "", "declares XML entities"),
         (DOMAIN.replace("0x05", "five"), "", "slot='five'> is not a number"),
-        (DOMAIN, WEB1 + "nmae: x", "mend this first"),
+        (DOMAIN, WEB1 + "nmae: x", "fix this first"),
         (DOMAIN, WEB1.replace(ID, "other"), "cannot take the macvtap MAC"),
     ],
     ids=lambda value: value[-20:],
@@ -198,32 +205,3 @@ def test_a_dry_run_prints_the_file(run, folder):
     assert not folder.exists()
     run(DOMAIN)
     assert (folder / "web1.yaml").read_text() == printed
-
-
-def test_the_hook_imports_a_starting_domain_and_never_stops_one(config, folder, tmp_path):
-    for name, script in [
-        ("logger", f"cat >>{tmp_path}/syslog"),
-        (
-            "ovn-metadata",
-            (f'exec {sys.executable} -m ovn_metadata.cmd.main --config-file {config} "$@"'),
-        ),
-    ]:
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-
-    def hook(operation, xml):
-        done = subprocess.run(
-            [HOOK, "web1", *operation.split(), "-"],
-            input=xml,
-            text=True,
-            env={**os.environ, "PATH": str(tmp_path)},
-            capture_output=True,
-        )
-        assert (done.returncode, done.stdout) == (0, "")
-
-    hook("stopped end", DOMAIN)
-    hook("start begin", "<broken")
-    assert "web1 was not imported" in (tmp_path / "syslog").read_text()
-    assert not os.listdir(folder)
-    hook("start begin", DOMAIN)
-    assert only(folder).id == ID

@@ -2,8 +2,12 @@
 
 import gzip
 import os
+import re
+import stat
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -55,6 +59,8 @@ def test_any_user_data_is_copied_byte_for_byte(content):
         ("create other --key {}/private", "holds a private key"),
         ("create other --key {}/agent.conf", "not SSH public keys"),
         ("create other --user-data {}/absent", "No such file"),
+        ("create other --address 10.0.0.2/24", "give --mac"),
+        ("create other --mac 52:54:00:00:00:09 --gateway 10.0.0.1", "needs --address"),
         ("set web1 hostnme=x", "did you mean 'hostname'"),
         ("set web1 hunter2", "expected KEY=VALUE"),
         ("set web1 meta.a=1 report_boot=maybe", "neither true nor false"),
@@ -122,3 +128,90 @@ for words in sys.argv[2:]: assert not main(["--config-file", sys.argv[1], *words
         env=os.environ | locale,
     )
     assert rb"w\xe9b" in printed and b"9 bytes" in printed
+
+
+def test_create_gives_a_nic_its_addresses(tool):
+    words = "--address 10.0.0.2/24 --address 2001:DB8::2/64 --gateway 10.0.0.1 --dns 10.0.0.53"
+    assert tool(f"instance create a --mac 52:54:00:00:00:09 {words}").status == 0
+    (nic,) = tool("instance show a --format json").json["nics"]
+    assert (nic["addresses"], nic["gateway"], nic["dns"]) == (
+        ["10.0.0.2/24", "2001:db8::2/64"],
+        ["10.0.0.1"],
+        ["10.0.0.53"],
+    )
+
+
+COMMENTED = """id: a
+hosts:  # who
+  - one  # first
+  # between
+  - two
+user_data: |  # secret
+  #cloud-config
+meta: {
+  a: "# no comment",  # why
+}
+# end
+"""
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        *(f"hosts={each}" for each in ["one,two,three", "two", "two,one", "x", "one,x,two", ""]),
+        *["user_data=x", "user_data=", "meta=", "meta.a=", "meta.a=b"],
+    ],
+)
+def test_set_keeps_every_comment(tool, folder, assignment):
+    (folder / "a.yaml").write_text(COMMENTED)
+    assert tool("instance set a", assignment).status == 0
+    text = (folder / "a.yaml").read_text()
+    comments = ["between", "end", "first", "secret", "who", "why"]
+    assert sorted(re.findall(r"# (\w+)$", text, re.MULTILINE)) == comments
+    assert text.count("#cloud-config") == ("user_data" not in assignment)
+    if assignment == "hosts=one,two,three":
+        assert text == COMMENTED.replace("two\n", "two\n  - three\n")
+
+
+def test_a_killed_edit_leaves_no_copy_after_the_next_command(tool, config, folder, tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "real/b.yaml").write_text("id: b\nuser_data: hunter2")
+    (folder / "b.yaml").symlink_to(tmp_path / "real/b.yaml")
+    (folder / "a.yaml").write_text("id: a\nuser_data: hunter2")
+    script = """import os, sys; from ovn_metadata.cmd.main import main
+os.fsync = lambda _: os._exit(9); main(sys.argv[1:])"""
+    for name in "ab":
+        words = ["--config-file", config, "instance", "set", name, "meta.a=1"]
+        assert subprocess.run([sys.executable, "-c", script, *words]).returncode == 9
+    assert tool("instance delete a").status == 0
+    assert (os.listdir(folder), os.listdir(tmp_path / "real")) == (["b.yaml"], ["b.yaml"])
+
+
+def can_read(uid, path):
+    words = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", "cat", path]
+    return subprocess.run(words, capture_output=True).returncode == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to act as other users")
+@pytest.mark.parametrize("agent", [0, 4242])
+@pytest.mark.parametrize("directory", [None, (0o755, 0), (0o2755, 65534)])
+def test_only_the_agent_can_read_what_was_written(tool, config, agent, directory):
+    with tempfile.TemporaryDirectory() as name:  # others cannot enter tmp_path
+        folder = Path(name, "instances")
+        os.chown(name, agent, agent)
+        os.chmod(name, 0o755)
+        config.write_text(f"[DEFAULT]\nstate_path = {name}\n")
+        if directory:
+            folder.mkdir()
+            os.chown(folder, 0, directory[1])
+            folder.chmod(directory[0])
+        assert tool("instance create new").status == tool("profile set p meta.a=b").status == 0
+        (folder / "old.yaml").write_text("id: old")
+        (folder / "old.yaml").chmod(0o644)
+        assert tool("instance set old meta.password=hunter2").status == 0
+        for path in [folder / "new.yaml", folder / "old.yaml", folder / "profiles/p.yaml"]:
+            assert [can_read(uid, path) for uid in (agent, 4243, 65534)] == [True, False, False]
+        assert (folder / "profiles").stat().st_mode & stat.S_ISGID
+        assert tool("instance validate --strict").status == 0
+        (folder / "old.yaml").chmod(0o600)
+        assert ("old.yaml: permission denied" in tool("instance validate").out) == bool(agent)

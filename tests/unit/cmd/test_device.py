@@ -5,6 +5,7 @@ import os
 import pytest
 import yaml
 
+from ovn_metadata.config import reading
 from ovn_metadata.errors import Error
 from ovn_metadata.store.editing import attaching, edit
 from ovn_metadata.store.format import instance_file
@@ -137,12 +138,14 @@ def test_json_stays_json(tool, folder):
     ]
 
 
-def test_changes_made_at_once_are_all_kept(file):
+def test_changes_made_at_once_are_all_kept(file, config):
+    loaded = reading.load([f"--config-file={config}"])
+
     def attach(number):
-        with edit.locked(file.parent):
+        with edit.locked(loaded):
             change = edit.Edit(str(file))
             attaching.attach(change, "disk", {"serial": f"s{number}"})
-            change.save()
+            change.save(loaded)
 
     with concurrent.futures.ThreadPoolExecutor(12) as pool:
         list(pool.map(attach, range(12)))
@@ -150,9 +153,9 @@ def test_changes_made_at_once_are_all_kept(file):
     assert os.listdir(file.parent) == [file.name]
 
 
-def test_an_editors_save_in_between_is_not_overwritten(file):
+def test_an_editors_save_in_between_is_not_overwritten(file, config):
     change = edit.Edit(str(file))
     attaching.attach(change, "disk", {"serial": "s"})
     file.write_text(WEB1 + "# mine\n")
     with pytest.raises(Error, match="changed by another program"):
-        change.save()
+        change.save(reading.load([f"--config-file={config}"]))
