@@ -104,20 +104,20 @@ class Cleanup:
             self.removed.append(item)
 
     def _unregister(self) -> None:
-        name, own_keys = self._parts.vswitch.system_id, chassis.own_keys(self._config)
+        name, table_names = self._parts.vswitch.system_id, ["Chassis", "Chassis_Private"]
         southbound = Database(
             self._config.southbound,
             "OVN_Southbound",
-            {table: ["name", "external_ids"] for table in own_keys},
-            conditions={table: [["name", "==", name]] for table in own_keys},
+            {table: ["name", "external_ids"] for table in table_names},
+            conditions={table: [["name", "==", name]] for table in table_names},
         )
         with contextlib.closing(southbound):
             southbound.start()
             southbound.wait_until_settled(CONNECT_TIMEOUT_S)
-            for table, ours in own_keys.items():
+            for table in table_names:
                 with southbound.read() as tables:
                     row = chassis.own_row(tables, table, name)
-                    keys = [key for key in ours if row and key in row.external_ids]
+                    keys = chassis.own_keys_in(row.external_ids) if row else []
                 if keys:
                     self._remove(
                         Item(table, f"external_ids:{','.join(keys)}"),
