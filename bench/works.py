@@ -14,11 +14,11 @@ from bench.meters import Figures
 from bench.nics import nics_50, nics_500
 from bench.ovn import northbound, publishing
 from bench.stages import OvnStage, Stage, Subject
+from bench.store import shared_files, store
 from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.ports import Port
 from ovn_metadata.sandbox.recorder import Recorder
 from ovn_metadata.sync.reconciler import RESYNC_INTERVAL_S
 
@@ -177,18 +177,6 @@ def networks_1000(stage: Stage, size: argparse.Namespace) -> Figures:
     return _crowded(stage, 10 * size.networks, 1)
 
 
-def store(stage: Stage, size: argparse.Namespace) -> Figures:
-    """10,000 instance files, and one guest here."""
-    [guest] = _plugged(stage)
-    for _ in range(10000):
-        stage.agent.write_instance(Port(["10.1.0.10/16"]).instance_file())
-    figures = meters.start(stage, [guest]) | meters.load(guest)
-    began = time.monotonic()
-    stage.agent.write_instance(guest.port.instance_file() | {"name": "edited"})
-    wait(lambda: guest.get().seen.get("name") == "edited", "the edit")
-    return figures | {"an edit to its first reply, ms": 1000 * (time.monotonic() - began)}
-
-
 class Work(NamedTuple):
     measure: Callable[[Stage, argparse.Namespace], Figures]
     subjects: list[Subject]
@@ -215,6 +203,7 @@ WORKS = {
         Work(nics_50, _REDIRECTED),
         Work(nics_500, _REDIRECTED),
         Work(store, [Subject("namespace", "local")]),
+        Work(shared_files, [Subject("namespace", "local")]),
         Work(northbound, _ON_OVN[:1]),
         Work(publishing, _ON_OVN[:1]),
         Work(issuer, _ON_OVN[:1]),

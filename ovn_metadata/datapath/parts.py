@@ -22,9 +22,8 @@ T = TypeVar("T")
 class Parts:
     """The shared parts, each imported and made when first asked for. Nothing runs until `start`."""
 
-    def __init__(self, config: Config, wake: Callable[[], None], *, look_only: bool = False):
+    def __init__(self, config: Config, wake: Callable[[], None]) -> None:
         self.config, self.wake = config, wake
-        self.look_only = look_only  # for `explain`: a source must then write nothing outside
         self.databases: dict[str, Database] = {}
         self.on_instance_change: list[Callable[[], None]] = []
         self.at_start: list[Callable[[], object]] = []

@@ -1,13 +1,10 @@
 """Guests of real libvirtd are served with no command of ours. They are small, and ask with wget."""
 
 import json
-import shutil
 import sys
-from pathlib import Path
 
 from ovn_metadata.sandbox.lan import Lan
 from ovn_metadata.sandbox.machine import wait
-from tests import manual
 from tests.functional.reports import explain, hop
 from tests.system.libvirt.conftest import URI
 
@@ -86,25 +83,17 @@ def test_each_kind_of_nic_hot_plug_a_clone_and_a_restart_of_libvirtd(libvirt, ag
 
 
 def test_a_rebuild_a_rename_and_bad_metadata(libvirt, agent, host):
-    """The hook writes a file for the first domain, which outlives it."""
     nic = on_default(f"<mac address='{MAC}'/>")
     agent.command = [sys.executable, "-c", AS_IN_THE_UNIT, *agent.command]
     agent.start(FOLLOWING)
-    hook = Path("/etc/libvirt/hooks/qemu.d/ovn-metadata")
-    hook.parent.mkdir(parents=True)
-    shutil.copy(manual.ROOT / "etc/libvirt/ovn-metadata", hook)
-    Path("/etc/ovn-metadata").mkdir()
-    shutil.copy(agent.config_path, "/etc/ovn-metadata/ovn-metadata-agent.conf")
-    libvirt.daemon.restart()
     first = libvirt.define("db", nic, keys="")
     libvirt.virsh("start", "db", "--paused")
-    with (agent.instance_dir / "db.yaml").open("a") as imported:
-        imported.write("meta: {secret: of-the-first}\n")
+    assert not agent.tool("instance", "set", "db", "meta.secret=of-the-first").returncode
+    record = {"format": 1, "password_base64": "", "domain": "db", "domain_id": first}
+    (password := agent.state.passwords / f"{first}.json").write_text(json.dumps(record))
     assert first in (agent.instance_dir / "db.yaml").read_text()
     libvirt.virsh("destroy", "db")
     libvirt.virsh("undefine", "db")
-    hook.unlink()
-    libvirt.daemon.restart()
 
     (agent.instance_dir / "kept.yaml").write_text("domain: db\nmeta: {kept: in-git}\n")
     second = libvirt.define("draft", nic, keys="", smbios=False)
@@ -116,12 +105,13 @@ def test_a_rebuild_a_rename_and_bad_metadata(libvirt, agent, host):
     assert (seen["uuid"], seen["meta"]) == (second, {"kept": "in-git"})
     assert db.run("cat /sys/class/dmi/id/product_name") == "OpenStack Nova"
     assert explain(agent, "db")["ok"]
+    wait(lambda: not password.exists(), "the first domain's password to be removed")
 
     bad.wait_for("complaint", "503")
     assert "<metadata> of domain 'bad'" in agent.tool("instance", "validate").stdout + agent.log()
     namespace = ["urn:ovn-metadata:instance:1", "--key=m", "--live"]
-    libvirt.virsh("metadata", "bad", *namespace, "--set=<instance>hostname: mended</instance>")
-    bad.wait_for("hostname", "mended")
+    libvirt.virsh("metadata", "bad", *namespace, "--set=<instance>hostname: fixed</instance>")
+    bad.wait_for("hostname", "fixed")
 
     listed = json.loads(agent.tool("instance", "list", "--format=json").stdout)
     states = {each["id"]: each["libvirt"] for each in listed}

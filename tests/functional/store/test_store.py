@@ -1,9 +1,11 @@
 """The built-in store as a guest sees it: through the agent, from local files and from `serve`."""
 
 import contextlib
+import os
 import signal
 import socket
 import ssl
+import stat
 import urllib.parse
 
 import pytest
@@ -30,7 +32,7 @@ def check_a_device_comes_and_goes(agent, guest):
 def check_the_boot_is_reported(agent, guest):
     (agent.instance_dir / "profiles").mkdir()
     (agent.instance_dir / "profiles/default.yaml").write_text("report_boot: true")
-    assert b"phone_home" in guest.get("/openstack/latest/vendor_data2.json").body
+    assert b"/ovn-metadata/boot" in guest.get("/openstack/latest/vendor_data2.json").body
     report = {"method": "POST", "body": urllib.parse.urlencode({"pub_key_ed25519": KEY}).encode()}
     assert [guest.get("/ovn-metadata/boot", **report).status for _ in range(2)] == [200, 200]
     assert agent.tool("instance", "wait", guest.instance).stdout == f"{guest.ip}\n"
@@ -168,3 +170,44 @@ def test_serve_stands_in_for_nova_over_mutual_tls(host, agent, guests):
 
     authority.certificate.write_bytes(server.certificate.read_bytes())  # no client's CA
     wait(is_refused, "the new authority")
+
+
+def test_a_guard_that_only_serve_has_withdraws_even_the_last_good_answer(host, agent, guests):
+    guest, neighbour = guests
+    serve = host.spawn("serve", agent.tool_argv("serve", "--listen", f"127.0.0.1:{PORT}"))
+    serve.wait_for_log("serving the instances")
+    agent.start({"nova_metadata_port": PORT, "metadata.instance_dir": host.directory / "none"})
+    guest.wait_served()
+    agent.write_instance(guest.port.instance_file() | {"guard": {"refuse_forwarded": True}})
+    assert guest.get().status == 503
+    neighbour.wait_served()
+    agent.configure({"guard.refuse_forwarded": True})
+    agent.send_signal(signal.SIGHUP)
+    guest.wait_served()
+    assert guest.get(headers={"Forwarded": "for=a"}).status == 403
+
+
+@contextlib.contextmanager
+def hanging(host, directory):
+    """Mount a FUSE file system that has no server. It hangs as a hard NFS mount does."""
+    os.mknod(device := f"/dev/fuse-{host.name}", stat.S_IFCHR | 0o600, os.makedev(10, 229))
+    options = "fd=0,rootmode=40000,user_id=0,group_id=0"
+    script = f'exec 0<>{device}; mount -i -t fuse -o {options} x "$0" && echo ready; exec sleep 600'
+    holder = host.spawn("fuse", ["sh", "-c", script, directory])
+    try:
+        holder.wait_for_log("ready")
+        yield
+    finally:
+        holder.kill()
+        host.attempt(["umount", "-i", "-l", "--no-canonicalize", directory])
+
+
+def test_a_directory_that_hangs_stops_neither_the_loop_nor_novas_guests(host, cloud, agent, nova):
+    network = cloud.add_network("10.0.0.0/24")
+    guest = cloud.add_guest(network, 10)
+    with hanging(host, agent.instance_dir):
+        agent.start()
+        guest.wait_served()
+        cloud.add_guest(network, 11).wait_served()
+        assert "instance_directory" in [each["kind"] for each in agent.status()["conditions"]]
+    wait(lambda: not agent.status()["conditions"], "the directory to be read")
