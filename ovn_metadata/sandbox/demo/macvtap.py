@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from ovn_metadata.host.kernel import links, rtnetlink
+from ovn_metadata.macvtap import nics
+from ovn_metadata.sandbox.demo.tap import show_diversion
 from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.guest import Guest
-from ovn_metadata.sandbox.lan import Lan
-from ovn_metadata.sandbox.macvtap import MacvtapGuest
+from ovn_metadata.sandbox.lan import Lan, MacvtapGuest
 from ovn_metadata.sandbox.ports import Port
 
 
@@ -43,20 +43,9 @@ class MacvtapTopology(Topology):
         self.agent.wait_for(self.agent.state.agent_control.exists, "the agent to start")
         for name in self.ports:
             self.narrator.tool("macvtap", "up", name)
-        with rtnetlink.session("list the macvtap links") as route:
-            names = {link.instance: link.name for link in links.of_kind(route, "macvtap")}
+        names = {link.instance: link.name for link in nics.ours()}
         guests = {name: MacvtapGuest(port, name) for name, port in self.ports.items()}
         for guest in guests.values():
             guest.attach(names[guest.instance])
-        self._show_host(next(iter(guests.values())))
+        show_diversion(self.narrator, "macvtap", self.lan, next(iter(guests.values())))
         return dict(guests)
-
-    def _show_host(self, guest: Guest) -> None:
-        self.narrator.step(
-            "The agent has given each NIC a veth pair into one namespace",
-            "tc filters on the NIC divert metadata requests there, and nothing else.",
-        )
-        self.narrator.run("ip -netns ovn-metadata-macvtap -brief link | tr -s ' '")
-        self.narrator.say(f"{guest.name} asks, while we listen on the physical network.")
-        self.narrator.check("status", guest.get().status, 200)
-        self.narrator.check("leaks", len(self.lan.metadata_frames()), 0)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from types import MappingProxyType
 
+from ovn_metadata.sandbox.demo.narrator import Narrator
 from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.guest import Guest
-from ovn_metadata.sandbox.lan import Lan
+from ovn_metadata.sandbox.lan import Lan, TapGuest
 from ovn_metadata.sandbox.ports import Port
-from ovn_metadata.sandbox.tap import TapGuest
 
 
 class TapTopology(Topology):
@@ -41,13 +41,17 @@ class TapTopology(Topology):
         self.narrator.run(f"ip -brief link show master {self.bridge} | tr -s ' '")
         for guest in guests.values():
             guest.wait_served()
-        self.narrator.step(
-            "The agent has given each tap a veth pair into one namespace",
-            "tc filters on the tap divert metadata requests there, before the bridge sees them.",
-        )
-        self.narrator.run("ip -netns ovn-metadata-tap -brief link | tr -s ' '")
-        guest, before = next(iter(guests.values())), len(self.lan.metadata_frames())
-        self.narrator.say(f"{guest.name} asks, while we listen on the physical network.")
-        self.narrator.check("status", guest.get().status, 200)
-        self.narrator.check("leaks", len(self.lan.metadata_frames()) - before, 0)
+        show_diversion(self.narrator, "tap", self.lan, next(iter(guests.values())))
         return dict(guests)
+
+
+def show_diversion(narrator: Narrator, datapath: str, lan: Lan, guest: Guest) -> None:
+    narrator.step(
+        "The agent has given each NIC a veth pair into one namespace",
+        "tc filters on the NIC divert metadata requests there, before the network sees them.",
+    )
+    narrator.run(f"ip -netns ovn-metadata-{datapath} -brief link | tr -s ' '")
+    before = len(lan.metadata_frames())
+    narrator.say(f"{guest.name} asks, while we listen on the physical network.")
+    narrator.check("status", guest.get().status, 200)
+    narrator.check("leaks", len(lan.metadata_frames()) - before, 0)

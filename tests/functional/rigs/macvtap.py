@@ -4,9 +4,8 @@ import socket
 from ovn_metadata.config.options import MACVTAP_MODES
 from ovn_metadata.datapath.redirect import link_types, tc
 from ovn_metadata.host.kernel import netlink
-from ovn_metadata.sandbox.lan import Lan
+from ovn_metadata.sandbox.lan import Lan, MacvtapGuest
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.macvtap import MacvtapGuest
 from ovn_metadata.sandbox.ports import Port
 from ovn_metadata.system import control
 from tests.functional.rigs import Rig
@@ -47,7 +46,8 @@ class MacvtapRig(Rig):
             self._shared_lowers[network] = self.lans[network].add_lower(hairpin=self.mode == "vepa")
         guest = MacvtapGuest(Port([f"10.0.0.{number}/24", f"fd00::{number}/64"]))
         self.lowers[guest] = self._shared_lowers[network]
-        self.agent.write_instance(guest.instance_file(self.lowers[guest], self.mode))
+        macvtap = {"link": self.lowers[guest], "mode": self.mode}
+        self.agent.write_instance(guest.instance_file(macvtap=macvtap))
         return guest
 
     def add_guest(self, number=10, network="a"):

@@ -1,6 +1,5 @@
-from ovn_metadata.sandbox.lan import Lan
+from ovn_metadata.sandbox.lan import Lan, TapGuest
 from ovn_metadata.sandbox.ports import Port
-from ovn_metadata.sandbox.tap import TapGuest
 from tests.functional.rigs.macvtap import MacvtapRig
 
 

@@ -7,15 +7,15 @@ import pytest
 
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 from ovn_metadata.sandbox.machine import wait
-from tests.functional.rigs.macvtap import MacvtapRig, start_agent
-from tests.functional.rigs.tap import TapRig
-from tests.functional.test_macvtap_datapath import (
+from tests.functional.links.test_macvtap_datapath import (
     BROADCAST,
     VLAN,
     crossing,
     packets_about,
     ports,
 )
+from tests.functional.rigs.macvtap import MacvtapRig, start_agent
+from tests.functional.rigs.tap import TapRig
 
 # The first, third and fifth go to a metadata address.
 REQUESTS = packets_about(METADATA_IPV4, METADATA_IPV6)[:5:2]

@@ -10,10 +10,10 @@ import pytest
 from ovn_metadata.dhcp import server
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.machine import wait
+from tests.functional.links.test_macvtap_datapath import BROADCAST, VLAN, crossing, ports
 from tests.functional.reports import explain, hop
 from tests.functional.rigs.macvtap import MacvtapRig, start_agent
 from tests.functional.rigs.tap import TapRig
-from tests.functional.test_macvtap_datapath import BROADCAST, VLAN, crossing, ports
 from tests.unit.dhcp.test_server import request
 
 only_taps = pytest.mark.parametrize("rig", [TapRig], indirect=True)

@@ -5,9 +5,7 @@ import pytest
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
-from tests.functional.reports import assert_broken
-from tests.functional.rigs.tap import TapRig
-from tests.functional.test_macvtap_datapath import (
+from tests.functional.links.test_macvtap_datapath import (
     BROADCAST,
     WRAPPINGS,
     assert_a_copy_is_no_use,
@@ -16,6 +14,8 @@ from tests.functional.test_macvtap_datapath import (
     packets_about,
     ports,
 )
+from tests.functional.reports import assert_broken
+from tests.functional.rigs.tap import TapRig
 
 
 @pytest.fixture

@@ -205,9 +205,7 @@ def test_a_link_that_takes_another_instances_mac_is_refused_even_after_a_restart
 def test_a_link_follows_its_instance_file_and_is_left_as_it_was_found(rig):
     guest, other = rig.serve(10, 11)
     rig.host.run(f"tc filter add dev {guest.tap} ingress pref 300 u32 match u32 1 1 classid 1:1")
-    file = guest.instance_file(rig.lowers[guest])
-    del file["nics"][0]["macvtap"]
-    rig.agent.write_instance(file | {"project": "renamed"})
+    rig.agent.write_instance(guest.instance_file() | {"project": "renamed"})
     wait(lambda: guest.get().seen.get("project") == "renamed", "the change")
     for each in (guest, other):
         (rig.agent.instance_dir / f"{each.instance}.json").unlink()
