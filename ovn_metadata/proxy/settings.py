@@ -6,6 +6,7 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ovn_metadata.config import Config, Outages, RateLimit
 from ovn_metadata.errors import InputError
@@ -67,8 +68,13 @@ class Settings:
     def decode(cls, line: bytes) -> Settings:
         fields = json.loads(line)
         for name, kind in [("tls", Tls), ("rate_limit", RateLimit), ("outages", Outages)]:
-            fields[name] = fields[name] and kind(**fields[name])
+            if part := fields[name]:
+                fields[name] = kind(**{key: _frozen(value) for key, value in part.items()})
         return cls(**fields | {"guard": Guard(*fields["guard"])})
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _tls(config: Config) -> Tls:

@@ -154,7 +154,9 @@ def test_both_windows_slide_and_refused_requests_count():
 
 def test_a_rate_limit_holds_for_its_ip_versions_alone(proxy):
     proxy.table({V4: "vm", V6: "vm"})
-    proxy.app.configure(Settings(rate_limit=RateLimit((4,), 600, 1, 600, 1)))
+    settings = Settings(rate_limit=RateLimit((4,), 600, 1, 600, 1))
+    assert Settings.decode(settings.encode()) == settings
+    proxy.app.configure(settings)
     assert [proxy.ask(key).status_code for key in (V4, V4, V6, V6)] == [200, 429, 200, 200]
 
 
