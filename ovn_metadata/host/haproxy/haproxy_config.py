@@ -63,6 +63,8 @@ defaults
     timeout connect {timeouts.connect}s
     timeout client {timeouts.client}s
     timeout server {timeouts.server}s
+    # Since 3.3 it would drop the request of a client that has closed its sending side, as nc does.
+    no option abortonclose
 
 listen metadata
     mode http

@@ -106,19 +106,20 @@ def choose_mac(seed: str, current: Sequence[str], taken: set[str]) -> str:
 
 
 def choose_ips(
-    subnets: Sequence[Subnet], current: Sequence[Ip], taken: Taken, mac: str
+    subnets: Sequence[Subnet], current: Sequence[Ip], taken: Taken, mac: str, may_pick: bool = True
 ) -> dict[Subnet, Ip]:
-    """Return an address for each subnet that has room. Nested subnets share one."""
+    """Return an address for each subnet that has room. Nested subnets share one.
+
+    Unless we `may_pick`, it is a `current` one, or the IPv6 address that `mac` makes unique.
+    """
     edges = {ip for subnet in subnets for ip in _edges(subnet)}
     taken = Taken(taken.ips | edges | {IPv4Address(METADATA_IPV4)}, taken.ranges, taken.elsewhere)
     chosen: dict[Subnet, Ip] = {}
     for subnet in subnets:
         # Leases name the current address, so it stays for as long as it can.
         wishes = [*chosen.values(), *current, *_autoconfigured(subnet, mac)]
-        ip = next(
-            (ip for ip in wishes if ip in subnet and taken.start_of(ip) is None), None
-        ) or _highest_free(subnet, taken)
-        if ip:
+        ip = next((ip for ip in wishes if ip in subnet and taken.start_of(ip) is None), None)
+        if ip := ip or (_highest_free(subnet, taken) if may_pick else None):
             chosen[subnet] = ip
     return chosen
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Address
 
@@ -13,6 +13,7 @@ from ovn_metadata.ovn.northbound.rows import DYNAMIC_ADDRESSES, MARK, VERSION, S
 from ovn_metadata.ovn.northbound.switches import Surroundings
 
 _SWITCH, _PORT = "Logical_Switch", "Logical_Switch_Port"
+_CHOSEN = "ovn-metadata:chosen"  # on a localport: those of its addresses that the operator set
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Localport:
     where: Surroundings
     mac: str
     ips: Mapping[Subnet, Ip]
+    chosen: Collection[Ip]
 
     def ipv4_in(self, cidr: str) -> IPv4Address | None:
         subnet = addresses.subnet_of(cidr)
@@ -44,27 +46,44 @@ class Localport:
         mtu = self.where.mtu()
         return {
             MARK: VERSION,
+            _CHOSEN: " ".join(str(ip) for ip in self.prefix_lengths if ip in self.chosen),
             "neutron:device_id": switches.device_id(self.where.switch),
             "neutron:cidrs": " ".join(f"{ip}/{n}" for ip, n in self.prefix_lengths.items()),
             "neutron:mtu": str(mtu) if mtu else None,
         }
 
 
-def design(where: Surroundings, plan: Plan) -> Localport:
+def desired_localport(where: Surroundings, plan: Plan) -> Localport:
     """Return the localport that the switch is to have, as like its present one as can be."""
-    port = _present(where.switch)
+    switch, port = where.switch, _present(where.switch)
     entry = " ".join(port.addresses) if port else ""
-    mac = addresses.choose_mac(where.switch.uuid, addresses.macs_in(entry), where.taken_macs())
-    subnets = where.subnets()
-    ips = addresses.choose_ips(subnets, addresses.ips_in(entry), where.taken(plan), mac)
-    for subnet in subnets:
-        if subnet not in ips:
+    mac = addresses.choose_mac(switch.uuid, addresses.macs_in(entry), where.taken_macs())
+    subnets, taken, current = where.subnets(), where.taken(plan), addresses.ips_in(entry)
+    ids = port.external_ids if port else {}
+    if _CHOSEN in ids:  # an address that we have not written to `cidrs` was set just now
+        chosen = set(current).difference(addresses.ips_in(ids.get("neutron:cidrs", "")))
+        chosen.update(addresses.ips_in(ids[_CHOSEN]))
+    elif switch.is_physical and "exclude_ips" in switch.other_config:
+        chosen = set(current)  # version 1 had no such record, and had operators choose this way
+    else:
+        chosen = set(current).difference(addresses.choose_ips(subnets, (), taken, mac).values())
+    kept = [ip for ip in current if ip in chosen or not switch.is_physical]
+    ips = addresses.choose_ips(subnets, kept, taken, mac, may_pick=not switch.is_physical)
+    for subnet in (subnet for subnet in subnets if subnet not in ips):
+        if switch.is_physical:
+            plan.warn(
+                Subject.of("switch", switch),
+                f"subnet {subnet} extends to a physical network, so the metadata localport takes "
+                "no address there, and guests need an on-link route; to choose a free one, run "
+                f"ovn-nbctl lsp-set-addresses {switches.localport_name(switch)} '{mac} ADDRESS'",
+            )
+        else:
             plan.error(
-                Subject.of("switch", where.switch),
+                Subject.of("switch", switch),
                 f"subnet {subnet} is full: no free address for the metadata localport; "
                 "free one, or shorten other_config:exclude_ips",
             )
-    return Localport(where, mac, ips)
+    return Localport(where, mac, ips, chosen)
 
 
 def _present(switch: Switch) -> SwitchPort | None:

@@ -33,7 +33,7 @@ def _converge_switch(switch: Switch, facts: Facts, plan: Plan) -> None:
     in_scope = all(facts.get(_IS_SERVING)) and switches.is_in_scope(switch, plan)
     wanted = None
     if in_scope and switches.may_have_localport(switch, facts, plan):
-        wanted = localports.design(switches.surroundings(switch, facts), plan)
+        wanted = localports.desired_localport(switches.surroundings(switch, facts), plan)
         routers.note_localport(wanted, facts)
     localports.converge(switch, wanted, plan)
     localports.copy_dynamic_addresses(switch, in_scope, plan)

@@ -56,6 +56,11 @@ class Switch(Row):
     ports: tuple[SwitchPort, ...] = ()
     balancer_groups: tuple[str, ...] = ()
 
+    @property
+    def is_physical(self) -> bool:
+        """Whether it extends to a physical network, whose machines OVN does not know."""
+        return any(port.type in ("localnet", "l2gateway", "vtep") for port in self.ports)
+
 
 @dataclass(frozen=True, kw_only=True)
 class DhcpOptions(Row):

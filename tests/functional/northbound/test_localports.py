@@ -16,6 +16,7 @@ def test_a_switch_with_guests_gets_the_localport_that_the_agent_looks_for(nb):
     assert nb.ips("sw") == ["10.0.0.254"]
     assert port["external_ids"] == {
         "ovn-metadata:managed": "1",
+        "ovn-metadata:chosen": "",
         "neutron:cidrs": "10.0.0.254/24",
         "neutron:mtu": "1400",
         "neutron:device_id": f"ovnmeta-{nb.ctl('get Logical_Switch sw _uuid')}",
@@ -204,3 +205,48 @@ def test_a_dynamic_address_is_copied_for_as_long_as_the_port_has_it(nb):
     nb.ctl("lsp-set-addresses sw-vm '02:00:00:00:00:09 10.0.0.9'")
     nb.sync()
     assert copied() is None
+
+
+def join_physical_network(nb, kind="localnet"):
+    nb.ctl(f"lsp-add sw uplink\nlsp-set-type uplink {kind}")
+
+
+def choose(nb, ip):
+    port = nb.localport("sw")
+    nb.ctl(f"lsp-set-addresses {port['name']} '{port['addresses'].split()[0]} {ip}'")
+
+
+@pytest.mark.parametrize("kind", ["localnet", "l2gateway", "vtep"])
+def test_on_a_physical_network_it_has_only_an_address_that_was_chosen(nb, kind):
+    nb.switch("sw", "10.0.0.0/24", "10.0.0.2")
+    dhcp = nb.dhcp("10.0.0.0/24", "sw-vm")
+    nb.sync()
+    join_physical_network(nb, kind)
+    [advice] = nb.sync()
+    assert advice.startswith("warning") and "lsp-set-addresses" in advice
+    assert nb.ips("sw") == [] and nb.option(dhcp) == f"{{{MD}/32,0.0.0.0}}"
+
+    choose(nb, "10.0.0.254")
+    assert nb.sync() == nb.sync() == []
+    assert nb.ips("sw") == ["10.0.0.254"]
+
+    nb.port("sw", "rival", "10.0.0.254")
+    assert nb.sync() == [advice] and nb.ips("sw") == []
+
+
+@pytest.mark.parametrize(
+    "address, excluded, is_kept",
+    [("10.0.0.254", "", False), ("10.0.0.9", "", True), ("10.0.0.253", "10.0.0.254", True)],
+)
+def test_a_localport_of_version_1_keeps_an_address_that_was_chosen(nb, address, excluded, is_kept):
+    nb.switch("sw", "10.0.0.0/24", "10.0.0.2")
+    if excluded:
+        nb.ctl(f"set Logical_Switch sw other_config:exclude_ips={excluded}")
+    nb.sync()
+    choose(nb, address)
+    nb.sync()
+    name = nb.localport("sw")["name"]
+    nb.ctl(f"""remove Logical_Switch_Port {name} external_ids '"ovn-metadata:chosen"' """)
+    join_physical_network(nb)
+    nb.sync()
+    assert nb.ips("sw") == [address] * is_kept
