@@ -15,8 +15,8 @@ RequestResync = Callable[[str | None], None]
 
 
 class Provisioned(NamedTuple):
-    entries: Mapping[Key, Entry]  # for the guest table; the host now vouches for each key
-    changes: Sequence[str] = ()  # what had to be made or mended, such as "veth", for the log
+    entries: Mapping[Key, Entry]  # for the guest table; the host now proves each key
+    changes: Sequence[str] = ()  # what had to be made or repaired, such as "veth", for the log
     failure: Exception | None = None  # why some entries are missing; it is tried again
 
 
@@ -28,10 +28,10 @@ class Datapath(Protocol[S]):
     before either.
     """
 
-    batch_size: int  # the most attachments in one call of `provision`
+    batch_size: int  # the most attachments in one call of `provision` or `remove`
 
     def resync(self) -> set[str]:
-        """Return the attachments of which anything is on the host, and distrust any cache.
+        """Return the attachments of which anything is on the host, and invalidate any cache.
 
         It is called first of all, and on the timer. Every wanted attachment is then provisioned.
         """
@@ -42,8 +42,8 @@ class Datapath(Protocol[S]):
     def ready(self, attachments: Collection[str]) -> set[str]:
         """Return those provisioned attachments on which a request would be answered now."""
 
-    def remove(self, attachment: str) -> None:
-        """Remove all that is left of an attachment, and nothing that is not provably ours."""
+    def remove(self, *attachments: str) -> None:
+        """Remove all that is left of these attachments, and nothing that is not provably ours."""
 
     def inspect(self, attachment: S) -> list[Finding]:
         """Describe the attachment's hops on the host, in a request's order. Change nothing."""

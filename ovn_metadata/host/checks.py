@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from ovn_metadata import model
 from ovn_metadata.errors import HostError
+from ovn_metadata.host.kernel import netns
 
 
 def _check(what: str, is_valid: Callable[[str], object]) -> Callable[[str], str]:
@@ -20,11 +21,6 @@ def _check(what: str, is_valid: Callable[[str], object]) -> Callable[[str], str]
         raise HostError(f"{text!r} is not {what}")
 
     return check
-
-
-def is_our_namespace(name: str) -> bool:
-    """One network's namespace, or the one that all ports of a datapath share."""
-    return bool(model.network_of(name) or re.fullmatch(r"ovn-metadata-[a-z]+", name))
 
 
 def number(value: int, lowest: int, highest: int) -> int:
@@ -40,6 +36,6 @@ cidr = _check(
     "an address with a prefix length",
     lambda text: "/" in text and "%" not in text and ipaddress.ip_interface(text),
 )
-namespace = _check("one of our namespaces", is_our_namespace)
+namespace = _check("one of our namespaces", netns.is_ours)
 bridge = _check("a bridge's name", re.compile(r"\w[\w.+-]{0,63}", re.ASCII).fullmatch)
 digest = _check("a digest", re.compile(r"[0-9a-f]{16}").fullmatch)

@@ -126,9 +126,3 @@ def set_command(config_flags: Sequence[str]) -> None:
         sudo = f'printf "%s\\0" "$@" | sudo -n "$0" {ROOTWRAP_CONFIG} privsep-helper "*"'
         command = ["sh", "-c", sudo, str(scripts / "ovn-metadata-rootwrap")]
     cfg.CONF.set_default("helper_command", shlex.join([*command, *config_flags]), SECTION)
-
-
-@privileged
-def warm_up() -> None:
-    """Load what the first guest would otherwise wait for."""
-    rtnetlink.connect().close()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ovn_metadata.errors import HostError
@@ -11,6 +12,7 @@ from ovn_metadata.model import Finding, is_uuid
 from ovn_metadata.ovs.vswitch import Interface, Vswitch
 
 IFINDEX = "ovn-metadata:ifindex"
+COUNT_TRIES = 5  # a busy ovs-vswitchd must not make served networks look unserved
 
 
 class Plug(NamedTuple):
@@ -30,6 +32,7 @@ class Localports:
         vswitch.subscribe(self._follow)
 
     def resync(self) -> set[str]:
+        """Return the networks that have a port."""
         self._vswitch.wait_until_loaded()
         self._with_flows.clear()
         return {
@@ -62,12 +65,13 @@ class Localports:
         self._vswitch.plug(bridge, {plugs[network].link: ids for network, ids in wanted.items()})
         return set(wanted)
 
-    def unplug(self, network: str, unmarked: Iterable[str] = ()) -> None:
-        """Remove a network's port. `unmarked` are links that the caller has proved to be ours."""
-        self._with_flows.pop(network, None)
-        self._vswitch.unplug(
-            {*self._links.get(network, ()), *filter(self._vswitch.interface, unmarked)}
-        )
+    def unplug(self, networks: Collection[str], unmarked: Iterable[str] = ()) -> None:
+        """Remove networks' ports. `unmarked` are links that the caller has proved to be ours."""
+        names = set(filter(self._vswitch.interface, unmarked))
+        for network in networks:
+            self._with_flows.pop(network, None)
+            names.update(self._links.get(network, ()))
+        self._vswitch.unplug(names)
 
     def with_flows(self, networks: Collection[str]) -> set[str]:
         """Return the networks whose localport ovn-controller has connected.
@@ -79,17 +83,19 @@ class Localports:
             for network in networks
             if (interface := self._interface(network)) and (interface.ofport or 0) > 0
         }
-        unknown = {
-            ofport or 0: network
-            for network, (uuid, ofport) in current.items()
-            if self._with_flows.get(network) != (uuid, ofport)
-        }
-        if unknown:
-            for ofport in openflow.ports_with_flows(
-                self._vswitch.integration_bridge, list(unknown)
-            ):
-                self._with_flows[unknown[ofport]] = current[unknown[ofport]]
+        unknown = [each for each in current if self._with_flows.get(each) != current[each]]
+        counts = self._count_flows([current[network][1] or 0 for network in unknown])
+        for network in itertools.compress(unknown, counts):
+            self._with_flows[network] = current[network]
         return {network for network in current if self._with_flows.get(network) == current[network]}
+
+    def _count_flows(self, ofports: Sequence[int]) -> Sequence[int]:
+        """Return the number of flows that take packets from each port."""
+        bridge, queries = self._vswitch.integration_bridge, [(0, 0, port) for port in ofports]
+        for _ in range(COUNT_TRIES):
+            if (counts := openflow.count_flows(bridge, queries) if queries else ()) is not None:
+                return counts
+        raise HostError(f"cannot read the flows of {bridge}; is ovs-vswitchd running?")
 
     def inspect(self, network: str, localport: str) -> list[Finding]:
         bridge, interface = self._vswitch.integration_bridge, self._interface(network)
@@ -98,7 +104,7 @@ class Localports:
         if not interface.ofport or interface.ofport < 0:
             return [Finding("OVS port", False, f"ovs-vswitchd has not opened {interface.name}")]
         try:
-            connected = bool(openflow.ports_with_flows(bridge, [interface.ofport]))
+            connected = any(self._count_flows([interface.ofport]))
             detail = f"ovn-controller has {'a' if connected else 'no'} flow for {interface.name}"
         except HostError as error:
             connected, detail = False, str(error)
@@ -138,7 +144,7 @@ def is_dead(port: Interface, bridge: str, ifindex: int) -> bool:
 
 
 def is_intact(before: Interface, after: Interface, mark: str) -> bool:
-    """A port that was dead from the start is left to the readiness check and the timer."""
+    """Whether a change leaves a port of ours working. One that never opened counts as intact."""
     if after.is_down and not before.is_down:
         return False
     return (before.bridge, before.iface_id, before.external_ids[mark]) == (

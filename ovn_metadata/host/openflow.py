@@ -24,11 +24,12 @@ _DIFFERENT = 2  # the exit status of diff-flows
 
 _OPENFLOW_13 = 4
 _HELLO, _MULTIPART_REQUEST, _MULTIPART_REPLY, _AGGREGATE = 0, 18, 19, 2
-_ALL_TABLES, _ANY = 0xFF, 0xFFFFFFFF
+_ANY = 0xFFFFFFFF
 _HEADER = struct.Struct("!BBHI")  # version, type, length, transaction
-_AGGREGATE_REQUEST = struct.Struct("!HH4xB3xII4xQQHH4x")
+_AGGREGATE_REQUEST = struct.Struct("!HH4xB3xII4xQQ")
 _AGGREGATE_REPLY = struct.Struct("!24xI4x")  # of which we want the number of flows
-_EMPTY_MATCH = (1, 4)
+_NO_MATCH = struct.pack("!HH4x", 1, 4)
+_IN_PORT = struct.Struct("!HHII4x")  # a match: its type and length, the field, and the ofport
 
 # Kept open, because a handshake costs ovs-vswitchd several rounds over all its ports.
 _connections: dict[Path, socket.socket] = {}
@@ -73,66 +74,62 @@ def differences(bridge: str, flows: Sequence[str]) -> str:
     raise HostError(f"cannot read the flows of {bridge}; is ovs-vswitchd running?")
 
 
-def count(bridge: str, cookie: int, mask: int) -> int | None:
-    """Return the number of flows with a cookie, or None if the bridge does not answer.
+@privileged
+def count_flows(bridge: str, queries: Sequence[tuple[int, int, int]]) -> Sequence[int] | None:
+    """Return how many flows match each query, or None if the bridge does not answer.
 
+    A query is a cookie, its mask, and an ofport whose flows in table 0 are meant, or else 0.
     This is asked all the time, so it starts no program unless the bridge shuns OpenFlow 1.3.
     """
+    for cookie, mask, ofport in queries:
+        checks.number(cookie, 0, 2**64 - 1), checks.number(mask, 0, 2**64 - 1)
+        checks.number(ofport, 0, HIGHEST_OFPORT)
     where = target(bridge)
     usual = Path(os.environ.get("OVS_RUNDIR", "/run/openvswitch"), f"{bridge}.mgmt")
     path = usual if where == bridge else Path(where.removeprefix("unix:"))
+    requests = [_aggregate_request(*query) for query in queries]
     try:
-        return _ask_for_count(path, cookie, mask)
+        if kept := _connections.pop(path, None):
+            with contextlib.suppress(ConnectionError, struct.error):  # ovs-vswitchd has restarted
+                return _exchange(path, kept, requests)
+        return _exchange(path, unix_socket.connect(path, COUNT_TIMEOUT_S), requests, _message(_HELLO))
     except (TimeoutError, ConnectionRefusedError):
         return None
     except (OSError, struct.error):
         with contextlib.suppress(HostError, IndexError):
-            reply = ofctl(
-                "dump-aggregate", where, f"cookie={cookie:#x}/{mask:#x}", any_version=True
-            )
-            return int(re.findall(r"flow_count=(\d+)", reply)[0])
+            return [_count_by_ofctl(where, *query) for query in queries]
         return None
 
 
-def _ask_for_count(path: Path, cookie: int, mask: int) -> int:
-    body = _AGGREGATE_REQUEST.pack(
-        _AGGREGATE, 0, _ALL_TABLES, _ANY, _ANY, cookie, mask, *_EMPTY_MATCH
-    )
-    request = _message(_MULTIPART_REQUEST, body)
-    if kept := _connections.pop(path, None):
-        with contextlib.suppress(ConnectionError, struct.error):  # ovs-vswitchd has restarted
-            return _exchange(path, kept, request)
-    return _exchange(path, unix_socket.connect(path, COUNT_TIMEOUT_S), _message(_HELLO) + request)
+def _count_by_ofctl(where: str, cookie: int, mask: int, ofport: int) -> int:
+    match = f"cookie={cookie:#x}/{mask:#x}" + f",table=0,in_port={ofport}" * bool(ofport)
+    reply = ofctl("dump-aggregate", where, match, any_version=True)
+    return int(re.findall(r"flow_count=(\d+)", reply)[0])
+
+
+def _aggregate_request(cookie: int, mask: int, ofport: int) -> bytes:
+    table, match = (0, _IN_PORT.pack(1, 12, 0x80000004, ofport)) if ofport else (0xFF, _NO_MATCH)
+    body = _AGGREGATE_REQUEST.pack(_AGGREGATE, 0, table, _ANY, _ANY, cookie, mask)
+    return _message(_MULTIPART_REQUEST, body + match)
 
 
 def _message(kind: int, body: bytes = b"") -> bytes:
     return _HEADER.pack(_OPENFLOW_13, kind, _HEADER.size + len(body), 0) + body
 
 
-def _exchange(path: Path, switch: socket.socket, request: bytes) -> int:
-    def receive(size: int) -> bytes:
-        data = b""
-        while len(data) < size and (more := switch.recv(size - len(data))):
-            data += more
-        return data
-
-    with contextlib.ExitStack() as on_failure:
+def _exchange(
+    path: Path, switch: socket.socket, requests: Sequence[bytes], hello: bytes = b""
+) -> list[int]:
+    """Send all requests at once, and keep the connection if all are answered."""
+    counts: list[int] = []
+    with contextlib.ExitStack() as on_failure, switch.makefile("rb") as replies:
         on_failure.enter_context(switch)
-        switch.sendall(request)
-        while True:
-            _, kind, length, _ = _HEADER.unpack(receive(_HEADER.size))
-            reply = receive(length - _HEADER.size)
+        switch.sendall(b"".join([hello, *requests]))
+        while len(counts) < len(requests):
+            _, kind, length, _ = _HEADER.unpack(replies.read(_HEADER.size))
+            reply = replies.read(length - _HEADER.size)
             if kind == _MULTIPART_REPLY:
-                flows: int = _AGGREGATE_REPLY.unpack(reply)[0]
-                on_failure.pop_all()
-                _connections[path] = switch
-                return flows
-
-
-@privileged
-def ports_with_flows(bridge: str, ofports: Sequence[int]) -> Sequence[int]:
-    """Return those of `ofports` from which table 0 takes packets."""
-    wanted = {checks.number(ofport, 1, HIGHEST_OFPORT) for ofport in ofports}
-    match = f"table=0,in_port={ofports[0]}" if len(wanted) == 1 else "table=0"
-    flows = ofctl("--no-stats", "dump-flows", target(bridge), match)
-    return sorted(wanted & set(map(int, re.findall(r"\bin_port=(\d+)", flows))))
+                counts += _AGGREGATE_REPLY.unpack(reply)
+        on_failure.pop_all()
+    _connections[path] = switch
+    return counts

@@ -26,7 +26,7 @@ def test_a_stopped_one_is_replaced_and_a_guest_that_asked_it_is_answered(cloud, 
     unasked.wait_served()
     assert len(agent.haproxies()) == 3 and stopped.isdisjoint(agent.haproxies())
     assert spared.is_alive()
-    assert len(warnings(agent, "is stopped or hangs")) == 2
+    assert len(warnings(agent, "does not answer, and will be replaced")) == 2
 
 
 def test_a_changed_state_path_leaves_no_second_one(agent, guest):

@@ -15,7 +15,7 @@ _UNUSABLE = ["0.0.0.0/8", "127.0.0.0/8", "169.254.169.254/32", "224.0.0.0/3"]
 
 
 class MetaRange:
-    """The first address after the network's is the listener's next hop; the last is not used."""
+    """The range of Meta IPs. Its first host is the listener's next hop; its last is not used."""
 
     def __init__(self, flow: Flow) -> None:
         network = ipaddress.IPv4Network(flow.provider_cidr)
@@ -53,10 +53,10 @@ class MetaRange:
     def mac(self, key: int) -> str:
         return f"{self._mac_prefix}:{key >> 8:02x}:{key & 0xFF:02x}"
 
-    def key_of(self, ipv4: str) -> int | None:
+    def key_of(self, ip: str) -> int | None:
         """Return the key of a Meta IP, or None for any other text."""
         try:
-            key = int(ipaddress.IPv4Address(ipv4)) & 0xFFFF
+            key = int(ipaddress.ip_address(ip)) & 0xFFFF
         except ValueError:
             return None
-        return key if key in self.keys and self.ipv4(key) == ipv4 else None
+        return key if key in self.keys and ip in self.ips(key) else None

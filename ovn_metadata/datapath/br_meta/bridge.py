@@ -10,9 +10,10 @@ from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, LISTENER_OFPORT
 from ovn_metadata.datapath.br_meta.listener import NAMESPACE, OUTER
 from ovn_metadata.errors import HostError, InputError
-from ovn_metadata.host import checks, localports
+from ovn_metadata.host import checks, localports, namespaces
 from ovn_metadata.host.haproxy.haproxies import Haproxies
-from ovn_metadata.host.kernel import drift, netns
+from ovn_metadata.host import drift
+from ovn_metadata.host.kernel import netns
 from ovn_metadata.model import Finding
 from ovn_metadata.ovs.vswitch import Interface, Vswitch
 
@@ -26,6 +27,7 @@ NOT_SWITCHED = {"vlan_mode": "trunk", "trunks": [4095]}
 
 
 def check_options(config: Config) -> None:
+    """Raise InputError if an option in [flow] is unusable."""
     MetaRange(config.flow)
     for name in config.flow.bridges:
         try:
@@ -43,7 +45,7 @@ def is_open(port: Interface | None) -> bool:
 
 
 class MetaBridge:
-    """Changes are not thread-safe. `on_drift` is called when `is_trusted` has become false."""
+    """Builds and removes br-meta, in one thread at a time. `on_drift` means: call `build`."""
 
     def __init__(
         self,
@@ -56,6 +58,7 @@ class MetaBridge:
         self.links: dict[str, Interface] = {}  # by name: our ports on it, except the listener's
         self._config, self._vswitch, self._on_drift = config, vswitch, on_drift
         self._haproxies = Haproxies(config, NAMESPACE.__eq__, self._namespace_drifted)
+        self._drift = drift_watch
         drift_watch.subscribe(self._namespace_drifted)
         vswitch.subscribe(self._follow)
 
@@ -80,7 +83,8 @@ class MetaBridge:
         changes = self._build_bridge()
         self.is_trusted = True  # before the work, so that drift during it is not forgotten
         try:
-            made = listener.build_listener()
+            with self._drift.changing(NAMESPACE):
+                made = listener.build_listener()
             changes += made["changes"]
             if self._haproxies.start(NAMESPACE, scope=SCOPE):
                 changes.append("haproxy")
@@ -93,7 +97,7 @@ class MetaBridge:
         return changes
 
     def _datapath_type(self) -> str:
-        """A patch pair joins only bridges of one type; a veth pair joins any."""
+        """Return br-meta's type. A patch pair joins only bridges of one; a veth pair joins any."""
         plain = self._config.flow.bridges if "bridge" in self._config.datapaths else ()
         for name in [*plain, self._vswitch.integration_bridge, BRIDGE]:
             if found := self._vswitch.bridge(name):
@@ -141,12 +145,13 @@ class MetaBridge:
         self._vswitch.plug(BRIDGE, links, columns, _PROTECTED)
 
     def steps_to_remove(self) -> list[Callable[[], None]]:
-        """`build` mends whatever the first few of them leave."""
+        """Return the steps of a teardown. `build` repairs whatever the first few leave."""
         self.is_trusted = False
+        self._drift.forget(NAMESPACE)
         return [
             lambda: self._haproxies.stop(NAMESPACE),
             lambda: self._vswitch.delete_bridge(BRIDGE) if self.exists else None,
-            listener.remove_listener,
+            lambda: namespaces.remove_namespaces([NAMESPACE]),
         ]
 
     def inspect_ports(self, hop: str, names: Collection[str]) -> Finding:
@@ -158,7 +163,7 @@ class MetaBridge:
         return Finding(hop, True, "; ".join(places))
 
     def inspect_listener(self) -> list[Finding]:
-        fault = listener.fault_of_listener()
+        fault = listener.build_listener(dry_run=True)["fault"]
         return [
             self.inspect_ports("listener's port", [OUTER]),
             Finding("namespace", not fault, fault or f"{NAMESPACE} has its link and routes"),

@@ -34,13 +34,13 @@ def _addresses(network: Network) -> set[str]:
 
 
 def _free_hops(network: Network, next_hops: Sequence[str]) -> list[str]:
-    """A configured next hop means nothing on a network where it is a guest's own address."""
+    """Return the configured next hops, less those that are a guest's own address here."""
     taken = _addresses(network) if next_hops else set()
     return [ip for ip in next_hops if ip not in taken]
 
 
 def plan(network: Network, link: int, next_hops: Sequence[str]) -> Plan:
-    """`link` is the ofport of the network's veth on br-meta."""
+    """Return a network's NICs and their flows. `link` is the ofport of its veth on br-meta."""
     hops = _free_hops(network, next_hops)
     # OVN answers ARP for the localport's addresses itself, but newer releases only if broadcast.
     own = [ipaddress.ip_interface(cidr) for cidr in network.localport.cidrs if ":" not in cidr]
@@ -67,6 +67,8 @@ class _Served(NamedTuple):
 
 
 class FlowDatapath:
+    """The `Datapath` for `flow`."""
+
     batch_size = 256  # ovs-vswitchd looks at all its ports for each transaction
 
     def __init__(
@@ -100,9 +102,7 @@ class FlowDatapath:
         found = self._localports.resync()
         links = list(self._switch.bridge.links.values())
         found.update(filter(model.is_uuid, (link.external_ids[MARK] for link in links)))
-        if unplugged := [n for n in veths.ovn_ends() if not self._vswitch.interface(n)]:
-            found.update(veths.networks_of_veths(unplugged))
-        return self._switch.resync(model.is_uuid, found)
+        return self._switch.resync(model.is_uuid, found | veths.networks())
 
     def provision(self, attachments: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
         changes: dict[str, list[str]] = {network.id: [] for network in attachments}
@@ -140,11 +140,11 @@ class FlowDatapath:
         if (
             served
             and served.link == link
-            and (newcomers := model.newcomers(served.network, network))
-            and _addresses(newcomers).isdisjoint(self._next_hops)
+            and (added := model.newcomers(served.network, network))
+            and _addresses(added).isdisjoint(self._next_hops)
         ):
             hops = _free_hops(network, self._next_hops)
-            return plan(newcomers, link, hops)._replace(is_addition=True), served.entries
+            return plan(added, link, hops)._replace(is_addition=True), served.entries
         return plan(network, link, self._next_hops), {}
 
     def _works(self, network: str) -> bool:
@@ -159,18 +159,18 @@ class FlowDatapath:
         self, networks: Sequence[str], changes: Mapping[str, list[str]]
     ) -> dict[str, Exception]:
         failed: dict[str, Exception] = {}
-        outcomes = veths.build_veths(networks) if networks else ()
-        for network, outcome in zip(networks, outcomes, strict=True):
-            if "error" in outcome:
-                failed[network] = HostError(outcome["error"])
+        for network, done in (veths.change_veths(networks) if networks else {}).items():
+            if done == veths.TAKEN:
+                names = " or ".join(pair_of(network)[:2])
+                failed[network] = HostError(f"the link name {names} is somebody else's")
             else:
-                changes[network] += outcome["changes"]
+                changes[network].append(done)
         return failed
 
     def _plug(self, networks: Sequence[Network], changes: Mapping[str, list[str]]) -> None:
         plugs, dead, missing = {}, [], {}
         for network in networks:
-            pair, is_new = pair_of(network.id), "veth" in changes[network.id]
+            pair, is_new = pair_of(network.id), veths.NEW in changes[network.id]
             plugs[network.id] = Plug(
                 pair.ovn_end, veths.ifindex(pair.ovn_end), network.localport.name, is_new
             )
@@ -197,15 +197,16 @@ class FlowDatapath:
             self._localports.with_flows(attachments) if self._switch.bridge.is_listening else set()
         )
 
-    def remove(self, attachment: str) -> None:
-        self._served.pop(attachment, None)
-        self._trusted.discard(attachment)
-        if attachment != COMMON:
-            link = pair_of(attachment).meta_end
-            self._switch.release(attachment, link)
-            self._localports.unplug(attachment, [link] if link in self._switch.bridge.links else [])
-            veths.remove_veth(attachment)
-        self._switch.leave(attachment)
+    def remove(self, *attachments: str) -> None:
+        self._trusted.difference_update(attachments)
+        if links := {each: pair_of(each).meta_end for each in attachments if each != COMMON}:
+            for network in links:
+                self._served.pop(network, None)
+            self._switch.release(links)
+            ours = [link for link in links.values() if link in self._switch.bridge.links]
+            self._localports.unplug(links, ours)
+            veths.change_veths(remove=list(links))
+        self._switch.leave(attachments)
 
     def inspect(self, attachment: Network) -> list[Finding]:
         link = self._vswitch.interface(name := pair_of(attachment.id).meta_end)

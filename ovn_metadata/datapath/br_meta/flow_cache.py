@@ -10,7 +10,7 @@ from ovn_metadata.datapath.br_meta.flow_tables import COMMON_KEY, Group
 
 
 class BridgeFlows:
-    """Not thread-safe. `leased` returns the keys whose flows may stay when the bridge is read."""
+    """Our flows on a bridge, for one thread at a time. `leased` returns the keys that may stay."""
 
     def __init__(self, bridge: str, meta: MetaRange, leased: Callable[[], Iterable[int]]) -> None:
         self._bridge, self._meta, self._leased = bridge, meta, leased
@@ -36,27 +36,22 @@ class BridgeFlows:
         for key in keys:
             self._verified.pop(key, None)
 
-    def change(self, groups: Sequence[Group], drop: Collection[int] = ()) -> set[int]:
-        """Make these groups match and delete others, in one bundle. Return the keys of the put."""
+    def put(self, groups: Sequence[Group]) -> set[int]:
+        """Make these groups match, in one bundle. Return the keys of those that did not."""
         if self._counts is None:
-            self._counts = dict(flow_mods.prune_flows(self._bridge, [COMMON_KEY, *self._leased()]))
-        counts = self._counts
-        unverified = [group for group in groups if self._verified.get(group.key) != group]
-        sizes = {group.key: len(flow_tables.render(group, self._meta)) for group in unverified}
+            keys = [COMMON_KEY, *self._leased()]
+            self._counts = dict(flow_mods.change_flows(self._bridge, keep_only=keys)[1])
+        if not (unverified := {g.key: g for g in groups if self._verified.get(g.key) != g}):
+            return set()
+        sizes = {key: len(flow_tables.render(unverified[key], self._meta)) for key in unverified}
         # What an earlier agent left may well be right. Then it stays, with its counters.
-        plausible = [
-            group
-            for group in unverified
-            if group.key not in self._verified and counts.get(group.key) == sizes[group.key]
-        ]
-        right = {group.key for group in plausible}
-        if plausible:
-            right -= set(flow_mods.differing_flows(self._bridge, flow_mods.pack(plausible)))
-        put = [group for group in unverified if group.key not in right]
-        self.invalidate([*drop, *sizes])
-        if put or drop:
-            flow_mods.change_flows(self._bridge, flow_mods.pack(put), list(drop))
-        self.note_dropped(drop)
-        counts.update(sizes)
-        self._verified.update({group.key: group for group in unverified})
-        return {group.key for group in put}
+        plausible = {key for key in sizes.keys() - self._verified if self._counts.get(key) == sizes[key]}
+        self.invalidate(sizes)
+        changed, _ = flow_mods.change_flows(
+            self._bridge,
+            flow_mods.pack(unverified[key] for key in unverified.keys() - plausible),
+            verify=flow_mods.pack(unverified[key] for key in plausible),
+        )
+        self._counts.update(sizes)
+        self._verified.update(unverified)
+        return set(changed)

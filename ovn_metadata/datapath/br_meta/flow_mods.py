@@ -1,4 +1,4 @@
-"""The entry points that read and change our flows. They take numbers and addresses, never text.
+"""The entry point that changes our flows. It takes numbers and addresses, never text.
 
 On br-meta every flow is ours to judge. On any other bridge, only those with our cookie are.
 """
@@ -6,11 +6,12 @@ On br-meta every flow is ours to judge. On any other bridge, only those with our
 from __future__ import annotations
 
 import collections
+import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ovn_metadata.datapath.br_meta import flow_tables
+from ovn_metadata.datapath.br_meta import flow_tables, listener
 from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, COOKIE, COOKIE_MASK, Group
 from ovn_metadata.errors import HostError
@@ -90,51 +91,51 @@ def _commit(
 
 
 @privileged
-def change_flows(bridge: str, put: Sequence[Packed], drop: Sequence[int]) -> None:
-    """Replace some groups and delete those with the keys in `drop`, all in one bundle."""
-    flows = _render(bridge, put)
-    _commit(
-        bridge,
-        [COOKIE | key for key in [*map(_key, drop), *flows]],
-        [flow for group in flows.values() for flow in group],
-    )
+def change_flows(
+    bridge: str,
+    put: Sequence[Packed] = (),
+    *,
+    verify: Sequence[Packed] = (),
+    drop: Sequence[int] = (),
+    keep_only: Sequence[int] | None = None,
+    dry_run: bool = False,
+) -> tuple[Sequence[int], Sequence[tuple[int, int]]]:
+    """Make groups of flows match, in one bundle. Return the keys of those that did not.
+
+    Those to `verify` are put only if they differ. Those with a key in `drop`, or not in
+    `keep_only`, are deleted; for the latter, also return each kept key with its number of flows.
+    """
+    flows, plausible = _render(bridge, put), _render(bridge, verify)
+    if plausible:
+        differences = openflow.differences(bridge, [*itertools.chain(*plausible.values())])
+        differing = {int(text, 16) - COOKIE for text in _COOKIE.findall(differences)}
+        flows.update({key: plausible[key] for key in plausible.keys() & differing})
+    if dry_run:
+        return sorted(flows), ()
+    dropped = [COOKIE | _key(key) for key in drop]
+    if dropped and bridge == BRIDGE:
+        # Admit no more, then abort the connections, while there are flows to carry the reset.
+        # One that was made between the abort and the end of the flows would wait in vain.
+        _commit(bridge, dropped, where="table=0,")
+        listener.abort_connections(drop)
+    counts = {} if keep_only is None else _count_by_cookie(bridge)
+    kept = {COOKIE | _key(key) for key in keep_only or ()} & counts.keys()
+    deleted = [*dropped, *(counts.keys() - kept), *(COOKIE | key for key in flows)]
+    _commit(bridge, deleted, [*itertools.chain(*flows.values())])
+    return sorted(flows), [(cookie - COOKIE, counts[cookie]) for cookie in kept]
 
 
-@privileged
-def stop_admitting(keys: Sequence[int]) -> None:
-    """Delete the flows that recognise these ports' requests. Those for replies stay."""
-    _commit(BRIDGE, [COOKIE | _key(key) for key in keys], where="table=0,")
+def cookies_on(bridge: str) -> tuple[int, int]:
+    """Return the cookie and the mask that select the flows of ports and links on a bridge."""
+    return (0, 0) if bridge == BRIDGE else (COOKIE, COOKIE_MASK)
 
 
-@privileged
-def prune_flows(bridge: str, keep: Sequence[int]) -> Sequence[tuple[int, int]]:
-    """Delete all groups but those with these keys. Return each one's key and number of flows."""
-    ours = [] if bridge == BRIDGE else [f"cookie={COOKIE:#x}/{COOKIE_MASK:#x}"]
-    listing = openflow.ofctl(
-        "--no-stats", "dump-flows", openflow.target(bridge), *ours, any_version=True
-    )
-    counts = collections.Counter(
+def _count_by_cookie(bridge: str) -> dict[int, int]:
+    ours = "cookie={:#x}/{:#x}".format(*cookies_on(bridge))
+    where = openflow.target(bridge)
+    listing = openflow.ofctl("--no-stats", "dump-flows", where, ours, any_version=True)
+    return collections.Counter(
         int(found[1], 16) if (found := _COOKIE.search(line)) else 0
         for line in listing.splitlines()
         if "actions=" in line
     )
-    kept = {COOKIE | _key(key) for key in keep}
-    _commit(bridge, counts.keys() - kept)
-    return [(cookie - COOKIE, count) for cookie, count in counts.items() if cookie in kept]
-
-
-@privileged
-def differing_flows(bridge: str, groups: Sequence[Packed]) -> Sequence[int]:
-    """Return the keys of those groups that are not on the bridge exactly as given."""
-    flows = _render(bridge, groups)
-    differences = openflow.differences(bridge, [flow for each in flows.values() for flow in each])
-    return sorted(flows.keys() & {int(text, 16) - COOKIE for text in _COOKIE.findall(differences)})
-
-
-@privileged
-def count_flows(bridges: Sequence[str]) -> Sequence[int | None]:
-    """Return how many of our flows each bridge has; None for one that does not answer."""
-    return [
-        openflow.count(bridge, *((0, 0) if bridge == BRIDGE else (COOKIE, COOKIE_MASK)))
-        for bridge in bridges
-    ]

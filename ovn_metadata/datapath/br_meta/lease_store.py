@@ -23,12 +23,12 @@ FORMAT = "1"
 _LEASE, _ISSUED = "ovn-metadata:lease:", "ovn-metadata:issued"
 
 
-def lease_key(meta: MetaRange, key: int) -> str:
-    return _LEASE + meta.ipv4(key)
-
-
-def lease_label(meta: MetaRange, key: int, lease: Lease) -> dict[str, str]:
-    return {lease_key(meta, key): " ".join([FORMAT, meta.mac(key), *lease])}
+def labels(meta: MetaRange, leases: Mapping[Lease, int]) -> dict[str, str]:
+    """Return the external ids that store these leases, each of which is given with its key."""
+    return {
+        _LEASE + meta.ipv4(key): " ".join([FORMAT, meta.mac(key), *lease])
+        for lease, key in leases.items()
+    }
 
 
 def issued_label(meta: MetaRange, issued: int) -> dict[str, str]:
@@ -36,7 +36,7 @@ def issued_label(meta: MetaRange, issued: int) -> dict[str, str]:
 
 
 def read_issued(meta: MetaRange, external_ids: Mapping[str, str]) -> int | None:
-    """Return None if nothing is stored for this range, in this format."""
+    """Return how many keys were used; None if nothing is stored for this range and format."""
     number = external_ids.get(_ISSUED, "").removeprefix(f"{FORMAT} {meta} ")
     return int(number) if number.isascii() and number.isdecimal() and len(number) < 6 else None
 

@@ -1,4 +1,4 @@
-"""The entry points for the namespace behind br-meta, in which the one haproxy listens.
+"""The namespace behind br-meta, in which the one haproxy listens. Runs in the helper.
 
 Whatever arrives there is local, because its destination is the guest's own address. All replies
 take one fixed next hop, so nothing has to be resolved, and nothing there changes with the ports.
@@ -7,26 +7,16 @@ take one fixed next hop, so nothing has to be resolved, and nothing there change
 from __future__ import annotations
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from ovn_metadata.datapath.br_meta.addresses import IPV6_PREFIX, MetaRange
 from ovn_metadata.errors import HostError
-from ovn_metadata.host import helper
-from ovn_metadata.host.checks import number
+from ovn_metadata.host import helper, namespaces
 from ovn_metadata.host.helper import privileged
-from ovn_metadata.host.kernel import (
-    addresses,
-    drift,
-    links,
-    netns,
-    rtnetlink,
-    static_neighbours,
-    veths,
-)
+from ovn_metadata.host.kernel import links, netlink, netns, rtnetlink
 from ovn_metadata.host.kernel.rtnetlink import RT_SCOPE_HOST, RT_TABLE_MAIN, RTNH_F_ONLINK
 from ovn_metadata.model import METADATA_IPV6
-from ovn_metadata.system import programs
 
 NAMESPACE = "ovn-metadata-flow"
 OUTER, INNER = "tap-meta", "meta0"
@@ -44,149 +34,110 @@ _SYSCTLS = {
 }
 
 
-def _meta() -> MetaRange:
-    return MetaRange(helper.settings().config.flow)
-
-
-def _outer() -> links.Link | None:
-    pairs = veths.into(NAMESPACE)
-    return next(
-        (outer for outer, inner in pairs if (outer.name, inner.name) == (OUTER, INNER)), None
-    )
-
-
 @privileged
-def build_listener() -> dict[str, Any]:
-    """Make the namespace match. Return the `ifindex` of its link's outer end, and the `changes`."""
-    meta = _meta()
-    changed = {"namespace": netns.ensure(NAMESPACE)}
+def build_listener(dry_run: bool = False) -> dict[str, Any]:
+    """Make the namespace match. Return the `ifindex` of its link's outer end, and the `changes`.
+
+    A dry run returns the first `fault` instead, if there is any.
+    """
+    meta = MetaRange(helper.settings().config.flow)
     with rtnetlink.connect() as route:
-        changed[OUTER] = not (outer := _outer())
-        if not outer:
-            _delete_link(route)
-            if links.get(route, OUTER):
-                raise HostError(f"a link named {OUTER} exists, and is not ours; remove it")
-            veths.add(OUTER, INNER, NAMESPACE, address=meta.listener_mac)
-        if not (outer := outer or _outer()):
-            raise HostError(f"the veth {OUTER} has vanished")
-        changed["outer link"] = links.ensure_sysctls(
-            {f"ipv6/conf/{OUTER}/disable_ipv6": 1}
-        ) | veths.ensure_settings(outer, alias=NAMESPACE, up=True)
-        route.link("set", index=outer.ifindex, arp=False)
+        outer = _outer()
+        if dry_run and not (outer and outer.up):
+            return {"fault": f"{NAMESPACE} is missing, or its veth {OUTER} is missing or down"}
+        changed = {"namespace": netns.ensure(NAMESPACE), OUTER: not outer}
+        outer = outer or _add_veth(route, meta)
+        if not dry_run:
+            changed["outer link"] = links.ensure_sysctls({f"ipv6/conf/{OUTER}/disable_ipv6": 1})
+            changed["outer link"] |= (outer.alias, outer.up) != (NAMESPACE, True)
+            route.link("set", index=outer.ifindex, ifalias=NAMESPACE, arp=False)
+            route.link("set", index=outer.ifindex, state="up")
     with netns.inside(NAMESPACE), rtnetlink.connect() as route:
+        if dry_run:
+            return {"fault": _fault(route, meta)}
         changed["listener's addresses and routes"] = _configure(route, meta)
-    drift.follow(NAMESPACE, outer.peer_nsid)
     return {"ifindex": outer.ifindex, "changes": [what for what in changed if changed[what]]}
 
 
-def _next_hops(meta: MetaRange) -> dict[str, str]:
-    """Return the next hop of each range of Meta IPs."""
-    ipv6 = {f"{IPV6_PREFIX}/64": meta.next_hop_ipv6} if links.has_ipv6(INNER) else {}
-    return {str(meta.network): meta.next_hop_ipv4, **ipv6}
+def abort_connections(keys: Iterable[int]) -> None:
+    """Abort the connections of ports that have lost these keys."""
+    meta = MetaRange(helper.settings().config.flow)
+    if netns.identity(NAMESPACE):
+        with netns.inside(NAMESPACE):
+            netlink.abort_connections([ip for key in keys for ip in meta.ips(key)])
 
 
-def _family(address: str) -> int:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
+def _outer() -> links.Link | None:
+    pairs = namespaces.pairs_into(NAMESPACE)
+    return next((end for end, inner in pairs if (end.name, inner.name) == (OUTER, INNER)), None)
+
+
+def _add_veth(route: Any, meta: MetaRange) -> links.Link:
+    if holder := links.get(route, OUTER):
+        if holder.alias != NAMESPACE:
+            raise HostError(f"a link named {OUTER} exists, and is not ours; remove it")
+        links.delete(route, holder)  # it leads to a namespace that has lost its name
+    with open(netns.path(NAMESPACE)) as home:
+        peer = {"ifname": INNER, "net_ns_fd": home.fileno(), "address": meta.listener_mac}
+        route.link("add", ifname=OUTER, kind="veth", peer=peer)
+    if not (outer := _outer()):
+        raise HostError(f"the veth {OUTER} has vanished")
+    return outer
+
+
+def _next_hops(meta: MetaRange) -> list[tuple[int, str, str]]:
+    """Return the family, the range of Meta IPs and its next hop, for each IP version."""
+    ipv6 = [(socket.AF_INET6, f"{IPV6_PREFIX}/64", meta.next_hop_ipv6)] * links.has_ipv6(INNER)
+    return [(socket.AF_INET, str(meta.network), meta.next_hop_ipv4), *ipv6]
 
 
 def _has_rule(route: Any, family: int) -> bool:
-    return any(
-        (rule.get_attr("FRA_IIFNAME"), rule["table"]) == (INNER, _TABLE)
-        for rule in route.get_rules(family=family)
-    )
+    rules = route.get_rules(family=family)
+    return (INNER, _TABLE) in [(rule.get_attr("FRA_IIFNAME"), rule["table"]) for rule in rules]
 
 
 def _configure(route: Any, meta: MetaRange) -> bool:
     changed = links.ensure_sysctls(_SYSCTLS) | links.ensure_own_checksums(INNER)
     if not _fault(route, meta) or not (link := links.get(route, INNER)):
         return changed
-    veths.ensure_loopback_up()
-    veths.ensure_settings(link, mac=meta.listener_mac, mtu=_MTU, up=True)
-    addresses.ensure(link.ifindex, [f"{METADATA_IPV6}/64"] if links.has_ipv6(INNER) else [])
-    for cidr, next_hop in _next_hops(meta).items():
-        family = _family(cidr)
-        static_neighbours.change_neighbours(link.ifindex, {next_hop: meta.next_hop_mac}, [])
+    index = link.ifindex
+    route.link("set", index=links.LOOPBACK, state="up")
+    route.link("set", index=index, address=meta.listener_mac, mtu=_MTU, state="up")
+    for family, cidr, next_hop in _next_hops(meta):
+        neighbour = {"lladdr": meta.next_hop_mac, "state": rtnetlink.NUD_PERMANENT}
+        route.neigh("replace", family=family, ifindex=index, dst=next_hop, **neighbour)
         local = {"family": family, "table": _TABLE, "type": "local"}
         if family == socket.AF_INET:
             route.route("replace", dst="0.0.0.0/0", oif=1, scope=RT_SCOPE_HOST, **local)
-            route.route(
-                "replace", dst=cidr, gateway=next_hop, oif=link.ifindex, flags=RTNH_F_ONLINK
-            )
+            route.route("replace", dst=cidr, gateway=next_hop, oif=index, flags=RTNH_F_ONLINK)
         else:  # a link-local destination matches only a route on the link where it arrived
-            route.route("replace", dst="::/0", oif=link.ifindex, **local)
-            route.route("replace", dst=cidr, gateway=next_hop, oif=link.ifindex)
+            no_dad = rtnetlink.IFA_F_NODAD
+            route.addr("replace", index=index, address=METADATA_IPV6, prefixlen=64, flags=no_dad)
+            route.route("replace", dst="::/0", oif=index, **local)
+            route.route("replace", dst=cidr, gateway=next_hop, oif=index)
         if not _has_rule(route, family):
             route.rule("add", family=family, iifname=INNER, table=_TABLE, priority=_TABLE)
     return True
 
 
 def _fault(route: Any, meta: MetaRange) -> str:
-    link, loopback = links.get(route, INNER), links.get(route, 1)
+    link, loopback = links.get(route, INNER), links.get(route, links.LOOPBACK)
     if not link or not loopback or not (link.up and loopback.up):
         return f"{INNER} or lo is down"
     if (link.mac, link.mtu) != (meta.listener_mac, _MTU):
         return f"{INNER} has another MAC or MTU"
-    found = {str(each.ip) for each in addresses.read(link.ifindex)}
-    if links.has_ipv6(INNER) and METADATA_IPV6 not in found:
+    addresses = [each.get_attr("IFA_ADDRESS") for each in route.get_addr(index=link.ifindex)]
+    if links.has_ipv6(INNER) and METADATA_IPV6 not in addresses:
         return f"{INNER} lacks {METADATA_IPV6}"
-    routes = {
-        (message["table"], message.get_attr("RTA_GATEWAY") or message["family"])
-        for message in route.route("dump")
+    routes = {(r["table"], r.get_attr("RTA_GATEWAY") or r["family"]) for r in route.route("dump")}
+    neighbours = {
+        each.get_attr("NDA_DST"): each.get_attr("NDA_LLADDR")
+        for each in route.neigh("dump")
+        if each["state"] & rtnetlink.NUD_PERMANENT
     }
-    neighbours = static_neighbours.read(link.ifindex)
-    for cidr, next_hop in _next_hops(meta).items():
+    for family, cidr, next_hop in _next_hops(meta):
         if (RT_TABLE_MAIN, next_hop) not in routes or neighbours.get(next_hop) != meta.next_hop_mac:
             return f"the route to {cidr}, or its next hop, is missing"
-        if (_TABLE, _family(cidr)) not in routes or not _has_rule(route, _family(cidr)):
+        if (_TABLE, family) not in routes or not _has_rule(route, family):
             return f"routing table {_TABLE}, or a rule that leads to it, is missing"
     return ""
-
-
-@privileged
-def fault_of_listener() -> str:
-    """Return the first thing that is wrong with the namespace, if any is."""
-    outer = _outer()
-    if not outer or not outer.up:
-        return f"{NAMESPACE} is missing, or its veth {OUTER} is missing or down"
-    with netns.inside(NAMESPACE), rtnetlink.connect() as route:
-        return _fault(route, _meta())
-
-
-def _delete_link(route: Any) -> None:
-    """Its alias proves it ours even if the namespace has lost its name."""
-    link = _outer() or links.get(route, OUTER)
-    if link and (link.alias == NAMESPACE or link == _outer()):
-        links.delete(route, link)
-
-
-@privileged
-def remove_listener() -> None:
-    drift.unfollow(NAMESPACE)
-    with rtnetlink.connect() as route:
-        _delete_link(route)
-    netns.delete(NAMESPACE)
-
-
-@privileged
-def hang_up_meta_ips(keys: Sequence[int]) -> None:
-    """Abort the connections of ports that have lost these keys."""
-    meta = _meta()
-    if netns.identity(NAMESPACE):
-        with netns.inside(NAMESPACE):
-            static_neighbours.abort_connections(
-                [ip for key in keys for ip in meta.ips(number(key, 0, 0xFFFF))]
-            )
-
-
-@privileged
-def connected_keys() -> Sequence[int]:
-    """Return the keys that have a connection. Not every kernel lets us abort one."""
-    with netns.inside(NAMESPACE):
-        listing = programs.run(
-            "ss", "--no-header", "--tcp", "--numeric", "state", "connected", "exclude", "time-wait"
-        )
-    meta = _meta()
-    peers = (line.split()[-1].rpartition(":")[0] for line in listing.splitlines())
-    ips = {peer.partition("%")[0].strip("[]") for peer in peers}
-    keys = {int(ip.removeprefix(IPV6_PREFIX), 16) for ip in ips if ip.startswith(IPV6_PREFIX)}
-    return sorted(keys.union(filter(None, map(meta.key_of, ips))))

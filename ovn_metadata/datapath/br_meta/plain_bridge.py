@@ -62,7 +62,7 @@ def _place(attachment: str) -> tuple[str, int]:
 
 
 def plan(attachment: Attachment, ends: tuple[int, int], next_hops: tuple[str, ...]) -> Plan:
-    """`ends` are the ofports of the patch pair: on br-meta, and on the attachment's bridge."""
+    """Return a port's flows. `ends` are the patch pair's ofports, on br-meta and on its bridge."""
     [port], (bridge, ofport) = attachment.ports, _place(attachment.id)
 
     def groups(key: int) -> Groups:
@@ -75,6 +75,8 @@ def plan(attachment: Attachment, ends: tuple[int, int], next_hops: tuple[str, ..
 
 
 class BridgeDatapath:
+    """The `Datapath` for `bridge`."""
+
     batch_size = 256
 
     def __init__(
@@ -206,19 +208,21 @@ class BridgeDatapath:
             else self._refused & set(attachments)
         )
 
-    def remove(self, attachment: str) -> None:
-        self._refused.discard(attachment)
-        if attachment != COMMON:
-            bridge, _ = _place(attachment)
+    def remove(self, *attachments: str) -> None:
+        self._refused.difference_update(attachments)
+        by_bridge: dict[str, set[str]] = {}
+        for attachment in set(attachments) - {COMMON}:
+            by_bridge.setdefault(_place(attachment)[0], set()).add(attachment)
+        for bridge, leaving in by_bridge.items():
             has_flows = [bridge] if self._vswitch.bridge(bridge) else []
-            self._switch.release(attachment, our_end(bridge), has_flows)
+            self._switch.release(dict.fromkeys(leaving, our_end(bridge)), has_flows)
             with self._unpatching[bridge]:
                 with self._lock:
-                    if others := self._attachments.pop(bridge, set()) - {attachment}:
+                    if others := self._attachments.pop(bridge, set()) - leaving:
                         self._attachments[bridge] = others
                 if not others:
                     self._unpatch(bridge)
-        self._switch.leave(attachment)
+        self._switch.leave(attachments)
 
     def _unpatch(self, bridge: str) -> None:
         ends = [

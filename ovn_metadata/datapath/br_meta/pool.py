@@ -29,7 +29,7 @@ def lease_for(attachment: str, port: Port, mac: str) -> Lease:
 
 
 class MetaPool:
-    """`connected` returns the keys that have a connection."""
+    """The keys, held and free. `connected` returns those that have a connection."""
 
     def __init__(
         self,

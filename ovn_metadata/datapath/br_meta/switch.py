@@ -24,9 +24,11 @@ from ovn_metadata.datapath.br_meta.pool import QUARANTINE_S, Lease, MetaPool, le
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
-from ovn_metadata.host.kernel import drift
+from ovn_metadata.host import namespaces, openflow
+from ovn_metadata.host import drift
 from ovn_metadata.model import Attachment, Finding, Port
 from ovn_metadata.ovs.vswitch import Vswitch
+from ovn_metadata.system import watcher
 
 LOG = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ class Nic(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The NICs that one attachment is to have on br-meta."""
+
     attachment: Attachment
     link: str  # the port of br-meta by which its requests arrive
     nics: Sequence[Nic]
@@ -55,20 +59,22 @@ class Plan(NamedTuple):
 
 
 class MetaSwitch:
-    """Safe in any thread. Set-up holds the lock throughout; teardown, only to keep the books."""
+    """The leases and flows of all attachments on br-meta. Safe in any thread.
+
+    Set-up holds the lock throughout; teardown, only to keep the books.
+    """
 
     def __init__(self, config: Config, vswitch: Vswitch, drift_watch: drift.Watch) -> None:
         self.range = MetaRange(config.flow)
         self._vswitch = vswitch
         self._lock = threading.RLock()
-        self._woken = threading.Event()
-        self.bridge = MetaBridge(config, vswitch, drift_watch, self._woken.set)
-        self._pool = MetaPool(self.range.keys, listener.connected_keys)
+        self._watch = watcher.Task(self._check)
+        self.bridge = MetaBridge(config, vswitch, drift_watch, self._watch.wake)
+        self._pool = MetaPool(self.range.keys, self._connected_keys)
         self._flows: dict[str, BridgeFlows] = {}
         self._users: dict[str, RequestResync] = {}  # by attachment, from `enter` until `leave`
         self._short: dict[str, tuple[Attachment, int]] = {}  # those short of keys: how many got
         self._is_loaded = False
-        self._is_watching = False
         self._leaving: set[int] = set()  # keys whose flows a teardown is deleting
         self._is_inherited = False  # what is on the host was made for leases that we do not have
 
@@ -96,6 +102,11 @@ class MetaSwitch:
         self._is_inherited = has_common and issued is None
         self._is_loaded = True
 
+    def _connected_keys(self) -> set[int]:
+        """Return the keys that have a connection. Not every kernel lets us abort one."""
+        found = namespaces.describe_namespace(listener.NAMESPACE)
+        return set(filter(None, map(self.range.key_of, found["connected"] if found else ())))
+
     def _is_in_use(self) -> bool:
         return bool(self._users or self.bridge.links)
 
@@ -103,13 +114,11 @@ class MetaSwitch:
         """Make br-meta and the listener match, for these attachments. Return what did not."""
         self._users.update(dict.fromkeys(attachments, request_resync))  # which cuts a `leave` short
         with self._lock:
-            if not self._is_watching:
-                threading.Thread(target=self._watch, name="flows", daemon=True).start()
-                self._is_watching = True
+            self._watch.wake(WATCH_INTERVAL_S)
             if self._is_inherited:  # its connections could be anybody's
                 self._remove_common()
             changes = self.bridge.build(lease_store.issued_label(self.range, self._pool.issued))
-            if self._flows_on(BRIDGE).change([flow_tables.Common()]):
+            if self._flows_on(BRIDGE).put([flow_tables.Common()]):
                 changes.append("br-meta's tables")
             return changes
 
@@ -129,28 +138,21 @@ class MetaSwitch:
         with self._lock:
             wanted = {plan.attachment.id: plan.leases() for plan in plans}
             self._pool.take([lease for leases in wanted.values() for lease in leases])
-            kept: dict[str, dict[int, Nic]] = {attachment: {} for attachment in wanted}
-            lost: dict[Lease, int] = {}
-            stored = []
+            kept: dict[str, dict[int, Nic]] = {}
+            labels = {listener.OUTER: lease_store.issued_label(self.range, self._pool.issued)}
             for plan in plans:
                 attachment, leases = plan.attachment.id, wanted[plan.attachment.id]
                 held = self._pool.held(attachment, leases if plan.is_addition else None)
-                stored.append((plan.link, held))
-                for lease, key in held.items():
-                    if lease in leases:
-                        kept[attachment][key] = leases[lease]
-                    else:
-                        lost[lease] = key
-            self._hang_up(list(lost.values()))
-            self._store(stored, lost)
+                lost = {lease: held.pop(lease) for lease in held.keys() - leases.keys()}
+                self._end({plan.link: lost}, list(shared))
+                kept[attachment] = {key: leases[lease] for lease, key in held.items()}
+                labels.setdefault(plan.link, {}).update(lease_store.labels(self.range, held))
+            self._store(labels)
             groups = [nic.groups(key) for nics in kept.values() for key, nic in nics.items()]
             put: set[int] = set()
             for bridge in [BRIDGE, *shared]:
-                put |= self._flows_on(bridge).change(
-                    [each[bridge] for each in [shared, *groups] if bridge in each], lost.values()
-                )
-            for lease in lost:
-                self._pool.free(lease)
+                on_it = [each[bridge] for each in [shared, *groups] if bridge in each]
+                put |= self._flows_on(bridge).put(on_it)
             results = {}
             for plan in plans:
                 nics = kept[plan.attachment.id]
@@ -158,40 +160,19 @@ class MetaSwitch:
                 results[plan.attachment.id] = self._outcome(plan, nics, done)
             return results
 
-    def _store(
-        self, held: Sequence[tuple[str, Mapping[Lease, int]]], lost: Collection[Lease]
-    ) -> None:
-        """Put these leases in the database, each on its link, or take them out if `lost`."""
-        labels: dict[str, dict[str, str | None]] = {link: {} for link, _ in held}
-        labels[listener.OUTER] = {**lease_store.issued_label(self.range, self._pool.issued)}
-        for link, leases in held:
-            for lease, key in leases.items():
-                if lease in lost:
-                    labels[link][lease_store.lease_key(self.range, key)] = None
-                else:
-                    labels[link].update(lease_store.lease_label(self.range, key, lease))
-        self._vswitch.label(
-            {name: news for name in labels if (news := self._unstored(name, labels[name]))}
-        )
-
-    def _unstored(self, name: str, labels: Mapping[str, str | None]) -> dict[str, str | None]:
-        stored = port.external_ids if (port := self._vswitch.interface(name)) else {}
-        return {key: value for key, value in labels.items() if stored.get(key) != value}
-
-    def _hang_up(self, keys: Sequence[int]) -> None:
-        """Admit no more, then abort the connections, while there are flows to carry the reset.
-
-        One that was made between the abort and the end of the flows would wait in vain.
-        """
-        if keys and self.bridge.exists:
-            flow_mods.stop_admitting(keys)
-        if keys:
-            listener.hang_up_meta_ips(keys)
+    def _store(self, labels: Mapping[str, Mapping[str, str | None]]) -> None:
+        """Write those of the ports' external ids that differ. None removes one."""
+        changes = {}
+        for name, wanted in labels.items():
+            stored = port.external_ids if (port := self._vswitch.interface(name)) else {}
+            if differing := {key: text for key, text in wanted.items() if stored.get(key) != text}:
+                changes[name] = differing
+        self._vswitch.label(changes)
 
     def _outcome(
         self, plan: Plan, nics: Mapping[int, Nic], changes: Sequence[str]
     ) -> Provisioned | Exception:
-        """One that is short of keys first has those that it got published, and then fails."""
+        """Return a plan's result. One that is short of keys first serves the rest, then fails."""
         attachment, before = plan.attachment, self._short.pop(plan.attachment.id, None)
         if len(nics) < len(plan.nics):
             self._short[attachment.id] = (attachment, len(nics))
@@ -212,21 +193,28 @@ class MetaSwitch:
         }
         return Provisioned(entries, changes)
 
-    def release(self, attachment: str, link: str, bridges: Sequence[str] = ()) -> None:
-        """End an attachment's leases. `bridges` are those, besides br-meta, with its flows."""
+    def release(self, links: Mapping[str, str], bridges: Sequence[str] = ()) -> None:
+        """End the leases of attachments, each given with its link. `bridges` have their flows too."""
+        by_link: dict[str, dict[Lease, int]] = {}
         with self._lock:
-            if not (held := self._pool.held(attachment)):
-                return
-            self._leaving.update(keys := list(held.values()))
+            for attachment, link in links.items():
+                by_link.setdefault(link, {}).update(self._pool.held(attachment))
+        self._end(by_link, bridges)
+
+    def _end(self, by_link: Mapping[str, Mapping[Lease, int]], bridges: Sequence[str]) -> None:
+        """End leases: first their connections and flows, then their records."""
+        held = {lease: key for leases in by_link.values() for lease, key in leases.items()}
+        if not (keys := list(held.values())):
+            return
+        with self._lock:
+            self._leaving.update(keys)
             for flows in self._flows.values():
                 flows.invalidate(keys)
         try:
-            self._hang_up(keys)
-            for bridge in [*bridges, *([BRIDGE] if self.bridge.exists else [])]:
-                flow_mods.change_flows(bridge, [], keys)
-            if link in self.bridge.links:
-                names = [lease_store.lease_key(self.range, key) for key in keys]
-                self._vswitch.label({link: dict.fromkeys(names)})
+            for bridge in [*([BRIDGE] if self.bridge.exists else []), *bridges]:
+                flow_mods.change_flows(bridge, drop=keys)
+            labels = {link: lease_store.labels(self.range, by_link[link]) for link in by_link}
+            self._store({link: dict.fromkeys(labels[link]) for link in labels})
             with self._lock:
                 for flows in self._flows.values():
                     flows.note_dropped(keys)
@@ -242,18 +230,19 @@ class MetaSwitch:
                 self._remove_common()
             self._flows.pop(bridge, None)
         if self._vswitch.bridge(bridge):
-            flow_mods.prune_flows(bridge, [])
+            flow_mods.change_flows(bridge, keep_only=[])
 
-    def leave(self, attachment: str) -> None:
-        """Call this when nothing else is left of an attachment."""
+    def leave(self, attachments: Iterable[str]) -> None:
+        """Forget attachments of which nothing else is left, and remove br-meta after the last."""
         with self._lock:
-            self._users.pop(attachment, None)
-            self._short.pop(attachment, None)
+            for attachment in attachments:
+                self._users.pop(attachment, None)
+                self._short.pop(attachment, None)
             if not self._is_in_use():
                 self._remove_common(is_wanted=self._is_in_use)
 
     def _remove_common(self, is_wanted: Callable[[], bool] = bool) -> None:
-        """A guest that arrives meanwhile waits for one step, and the rest stays for it."""
+        """Remove br-meta. A guest that arrives meanwhile waits one step, and the rest stays."""
         self._flows.pop(BRIDGE, None)
         for step in self.bridge.steps_to_remove():
             if is_wanted():
@@ -278,29 +267,26 @@ class MetaSwitch:
             ),
         ]
 
-    def _watch(self) -> None:
-        while True:
-            self._woken.wait(WATCH_INTERVAL_S)
-            self._woken.clear()
+    def _check(self) -> float | None:
+        with self._lock:
             try:
-                with self._lock:
-                    self._notice_drift()
+                self._notice_drift()
             except Exception as error:  # the helper is being replaced
                 LOG.debug("cannot count the flows: %s", error)
+            return WATCH_INTERVAL_S if self._users else None
 
     def _notice_drift(self) -> None:
-        """ovs-vswitchd starts without flows, and tells nobody. Counting them notices that too."""
+        """Count our flows, since ovs-vswitchd starts without any and tells nobody."""
         if self._users and not self.bridge.is_trusted:
-            # Any set-up mends what all attachments share. They take turns: one may be leaving.
+            # Any set-up repairs what all attachments share. They take turns: one may be leaving.
             attachment = next(iter(self._users))
             self._users[attachment] = request_resync = self._users.pop(attachment)
             request_resync(attachment)
-        read = {name: flows for name, flows in self._flows.items() if flows.is_read}
         leaving = set(self._leaving)
-        counts = flow_mods.count_flows(list(read)) if read else ()
-        for (name, flows), count in zip(read.items(), counts, strict=True):
-            if count is not None and not flows.count(leaving) <= count <= flows.count():
-                LOG.warning("%s has %d flows of ours instead of %d", name, count, flows.count())
+        for name, flows in self._flows.items():
+            counts = flows.is_read and openflow.count_flows(name, [(*flow_mods.cookies_on(name), 0)])
+            if counts and not flows.count(leaving) <= counts[0] <= flows.count():
+                LOG.warning("%s has %d flows of ours instead of %d", name, *counts, flows.count())
                 flows.forget()
                 for request_resync in set(self._users.values()):
                     request_resync(None)
@@ -308,7 +294,7 @@ class MetaSwitch:
 
 def _inspect_flows(bridge: str, groups: Sequence[Group]) -> Finding:
     try:
-        wrong = flow_mods.differing_flows(bridge, flow_mods.pack(groups))
+        wrong, _ = flow_mods.change_flows(bridge, verify=flow_mods.pack(groups), dry_run=True)
     except HostError as error:
         return Finding(f"flows on {bridge}", False, str(error))
     cookies = ", ".join(f"{flow_tables.COOKIE | key:#x}" for key in wrong[:4])
@@ -317,4 +303,6 @@ def _inspect_flows(bridge: str, groups: Sequence[Group]) -> Finding:
 
 
 def make(parts: Parts) -> MetaSwitch:
+    # The helper then imports pyroute2 while the databases load, and not while a guest waits.
+    parts.at_start.append(lambda: watcher.Pool().submit(listener.build_listener, dry_run=True))
     return MetaSwitch(parts.config, parts.vswitch, parts.drift)

@@ -18,8 +18,10 @@ from ovn_metadata.datapath.namespace import wiring
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error
 from ovn_metadata.guest_table import Entry, Key
+from ovn_metadata.host import namespaces
 from ovn_metadata.host.haproxy.haproxies import Haproxies
-from ovn_metadata.host.kernel import drift, netns
+from ovn_metadata.host import drift
+from ovn_metadata.host.kernel import netns
 from ovn_metadata.host.localports import Localports, Plug
 from ovn_metadata.model import Finding, Network
 from ovn_metadata.ovs.vswitch import Vswitch
@@ -44,9 +46,9 @@ class Layout(NamedTuple):
 
 
 def plan(network: Network, earlier: Layout | None = None) -> Layout:
-    """An `earlier` layout of the network only saves work."""
-    if earlier and (newcomers := model.newcomers(earlier.network, network)):
-        _, cidrs, owners, entries = plan(newcomers)
+    """Return a network's layout. An `earlier` one only saves work."""
+    if earlier and (added := model.newcomers(earlier.network, network)):
+        _, cidrs, owners, entries = plan(added)
         return Layout(
             network, earlier.cidrs | cidrs, earlier.owners | owners, earlier.entries | entries
         )
@@ -79,12 +81,9 @@ def _entries(network: Network) -> dict[Key, Entry]:
     }
 
 
-class _Built(NamedTuple):
-    layout: Layout
-    inner_link: str
-
-
 class NamespaceDatapath:
+    """The `Datapath` for `namespace`."""
+
     batch_size = 128  # ovs-vswitchd looks at every port again after each transaction
 
     def __init__(
@@ -94,8 +93,8 @@ class NamespaceDatapath:
         drift_watch: drift.Watch,
         request_resync: RequestResync,
     ) -> None:
-        self._request_resync = request_resync
-        self._built: dict[str, _Built] = {}
+        self._drift, self._request_resync = drift_watch, request_resync
+        self._built: dict[str, Layout] = {}
         self._trusted: set[str] = set()  # nothing has touched them since they were built
         self._localports = Localports(vswitch, "namespace", self._drifted)
         self._haproxies = Haproxies(config, model.network_of, self._namespace_drifted)
@@ -130,7 +129,7 @@ class NamespaceDatapath:
                 self._trusted.difference_update(networks)
 
         for network in attachments:
-            with failing(network.id):
+            with failing(network.id), self._drift.changing(model.namespace_of(network.id)):
                 if plug := self._build(network, changes[network.id]):
                     plugs[network.id] = plug
         # The ports go first: ovn-controller then works on them while the haproxies start.
@@ -145,61 +144,62 @@ class NamespaceDatapath:
             with failing(network_id):
                 namespace = model.namespace_of(network_id)
                 self._haproxies.confirm(namespace)
-                self._haproxies.set_guests(namespace, self._built[network_id].layout.owners)
+                self._haproxies.set_guests(namespace, self._built[network_id].owners)
         return {
             network_id: failed.get(network_id)
-            or Provisioned(self._built[network_id].layout.entries, done)
+            or Provisioned(self._built[network_id].entries, done)
             for network_id, done in changes.items()
         }
 
     def _build(self, network: Network, changes: list[str]) -> Plug | None:
         """Make the namespace match. Return its plug, unless only the ports have changed."""
         built = self._built.get(network.id)
-        layout = plan(network, built.layout if built else None)
-        before = built.layout.owners if built else {}
+        layout = plan(network, built)
+        before = built.owners if built else {}
         differing = dict(before.items() ^ layout.owners.items())
         lost = [ip for ip in differing if ip in before]
         if (
             built
             and network.id in self._trusted
-            and (built.layout.network.localport, built.layout.cidrs)
+            and (built.network.localport, built.cidrs)
             == (network.localport, layout.cidrs)
         ):
             neighbours = {ip: layout.owners[ip].mac for ip in differing if ip in layout.owners}
-            wiring.change_neighbours(network.id, built.inner_link, neighbours, lost)
-            self._built[network.id] = built._replace(layout=layout)
+            wiring.build_namespace(network.id, neighbours, lost)
+            self._built[network.id] = layout
             return None
         self._trusted.add(network.id)  # first, so that drift during the work is not forgotten
         localport = network.localport
-        made = wiring.build_namespace(
-            network.id,
+        settings = (
             localport.mac,
             localport.mtu or DEFAULT_MTU,
             [cidr for cidr in localport.cidrs if cidr in layout.cidrs],
-            {ip: owner.mac for ip, owner in layout.owners.items()},
-            lost,
             self._localports.is_taken(wiring.usual_link_name(network.id), localport.name),
         )
-        self._built[network.id] = _Built(layout, made["inner"])
+        neighbours = {ip: owner.mac for ip, owner in layout.owners.items()}
+        made = wiring.build_namespace(network.id, neighbours, lost, settings)
+        self._built[network.id] = layout
         changes += made["changes"]
         return Plug(made["outer"], made["ifindex"], localport.name, is_new="veth" in changes)
 
     def ready(self, attachments: Collection[str]) -> set[str]:
         return self._localports.with_flows(attachments)
 
-    def remove(self, attachment: str) -> None:
-        self._trusted.discard(attachment)
-        # What Neutron's agent plugged in has no mark; a veth into the namespace proves it ours.
-        adopted = (
-            None if self._built.pop(attachment, None) else wiring.describe_namespace(attachment)
-        )
-        self._haproxies.stop(model.namespace_of(attachment))
-        self._localports.unplug(attachment, [adopted["outer"]] if adopted else [])
-        wiring.remove_namespace(attachment)
+    def remove(self, *attachments: str) -> None:
+        self._trusted.difference_update(attachments)
+        names, unmarked = list(map(model.namespace_of, attachments)), []
+        for network, name in zip(attachments, names, strict=True):
+            self._drift.forget(name)
+            # What Neutron's agent plugged in has no mark; a veth into the namespace proves it ours.
+            if not self._built.pop(network, None) and (found := namespaces.describe_namespace(name)):
+                unmarked.append(found["outer"])
+        self._haproxies.stop(*names)
+        self._localports.unplug(attachments, unmarked)
+        namespaces.remove_namespaces(names)
 
     def inspect(self, attachment: Network) -> list[Finding]:
         namespace = model.namespace_of(attachment.id)
-        found = wiring.describe_namespace(attachment.id)
+        found = namespaces.describe_namespace(namespace)
         if not found:
             fault = f"{namespace} is missing, or has no veth pair"
         elif not found["up"] or found["mac"] != attachment.localport.mac:

@@ -6,10 +6,7 @@ import contextlib
 import hashlib
 import logging
 import os
-import select
-import threading
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,15 +14,17 @@ from ovn_metadata import model
 from ovn_metadata.config import Config
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import accounts, processes
-from ovn_metadata.host.haproxy import haproxy_config, haproxy_process, listeners
+from ovn_metadata.host.haproxy import haproxy_config, haproxy_process
 from ovn_metadata.host.kernel import netns
 from ovn_metadata.model import Finding
 from ovn_metadata.system import conditions, files
+from ovn_metadata.system.log_once import LogOnce
+from ovn_metadata.system.supervisor import Supervisor
 
 LOG = logging.getLogger(__name__)
 
-CHECK_INTERVAL_S = 8
-WAIT_TIMEOUT_S = 4  # for one that is not idle, to answer in
+PING_INTERVAL_S = 8
+PING_TIMEOUT_S = 4  # for one that is not idle
 UNSEEN = (
     "a haproxy that this agent cannot see listens beside its own in {0}; stop the container "
     "whose name ends in {0}, or give the agent the host's process namespace"
@@ -35,30 +34,27 @@ UNSEEN = (
 class _Process(NamedTuple):
     pid: int
     namespace: str
-    digest: str
+    digest: str  # of what it was started with; empty if another agent started it
 
 
 def hold_ports(config: Config) -> None:
     """At the agent's start: have guests wait where a container's end took the haproxy along."""
     uses_networks = "namespace" in config.datapaths  # else they may be another agent's
-    listeners.hold_ports(
-        [name for name in netns.names() if uses_networks or not model.network_of(name)], False
-    )
+    if ours := [name for name in netns.names() if uses_networks or not model.network_of(name)]:
+        haproxy_process.find_haproxies(hold_ports_in=ours)
 
 
 def silent() -> list[dict[str, Any]]:
     """Ask the helper which are stopped or hang at this moment. If any is, that takes a second."""
-    return [
-        {"pid": process.pid, "namespace": process.namespace}
-        for each in _all
-        for process in each.silent(1)
-    ]
+    found = (process for each in _all for process in each.silent(1))
+    return [{"pid": process.pid, "namespace": process.namespace} for process in found]
 
 
 class Haproxies:
-    """Those in the namespaces that `is_mine` accepts.
+    """The haproxies in the namespaces that `is_mine` accepts.
 
-    `on_exit(namespace)` reports one that has died or hangs, and is to lead to `start` or `stop`.
+    `on_exit(namespace)` reports one that has ended or was killed for hanging, and is to lead to
+    `start` or `stop`. Calls for different namespaces may run at the same time.
     """
 
     def __init__(
@@ -66,34 +62,41 @@ class Haproxies:
     ) -> None:
         self._config, self._is_mine, self._on_exit = config, is_mine, on_exit
         self._account = accounts.guest_facing(config, os.geteuid())
-        self._lock = threading.Lock()
-        self._by_pidfd: dict[int, _Process] = {}
-        self._by_namespace: dict[str, set[_Process]] = {}
+        # Each of these four is by namespace.
+        self._found: dict[str, list[_Process]] = {}  # all that may run there
         self._starting: dict[str, _Process] = {}
-        self._current: dict[str, tuple[_Process, frozenset[str] | None]] = {}  # and its guests
-        self._hung: frozenset[_Process] = frozenset()  # `start` kills them
-        self._unseen: frozenset[str] = frozenset()  # where one listens that is out of our sight
-        self._can_write = True
-        self._deaths = select.epoll()
-        threading.Thread(target=self._watch, name="haproxies", daemon=True).start()
+        self._current: dict[str, _Process] = {}  # the supervised one
+        self._guests: dict[str, frozenset[str]] = {}  # what that one is known to have been told
+        self._unseen: set[str] = set()  # where one listens that is out of our sight
+        self._once = LogOnce(LOG)
+        self._supervisor = Supervisor("haproxy", self._ping, self._lose, PING_INTERVAL_S, (1, 1))
         _all.append(self)
 
     def resync(self) -> set[str]:
         """Find the processes of earlier agents. Return the namespaces with a process or a file."""
-        found = [_Process(*each) for each in haproxy_process.find_haproxies()]
-        for process in found:
-            if self._is_mine(process.namespace):
-                with contextlib.suppress(ProcessLookupError):  # it has just ended
-                    self._follow(process)
-        explained = {process.namespace for process in found if not process.digest}
-        self._look_for_unseen(set(filter(self._is_mine, netns.names())) - explained)
+        found: dict[str, list[_Process]] = {}
+        for process in self._find():
+            found.setdefault(process.namespace, []).append(process)
+        self._found = found
         records = (self._config.state.shared / "haproxy").glob("*.conf")
         recorded = filter(self._is_mine, (processes.namespace_of_label(p.stem) for p in records))
-        with self._lock:
-            return {*self._by_namespace, *recorded}
+        return {*list(found), *recorded}
+
+    def _find(self) -> list[_Process]:
+        """Return those that run, and report those that listen but cannot be seen."""
+        found, contested = haproxy_process.find_haproxies()
+        running = [each for each in map(_Process._make, found) if self._is_mine(each.namespace)]
+        unseen = set(filter(self._is_mine, contested))
+        unseen -= {process.namespace for process in running if not process.digest}
+        for namespace in unseen:
+            conditions.set("haproxy_unseen", UNSEEN.format(namespace), namespace)
+        for namespace in self._unseen - unseen:
+            conditions.clear("haproxy_unseen", namespace)
+        self._unseen = unseen
+        return running
 
     def start(self, namespace: str, scope: str) -> bool:
-        """Start a haproxy, unless the right one runs, and say which. Call `confirm` next.
+        """Start a haproxy unless the right one runs, and return whether we did. `confirm` is next.
 
         `scope` is what its requests have in the guest table. The two steps are apart so that
         many can start at the same time.
@@ -102,17 +105,14 @@ class Haproxies:
         shared = self._config.state.shared.stat()  # haproxy has it open, and it may be replaced
         inputs = (netns.identity(namespace), self._account, shared.st_dev, shared.st_ino, text)
         digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-        for hung in self._hung.intersection(self._running(namespace)):
-            if hung.digest == digest:  # the guests in its queue are to get the next one's answer
-                listeners.hold_ports([namespace], True)
-            self._kill(hung)
-        process = next((each for each in self._running(namespace) if each.digest == digest), None)
-        if process:
-            self._make_current(process)
-        else:
+        known = [self._current.get(namespace), *self._found.get(namespace, ())]
+        process = next((each for each in known if each and each.digest == digest), None)
+        if not (process and self._adopt(process)):
             pid = haproxy_process.start_haproxy(namespace, scope, digest)
             process = self._starting[namespace] = _Process(pid, namespace, digest)
-        self._record(process, text)
+            self._found.setdefault(namespace, []).append(process)
+        # Neutron's agent, should it return, finds the process by its pid file, and replaces it.
+        self._write(dict(zip(self._files(namespace), [text, f"{process.pid}\n", None], strict=True)))
         return namespace in self._starting
 
     def confirm(self, namespace: str) -> None:
@@ -120,50 +120,90 @@ class Haproxies:
         if not (process := self._starting.pop(namespace, None)):
             return
         try:
-            haproxy_process.probe_haproxy(namespace)
-            self._follow(process)
+            haproxy_process.ask_haproxy(namespace)
+            if not self._adopt(process):
+                raise HostError(f"haproxy {process.pid} ended as soon as it had started")
         except (HostError, OSError):
-            haproxy_process.stop_haproxy(process.pid, False)
+            self._forget(process)
+            haproxy_process.stop_haproxies({namespace: [process.pid]}, "kill")
             raise
-        self._make_current(process)
+
+    def _adopt(self, keeper: _Process) -> bool:
+        """Supervise this one, and let the others finish their requests. False if it has ended."""
+        namespace = keeper.namespace
+        try:
+            self._supervisor.follow(keeper.pid, f"haproxy {keeper.pid} in {namespace}")
+        except ProcessLookupError:
+            self._forget(keeper)
+            return False
+        if (before := self._current.get(namespace)) != keeper:
+            self._current[namespace] = keeper
+            self._guests.pop(namespace, None)
+            if before:
+                self._supervisor.forget(before.pid)
+        if others := [each.pid for each in self._found.get(namespace, ()) if each != keeper]:
+            haproxy_process.stop_haproxies({namespace: others}, "drain")
+        return True
+
+    def _forget(self, process: _Process) -> None:
+        self._supervisor.forget(process.pid)
+        with contextlib.suppress(ValueError):
+            self._found.get(process.namespace, []).remove(process)
+        if self._current.get(process.namespace) == process:
+            self._current.pop(process.namespace, None)
 
     def set_guests(self, namespace: str, ips: Collection[str]) -> None:
         """Tell a network's confirmed haproxy which source addresses are its guests'."""
-        process, told = self._current[namespace]
-        self._current[namespace] = (process, None)  # until it is sure to have been told
-        wanted = frozenset(ips)
+        if not (process := self._current.get(namespace)):
+            raise HostError(f"the haproxy in {namespace} has ended")
+        told, wanted = self._guests.pop(namespace, None), frozenset(ips)
         if told != wanted:
-            drop = None if told is None else list(told - wanted)
-            add = list(wanted - (told or frozenset()))
-            haproxy_process.tell_haproxy_of_guests(namespace, process.digest, add, drop)
-        self._current[namespace] = (process, wanted)
+            add, drop = wanted - (told or set()), None if told is None else list(told - wanted)
+            haproxy_process.ask_haproxy(namespace, (process.digest, list(add), drop))
+        self._guests[namespace] = wanted
 
-    def stop(self, namespace: str) -> None:
-        self._current.pop(namespace, None)
-        for process in self._running(namespace):
-            self._kill(process)
-        listeners.release_port(namespace)
-        self._write(dict.fromkeys(self._files(namespace)))
+    def stop(self, *namespaces: str) -> None:
+        """Kill every haproxy in these namespaces, and remove their files."""
+        pids = {name: [each.pid for each in self._found.get(name, ())] for name in namespaces}
+        for process in filter(None, [self._current.pop(name, None) for name in namespaces]):
+            self._supervisor.forget(process.pid)
+        haproxy_process.stop_haproxies(pids, "kill")
+        for namespace in namespaces:
+            self._found.pop(namespace, None)
+            self._guests.pop(namespace, None)
+            self._write(dict.fromkeys(self._files(namespace)))
 
     def is_running(self, namespace: str) -> bool:
-        return bool(self._running(namespace))
+        return namespace in self._current
 
-    def silent(self, wait_timeout_s: int) -> list[_Process]:
-        with self._lock:
-            ours = [process for process in self._by_pidfd.values() if process.digest]
-        pids = haproxy_process.silent_haproxies(ours, wait_timeout_s) if ours else ()
+    def silent(self, timeout_s: int) -> list[_Process]:
+        """Return the supervised ones that do not answer in that time."""
+        ours = list(self._current.values())
+        pids = haproxy_process.silent_haproxies(ours, timeout_s) if ours else ()
         return [process for process in ours if process.pid in pids]
 
     def inspect(self, namespace: str) -> Finding:
-        if not (running := self._running(namespace)):
+        if not (process := self._current.get(namespace)):
             return Finding("haproxy", False, f"none runs in namespace {namespace}")
         try:
-            haproxy_process.probe_haproxy(namespace)
+            haproxy_process.ask_haproxy(namespace)
         except HostError as error:
             return Finding("haproxy", False, str(error))
         if namespace in self._unseen:
             return Finding("haproxy", False, UNSEEN.format(namespace))
-        return Finding("haproxy", True, f"pid {running[-1].pid} answers on port 80")
+        return Finding("haproxy", True, f"pid {process.pid} answers on port 80")
+
+    def _ping(self, _: list[int]) -> list[int]:
+        if self._unseen:
+            self._find()
+        return [process.pid for process in self.silent(PING_TIMEOUT_S)]
+
+    def _lose(self, pid: int, is_hung: bool) -> None:
+        for process in [each for each in list(self._current.values()) if each.pid == pid]:
+            if is_hung:
+                haproxy_process.stop_haproxies({process.namespace: [pid]}, "replace")
+            self._forget(process)
+            self._on_exit(process.namespace)
 
     def _files(self, namespace: str) -> list[Path]:
         return [
@@ -172,93 +212,21 @@ class Haproxies:
             haproxy_process.neutron_config_file(self._config, namespace),
         ]
 
-    def _record(self, process: _Process, text: str) -> None:
-        """Neutron's agent, should it return, finds the process by its pid file, and replaces it."""
-        contents = [text.encode(), b"%d\n" % process.pid, None]
-        self._write(dict(zip(self._files(process.namespace), contents, strict=True)))
-
-    def _write(self, contents: dict[Path, bytes | None]) -> None:
-        """No haproxy needs these files, so a failure waits for the next resync."""
+    def _write(self, contents: Mapping[Path, str | None]) -> None:
+        """Write or remove files. No haproxy needs them, so a failure waits for the next resync."""
         try:
-            for path, content in contents.items():
-                if content == (path.read_bytes() if path.exists() else None):
-                    continue
-                if content is None:
-                    path.unlink()
-                else:
+            for path, text in contents.items():
+                if text is None:
+                    if path.exists():
+                        path.unlink()
+                elif not path.exists() or path.read_bytes() != text.encode():
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    files.replace(path, content)
+                    files.replace(path, text.encode())
         except OSError as error:
-            if self._can_write:
-                LOG.warning("cannot write %s: %s; haproxy does without", path, error.strerror)
-            self._can_write = False
+            problem = f"cannot write in {path.parent}: {error.strerror}; haproxy does without"
+            self._once.warn("write", problem)
         else:
-            self._can_write = True
-
-    def _running(self, namespace: str) -> list[_Process]:
-        with self._lock:
-            return sorted(self._by_namespace.get(namespace, ()))
-
-    def _make_current(self, keeper: _Process) -> None:
-        if self._current.get(keeper.namespace, [None])[0] != keeper:
-            self._current[keeper.namespace] = (keeper, None)
-        for process in self._running(keeper.namespace):
-            if process != keeper:
-                haproxy_process.stop_haproxy(process.pid, True)
-
-    def _follow(self, process: _Process) -> None:
-        with self._lock:
-            if process not in self._by_namespace.get(process.namespace, ()):
-                pidfd = os.pidfd_open(process.pid)
-                self._by_pidfd[pidfd] = process
-                self._by_namespace.setdefault(process.namespace, set()).add(process)
-                self._deaths.register(pidfd, select.EPOLLIN)
-
-    def _kill(self, process: _Process) -> None:
-        haproxy_process.stop_haproxy(process.pid, False)
-        self._drop(process)
-        conditions.clear("haproxy_hung", str(process.pid))
-
-    def _drop(self, process: _Process) -> None:
-        with self._lock:
-            remaining = self._by_namespace.pop(process.namespace, set()) - {process}
-            if remaining:
-                self._by_namespace[process.namespace] = remaining
-
-    def _look_for_unseen(self, namespaces: Collection[str]) -> None:
-        found = frozenset(listeners.with_other_listeners(list(namespaces)) if namespaces else ())
-        for namespace in found:
-            conditions.set("haproxy_unseen", UNSEEN.format(namespace), namespace)
-        for namespace in self._unseen - found:
-            conditions.clear("haproxy_unseen", namespace)
-        self._unseen = found
-
-    def _look_for_hung(self) -> None:
-        known, self._hung = self._hung, frozenset(self.silent(WAIT_TIMEOUT_S))
-        for pid, _, _ in known - self._hung:
-            conditions.clear("haproxy_hung", str(pid))
-        for pid, namespace, _ in self._hung - known:
-            detail = f"haproxy {pid} in {namespace} is stopped or hangs; replacing it"
-            conditions.set("haproxy_hung", detail, str(pid))
-            self._on_exit(namespace)
-
-    def _watch(self) -> None:
-        due = time.monotonic() + CHECK_INTERVAL_S
-        while True:
-            for pidfd, _ in self._deaths.poll(max(0, due - time.monotonic())):
-                with self._lock:
-                    process = self._by_pidfd.pop(pidfd)
-                    self._deaths.unregister(pidfd)
-                    os.close(pidfd)
-                self._drop(process)
-                self._on_exit(process.namespace)
-            if time.monotonic() >= due:
-                due = time.monotonic() + CHECK_INTERVAL_S
-                try:
-                    self._look_for_hung()
-                    self._look_for_unseen(self._unseen)
-                except Exception as error:  # such as a helper that is being replaced
-                    LOG.debug("cannot check the haproxies: %s", error)
+            self._once.forget("write")
 
 
 _all: list[Haproxies] = []

@@ -12,9 +12,7 @@ CONNECTIONS_PER_NETWORK = 1024
 CONNECTIONS_SHARED = 8192
 PROBE_ADDRESS = "127.0.0.1"  # only a process inside the namespace can reach it
 ADMIN_SOCKET = "admin-"  # and the config's digest; abstract, so the same holds for it
-KNOWN_GUESTS = (
-    "/dev/null"  # the name of an ACL that starts empty, and is filled through that socket
-)
+KNOWN_GUESTS = "/dev/null"  # names an ACL that starts empty, and is filled through that socket
 
 # A guest without port security can invent addresses, so all unknown ones have one share.
 _NETWORK_ADMISSION = f"""\
@@ -88,6 +86,8 @@ listen metadata
     # The proxy may ask for the connection to be closed without a reply.
     errorfile 410 /dev/null
     http-response deny deny_status 410 if {{ res.hdr({wire.HANG_UP}) -m found }}
+    http-response set-tos {wire.LAST_HOP_TOS} if {{ res.hdr({wire.LAST_HOP}) -m found }}
+    http-response del-header {wire.LAST_HOP}
 
     # Hold a request while the proxy restarts. Only one that is safe to repeat is sent again.
     retries 200

@@ -11,8 +11,9 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 from ovn_metadata import model
 from ovn_metadata.config import Config
@@ -58,7 +59,7 @@ def _recognise(pid: int) -> tuple[str, str] | None:
     for flag, usual in [("-p", pid_file), ("-f", neutron_config_file)]:
         named = Path(flags.get(flag, ""))
         namespace = processes.namespace_of_label(named.name.partition(".")[0])
-        if checks.is_our_namespace(namespace) and (
+        if netns.is_ours(namespace) and (
             named == usual(config, namespace) or netns.identity(namespace) == home
         ):
             # Anybody can run a program with such arguments, but not as that user.
@@ -68,10 +69,21 @@ def _recognise(pid: int) -> tuple[str, str] | None:
 
 
 @privileged
-def find_haproxies() -> Sequence[tuple[int, str, str]]:
-    """Return each one's pid, namespace and digest. /proc may hide them from the agent."""
+def find_haproxies(
+    hold_ports_in: Sequence[str] = (),
+) -> tuple[Sequence[tuple[int, str, str]], Sequence[str]]:
+    """Return each one's pid, namespace and digest, since /proc may hide them from the agent.
+
+    Also return the namespaces where the metadata address itself is bound, as ours never do. In
+    those of `hold_ports_in` where nothing listens, hold port 80.
+    """
+    bound = {name: listeners.bound_addresses(name) for name in netns.names()}
+    for namespace in hold_ports_in:
+        if not bound.get(namespace):
+            listeners.hold(namespace)
     pids = map(int, filter(str.isdecimal, os.listdir("/proc")))
-    return [(pid, *found) for pid in pids if (found := _recognise(pid))]
+    running = [(pid, *found) for pid in pids if (found := _recognise(pid))]
+    return running, [name for name in bound if model.METADATA_IPV4 in bound[name]]
 
 
 @privileged
@@ -126,8 +138,17 @@ def start_haproxy(namespace: str, scope: str, digest: str) -> int:
 
 
 @privileged
-def probe_haproxy(namespace: str) -> None:
-    """Wait until a namespace's haproxy answers, or raise HostError with what it said instead."""
+def ask_haproxy(
+    namespace: str, guests: tuple[str, Sequence[str], Sequence[str] | None] | None = None
+) -> None:
+    """Wait until a namespace's haproxy answers, or raise HostError with what it said instead.
+
+    Or have it change which addresses have connections of their own: `guests` are its digest, the
+    addresses to add, and those to drop, or None for all others.
+    """
+    if guests:
+        _tell_of_guests(namespace, *guests)
+        return
     complaints = _complaints.pop(namespace, None)
     try:
         with netns.inside(namespace):
@@ -163,11 +184,9 @@ def _admin(namespace: str, digest: str) -> Iterator[socket.socket]:
         yield admin
 
 
-@privileged
-def tell_haproxy_of_guests(
+def _tell_of_guests(
     namespace: str, digest: str, add: Sequence[str], drop: Sequence[str] | None
 ) -> None:
-    """Change which addresses have connections of their own. A `drop` of None drops all."""
     acl = haproxy_config.KNOWN_GUESTS
     commands = [f"clear acl {acl}"] if drop is None else []
     commands += [f"del acl {acl} {checks.ip(ip)}" for ip in drop or ()]
@@ -180,7 +199,7 @@ def tell_haproxy_of_guests(
 
 
 def _waits_for_work(pid: int) -> bool:
-    """Whether it sleeps in poll or epoll. To see that costs a tenth of waking it up."""
+    """Return whether a process sleeps in poll or epoll. To wake it costs ten times as much."""
     place = os.open(f"/proc/{pid}/wchan", os.O_RDONLY)
     try:
         return b"poll" in os.read(place, 64)
@@ -190,10 +209,10 @@ def _waits_for_work(pid: int) -> bool:
 
 @privileged
 def silent_haproxies(
-    haproxies: Sequence[tuple[int, str, str]], wait_timeout_s: int
+    haproxies: Sequence[tuple[int, str, str]], timeout_s: int
 ) -> Sequence[int]:
     """Return the pids of those that neither wait for work nor answer within that time."""
-    deadline = time.monotonic() + checks.number(wait_timeout_s, 1, 10)
+    deadline = time.monotonic() + checks.number(timeout_s, 1, 10)
     silent: list[int] = []
     with contextlib.ExitStack() as stack:
         asked = {}
@@ -219,17 +238,30 @@ def _turns_readable(descriptor: int, timeout_s: float) -> bool:
 
 
 @privileged
-def stop_haproxy(pid: int, gently: bool) -> None:
-    """End one of our haproxies, and wait for that; or, `gently`, let it finish its requests."""
-    # The pidfd comes first, so that the pid cannot change hands after the check.
-    with (
-        contextlib.suppress(ProcessLookupError),
-        open(os.pidfd_open(checks.number(pid, 2, 2**22))) as process,
-    ):
-        if not _recognise(pid):
-            return
-        for number in [signal.SIGUSR1, signal.SIGCONT] if gently else [signal.SIGKILL]:
-            signal.pidfd_send_signal(process.fileno(), number)
-        if not gently and not _turns_readable(process.fileno(), STOP_TIMEOUT_S):
-            raise HostError(f"haproxy {pid} did not end in {STOP_TIMEOUT_S} s")
+def stop_haproxies(
+    pids: Mapping[str, Sequence[int]], how: Literal["drain", "kill", "replace"]
+) -> None:
+    """End those of `pids`, by namespace, that are haproxies of ours there.
+
+    To `drain` lets them finish their requests, and does not wait. To `replace` kills them too,
+    but holds the port, so that the guests in their queue get the next one's answer.
+    """
+    signals = [signal.SIGUSR1, signal.SIGCONT] if how == "drain" else [signal.SIGKILL]
+    with contextlib.ExitStack() as stack:
+        signalled = {}
+        for namespace, pid in ((name, pid) for name in pids for pid in pids[name]):
+            with contextlib.suppress(ProcessLookupError):
+                # The pidfd comes first, so that the pid cannot change hands after the check.
+                stack.callback(os.close, pidfd := os.pidfd_open(checks.number(pid, 2, 2**22)))
+                if (found := _recognise(pid)) and found[0] == namespace:
+                    if how == "replace":
+                        listeners.hold(namespace)
+                    for number in signals:
+                        signal.pidfd_send_signal(pidfd, number)
+                    signalled[pid] = pidfd
+        for pid, pidfd in signalled.items():
+            if how != "drain" and not _turns_readable(pidfd, STOP_TIMEOUT_S):
+                raise HostError(f"haproxy {pid} did not end in {STOP_TIMEOUT_S} s")
+    for namespace in pids if how == "kill" else ():
+        listeners.release(namespace)
     processes.reap()

@@ -12,10 +12,12 @@ import ctypes
 import errno
 import functools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ovn_metadata.host import checks
+from ovn_metadata import model
+from ovn_metadata.errors import HostError
 
 DIRECTORY = Path("/run/netns")
 
@@ -32,14 +34,21 @@ def _call(function: str, *arguments: object) -> None:
         raise OSError(code, f"{function}: {os.strerror(code)}")
 
 
+def is_ours(name: str) -> bool:
+    """Whether it names one network's namespace, or one that all ports of a datapath share."""
+    return bool(model.network_of(name) or re.fullmatch(r"ovn-metadata-[a-z]+", name))
+
+
 def path(name: str) -> Path:
-    return DIRECTORY / checks.namespace(name)
+    if not is_ours(name):
+        raise HostError(f"{name!r} is not one of our namespaces")
+    return DIRECTORY / name
 
 
 def names() -> list[str]:
     """Return our namespaces, half-made and half-deleted ones included."""
     try:
-        return [name for name in os.listdir(DIRECTORY) if checks.is_our_namespace(name)]
+        return [name for name in os.listdir(DIRECTORY) if is_ours(name)]
     except FileNotFoundError:
         return []
 

@@ -1,7 +1,6 @@
-"""The kernel's routing socket: its numbers, and its refusals.
+"""The kernel's routing socket through pyroute2: its numbers, and its refusals.
 
-pyroute2 is imported at first use. That takes a fifth of the agent's start-up, and unless the agent
-follows macvtap links only its helper needs it.
+pyroute2 is imported at first use, so a host that needs only what `netlink` packs never loads it.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@ import pytest
 from pyroute2.netlink import rtnl
 from pyroute2.netlink.rtnl import ndmsg
 
-from ovn_metadata.host.kernel import drift
+from ovn_metadata.host import drift
 
 
 @pytest.mark.parametrize(
