@@ -10,7 +10,7 @@ from ovn_metadata.config import Config
 from ovn_metadata.guest_table import Barrier
 
 if TYPE_CHECKING:
-    from ovn_metadata.host.kernel.drift import Watch
+    from ovn_metadata.host.drift import Watch
     from ovn_metadata.libvirt.following import Follower
     from ovn_metadata.ovs.database import Database
     from ovn_metadata.ovs.vswitch import Vswitch
@@ -71,7 +71,7 @@ class Parts:
 
     @functools.cached_property
     def drift(self) -> Watch:
-        from ovn_metadata.host.kernel.drift import Watch
+        from ovn_metadata.host.drift import Watch
 
         watch = Watch()
         self.at_start.append(watch.start)

@@ -49,7 +49,9 @@ def remove_namespaces(namespaces: Sequence[str]) -> None:
     names = set(map(checks.namespace, namespaces))
     ends = {outer.ifindex for name in names for outer, _ in pairs_into(name)}
     with netlink.Socket() as kernel:
-        ends.update(each.ifindex for each in kernel.links() if each.veth_peer and each.alias in names)
+        ends.update(
+            each.ifindex for each in kernel.links() if each.veth_peer and each.alias in names
+        )
         kernel.delete_links(ends)
     for name in names:
         netns.delete(name)

@@ -92,7 +92,9 @@ def count_flows(bridge: str, queries: Sequence[tuple[int, int, int]]) -> Sequenc
         if kept := _connections.pop(path, None):
             with contextlib.suppress(ConnectionError, struct.error):  # ovs-vswitchd has restarted
                 return _exchange(path, kept, requests)
-        return _exchange(path, unix_socket.connect(path, COUNT_TIMEOUT_S), requests, _message(_HELLO))
+        return _exchange(
+            path, unix_socket.connect(path, COUNT_TIMEOUT_S), requests, _message(_HELLO)
+        )
     except (TimeoutError, ConnectionRefusedError):
         return None
     except (OSError, struct.error):

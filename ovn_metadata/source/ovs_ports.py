@@ -221,5 +221,5 @@ def _put(
 
 def make(parts: Parts) -> Interfaces:
     source = Interfaces(parts.config, parts.vswitch, parts.instances, parts.wake)
-    parts.on_instance_change.append(source.instance_files_changed)
+    parts.instances.subscribe(lambda _: source.instance_files_changed())
     return source

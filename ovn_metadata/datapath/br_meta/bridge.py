@@ -10,9 +10,8 @@ from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, LISTENER_OFPORT
 from ovn_metadata.datapath.br_meta.listener import NAMESPACE, OUTER
 from ovn_metadata.errors import HostError, InputError
-from ovn_metadata.host import checks, localports, namespaces
+from ovn_metadata.host import checks, drift, localports, namespaces
 from ovn_metadata.host.haproxy.haproxies import Haproxies
-from ovn_metadata.host import drift
 from ovn_metadata.host.kernel import netns
 from ovn_metadata.model import Finding
 from ovn_metadata.ovs.vswitch import Interface, Vswitch

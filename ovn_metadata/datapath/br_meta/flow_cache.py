@@ -45,7 +45,9 @@ class BridgeFlows:
             return set()
         sizes = {key: len(flow_tables.render(unverified[key], self._meta)) for key in unverified}
         # What an earlier agent left may well be right. Then it stays, with its counters.
-        plausible = {key for key in sizes.keys() - self._verified if self._counts.get(key) == sizes[key]}
+        plausible = {
+            key for key in sizes.keys() - self._verified if self._counts.get(key) == sizes[key]
+        }
         self.invalidate(sizes)
         changed, _ = flow_mods.change_flows(
             self._bridge,

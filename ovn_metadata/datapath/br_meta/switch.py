@@ -24,8 +24,7 @@ from ovn_metadata.datapath.br_meta.pool import QUARANTINE_S, Lease, MetaPool, le
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
-from ovn_metadata.host import namespaces, openflow
-from ovn_metadata.host import drift
+from ovn_metadata.host import drift, namespaces, openflow
 from ovn_metadata.model import Attachment, Finding, Port
 from ovn_metadata.ovs.vswitch import Vswitch
 from ovn_metadata.system import watcher
@@ -194,7 +193,7 @@ class MetaSwitch:
         return Provisioned(entries, changes)
 
     def release(self, links: Mapping[str, str], bridges: Sequence[str] = ()) -> None:
-        """End the leases of attachments, each given with its link. `bridges` have their flows too."""
+        """End the leases of attachments, each given with its link. `bridges` have flows too."""
         by_link: dict[str, dict[Lease, int]] = {}
         with self._lock:
             for attachment, link in links.items():
@@ -284,7 +283,9 @@ class MetaSwitch:
             request_resync(attachment)
         leaving = set(self._leaving)
         for name, flows in self._flows.items():
-            counts = flows.is_read and openflow.count_flows(name, [(*flow_mods.cookies_on(name), 0)])
+            counts = flows.is_read and openflow.count_flows(
+                name, [(*flow_mods.cookies_on(name), 0)]
+            )
             if counts and not flows.count(leaving) <= counts[0] <= flows.count():
                 LOG.warning("%s has %d flows of ours instead of %d", name, *counts, flows.count())
                 flows.forget()

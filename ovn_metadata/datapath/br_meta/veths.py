@@ -56,7 +56,11 @@ def change_veths(build: Sequence[str] = (), remove: Sequence[str] = ()) -> Mappi
     with netlink.Socket() as kernel:
         pairs = [pair_of(checks.uuid(network)) for network in remove]
         kernel.delete_links(
-            [end.ifindex for pair in pairs if (end := kernel.link(pair.ovn_end)) and _is_ours(end, pair)]
+            [
+                end.ifindex
+                for pair in pairs
+                if (end := kernel.link(pair.ovn_end)) and _is_ours(end, pair)
+            ]
         )
         return {each: done for each in build if (done := _build(kernel, checks.uuid(each)))}
 

@@ -18,9 +18,8 @@ from ovn_metadata.datapath.namespace import wiring
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error
 from ovn_metadata.guest_table import Entry, Key
-from ovn_metadata.host import namespaces
+from ovn_metadata.host import drift, namespaces
 from ovn_metadata.host.haproxy.haproxies import Haproxies
-from ovn_metadata.host import drift
 from ovn_metadata.host.kernel import netns
 from ovn_metadata.host.localports import Localports, Plug
 from ovn_metadata.model import Finding, Network
@@ -146,8 +145,7 @@ class NamespaceDatapath:
                 self._haproxies.confirm(namespace)
                 self._haproxies.set_guests(namespace, self._built[network_id].owners)
         return {
-            network_id: failed.get(network_id)
-            or Provisioned(self._built[network_id].entries, done)
+            network_id: failed.get(network_id) or Provisioned(self._built[network_id].entries, done)
             for network_id, done in changes.items()
         }
 
@@ -161,8 +159,7 @@ class NamespaceDatapath:
         if (
             built
             and network.id in self._trusted
-            and (built.network.localport, built.cidrs)
-            == (network.localport, layout.cidrs)
+            and (built.network.localport, built.cidrs) == (network.localport, layout.cidrs)
         ):
             neighbours = {ip: layout.owners[ip].mac for ip in differing if ip in layout.owners}
             wiring.build_namespace(network.id, neighbours, lost)
@@ -191,7 +188,9 @@ class NamespaceDatapath:
         for network, name in zip(attachments, names, strict=True):
             self._drift.forget(name)
             # What Neutron's agent plugged in has no mark; a veth into the namespace proves it ours.
-            if not self._built.pop(network, None) and (found := namespaces.describe_namespace(name)):
+            if not self._built.pop(network, None) and (
+                found := namespaces.describe_namespace(name)
+            ):
                 unmarked.append(found["outer"])
         self._haproxies.stop(*names)
         self._localports.unplug(attachments, unmarked)

@@ -25,6 +25,7 @@ from ovn_metadata.datapath.redirect.link_types import (
 from ovn_metadata.datapath.redirect.namespace import Nic
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
+from ovn_metadata.host import namespaces
 from ovn_metadata.host.haproxy.haproxies import Haproxies
 from ovn_metadata.host.kernel import netlink, netns, rtnetlink
 from ovn_metadata.host.kernel.links import Link
@@ -74,7 +75,7 @@ class RedirectDatapath:
 
     def __init__(self, link_type: LinkType, parts: Parts, request_resync: RequestResync) -> None:
         self._name, self._namespace = link_type.datapath, link_type.namespace
-        self._request_resync = request_resync
+        self._drift, self._request_resync = parts.drift, request_resync
         self._lock = threading.Lock()  # held to change `_on_host`, and while its last one goes
         self._on_host: set[str] = set()
         self._wired: dict[str, _Wired] = {}
@@ -106,9 +107,8 @@ class RedirectDatapath:
     def provision(self, attachments: Sequence[GuestLink]) -> Mapping[str, Provisioned | Exception]:
         with self._lock:
             self._on_host.update(attachment.id for attachment in attachments)
-        dhcp_pid, outcomes = wiring.wire(
-            self._name, [_nic(attachment) for attachment in attachments]
-        )
+        with self._drift.changing(self._namespace):
+            dhcp_pid, outcomes = wiring.wire(self._name, list(map(_nic, attachments)))
         self._follow_dhcp(dhcp_pid)
         started = ["haproxy"] if self._haproxies.start(self._namespace, scope=self._name) else []
         self._haproxies.confirm(self._namespace)
@@ -159,8 +159,10 @@ class RedirectDatapath:
         with self._lock:
             self._on_host.discard(attachment)
             if not self._on_host:
+                self._drift.forget(self._namespace)
                 self._haproxies.stop(self._namespace)
-                wiring.unwire(self._name, 0)
+                wiring.unwire(self._name, None)
+                namespaces.remove_namespaces([self._namespace])
 
     def inspect(self, attachment: GuestLink) -> list[Finding]:
         nic, name, link = _nic(attachment), attachment.ports[0].name, _link(attachment)

@@ -15,7 +15,7 @@ from ovn_metadata.dhcp.lease import Lease
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
-from ovn_metadata.host.kernel import drift, links, netlink, netns, rtnetlink, static_neighbours
+from ovn_metadata.host.kernel import links, netlink, netns, rtnetlink
 from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.host.kernel.netlink import attribute, nested
 
@@ -100,7 +100,6 @@ def wire(datapath: str, nics: Sequence[Sequence[Any]]) -> tuple[int, list[dict[s
                 results.append({"error": str(error)})
             else:
                 results.append({"outer": outer.ifindex, "changes": changes + common})
-                drift.follow(link_type.namespace, outer.peer_nsid)
     return _dhcp[datapath].pid, results
 
 
@@ -173,7 +172,7 @@ def _delete_inner(inside: Namespace, nic: Nic) -> None:
     if inner := inside.route.link(nic.inner):
         # An index can be used again, and TCP must not go on sending to the next link.
         with netns.inside(inside.name):
-            static_neighbours.abort_connections([str(each) for each in nft.identities(nic.ifindex)])
+            netlink.abort_connections([str(each) for each in nft.identities(nic.ifindex)])
         inside.route.find(netlink.DELETE_LINK, netlink.link_header(inner.ifindex))
 
 
@@ -187,11 +186,8 @@ def _delete_outer(host: netlink.Socket, link_type: LinkType, index: int) -> None
 def unwire(datapath: str, index: int | None) -> None:
     """Remove all that was made for the link with this index; with None, end the DHCP server."""
     link_type = link_types.named(datapath)
-    if not index:
+    if index is None:
         _dhcp[datapath].stop()
-        if index == 0:  # the namespace too
-            drift.unfollow(link_type.namespace)
-            netns.delete(link_type.namespace)
         return
     nic = Nic(_index(index), "")
     _dhcp[datapath].tell({index: None})

@@ -112,7 +112,9 @@ class Haproxies:
             process = self._starting[namespace] = _Process(pid, namespace, digest)
             self._found.setdefault(namespace, []).append(process)
         # Neutron's agent, should it return, finds the process by its pid file, and replaces it.
-        self._write(dict(zip(self._files(namespace), [text, f"{process.pid}\n", None], strict=True)))
+        self._write(
+            dict(zip(self._files(namespace), [text, f"{process.pid}\n", None], strict=True))
+        )
         return namespace in self._starting
 
     def confirm(self, namespace: str) -> None:

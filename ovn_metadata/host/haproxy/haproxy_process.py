@@ -208,9 +208,7 @@ def _waits_for_work(pid: int) -> bool:
 
 
 @privileged
-def silent_haproxies(
-    haproxies: Sequence[tuple[int, str, str]], timeout_s: int
-) -> Sequence[int]:
+def silent_haproxies(haproxies: Sequence[tuple[int, str, str]], timeout_s: int) -> Sequence[int]:
     """Return the pids of those that neither wait for work nor answer within that time."""
     deadline = time.monotonic() + checks.number(timeout_s, 1, 10)
     silent: list[int] = []

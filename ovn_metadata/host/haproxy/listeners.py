@@ -39,7 +39,7 @@ def take(namespace: str) -> dict[str, socket.socket]:
         return _held.pop(namespace)[1]
     release(namespace)
     with netns.inside(namespace):
-        # With this, which came in Linux 5.14, a listener that closes leaves its queue to the others.
+        # Since Linux 5.14, this has a listener that closes leave its queue to the others.
         with (
             contextlib.suppress(FileNotFoundError),
             open("/proc/sys/net/ipv4/tcp_migrate_req", "wb", 0) as setting,

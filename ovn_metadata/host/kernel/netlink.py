@@ -122,16 +122,23 @@ class Socket(socket.socket):
     def set_link(self, index: int, **settings: Any) -> None:
         """Set any of a link's `up`, `arp`, `mac`, `mtu`, `alias` and `group`."""
         flags = mask = 0
-        for name, bit, sets in [("up", rtnetlink.IFF_UP, True), ("arp", rtnetlink.IFF_NOARP, False)]:
+        for name, bit, sets in [
+            ("up", rtnetlink.IFF_UP, True),
+            ("arp", rtnetlink.IFF_NOARP, False),
+        ]:
             if name in settings:
                 flags, mask = flags | bit * (settings.pop(name) == sets), mask | bit
         kinds = {"mac": IFLA_ADDRESS, "mtu": _IFLA_MTU, "alias": IFLA_IFALIAS, "group": _IFLA_GROUP}
-        fields = (attribute(kinds[k], _packed_mac(v) if k == "mac" else v) for k, v in settings.items())
+        fields = (
+            attribute(kinds[k], _packed_mac(v) if k == "mac" else v) for k, v in settings.items()
+        )
         self.ask(NEW_LINK, b"".join([_LINK.pack(index, flags, mask), *fields]))
 
     def ensure_link(self, link: Link, **wanted: Any) -> bool:
         """Set those of a link's settings that differ, and return whether any did."""
-        if differing := {key: value for key, value in wanted.items() if getattr(link, key) != value}:
+        if differing := {
+            key: value for key, value in wanted.items() if getattr(link, key) != value
+        }:
             self.set_link(link.ifindex, **differing)
         return bool(differing)
 
@@ -141,7 +148,8 @@ class Socket(socket.socket):
             self.find(DELETE_LINK, link_header(*indices))
         elif indices:
             taken = {link.group for link in self.links()}
-            group = next(n for n in range(random.randrange(1 << 30, 1 << 31), 1 << 32) if n not in taken)
+            while (group := random.randrange(1 << 30, 1 << 31)) in taken:
+                pass
             for index in indices:
                 self.find(NEW_LINK, link_header(index) + attribute(_IFLA_GROUP, group))
             self.find(DELETE_LINK, link_header() + attribute(_IFLA_GROUP, group))
@@ -158,7 +166,7 @@ class Socket(socket.socket):
         }
 
     def ensure_addresses(self, index: int, cidrs: Iterable[str]) -> bool:
-        """Give a link these, and no others but IPv6 link-local ones. Return whether any differed."""
+        """Give a link these, and no others but IPv6 link-local ones. Return if any differed."""
         wanted, found = set(map(ipaddress.ip_interface, cidrs)), self.addresses(index)
         unwanted = [each for each in found - wanted if each.version == 4 or not each.is_link_local]
         for each in [*unwanted, *sorted(wanted - found, key=str)]:
