@@ -128,7 +128,8 @@ def test_https_presents_a_client_certificate_whose_key_only_root_can_read(host, 
 
 
 def test_the_local_backend_answers_from_an_instance_file_without_nova(agent, nova, guest):
-    agent.write_instance({"id": guest.instance, "name": "web1", "user_data": "#cloud-config\n"})
+    ids = {"id": guest.instance, "project": guest.project}
+    agent.write_instance({**ids, "name": "web1", "user_data": "#cloud-config\n"})
     agent.start({"metadata.backend": "local"})
     assert guest.wait_served().seen["name"] == "web1"
     assert guest.get("/openstack/latest/user_data").body == b"#cloud-config\n"

@@ -41,7 +41,7 @@ def test_a_guest_reads_its_project_s_secret_and_its_neighbour_cannot(
     for each in (guest, neighbour):
         each.wait_served()
     set_up, log_in = (block for block in manual.blocks(PAGE, "sh") if "vault write" in block)
-    set_up = set_up.replace("https://issuer.example:8443", issuer.url)
+    set_up = set_up.replace("https://issuer.example", issuer.url)
     set_up = set_up.replace("@ca.pem", f"@{issuer.authority.certificate}")
     operator = f"{vault}export VAULT_TOKEN=root\n"
     host.run(operator + set_up)
