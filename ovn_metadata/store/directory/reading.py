@@ -20,7 +20,7 @@ ANYBODY = b"*"  # the skim of a file that may concern any guest
 # The value of any key at the top, since the key may be misspelt, and of those that name a guest.
 _NAMING = re.compile(
     r"(?:^(?!profiles|project|availability_zone)\w[\w-]{0,30}"
-    r"""|\b(?:id|domain|domain_uuid|port|mac|tap)["']?) ?:\s*["'{]*([^"',}#\r\n]+)""",
+    r"""|\b(?:id|domain|domain_uuid|port|mac|tap)["']?) ?:(?=\s*["'{]*([^"',}\]#\r\n]+))""",
     re.MULTILINE | re.IGNORECASE,
 )
 _ASCII_ESCAPE = re.compile(rb"\\\0*(?:x|u\0*0\0*0|U[0\0]{6,})\0*[2-7]")

@@ -130,6 +130,24 @@ def test_a_broken_file_is_withdrawn_and_its_guest_is_told_to_wait(watch, folder,
     assert store.problems() == []
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "nics",
+    [
+        "nics: [{mac: '52:54:00:00:0A:01', port: p1}]",
+        "nics: {port: p1, mac: 52-54-00-00-0a-01}",
+        "nics:\r\n- mac: 52:54:0:0:a:1  # first\r\n  port: p1\r\n",
+        '"nics": [{"mac": "52:54:00:00:0a:01", "port": "p1"}]',
+    ],
+)
+def test_a_file_that_is_broken_at_the_start_holds_up_the_guests_it_names(folder, nics, encoding):
+    (folder / "x.yaml").write_text(f"id: {ID.upper()}\nhostnme: x\n{nics}", encoding)
+    store = InstanceDirectory(folder).load()
+    for claim in [("id", ID), ("port", "p1"), ("mac", "fe:54:00:00:0a:01")]:
+        assert "x.yaml:2: unknown key" in store.why_pending(claim)
+    assert store.why_pending(("mac", "fe:54:00:00:0a:02")) == ""
+
+
 @pytest.mark.parametrize("key", ["user_data_file", "vendor_data_file", "public_keys_file"])
 def test_a_named_file_is_read_once_for_all_and_withdrawn_when_missing(
     watch, folder, monkeypatch, key
