@@ -144,6 +144,7 @@ def _password(args: argparse.Namespace, config: Config) -> int:
 
 
 def _private_key(path: str) -> Any:
+    """Read an RSA key, and ask for its passphrase if it has one."""
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric import rsa

@@ -5,9 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import ipaddress
-import os
 import sys
-import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -18,9 +16,9 @@ from ovn_metadata.config import Config
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.libvirt import domain as domain_xml
 from ovn_metadata.libvirt import importing
-from ovn_metadata.model import is_uuid, parse_mac
+from ovn_metadata.model import is_uuid
 from ovn_metadata.store.directory import search
-from ovn_metadata.store.editing import edit, nocloud, setting
+from ovn_metadata.store.editing import creating, edit, nocloud, setting
 from ovn_metadata.store.format import encoding, instance_file, merging, ssh_keys
 from ovn_metadata.store.instance import Instance, canonical_id
 from ovn_metadata.store.records import Records
@@ -110,10 +108,10 @@ def _create(args: argparse.Namespace, config: Config) -> int:
         "nics": [nic] if nic else [],
         "user_data": args.user_data and read(args.user_data, nocloud.MAX_BYTES, advice),
     }
+    guest = creating.Guest(args.name, canonical_id(args.id or ""), args.domain, args.mac)
     with edit.locked(config):
         instances = instance_lookup.load(config).instances(even_refused=True)
-        change = _new_file(args, config, instances, canonical_id(args.id or ""), values)
-        return _save(args, config, change)
+        return _save(args, config, creating.for_guest(config, instances, guest, values))
 
 
 def _import_nocloud(args: argparse.Namespace, config: Config) -> int:
@@ -127,88 +125,9 @@ def _import_nocloud(args: argparse.Namespace, config: Config) -> int:
         is_unbound = config.libvirt_uri and all(each.domain != args.name for each in instances)
         if is_taken or not nocloud.is_usable_id(id) or (is_uuid(id) and is_unbound):
             id, values = "", {"guest_instance_id": id, **values}
-        change = _new_file(args, config, instances, id, values, is_seed=True)
+        guest = creating.Guest(args.name, id, args.domain, args.mac)
+        change = creating.for_guest(config, instances, guest, values, is_seed=True)
         return _save(args, config, change)
-
-
-def _new_file(
-    args: argparse.Namespace,
-    config: Config,
-    instances: list[Instance],
-    id: str,
-    values: dict[str, Any],
-    *,
-    is_seed: bool = False,
-) -> edit.Edit:
-    """Return a file that is bound to its guest: by --domain, by its domain's UUID, or by a MAC."""
-    name, nics = args.name.strip(), values.get("nics", [])
-    if not name:
-        raise InputError("the name is empty")
-    if args.mac:
-        mac = parse_mac(args.mac) or args.mac
-        if len(nics) > 1 or (nics and nics[0].get("mac", mac) != mac):
-            raise InputError("--mac is for a seed with one NIC that has no MAC address")
-        nics = [{"mac": mac, **(nics[0] if nics else {})}]
-    macs = {nic["mac"] for nic in nics if "mac" in nic}
-    domain = _domain_for(instances, args.domain, name, id, macs)
-    for other in (each for each in instances if each.file):
-        for what, ours, theirs in [
-            ("name", name, other.name),
-            ("id", id, other.id),
-            ("domain", domain.domain if domain else args.domain, other.domain),
-        ]:
-            if ours and ours == theirs:
-                raise InputError(f"the {what} {ours!r} is taken by {other.file}")
-    if domain:
-        _check_nics(domain, nics)
-        if is_seed and macs:  # a seed leaves alone the NICs that it does not name
-            nics += [{"mac": nic.mac, "dhcp": False} for nic in domain.nics if nic.mac not in macs]
-    elif not args.domain:
-        if config.libvirt_uri and not macs and (is_seed or not id):
-            raise InputError(
-                f"libvirt has no domain {name!r}; define it first, or give '--domain {name}' "
-                "for whichever domain has that name from now on"
-            )
-        if len(macs) < len(nics) and not (config.libvirt_uri and is_uuid(id)):
-            raise InputError("there is no domain to say which NIC is meant; give --mac")
-        # Where libvirt is followed, a UUID would be taken for a deleted domain's.
-        id = id or (f"i-{os.urandom(8).hex()}" if config.libvirt_uri else str(uuid.uuid4()))
-    bound = domain.domain_id if domain and not args.domain else ""
-    keys = {
-        "id": "" if id == bound else id,
-        "domain": args.domain,
-        "domain_uuid": bound,
-        "name": "" if domain and bound and name == domain.domain else name,  # it follows a rename
-    }
-    suffix = id or bound or os.urandom(4).hex()
-    return setting.create(config.instance_dir, name, suffix, {**keys, **values, "nics": nics})
-
-
-def _domain_for(
-    instances: list[Instance], given: str | None, name: str, id: str, macs: set[str]
-) -> Instance | None:
-    domains = [each for each in instances if each.domain_id]
-    found = [each for each in domains if each.domain == (given or name)]
-    if not (found or given):
-        found = [each for each in domains if each.domain_id == id] or [
-            each for each in domains if any(nic.mac in macs for nic in each.nics)
-        ]
-    if len({each.domain_id for each in found}) > 1:
-        raise InputError(
-            f"domains {found[0].domain!r} and {found[1].domain!r} both have that MAC address; "
-            "give the name of one as NAME"
-        )
-    return next(iter(found), None)
-
-
-def _check_nics(domain: Instance, nics: list[dict[str, Any]]) -> None:
-    present = [nic.mac for nic in domain.nics]
-    has = f"domain {domain.domain!r} has {', '.join(present) or 'no NIC'}"
-    for nic in nics:
-        if "mac" not in nic and len(present) != 1:
-            raise InputError(f"{has}; say which NIC is meant with --mac")
-        if "mac" in nic and nic["mac"] not in present:
-            raise InputError(f"no NIC has the MAC address {nic['mac']}: {has}")
 
 
 def _set(args: argparse.Namespace, config: Config) -> int:
@@ -227,7 +146,7 @@ def open_file(config: Config, id_or_name: str) -> edit.Edit:
     if instance.refusal:  # perhaps for a file that is meant for it
         raise InputError(instance.refusal)
     keys = {"domain_uuid": instance.domain_id}
-    return setting.create(config.instance_dir, instance.name, instance.id, keys)
+    return creating.create(config.instance_dir, instance.name, instance.id, keys)
 
 
 def served(config: Config, written: Instance) -> Instance:
@@ -297,6 +216,7 @@ def _reset(args: argparse.Namespace, config: Config) -> int:
 
 
 def _delete(args: argparse.Namespace, config: Config) -> int:
+    """Remove an instance's file and records, and those of deleted domains with its name."""
     records = Records(config.state.shared)
     with edit.locked(config):
         directory = instance_lookup.load(config)
@@ -319,6 +239,7 @@ def _delete(args: argparse.Namespace, config: Config) -> int:
 
 
 def remove(args: argparse.Namespace, paths: Iterable[Path]) -> int:
+    """Remove those of these files that exist, and print which."""
     removed = []
     for path in paths:
         try:

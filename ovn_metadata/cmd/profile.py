@@ -17,7 +17,7 @@ from pathlib import Path
 from ovn_metadata.cmd import instance, instance_editing, instance_lookup, output
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.store.editing import edit, setting
+from ovn_metadata.store.editing import creating, edit, setting
 from ovn_metadata.store.format import instance_file
 from ovn_metadata.store.instance import Instance
 
@@ -95,7 +95,7 @@ def _set(args: argparse.Namespace, config: Config) -> int:
             change = _open(paths)
         elif re.fullmatch(r"\w[\w.-]{0,99}", args.name):
             path = config.instance_dir / instance_file.PROFILES / f"{args.name}.yaml"
-            change = edit.Edit(str(path), setting.new_text({}), role="profile")
+            change = edit.Edit(str(path), creating.new_text({}), role="profile")
         else:
             raise InputError(
                 f"{args.name!r}: a name has up to 100 letters, digits, '.', '_' and '-'"

@@ -10,7 +10,7 @@ from typing import Any
 from ovn_metadata.errors import InputError
 from ovn_metadata.libvirt.domain import Domain, without_empty_values
 from ovn_metadata.store.directory import search
-from ovn_metadata.store.editing import edit, rendering, setting
+from ovn_metadata.store.editing import creating, edit, rendering
 from ovn_metadata.store.editing.draft import Path as DraftPath
 from ovn_metadata.store.editing.edit import Edit
 from ovn_metadata.store.format import devices
@@ -57,7 +57,7 @@ def plan(directory: Path, domain: Domain) -> tuple[Edit, list[str]]:
             "nics": list(map(without_empty_values, domain.nics)),
             "disks": list(map(without_empty_values, domain.disks)),
         }
-        return setting.create(directory, domain.name, domain.id, keys), []
+        return creating.create(directory, domain.name, domain.id, keys), []
     change = Edit(candidates.find(domain.id).file)
     with change.changing() as draft:
         if domain.name and not draft.data.get("name"):
@@ -94,6 +94,7 @@ def _as_guest_sees(instance: Instance, device: Device, domain: Domain) -> Device
 def _merge(
     change: Edit, type: str, old: Sequence[Device], found: list[dict[str, Any]], domain: Domain
 ) -> list[str]:
+    """Bring the file's NICs or disks in line with `found`, and return warnings."""
     key, warnings = f"{type}s", []
     new = [edit.device_from(type, without_empty_values(fields)) for fields in found]
     pairs = _pairs([_as_guest_sees(change.before, each, domain) for each in old], new)
@@ -126,6 +127,7 @@ def _remove(change: Edit, place: DraftPath, *, as_comment: bool) -> None:
 
 
 def _update(change: Edit, place: DraftPath, old: object, fields: dict[str, Any]) -> None:
+    """Set one device's keys that differ. None removes a key, and "" leaves it as typed."""
     if "bus" in fields and fields["bus"] != getattr(old, "bus", None):
         fields = {**fields, "address": fields.get("address")}  # the old one was on the old bus
     for key, value in fields.items():

@@ -42,6 +42,7 @@ class Addresses:
         self._claimants = Counter(self.boots[id].address for id in self._active & self.boots.keys())
 
     def _given(self, instance: Instance) -> list[str]:
+        """Return an instance's confirmed addresses, shared ones too; the reported one first."""
         typed = [each for nic in instance.nics for each in nic.addresses]
         typed += [each for nic in instance.nics for vlan in nic.vlans for each in vlan.addresses]
         found = [address.partition("/")[0] for address in typed]

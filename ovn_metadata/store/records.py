@@ -34,6 +34,8 @@ _PASSWORD, _BOOT, _CLIENT = _FILES = ("passwords/{}.json", "boots/{}.json", "boo
 
 
 class Boot(NamedTuple):
+    """A guest's report that its first boot has ended."""
+
     time: str
     address: str  # that the request came from; may be empty
     host_keys: list[str]  # each a type and base64

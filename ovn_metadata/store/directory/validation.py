@@ -19,6 +19,8 @@ _PROFILES = instance_file.PROFILES.rstrip("/")
 
 
 class Findings(NamedTuple):
+    """The valid instances, and a line for each problem and warning."""
+
     instances: list[Instance]
     problems: list[str]
     warnings: list[str]

@@ -63,6 +63,7 @@ def attach(change: Edit, type: str, fields: dict[str, Any]) -> int:
 
 
 def _check_free(instance: Instance, new: Nic | Disk, replaced: Nic | Disk | None) -> None:
+    """Raise InputError if another device has one of the tags, or the address."""
     others = [device for device in instance.devices if device is not replaced]
     if repeated := devices.repeated_tag([*(each for each in others if each.type == new.type), new]):
         raise InputError(f"{instance.name}: {repeated[1]}")

@@ -207,6 +207,7 @@ class Draft:
         return self._node(path)
 
     def _check(self, near: Node) -> None:
+        """Parse the changed text, and raise Fault unless it says exactly what was meant."""
         try:
             self._root = document.parse(self.text, is_json=self._is_json)
             if data_of(self._root) == self.data:

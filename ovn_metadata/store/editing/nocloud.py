@@ -193,6 +193,7 @@ class _Link:
         self.add("routes", [{key: value for key, value in route.items() if value}])
 
     def entry(self) -> dict[str, Any]:
+        """Return the keys to write, without those that say what is the default."""
         versions = {is_ipv6(address) for address in self.keys.get("addresses", [])}
         if self.keys["dhcp"] and False in versions:
             self.source.refuse("DHCP beside a static IPv4 address")
@@ -230,6 +231,7 @@ def _nic(source: _Settings, mac: str, name: str) -> _Link:
 
 
 def _version_1(config: _Settings) -> tuple[dict[str, _Link], list[tuple[str, _Link]]]:
+    """Return the NICs by name, and each VLAN with its parent's name, as `_version_2` does."""
     nics, vlans, links, shared = {}, [], {}, []
     for item in config.parts("config"):
         type, name = item.text("type"), item.text("name")

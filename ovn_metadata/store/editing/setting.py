@@ -1,14 +1,11 @@
-"""Creates an instance file, and sets its keys from text."""
+"""Sets the keys of an instance file or a profile from KEY=VALUE."""
 
 from __future__ import annotations
 
-import os
 import re
-from pathlib import Path
 from typing import Any
 
 from ovn_metadata.errors import InputError
-from ovn_metadata.store.editing import rendering
 from ovn_metadata.store.editing.draft import Draft
 from ovn_metadata.store.editing.edit import Edit
 from ovn_metadata.store.format import instance_file, kinds
@@ -23,23 +20,6 @@ _TYPED = {  # any other value is text
     "profiles": kinds.list_of(kinds.NAME, split=True),
     "hosts": kinds.list_of(kinds.NAME, split=True),
 }
-
-
-def create(directory: Path, name: str, id: str, keys: dict[str, Any]) -> Edit:
-    """Return a new file with these keys, not yet saved. It is named after `name`, or also `id`."""
-    stem = re.sub(r"[^A-Za-z0-9._-]+", "-", name)[:100].strip(".-") or id
-    path = directory / f"{stem}.yaml"
-    if os.path.lexists(path):
-        path = directory / f"{stem}-{id}.yaml"
-    if os.path.lexists(path):
-        raise InputError(f"{path}: exists, but is not the file of {id}; rename it")
-    return Edit(str(path), new_text(keys))
-
-
-def new_text(keys: dict[str, Any]) -> str:
-    given = {key: value for key, value in keys.items() if value}
-    lines = rendering.entries({"format": instance_file.FORMAT, **given})
-    return "".join(f"{line}\n" for line in lines)
 
 
 def assign(change: Edit, assignment: str) -> None:
@@ -79,6 +59,7 @@ def _put(draft: Draft, place: tuple[str | int, ...], key: str, value: Any) -> No
 
 
 def _assign_within(draft: Draft, key: str, inner: str, value: Any) -> None:
+    """Carry out KEY.INNER=VALUE."""
     old = draft.data.get(key)
     if isinstance(old, dict):
         _put(draft, (key,), inner, value)
