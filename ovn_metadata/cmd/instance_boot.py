@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import base64
+import contextlib
 import dataclasses
 import getpass
 import sys
@@ -131,11 +132,14 @@ def _password(args: argparse.Namespace, config: Config) -> int:
             f"{instance.name} has posted no password; cloudbase-init posts one at the "
             "first boot, if the instance has an RSA key"
         )
-    try:
-        password = key.decrypt(base64.b64decode(posted), padding.PKCS1v15()).decode()
-    except ValueError:
-        password = ""
-    if not (password and password.isprintable()):  # a wrong key gives an error, or random bytes
+    password, numbers = "", key.private_numbers()
+    with contextlib.suppress(ValueError):
+        encrypted = base64.b64decode(posted)
+        # To a wrong key, OpenSSL 3.2 and later answer with random bytes. The padding tells.
+        padded = pow(int.from_bytes(encrypted, "big"), numbers.d, numbers.public_numbers.n)
+        if padded >> 8 * max(len(encrypted) - 2, 0) == 2:
+            password = key.decrypt(encrypted, padding.PKCS1v15()).decode()
+    if not password:
         raise InputError(f"{args.key}: not the key to which the password was encrypted")
     output.report(
         args, {"id": instance.id, "name": instance.name, "password": password}, [password]

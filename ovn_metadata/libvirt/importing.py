@@ -9,6 +9,7 @@ from typing import Any
 
 from ovn_metadata.errors import InputError
 from ovn_metadata.libvirt.domain import Domain, without_empty_values
+from ovn_metadata.model import is_uuid
 from ovn_metadata.store.directory import search
 from ovn_metadata.store.editing import creating, edit, rendering
 from ovn_metadata.store.editing.draft import Path as DraftPath
@@ -50,6 +51,14 @@ def plan(directory: Path, domain: Domain) -> tuple[Edit, list[str]]:
     if not candidates.claimants(("id", domain.id)):
         for problem in candidates.problems():
             raise InputError(f"{problem}; fix this first, as it may be the domain's file")
+        macs = {nic["mac"] for nic in domain.nics if not nic.get("port")}
+        for each in search.mentioning(directory, *macs).instances():
+            is_by_mac = not (is_uuid(each.id) or each.domain or each.domain_uuid)
+            if is_by_mac and macs & {nic.mac for nic in each.nics if not nic.port}:
+                raise InputError(
+                    f"{each.file} has a MAC of this domain, and a second file would get both "
+                    f"refused; add 'domain_uuid: {domain.id}' to it, or remove it"
+                )
         keys = {
             "id": domain.id,
             "domain_uuid": domain.id,

@@ -187,7 +187,8 @@ def test_a_name_is_safe_as_a_file_name_and_takes_no_other_file(run, folder):
         ('<!DOCTYPE d [<!ENTITY a "b">]><domain>&a;</domain>', "", "declares XML entities"),
         (DOMAIN.replace("0x05", "five"), "", "slot='five'> is not a number"),
         (DOMAIN, WEB1 + "nmae: x", "fix this first"),
-        (DOMAIN, WEB1.replace(ID, "other"), "cannot take the macvtap MAC"),
+        (DOMAIN, WEB1.replace(ID, ID.replace("beef", "dead")), "cannot take the macvtap MAC"),
+        (DOMAIN, "id: mine\nnics: {mac: FA-16-3E-00-00-02}", "would get both refused"),
     ],
     ids=lambda value: value[-20:],
 )
