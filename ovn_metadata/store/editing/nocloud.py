@@ -6,6 +6,7 @@ import contextlib
 import io
 import ipaddress
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -132,6 +133,10 @@ class _Settings:
     def text(self, key: str) -> str:
         return self.data.pop(key) if isinstance(self.data.get(key), str) else ""
 
+    def number(self, key: str) -> int | str:
+        text = self.text(key)
+        return int(text) if re.fullmatch("[1-9][0-9]{0,9}", text) else text
+
     def flag(self, key: str) -> bool:
         return self.text(key).lower() in _TRUE
 
@@ -180,13 +185,13 @@ class _Link:
     """A NIC or a VLAN of the seed, as keys of an instance file."""
 
     def __init__(self, source: _Settings, **keys: Any) -> None:
-        self.source, self.keys = source, {**keys, "mtu": source.text("mtu"), "dhcp": False}
+        self.source, self.keys = source, {**keys, "mtu": source.number("mtu"), "dhcp": False}
 
     def add(self, key: str, values: list[Any]) -> None:
         there = self.keys.setdefault(key, [])
         there += [value for value in values if value and value not in there]
 
-    def add_route(self, to: str, via: str, metric: str) -> None:
+    def add_route(self, to: str, via: str, metric: int | str) -> None:
         with contextlib.suppress(ValueError):
             to = str(ipaddress.ip_network(to, strict=False))
         route = {"to": to, "via": via or ("::" if is_ipv6(to) else "0.0.0.0"), "metric": metric}
@@ -238,7 +243,7 @@ def _version_1(config: _Settings) -> tuple[dict[str, _Link], list[tuple[str, _Li
         if type == "physical":
             link = nics[name] = _nic(item, item.text("mac_address"), name)
         elif type == "vlan":
-            link = _Link(item, id=item.text("vlan_id"))
+            link = _Link(item, id=item.number("vlan_id"))
             vlans.append((parent := item.text("vlan_link"), link))
             if name != f"{parent}.{link.keys['id']}":
                 item.refuse(f"the VLAN's name {name!r}")
@@ -303,7 +308,7 @@ def _subnet(link: _Link, subnet: _Settings) -> None:
 
 def _route(link: _Link, route: _Settings) -> None:
     to = _with_prefix(route.text("network") or route.text("destination"), route)
-    link.add_route(to, route.text("gateway"), route.text("metric"))
+    link.add_route(to, route.text("gateway"), route.number("metric"))
 
 
 def _version_2(config: _Settings) -> tuple[dict[str, _Link], list[tuple[str, _Link]]]:
@@ -319,7 +324,7 @@ def _version_2(config: _Settings) -> tuple[dict[str, _Link], list[tuple[str, _Li
                 link = nics[name] = _nic(item, mac, "")
                 link.keys["name"] = item.text("set-name")
             else:
-                link = _Link(item, id=item.text("id"))
+                link = _Link(item, id=item.number("id"))
                 vlans.append((parent := item.text("link"), link))
                 if name != f"{parent}.{link.keys['id']}":
                     item.refuse(f"the VLAN's name {name!r}")
@@ -332,5 +337,5 @@ def _version_2(config: _Settings) -> tuple[dict[str, _Link], list[tuple[str, _Li
             for route in item.parts("routes"):
                 if not route.data.get("via"):
                     route.text("scope")
-                link.add_route(route.text("to"), route.text("via"), route.text("metric"))
+                link.add_route(route.text("to"), route.text("via"), route.number("metric"))
     return nics, vlans

@@ -80,6 +80,7 @@ def run(tool, tmp_path):
 @pytest.mark.parametrize("network", [VERSION_1, VERSION_2], ids=["v1", "v2"])
 def test_a_seed_is_carried_whole(run, folder, network, as_iso):
     assert run({**SEED, "network-config": network}, as_iso=as_iso).status == 0
+    assert "mtu: 1400" in (folder / "a.yaml").read_text()
     made = instance_file.read(str(folder / "a.yaml"))
     assert (made.id, made.name, made.hostname, made.meta) == (
         "iid-1",

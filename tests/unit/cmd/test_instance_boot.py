@@ -138,7 +138,9 @@ def test_wait_says_at_once_why_no_report_will_come(records, tool, folder, text, 
 
 
 @pytest.mark.parametrize("format", ["RFC4716", "PEM"])
-def test_the_password_is_decrypted_with_its_key_alone(need, records, tool, tmp_path, format):
+def test_the_password_is_decrypted_with_its_key_alone(
+    need, records, tool, tmp_path, monkeypatch, format
+):
     need("ssh-keygen")
     for name, type in [("key", "rsa -b 2048"), ("other", "rsa -b 2048"), ("ed", "ed25519")]:
         words = ["ssh-keygen", "-qN", "", "-m", format, "-t", *type.split(), "-f", tmp_path / name]
@@ -156,3 +158,9 @@ def test_the_password_is_decrypted_with_its_key_alone(need, records, tool, tmp_p
     ]:
         result = tool("instance password web1 --key", tmp_path / name)
         assert result[:2] == (2, "") and cause in result.err
+    locking = ["ssh-keygen", "-qpP", "", "-N", "open sesame", "-m", format, "-f", tmp_path / "key"]
+    subprocess.run(locking, check=True, capture_output=True)
+    assert "passphrase" in tool("instance password web1 --key", tmp_path / "key").err
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    monkeypatch.setattr("getpass.getpass", lambda _: "open sesame")
+    assert tool("instance password web1 --key", tmp_path / "key").out == "Grüß1\n"
