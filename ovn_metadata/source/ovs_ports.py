@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from ovn_metadata import model
 from ovn_metadata.config import Config
+from ovn_metadata.datapath.br_meta.fence import has_guest_keys
 from ovn_metadata.datapath.br_meta.plain_bridge import attachment_id
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.host.openflow import HIGHEST_OFPORT
@@ -21,10 +22,6 @@ from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Instance, fold_uuid
 
 LOG = logging.getLogger(__name__)
-
-
-def is_guest(interface: Interface) -> bool:
-    return bool(interface.iface_id or interface.external_ids.get("vm-id"))
 
 
 def _mac_of(interface: Interface, filed_mac: str) -> str:
@@ -81,7 +78,7 @@ def port_of(
         interface.uuid,
         (mac,) if is_usable else (),
         refusal=refusal,
-        is_pending=bool(unsure),
+        is_pending=bool(unsure or rival),
         needs_ofport_check=True,
     )
 
@@ -102,6 +99,8 @@ def rival_of(holder: Interface, claimants: Iterable[Interface]) -> str:
 
 
 class Interfaces:
+    """The `Source` for `bridge`."""
+
     def __init__(
         self,
         config: Config,
@@ -140,7 +139,7 @@ class Interfaces:
     def _attachment(self, attachment: str) -> Attachment | None:
         claimants = self._claims.get(attachment, {}).values()
         holders = [each for each in claimants if _attachment_at(each, each.ofport) == attachment]
-        if not (holder := next(filter(is_guest, holders), None)):
+        if not (holder := next(filter(has_guest_keys, holders), None)):
             return None
         same_id = self._by_iface_id.get(fold_uuid(holder.iface_id), {}).values()
         named_by = self._instances.by_port(holder.iface_id) if holder.iface_id else None
@@ -155,7 +154,8 @@ class Interfaces:
             rival=rival_of(holder, claimants),
             not_yet=self._instances.why_pending,
         )
-        return Attachment(attachment, (port,))
+        is_hosts_own = holder.is_internal and not (port.instance or port.is_pending)
+        return None if is_hosts_own else Attachment(attachment, (port,))
 
     def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
         with self._lock:
@@ -177,7 +177,7 @@ class Interfaces:
             _put(self._by_iface_id, iface_id, row, interface if is_present else None)
             twins = self._by_iface_id.get(iface_id, {}).values()
             self._dirty.update(_attachment_at(twin, twin.ofport) for twin in twins)
-        if is_present and interface.ofport is None and is_guest(interface):
+        if is_present and interface.ofport is None and has_guest_keys(interface):
             self._unopened.add(row)
         else:
             self._unopened.discard(row)

@@ -21,7 +21,7 @@ from ovn_metadata.host.helper import privileged
 Packed = Sequence[Any]  # a group on its way to the helper: the name of its kind, then its fields
 
 _ON_BR_META = (flow_tables.Common, flow_tables.OvnPort, flow_tables.PlainPort)
-_ON_PLAIN_BRIDGES = (flow_tables.Guard, flow_tables.Diversion)
+_ON_PLAIN_BRIDGES = (flow_tables.Guard, flow_tables.Diversion, flow_tables.Fence)
 _COOKIE = re.compile(r"\bcookie=(0x[0-9a-f]+)")
 
 
@@ -30,7 +30,7 @@ def pack(groups: Iterable[Group]) -> list[Packed]:
 
 
 def _key(value: int) -> int:
-    return checks.number(value, 0, 0xFFFF)
+    return checks.number(value, 0, flow_tables.FENCE_KEY)
 
 
 def _ofport(value: int) -> int:
@@ -43,10 +43,17 @@ def _ipv4s(values: Sequence[str]) -> tuple[str, ...]:
     return tuple(values)
 
 
+def _ofports(values: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(values, tuple | list):
+        raise HostError(f"{values!r} are not ofports")
+    return tuple(map(_ofport, values))
+
+
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "key": _key,
     "link": _ofport,
     "ofport": _ofport,
+    "spared": _ofports,
     "mac": checks.mac,
     "localport_mac": checks.mac,
     "ips": _ipv4s,

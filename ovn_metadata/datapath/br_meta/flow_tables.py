@@ -25,11 +25,13 @@ from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 BRIDGE = "br-meta"
 LISTENER_OFPORT = 1
 
-COOKIE, COOKIE_MASK = 0x6D657461 << 32, 0xFFFFFFFF << 32  # "meta"; the low bits are a port's key
+COOKIE, COOKIE_MASK = 0x6D657461 << 32, 2**64 - 0x10000  # "meta"; the low 16 bits are a port's key
 COMMON_KEY = 0  # for the flows that belong to no port
+FENCE_KEY = 0x10000  # outside the mask: the fence stays when the last port has gone
 PLAIN_PRIORITY = 60000
 
 _MARK = 0x4D44 << 16  # with the key, it takes a port's identity across a patch pair
+_SPARED = 1 << 31  # in reg15, on a request that has passed the fence
 _KEY, _LINK = "NXM_NX_REG0[0..15]", "NXM_NX_REG1[0..15]"
 _ETH_SRC, _ETH_DST = "NXM_OF_ETH_SRC", "NXM_OF_ETH_DST"
 _ARP_REPLY = (
@@ -84,7 +86,14 @@ class Diversion(NamedTuple):
     next_hops: tuple[str, ...]
 
 
-Group = Common | OvnPort | PlainPort | Guard | Diversion  # the flows that share a cookie
+class Fence(NamedTuple):
+    """On a plain bridge: drops the requests that no diversion takes, except from some ports."""
+
+    key: int
+    spared: tuple[int, ...]
+
+
+Group = Common | OvnPort | PlainPort | Guard | Diversion | Fence  # the flows that share a cookie
 
 
 def render(group: Group, meta: MetaRange) -> list[str]:
@@ -100,6 +109,8 @@ def render(group: Group, meta: MetaRange) -> list[str]:
             flows = [f"table=0,priority={PLAIN_PRIORITY},in_port={group.link} actions=drop"]
         case Diversion():
             flows = _diversion(group)
+        case Fence():
+            flows = _fence(group)
     return [f"cookie={COOKIE | group.key:#x},{flow}" for flow in dict.fromkeys(flows)]
 
 
@@ -147,7 +158,7 @@ def _identified(key: int) -> str:
 
 
 def _port(port: OvnPort | PlainPort, sender_mac: str, also: str = "") -> list[str]:
-    """Replies go to the port's own MAC, so whoever borrows its address cannot even connect."""
+    """Return a port's reply flows. They lead to its own MAC, so no borrower can connect."""
     return [
         *(
             f"table=10,priority=90,reg0={port.key},{_arp_for(ip)} actions={_ARP_REPLY}"
@@ -186,7 +197,7 @@ def _plain_port(port: PlainPort, meta: MetaRange) -> list[str]:
 def _diversion(port: Diversion) -> list[str]:
     mark, head = _MARK | port.key, f"table=0,priority={PLAIN_PRIORITY + 1}"
     arps = map(_arp_for, (METADATA_IPV4, *port.next_hops))
-    # A frame that the guest has tagged itself belongs to some other network, and is left alone.
+    # A frame that the guest has tagged itself belongs to another network, and meets the fence.
     return [
         *(
             f"{head},in_port={port.ofport},vlan_tci=0/0x1000,{request} "
@@ -196,3 +207,16 @@ def _diversion(port: Diversion) -> list[str]:
         f"{head},in_port={port.link},pkt_mark={mark:#x} "
         f"actions={_set_mark(0)},output:{port.ofport}",
     ]
+
+
+def _fence(fence: Fence) -> list[str]:
+    """Return the fence. A spared request is marked, and looked up again among other flows."""
+    flows, passing = [], f"set_field:{_SPARED:#x}/{_SPARED:#x}->reg15,resubmit(,0)"
+    for request in (_REQUEST_IPV4, _REQUEST_IPV6):
+        match = f"reg15=0/{_SPARED:#x},{request}"
+        flows.append(f"table=0,priority={PLAIN_PRIORITY - 2},{match} actions=drop")
+        flows += [
+            f"table=0,priority={PLAIN_PRIORITY - 1},in_port={port},{match} actions={passing}"
+            for port in ("LOCAL", *fence.spared)
+        ]
+    return flows

@@ -12,9 +12,9 @@ import re
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.br_meta.bridge import MARK, NOT_SWITCHED, is_open
+from ovn_metadata.datapath.br_meta.fence import Fences
 from ovn_metadata.datapath.br_meta.flow_tables import (
     BRIDGE,
     COMMON_KEY,
@@ -22,18 +22,19 @@ from ovn_metadata.datapath.br_meta.flow_tables import (
     Guard,
     PlainPort,
 )
-from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, MetaSwitch, Nic, Plan
+from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, Nic, Plan
 from ovn_metadata.datapath.br_meta.switch import make as make_switch
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error, HostError
 from ovn_metadata.host import localports
 from ovn_metadata.model import Attachment, Finding
-from ovn_metadata.ovs.vswitch import Interface, Vswitch
+from ovn_metadata.ovs.vswitch import Interface
 
 _THEIR_MARK = "ovn-metadata:bridge"  # on the end of a patch pair that is on the operator's bridge
 _NO_OFPORT = 0  # its attachment stands for a patch pair, when no guest of that bridge is left
 # Spanning tree would block a new port for half a minute.
 _THEIR_PORT = {**NOT_SWITCHED, "other_config": {"stp-enable": "false", "rstp-enable": "false"}}
+_FENCE = ":fence"  # after a bridge's name: the attachment that stands for an unwanted fence
 _ATTACHMENT = re.compile(r"(.+):(\d{1,5})", re.ASCII)
 
 
@@ -71,7 +72,8 @@ def plan(attachment: Attachment, ends: tuple[int, int], next_hops: tuple[str, ..
             bridge: Diversion(key, ends[1], ofport, next_hops),
         }
 
-    return Plan(attachment, our_end(bridge), [Nic(port, port.macs[0], groups)])
+    # A guest that waits for us to learn whose it is must keep its connection when we do.
+    return Plan(attachment, our_end(bridge), [Nic(port, port.macs[0], groups)], by_owner=False)
 
 
 class BridgeDatapath:
@@ -79,17 +81,17 @@ class BridgeDatapath:
 
     batch_size = 256
 
-    def __init__(
-        self, config: Config, vswitch: Vswitch, switch: MetaSwitch, request_resync: RequestResync
-    ) -> None:
-        self._config, self._vswitch = config, vswitch
-        self._switch, self._request_resync = switch, request_resync
+    def __init__(self, parts: Parts, request_resync: RequestResync) -> None:
+        self._config, self._vswitch, self._fences = parts.config, parts.vswitch, Fences(parts)
+        self._switch, self._request_resync = parts.shared(make_switch), request_resync
+        if "bridge" in parts.config.datapaths:
+            parts.at_start.append(self._fences.start)
         self._lock = threading.Lock()  # held to change `_attachments`
         # By bridge: held while its patch pair goes, so that no set-up there counts on it.
         self._unpatching: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
         self._attachments: dict[str, set[str]] = {}  # by bridge, those that need its patch pair
         self._refused: set[str] = set()
-        vswitch.subscribe(self._follow)
+        self._vswitch.subscribe(self._follow)
 
     def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
         for before, after in changed:
@@ -116,7 +118,8 @@ class BridgeDatapath:
             idle = {
                 attachment_id(bridge, _NO_OFPORT) for bridge in patched - self._attachments.keys()
             }
-        return attachments | idle or self._switch.resync(place_of, ())
+        fences = {bridge + _FENCE for bridge in self._fences.left_over()}
+        return fences | (attachments | idle or self._switch.resync(place_of, ()))
 
     def provision(self, attachments: Sequence[Attachment]) -> Mapping[str, Provisioned | Exception]:
         batches: dict[str, list[Attachment]] = {}
@@ -130,19 +133,19 @@ class BridgeDatapath:
                 results.update({attachment.id: error for attachment in batch})
 
         for attachment in attachments:
-            if not attachment.ports[0].refusal:
+            if attachment.ports[0].macs:
                 batches.setdefault(_place(attachment.id)[0], []).append(attachment)
         for bridge, batch in batches.items():
             with failing(batch):
                 results.update(self._serve(bridge, batch))
         for attachment in attachments:
-            if attachment.ports[0].refusal:
+            if not attachment.ports[0].macs:
                 with failing([attachment]):
                     results[attachment.id] = self._refuse(attachment.id)
         return results
 
     def _refuse(self, attachment: str) -> Provisioned:
-        """A port that nobody answers for has no flows: its traffic is the operator's business."""
+        """Leave a port to the fence: without its MAC, not even a refusal can be sent to it."""
         if attachment in self._attachments.get(_place(attachment)[0], ()):
             self.remove(attachment)
         self._refused.add(attachment)
@@ -212,7 +215,10 @@ class BridgeDatapath:
         self._refused.difference_update(attachments)
         by_bridge: dict[str, set[str]] = {}
         for attachment in set(attachments) - {COMMON}:
-            by_bridge.setdefault(_place(attachment)[0], set()).add(attachment)
+            if attachment.endswith(_FENCE):
+                self._fences.remove(attachment.removesuffix(_FENCE))
+            else:
+                by_bridge.setdefault(_place(attachment)[0], set()).add(attachment)
         for bridge, leaving in by_bridge.items():
             has_flows = [bridge] if self._vswitch.bridge(bridge) else []
             self._switch.release(dict.fromkeys(leaving, our_end(bridge)), has_flows)
@@ -237,7 +243,7 @@ class BridgeDatapath:
     def inspect(self, attachment: Attachment) -> list[Finding]:
         [port], (bridge, ofport) = attachment.ports, _place(attachment.id)
         findings = [Finding("OVS port", True, f"{port.name} is port {ofport} of {bridge}")]
-        if port.refusal:
+        if not port.macs:
             return [*findings, Finding("flows", False, f"it has none: {port.refusal}")]
         pair = [their_end(bridge), our_end(bridge)]
         findings.append(self._switch.bridge.inspect_ports(f"link to {BRIDGE}", pair))
@@ -252,4 +258,4 @@ def _patch_to(peer: str) -> dict[str, object]:
 
 
 def make(parts: Parts, request_resync: RequestResync) -> BridgeDatapath:
-    return BridgeDatapath(parts.config, parts.vswitch, parts.shared(make_switch), request_resync)
+    return BridgeDatapath(parts, request_resync)

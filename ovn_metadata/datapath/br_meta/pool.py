@@ -22,9 +22,10 @@ class Lease(NamedTuple):
     port: str
 
 
-def lease_for(attachment: str, port: Port, mac: str) -> Lease:
-    """A lease ends when the NIC is replugged or changes hands, not when its addresses change."""
-    identity = ascii((attachment, port.name, port.plug_id, port.instance, port.project, mac))
+def lease_for(attachment: str, port: Port, mac: str, *, by_owner: bool = True) -> Lease:
+    """Return a NIC's lease. It differs after a replug and, `by_owner`, once it changes hands."""
+    owner = (port.instance, port.project) if by_owner else ()
+    identity = ascii((attachment, port.name, port.plug_id, *owner, mac))
     return Lease(attachment, hashlib.sha256(identity.encode()).hexdigest()[:16], port.name)
 
 
@@ -73,8 +74,13 @@ class MetaPool:
             self._freed_at.pop(key, None)
             self._by_attachment.setdefault(lease.attachment, {})[lease] = key
 
+    def rename(self, old: Lease, new: Lease) -> None:
+        """Pass a key, if `old` has one, to another lease of the same attachment."""
+        if old in (leases := self._by_attachment.get(old.attachment, {})) and new not in leases:
+            leases[new] = leases.pop(old)
+
     def free(self, lease: Lease) -> None:
-        """Call this once the lease has no flows."""
+        """Take back a key, once its lease has no flows."""
         self._freed_at[self._by_attachment[lease.attachment].pop(lease)] = self._clock()
         if not self._by_attachment[lease.attachment]:
             del self._by_attachment[lease.attachment]

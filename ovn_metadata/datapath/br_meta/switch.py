@@ -52,9 +52,11 @@ class Plan(NamedTuple):
     link: str  # the port of br-meta by which its requests arrive
     nics: Sequence[Nic]
     is_addition: bool = False  # these are further NICs; the other leases are left alone
+    by_owner: bool = True  # a NIC's lease, and so its connections, end when it changes hands
 
     def leases(self) -> dict[Lease, Nic]:
-        return {lease_for(self.attachment.id, nic.port, nic.mac): nic for nic in self.nics}
+        name = self.attachment.id
+        return {lease_for(name, n.port, n.mac, by_owner=self.by_owner): n for n in self.nics}
 
 
 class MetaSwitch:
@@ -136,6 +138,9 @@ class MetaSwitch:
         """
         with self._lock:
             wanted = {plan.attachment.id: plan.leases() for plan in plans}
+            for plan in (plan for plan in plans if not plan.by_owner):  # version 1 stored them so
+                for lease, nic in wanted[plan.attachment.id].items():
+                    self._pool.rename(lease_for(lease.attachment, nic.port, nic.mac), lease)
             self._pool.take([lease for leases in wanted.values() for lease in leases])
             kept: dict[str, dict[int, Nic]] = {}
             labels = {listener.OUTER: lease_store.issued_label(self.range, self._pool.issued)}

@@ -9,9 +9,14 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import time
 
 from ovn_metadata import model
+from ovn_metadata.config.datapaths import DATAPATHS
+from ovn_metadata.host import helper
 from ovn_metadata.host.kernel import netlink, netns
+
+ACKNOWLEDGE_TIMEOUT_S = 0.5  # a living guest takes a few milliseconds
 
 _IP_TRANSPARENT, _IPV6_TRANSPARENT = 19, 75
 
@@ -69,3 +74,23 @@ def bound_addresses(namespace: str) -> set[str]:
         listeners = netlink.tcp_sockets(listening=True)
         return {each.local_ip for each in listeners if each.local_port == 80}
     return set()
+
+
+def _abort_unacknowledged() -> None:
+    """When the agent has gone, abort the replies that a guest on a plain bridge has not taken.
+
+    TCP would send them again to whoever gets that ofport next. Waiting requests stay.
+    """
+    if "bridge" not in helper.settings().config.datapaths:
+        return
+    deadline = time.monotonic() + ACKNOWLEDGE_TIMEOUT_S
+    with contextlib.suppress(OSError), netns.inside(DATAPATHS["bridge"].namespace):
+        while sending := [each for each in netlink.tcp_sockets() if each.unacknowledged]:
+            is_late = time.monotonic() > deadline
+            netlink.abort(each for each in sending if each.retransmissions or is_late)
+            if is_late:
+                return
+            time.sleep(0.02)
+
+
+helper.on_exit.append(_abort_unacknowledged)

@@ -5,6 +5,7 @@ import re
 from ovn_metadata.system import control
 
 NAMESPACE = "ovn-metadata-flow"
+FENCE = "cookie=0x6d65746100010000"
 
 
 def meta_ips(host):
@@ -27,12 +28,15 @@ def youngest_flow_s(host, bridge):
 
 
 def footprint(rig):
-    """Return all that the agent may make on a host, and all that it must leave alone."""
+    """Return all that the agent may make for guests, and all that it must leave alone."""
     host = rig.host
     bridges = [row["name"] for row in host.ovsdb.rows("Bridge")]
     return {
         "ports": {row["name"] for row in host.ovsdb.rows("Port")},
-        "flows": {name: host.flows(name) for name in bridges if name not in ("br-int", "br-meta")},
+        "flows": {
+            name: [flow for flow in host.flows(name) if FENCE not in flow]
+            for name in set(bridges) - {"br-int", "br-meta"}
+        },
         "links": set(host.links()),
         "namespaces": host.namespaces(),
         "haproxies": len(rig.agent.haproxies()),
@@ -53,5 +57,5 @@ def faults(rig, guest):
 
 
 def attachment_of(agent, guest):
-    attachments = agent.status()["sites"]
+    attachments = agent.status()["attachments"]
     return next((s for s in attachments if guest.port.name in [p["name"] for p in s["ports"]]), {})

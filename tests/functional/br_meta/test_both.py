@@ -48,16 +48,19 @@ def test_a_port_that_comes_and_goes_disturbs_no_other_and_its_meta_ip_rests(eith
 
 
 def test_a_teardown_that_hangs_holds_up_no_set_up_and_admits_no_connection(either):
-    ss, gate = either.host.directory / "ss", either.host.directory / "gate"
-    ss.write_text(f"""#!/bin/sh
-        {programs.find("ss")} "$@"; touch {gate}.reached
+    ofctl, gate = either.host.directory / "ovs-ofctl", either.host.directory / "gate"
+    ofctl.write_text(f"""#!/bin/sh
+        case "$*" in *add-flows*) script=$(cat);; *) exec {programs.find("ovs-ofctl")} "$@";; esac
+        echo "$script" | {programs.find("ovs-ofctl")} "$@" || exit
+        case "$script" in "delete table=0,"*) touch {gate}.reached;; *) exit;; esac
         while [ -e {gate} ]; do sleep 0.1; done""")
-    ss.chmod(0o755)
-    either.agent.command = ["env", f"PATH={ss.parent}:{os.environ['PATH']}", *either.agent.command]
+    ofctl.chmod(0o755)
+    path = f"PATH={ofctl.parent}:{os.environ['PATH']}"
+    either.agent.command = ["env", path, *either.agent.command]
     [leaving] = either.serve(10)
     gate.touch()
     either.host.unplug(leaving)
-    wait(gate.with_suffix(".reached").exists, "the teardown to abort the connections")
+    wait(gate.with_suffix(".reached").exists, "the teardown to stop admitting")
     # One that was made now would outlive its flows, and its client would wait for ever.
     flows = either.host.flows("br-meta")
     assert not [flow for flow in flows if "goto_table:10" in flow]
@@ -69,7 +72,7 @@ def test_a_teardown_that_hangs_holds_up_no_set_up_and_admits_no_connection(eithe
     assert "flows of ours instead of" not in either.agent.log()
 
 
-def test_whatever_is_damaged_is_mended(either):
+def test_whatever_is_damaged_is_repaired(either):
     [guest] = either.serve(10)
     host = either.host
     [link] = set(host.vsctl("list-ports", "br-meta").split()) - {"tap-meta"}
@@ -102,7 +105,7 @@ def test_whatever_is_damaged_is_mended(either):
     assert "Traceback" not in either.agent.log()
 
 
-def test_a_changed_flow_is_pointed_out_and_a_resync_mends_it(bridge):
+def test_a_changed_flow_is_pointed_out_and_a_resync_repairs_it(bridge):
     [guest] = bridge.serve(10)
     bridge.host.run("ovs-ofctl mod-flows br-meta table=30,actions=drop")
     assert list(sights.faults(bridge, guest)) == ["flows on br-meta"]
@@ -142,7 +145,7 @@ def test_an_exhausted_range_is_reported_and_a_freed_address_is_used_after_its_re
     assert time.monotonic() - freed_at >= QUARANTINE_S
 
 
-def test_a_network_that_outgrows_the_range_keeps_serving_those_that_fit(flow):
+def test_a_network_that_outgrows_the_range_keeps_serving_those_with_an_address(flow):
     guests = [flow.add_guest(10), flow.add_guest(11)]
     flow.cloud.settle()
     flow.agent.start({"flow.provider_cidr": "100.64.0.0/30"})

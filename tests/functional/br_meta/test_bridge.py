@@ -121,6 +121,27 @@ def test_nor_while_the_agent_is_down_or_starting(bridge, end):
     assert earlier.instance.encode() not in answer
 
 
+@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+def test_an_unacknowledged_reply_ends_with_the_agent_and_a_waiting_request_does_not(bridge, end):
+    dying, living = bridge.serve(10, 11)
+
+    def sending():
+        listing = bridge.host.run(["ss", "-N", sights.NAMESPACE, "-Htn", "state", "connected"])
+        return [line for line in listing.splitlines() if line.split()[2] != "0"]
+
+    with dying.connect() as stuck, living.connect(timeout_s=20) as waiting:
+        port = sights.ofport(bridge.host, dying.tap)
+        with bridge.agent.freeze():  # the reply comes later, and is never acknowledged
+            stuck.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+            bridge.host.run(f"ovs-ofctl add-flow br-a priority=65000,in_port={port},actions=drop")
+        wait(sending, "the reply")
+        bridge.agent.stop(end)
+        wait(lambda: not sending(), "the reply to be discarded", 3)
+        waiting.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        bridge.agent.start()
+        assert waiting.recv(4096).split()[1] == b"200"
+
+
 def test_the_instance_comes_from_a_file_else_from_vm_id_and_an_unknown_port_gets_nothing(bridge):
     host, agent = bridge.host, bridge.agent
     [guest] = bridge.serve(10, settings={"metadata.backend": "local"})
@@ -134,7 +155,7 @@ def test_the_instance_comes_from_a_file_else_from_vm_id_and_an_unknown_port_gets
     ]
     host.vsctl("set", "Interface", unknown.tap, *keys)
     agent.wait_for_log("no external_ids:vm-id, and no instance file names its iface-id")
-    assert unknown.get(timeout_s=0.5).status == 0
+    wait(lambda: unknown.probe().status == 404, "a refusal")
 
     agent.write_instance({"id": unknown.instance})
     host.vsctl("set", "Interface", unknown.tap, f"external_ids:vm-id={unknown.instance.upper()}")
@@ -148,7 +169,7 @@ def test_the_instance_comes_from_a_file_else_from_vm_id_and_an_unknown_port_gets
     agent.wait_for_log(f"its attached-mac is {clone.mac}, but")
     assert guest.get().instance == guest.instance
     host.unplug(guest)
-    assert clone.get(timeout_s=0.5).status == 0
+    assert clone.get().status == 404
 
 
 def test_the_operators_flows_the_guests_traffic_and_the_hosts_own_network_are_untouched(bridge):

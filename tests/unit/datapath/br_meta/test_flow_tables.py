@@ -10,6 +10,7 @@ from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import (
     Common,
     Diversion,
+    Fence,
     Guard,
     OvnPort,
     PlainPort,
@@ -28,7 +29,7 @@ GROUPS = {
         OvnPort(2, 7, MAC, OTHER_MAC, ("10.0.0.10",), HOPS),
         PlainPort(3, 8, MAC, HOPS),
     ],
-    "br0": [Guard(0, 9), Diversion(3, 9, 1, HOPS)],
+    "br0": [Guard(0, 9), Diversion(3, 9, 1, HOPS), Fence(0x10000, (4, 5))],
 }
 
 
@@ -69,7 +70,7 @@ def test_the_helper_takes_a_group_only_for_its_kind_of_bridge(bridge):
 
 
 @pytest.mark.parametrize(
-    "bad", ["1 actions=NORMAL", f"{MAC}\nadd actions=NORMAL", -1, 65536, True, None, ("fd::1",)]
+    "bad", ["1 actions=NORMAL", f"{MAC}\nadd actions=NORMAL", -1, 65537, True, None, ("fd::1",)]
 )
 def test_the_helper_takes_nothing_but_numbers_and_addresses_in_any_field(bad):
     for bridge, groups in GROUPS.items():
