@@ -22,6 +22,7 @@ from ovn_metadata.ovn.northbound import plan
 from ovn_metadata.ovn.northbound.apply import Northbound
 from ovn_metadata.ovn.northbound.changes import Plan
 from ovn_metadata.ovn.northbound.watch import Watcher
+from ovn_metadata.system import threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,16 +66,19 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _watch(args: argparse.Namespace, remote: Remote) -> int:
-    def report(news: Plan) -> None:
+    def report(fresh: Plan) -> None:
         as_json = args.format == "json"
-        print(json.dumps(_as_data(args, news)) if as_json else "\n".join(_lines(news)), flush=True)
+        print(
+            json.dumps(_as_data(args, fresh)) if as_json else "\n".join(_lines(fresh)), flush=True
+        )
 
     logging.basicConfig(level=logging.WARNING, format="ovn-metadata: %(message)s")
     logging.getLogger("ovn_metadata").setLevel(logging.INFO)
     # A transaction is all or nothing, so there is never anything to finish.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    Watcher(remote, dry_run=args.dry_run, report=report).run()
-    return 0
+    threads.end_process_on_failure()
+    Watcher(remote, dry_run=args.dry_run, report=report).start()
+    threads.handle_signals()
 
 
 def _as_data(args: argparse.Namespace, done: Plan) -> dict[str, Any]:

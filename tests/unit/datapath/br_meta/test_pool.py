@@ -21,7 +21,7 @@ def meta_range(cidr="100.100.0.0/16", mac="fa:16:ee:00:00:00"):
 
 
 def lease(name):
-    return Lease(f"site-{name}", "0" * 16, str(name))
+    return Lease(f"attachment-{name}", "0" * 16, str(name))
 
 
 class World:
@@ -125,7 +125,7 @@ def test_no_key_has_two_holders_within_one_quarantine(steps):
 
 def test_the_stored_form_is_stable_and_holds_any_port_name():
     meta, stored = meta_range(), Lease("br0:5", "0123456789abcdef", "a name\nwith = anything")
-    label = lease_store.lease_label(meta, 2, stored)
+    label = lease_store.labels(meta, {stored: 2})
     text = f"1 fa:16:ee:00:00:02 br0:5 0123456789abcdef {stored.port}"
     assert label == {"ovn-metadata:lease:100.100.0.2": text}
     assert lease_store.read_leases(meta, [label, {"iface-id": "x"}]) == {2: stored}
@@ -134,7 +134,7 @@ def test_the_stored_form_is_stable_and_holds_any_port_name():
 
 def test_what_is_stored_twice_garbled_or_for_another_range_is_not_believed():
     meta, other = meta_range(), meta_range("100.100.0.0/24")
-    label = lease_store.lease_label(meta, 2, lease("a"))
+    label = lease_store.labels(meta, {lease("a"): 2})
     [(key, text)] = label.items()
     for links in ([label, label], [{key: "1"}], [{key: f"2{text[1:]}"}], [{f"{key}x": text}]):
         assert lease_store.read_leases(meta, links) == {}

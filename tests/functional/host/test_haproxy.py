@@ -2,11 +2,13 @@
 
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.sandbox.nova import Answer
 from tests.functional.trust.checks import kill, serve, warnings
 
 
@@ -59,8 +61,18 @@ def test_they_are_started_and_removed_on_a_read_only_and_on_a_full_disk(cloud, h
     for fault in [f"! cat /dev/zero >{state}/log", f"mount -o bind,ro {state} {state}"]:
         host.run(fault)
         kill(agent.haproxies())
-        newcomer = cloud.add_guest(cloud.add_network())
-        guest.wait_served(), newcomer.wait_served()
-        host.unplug(newcomer)
+        arrival = cloud.add_guest(cloud.add_network())
+        guest.wait_served(), arrival.wait_served()
+        host.unplug(arrival)
         wait(lambda: len(host.namespaces()) == len(agent.haproxies()) == 1, "the teardown")
     assert "will be retried" not in agent.log()
+
+
+def test_a_client_that_closes_its_sending_side_is_answered(agent, nova, guest):
+    """As `nc` does. Since 3.3, haproxy by default takes that for giving up."""
+    serve(agent, guest)
+    nova.answers["/slow"] = Answer(delay_s=0.1)
+    with guest.connect() as client:
+        client.sendall(b"GET /slow HTTP/1.0\r\n\r\n")
+        client.shutdown(socket.SHUT_WR)
+        assert client.recv(4096).startswith(b"HTTP/1.1 200")
