@@ -15,10 +15,8 @@ from ovn_metadata.sandbox.cloud import Cloud
 from ovn_metadata.sandbox.database import encode
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.host import Host
-from ovn_metadata.sandbox.lan import Lan
-from ovn_metadata.sandbox.macvtap import MacvtapGuest
+from ovn_metadata.sandbox.lan import Lan, MacvtapGuest, TapGuest
 from ovn_metadata.sandbox.ports import Network, Port
-from ovn_metadata.sandbox.tap import TapGuest
 
 SUBNET = "10.0.0.0/16"
 
@@ -207,7 +205,7 @@ class MacvtapStage(Stage):
 
     def add_guest(self, beside: Guest | None = None) -> Guest:
         guest = MacvtapGuest(self._port())
-        self.agent.write_instance(guest.instance_file(self._lower))
+        self.agent.write_instance(guest.instance_file(macvtap={"link": self._lower}))
         return guest
 
     def plug(self, *guests: Guest) -> None:

@@ -18,7 +18,7 @@ DATAPATHS = {
 }
 DATABASES = {"ovn": ("vswitch", "southbound"), "ovs_ports": ("vswitch",), "links": ()}  # by source
 PROGRAMS = {  # by mechanism, besides haproxy
-    "namespace": ("ovs-ofctl", "ss"),
-    "br_meta": ("ovs-ofctl", "ss"),
-    "redirect": ("nft", "ss"),
+    "namespace": ("ovs-ofctl",),
+    "br_meta": ("ovs-ofctl",),
+    "redirect": ("nft",),
 }

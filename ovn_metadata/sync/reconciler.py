@@ -10,7 +10,6 @@ behind teardown. progress.py lists an attachment's states, and what moves it bet
 
 from __future__ import annotations
 
-import functools
 import itertools
 import logging
 import queue
@@ -313,27 +312,31 @@ class Reconciler:
             progress.waiting_since = None
 
     def _start_teardown(self, unwanted: Iterable[str]) -> None:
+        batch = []
         for attachment_id in unwanted:
             if self._publisher and self._publisher.is_published(attachment_id):
                 continue
-            if not self.attachments[attachment_id].on_host:
+            if self.attachments[attachment_id].on_host:
+                batch.append(attachment_id)
+            else:
                 self._forget(attachment_id)
-                continue
+        # An error fails a whole batch, so each of those is tried again alone.
+        failed = [each for each in batch if self.attachments[each].retries.failures]
+        batch = failed[:1] or batch[: self.datapath.batch_size]
+        for attachment_id in batch:
             self.attachments.move(attachment_id, State.TEARING_DOWN)
-            self._start(
-                "tear down",
-                functools.partial(self.datapath.remove, attachment_id),
-                functools.partial(self._finish_teardown, attachment_id),
-            )
-            return
 
-    def _finish_teardown(self, attachment_id: str, error: Exception | None, now: float) -> None:
-        self.attachments[attachment_id].built = None
-        if error:
-            self._fail(attachment_id, "cannot be removed", error, now)
-        else:
-            LOG.info("%s %s: removed", self.name, attachment_id)
-            self._forget(attachment_id)
+        def finish(error: Exception | None, now: float) -> None:
+            for attachment_id in batch:
+                self.attachments[attachment_id].built = None
+                if error:
+                    self._fail(attachment_id, "cannot be removed", error, now)
+                else:
+                    LOG.info("%s %s: removed", self.name, attachment_id)
+                    self._forget(attachment_id)
+
+        if batch:
+            self._start("tear down", lambda: self.datapath.remove(*batch), finish)
 
     def _forget(self, attachment_id: str) -> None:
         """Note that nothing of an attachment is on the host."""

@@ -117,7 +117,11 @@ class Host:
             attachment for attachment in attachments if self.parts.get(attachment) == set(STEPS)
         }
 
-    def remove(self, attachment):
+    def remove(self, *attachments):
+        for attachment in attachments:
+            self._remove(attachment)
+
+    def _remove(self, attachment):
         self.calls.append(("remove", attachment))
         if attachment in self.published:
             self.broken_promises.append(f"{attachment} was removed while it was published")

@@ -94,3 +94,12 @@ def test_a_missing_address_is_in_doubt_only_while_work_is_under_way(world):
     assert world.table.look_up(BLUE) == (None, SyncState.EXPECTING)
     world.run_for(1)
     assert world.table.look_up(Key("red", "10.0.0.9")) == (None, SyncState.SETTLED)
+
+
+def test_a_network_that_cannot_be_removed_holds_up_no_other_of_its_batch(world):
+    world.cloud.ports["b"] = ("blue", port("b", BLUE.address))
+    world.run_for(1)
+    world.host.failing = {("blue", "haproxy")}
+    world.cloud.ports.clear()
+    world.run_for(5)
+    assert set(world.host.parts) == {"blue"}
