@@ -10,7 +10,7 @@ from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import new_id
 from tests.functional.trust.checks import first_answer, hand_over, listed, serve
-from tests.functional.trust.wiretap import Wiretap
+from tests.functional.wiretap import Wiretap
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.tls import Authority
 from tests.functional.traffic import SteadyRequests
 from tests.functional.trust.checks import first_answer, hand_over, serve, warnings
-from tests.functional.trust.wiretap import Wiretap
+from tests.functional.wiretap import Wiretap
 
 SCHEMA = Path("/usr/share/ovn/ovn-sb.ovsschema")
 QUICK_RETRIES = {"ovn.ovsdb_retry_max_interval": 1}
