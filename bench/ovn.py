@@ -17,7 +17,8 @@ from ovn_metadata.ovn.southbound.chassis import NETWORKS_KEY
 from ovn_metadata.sandbox.machine import Daemon, wait
 from ovn_metadata.sandbox.ports import Port
 
-CHANGES, STARTS = 15, 5
+CHANGES, STARTS, BOOTS = 15, 5, 3
+NETWORKS_HERE = (1, 5, 20)
 QUIET_S = 0.3
 
 
@@ -70,6 +71,29 @@ def northbound(stage: Stage, size: argparse.Namespace) -> Figures:
                 CHANGES,
             )
         present = count + CHANGES
+    return figures
+
+
+def boot_cost(stage: Stage, size: argparse.Namespace) -> Figures:
+    """The southbound server's CPU for the agent's part in a boot on a network that is new here."""
+    assert isinstance(stage, OvnStage)
+    cloud, figures = stage.cloud, {}
+    waiting = [stage.add_guest() for _ in range(max(NETWORKS_HERE) + BOOTS)]
+    total = len(waiting)
+    stage.add_remote_ports(size.ports)
+    # The agent has a copy of the database to itself, so that ovn-controller's share is left out.
+    relay = cloud.add_relay("agents")
+    stage.agent.start({"ovn.ovn_sb_connection": relay.address})
+
+    def boot(count: int) -> None:
+        stage.plug(*(guests := [waiting.pop() for _ in range(count)]))
+        for guest in guests:
+            guest.wait_served(meters.LONGEST_WAIT_S)
+        wait(lambda: len(cloud.published()) == total - len(waiting), "the networks to be published")
+
+    for count in NETWORKS_HERE:
+        boot(count - (total - len(waiting)))
+        figures[f"with {count} networks here, CPU ms"] = _cost_ms(relay, lambda _: boot(1), BOOTS)
     return figures
 
 

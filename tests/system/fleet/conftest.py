@@ -1,0 +1,67 @@
+"""Two hypervisors, each with an agent, on a southbound of three RAFT members."""
+
+from pathlib import Path
+
+import pytest
+
+from ovn_metadata.sandbox.agent import Agent
+from ovn_metadata.sandbox.cloud import Cloud
+from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.sandbox.migration import MovableGuest
+from ovn_metadata.sandbox.ports import Port
+
+
+class Fleet:
+    """The agents are configured, and not started."""
+
+    def __init__(self, cloud, first_agent):
+        self.cloud = cloud
+        self.agents = [first_agent, Agent(cloud.add_chassis())]
+        self.hosts = cloud.hosts
+
+    def start(self, settings=None):
+        for agent in self.agents:
+            agent.start(settings)
+
+    def boot(self, host, network=None, number=10):
+        network = network or self.cloud.add_network()
+        self.cloud.add_ports(port := Port([network.cidr(number)], network))
+        return MovableGuest(self.cloud, port, host)
+
+    def leader(self):
+        running = [member for member in self.cloud.members if member.is_running()]
+        [found] = wait(
+            lambda: [each for each in running if "Role: leader" in each.cluster_status()],
+            "a leader",
+        )
+        return found
+
+    def start_on(self, agent, first, *others):
+        """Start an agent with all these servers in its list, and see that it takes the first."""
+        links = {Path(f"/run/ovn/link-{each.name}"): each.path for each in (first, *others)}
+        for link in links:
+            link.unlink(missing_ok=True)
+        link, *later = links
+        link.symlink_to(first.path)
+        connected = agent.log().count("connected to OVN_Southbound")
+        agent.start({"ovn.ovn_sb_connection": ",".join(f"unix:{each}" for each in links)})
+        wait(lambda: agent.log().count("connected to OVN_Southbound") > connected, "a connection")
+        for link in later:
+            link.symlink_to(links[link])
+
+
+@pytest.fixture
+def election_s():
+    """Large clouds set 16 s or more. A member that is cut off notices after one or two."""
+    return 2
+
+
+@pytest.fixture
+def cloud(host, need, election_s):
+    need("ovn-northd", "ovn-controller", "ovs-vswitchd", "ethtool")
+    return Cloud(host, members=3, election_s=election_s)
+
+
+@pytest.fixture
+def fleet(cloud, agent):
+    return Fleet(cloud, agent)
