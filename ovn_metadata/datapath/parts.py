@@ -25,7 +25,6 @@ class Parts:
     def __init__(self, config: Config, wake: Callable[[], None]) -> None:
         self.config, self.wake = config, wake
         self.databases: dict[str, Database] = {}
-        self.on_instance_change: list[Callable[[], None]] = []
         self.at_start: list[Callable[[], object]] = []
         self.libvirt: Follower | None = None  # it comes with `instances`
         self._shared: dict[object, Any] = {}
@@ -53,12 +52,7 @@ class Parts:
     def instances(self) -> InstanceDirectory:
         from ovn_metadata.store.directory.instances import InstanceDirectory
 
-        def changed(_: object) -> None:
-            for callback in self.on_instance_change:
-                callback()
-
         instances = InstanceDirectory(self.config.instance_dir)
-        instances.subscribe(changed)
         self.at_start.append(instances.start)
         if self.config.libvirt_uri:
             from ovn_metadata.libvirt.following import Follower

@@ -110,18 +110,6 @@ def own_keys_in(ids: Mapping[str, str]) -> list[str]:
     return [key for key in ours if key in ids]
 
 
-def own_keys(config: Config) -> dict[str, list[str]]:
-    """Return the external ids that we write, by table."""
-    kind = _KINDS[config.register_as]
-    return {
-        "Chassis": [NETWORKS_KEY],
-        "Chassis_Private": [
-            *(kind.id_key, kind.heartbeat_key, BRIDGE_KEY, NETWORKS_KEY),
-            *(VERSION_KEY, STATE_KEY, PING_KEY),
-        ],
-    }
-
-
 def published_networks(external_ids: Mapping[str, str]) -> frozenset[str]:
     return frozenset(filter(None, external_ids.get(NETWORKS_KEY, "").split(",")))
 

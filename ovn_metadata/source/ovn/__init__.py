@@ -5,6 +5,7 @@ from ovn_metadata.source.base import Publisher, Source
 
 
 def make(parts: Parts) -> tuple[Source, Publisher]:
+    """Return the source, and the publisher that writes our chassis rows."""
     from ovn_metadata.ovn.southbound.bindings import Replica
     from ovn_metadata.ovn.southbound.chassis import Registration
     from ovn_metadata.source.ovn.last_bindings import LastBindings
@@ -31,6 +32,6 @@ def make(parts: Parts) -> tuple[Source, Publisher]:
     last_bindings = LastBindings(config.state.last_bindings)
     source = OvnSource(replica, vswitch, last_bindings, instance_of_port, parts.wake)
     parts.databases["southbound"] = replica.database
-    parts.on_instance_change.append(source.instance_files_changed)
+    instances.subscribe(lambda _: source.instance_files_changed())
     parts.at_start.append(registration.start)
     return source, registration
