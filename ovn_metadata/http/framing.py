@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import re
 import urllib.parse
@@ -19,6 +20,11 @@ _REQUEST_LINE = re.compile(rb"[\w!#$%&'*+.^`|~-]+ \S+ HTTP/1\.[01]\r\n")
 _HOST = re.compile(r"(\[[\w:.%-]+\]|[\w.~%!$&'()*+;=-]*)(:\d*)?", re.ASCII)
 _ABSOLUTE = re.compile(r"^[^/]*://[^/?]*/?")  # the form that a client sends to a web proxy
 _LISTS = frozenset({"HTTP_HOST", "HTTP_TRANSFER_ENCODING", "HTTP_X_FORWARDED_FOR"})
+
+
+@functools.lru_cache(64)
+def _environ_key(name: bytes) -> str:
+    return "" if b"_" in name else "HTTP_" + name.decode("latin-1").upper().replace("-", "_")
 
 
 class Refused(Exception):
@@ -93,8 +99,7 @@ class Requests:
             self._refuse(431)
         # Trailers are not read. WSGI would spell X_Forwarded_For as it does X-Forwarded-For. Of a
         # repeated header the last counts: the haproxy of Neutron's agent appends its own.
-        if self._in_head and "_" not in (key := name.decode("latin-1")):
-            key = "HTTP_" + key.upper().replace("-", "_")
+        if self._in_head and (key := _environ_key(name)):
             text = value.rstrip(b" \t").decode("latin-1")
             if key in self._environ and key in _LISTS:
                 text = f"{self._environ[key]}, {text}"

@@ -164,7 +164,7 @@ class Server:
                 client.sendall(_CONTINUE)
 
     def _answer(self, client: socket.socket, environ: dict[str, Any]) -> None:
-        """The application sets Content-Length and leaves out a HEAD's body, as webob does."""
+        """Send one reply. The application sets Content-Length, and leaves out a HEAD's body."""
         head = b""
 
         def start_response(status: str, headers: list[tuple[str, str]], _: Any = None) -> None:
@@ -202,7 +202,7 @@ def _head(status: str, headers: list[tuple[str, str]]) -> bytes:
 
 
 def _linger(client: socket.socket) -> None:
-    """Closing over unread bytes resets the connection, which may cost the client our reply."""
+    """Read on for a moment: a close over unread bytes is a reset, which may destroy our reply."""
     client.shutdown(socket.SHUT_WR)
     client.settimeout(LINGER_S)
     deadline = time.monotonic() + LINGER_S

@@ -10,6 +10,8 @@ PATH = "/token"  # below the issuer's URL; takes a POST of a `Claim` as a JSON o
 
 
 class Claim(NamedTuple):
+    """What a host says of the guest that asks."""
+
     instance: str
     project: str  # the one with which the host's backend has accepted the instance
     port: str  # by which the guest asked

@@ -16,6 +16,8 @@ LONGEST_LOGGED_PATH = 200
 
 
 class Activity:
+    """Counts and logs requests. Safe in any thread."""
+
     def __init__(self, log_access: Callable[[str], None]) -> None:
         self._log_access = log_access
         self._lock = threading.Lock()

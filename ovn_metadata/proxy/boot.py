@@ -24,7 +24,7 @@ class Boot:
     """Each document is fetched once and handed out once. Times are by `time.monotonic`."""
 
     requests = under_way = probes = 0
-    interrupted_at = 0.0  # when the backend last failed it, or its client came back from a pause
+    interrupted_at = 0.0  # by a failure or its client's pause; an earlier answer is asked for again
     failing_since: float | None = None  # until it gets a document
     trouble: dict[str, Any] | None = None  # for `status`, while it waits for a failing backend
     was_held = was_given_up = False
@@ -33,7 +33,7 @@ class Boot:
         self,
         exchange: Exchange,
         scheduler: Scheduler,
-        on_response: Callable[[Exchange, Call], object],
+        on_response: Callable[[Exchange, Call, int], object],
         *,
         reads_ahead: bool,
         earlier: Boot | None,
@@ -41,7 +41,6 @@ class Boot:
         """It takes the place of `earlier`, the same guest's last boot."""
         self.client: str = exchange.request.environ.get("HTTP_USER_AGENT", "")
         self.cloud_init = documents.cloud_init(exchange.request.environ)
-        self.idle_s = IDLE_S if self.cloud_init else OTHER_CLIENTS_IDLE_S
         self.began = self.active_at = time.monotonic()
         self.taken: set[str] = set()
         self._scheduler, self._on_response, self._reads_ahead = scheduler, on_response, reads_ahead
@@ -66,7 +65,7 @@ class Boot:
     def enter(self, target: str) -> None:
         """Note that the guest asks for `target`."""
         with self._lock:
-            if self.is_idle(self.idle_s):
+            if self.is_idle(IDLE_S if self.cloud_init else OTHER_CLIENTS_IDLE_S):
                 self.interrupted_at = time.monotonic()
             if self.is_idle(IDLE_S):
                 self.failing_since, self.was_held, self.was_given_up = None, False, False
@@ -122,8 +121,8 @@ class Boot:
             self._calls.clear()  # they refer to us: their bytes go now, and not at a collection
             return self._wasted + len(sent & self._unread)
 
-    def _read_ahead(self, exchange: Exchange, call: Call) -> None:
-        self._on_response(exchange, call)
+    def _read_ahead(self, exchange: Exchange, call: Call, status: int) -> None:
+        self._on_response(exchange, call, status)
         with self._lock:
             if not self._reads_ahead:
                 return

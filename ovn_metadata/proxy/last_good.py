@@ -60,24 +60,24 @@ class LastGood:
             count = sum(map(len, self._answers.values()))
         return {"served": self._served, "answers": count, "bytes": self._size}
 
-    def learn(self, exchange: Exchange, call: Call) -> None:
+    def learn(self, exchange: Exchange, call: Call, status: int) -> None:
         """Keep the call's response, or drop what it has made untrue."""
         environ, response = call.request.environ, call.response
         if not response or not self._context.settings.outages.stale_for_s:
             return
-        instance, status = exchange.guest.instance, response.status_code
+        instance = exchange.guest.instance
         question = exchange.guest, exchange.caller.address, call.target
         if status == 200:
             path = environ["PATH_INFO"].lower()
             is_secret = _PASSWORD in path or _DYNAMIC in path
             if environ["REQUEST_METHOD"] == "GET" and not is_secret:
-                self._keep(question, response, call.started_at)
+                self._keep(question, status, response, call.started_at)
         elif status == 404:  # for what an instance had, or must have, it may mean that it is gone
             had = self._answers.get(instance, {}).get(question)
             if (had and had.status == 200) or call.target.endswith(documents.META_DATA):
                 self._drop(instance, lambda each, answer: True)
             elif call.target.endswith(documents.USER_DATA):  # a boot cannot do without an answer
-                self._keep(question, response, call.started_at)
+                self._keep(question, status, response, call.started_at)
         elif wire.WITHDRAWN in response.headers:
             self._drop(instance, lambda each, answer: True)
 
@@ -112,18 +112,18 @@ class LastGood:
             return answer
         return None
 
-    def _keep(self, question: _Question, response: webob.Response, asked_at: float) -> None:
+    def _keep(self, question: _Question, status: int, response: webob.Response, at: float) -> None:
         instance, parts = question[0].instance, response.app_iter
         size = OVERHEAD_BYTES + len(question[2]) + sum(map(len, parts))
         if size > LARGEST_ANSWER_BYTES:
             self._drop(instance, lambda each, answer: each == question)
             return
         headers = [each for each in response.headerlist if each[0].lower() in _KEPT_HEADERS]
-        answer = _Answer(asked_at, response.status_code, headers, b"".join(parts), size)
+        answer = _Answer(at, status, headers, b"".join(parts), size)
         with self._lock:
             answers = self._answers.setdefault(instance, {})
             if earlier := answers.get(question):
-                if earlier.at > asked_at:  # it has overtaken this one
+                if earlier.at > at:  # it has overtaken this one
                     return
                 size -= answers.pop(question).size
             answers[question] = answer

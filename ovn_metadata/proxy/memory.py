@@ -63,7 +63,7 @@ def count(response: webob.Response, instance: str, free_bytes: int) -> None:
 
 
 def clear_conditions() -> None:
-    """An instance is no longer at its limit once it holds nothing; all, once they hold half."""
+    """Clear an instance's condition once it holds nothing, and that of all once they hold half."""
     with _lock:
         held = [(body.instance, body.reserved) for body in _bodies.values()]
         still = {instance for instance, _ in held}

@@ -60,11 +60,11 @@ class SignatureCheck:
         error = call.request.environ.get("proxy.cause", "") if call.response else call.error
         return {"status": call.status or 504, "error": error}
 
-    def learn(self, call: Call) -> None:
+    def learn(self, call: Call, status: int) -> None:
         """Take note of a response."""
-        if not call.response or call.started_at < self._configured_at or not self._is_needed():
+        if call.started_at < self._configured_at or not self._is_needed():
             return
-        if (status := call.response.status_code) == 403:
+        if status == 403:
             self.state = "refused"
             conditions.set(
                 "signature_refused",

@@ -50,9 +50,9 @@ class Call:
     lane, boot_began = Lane.OTHER, 0.0
 
     def __init__(
-        self, request: webob.Request, caller: Caller, on_response: Callable[[Call], object]
+        self, request: webob.Request, caller: Caller, on_response: Callable[[Call, int], object]
     ) -> None:
-        """`on_response` runs before the call's place is given to another."""
+        """`on_response` gets the status, before the call's place is given to another."""
         self.request, self.caller, self.on_response = request, caller, on_response
         self.target: str = request.environ["REQUEST_URI"]
         self.due_since = time.monotonic()  # moves on while it is queued and the backend answers
@@ -169,9 +169,9 @@ class Scheduler:
             response = finish() if finish else context.backend.answer(request, call.caller)
             free = memory.SMALL_DOCUMENT_BYTES if call.boot_began else memory.SMALL_BYTES
             memory.count(response, call.caller.instance, free)
-            call.response = response
-            call.on_response(call)
-            call.end(response.status_code)
+            call.response, status = response, response.status_code
+            call.on_response(call, status)
+            call.end(status)
         except backend.Slow as slow:
             watcher.Task(functools.partial(self._run, call, slow.finish)).wake()
             return

@@ -15,7 +15,7 @@ from ovn_metadata.model import NO_GUARD, Guard
 
 @dataclass(frozen=True)
 class Tls:
-    """The files' contents, since the proxy's user may be unable to read them."""
+    """The contents of Nova's TLS files, which the proxy's user may be unable to read."""
 
     insecure: bool
     ca_pem: str

@@ -7,7 +7,7 @@ from ovn_metadata.sandbox.ports import Port
 
 
 def behind_nat(guest: Guest) -> Guest:
-    """To the agent it is the guest, so it has the guest's ids."""
+    """Return a new container in `guest`. To the agent it is the guest, so it has the same ids."""
     port = Port(["172.17.0.2/24"], instance=guest.instance, project=guest.project)
     container = Guest(port, f"{guest.name}-container", next_hop="172.17.0.1")
     guest.run(f"""ip link add docker0 up type veth peer name eth0 netns {container.name}

@@ -19,7 +19,7 @@ ADDRESS = "203.0.113.1"
 
 
 class Issuer(Daemon):
-    """Not yet started. It runs on the first host, which every other can reach.
+    """An issuer, not yet started, on the first host, which every other can reach.
 
     It asks that host's southbound, if it has one. Issuers on other ports share its keys and files.
     """
@@ -96,5 +96,6 @@ def session(guest: Guest) -> dict[str, str]:
 
 
 def identity(guest: Guest, audience: str = "vault") -> Reply:
+    """Ask for the guest's identity token."""
     query = urllib.parse.urlencode({"audience": audience})
     return guest.get(f"/latest/identity?{query}", headers=session(guest))

@@ -9,10 +9,10 @@ import contextlib
 import hashlib
 import hmac
 import http.server
+import itertools
 import json
 import socket
 import ssl
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ from typing import Any
 
 from ovn_metadata.sandbox import seal
 from ovn_metadata.sandbox.tls import Identity
+from ovn_metadata.system import threads
 
 SECRET = "sandbox-secret"
 PORT = 8775
@@ -30,6 +31,8 @@ _SIGNATURE_CHECK = "00000000-0000-0000-0000-000000000000", "/openstack"
 
 @dataclass(frozen=True)
 class Answer:
+    """What the stand-in is to say."""
+
     status: int = 200
     body: bytes | None = None  # None: the echo
     content_type: str = "application/json"
@@ -59,8 +62,7 @@ class Nova:
         """Listen anew: with TLS if given an identity, and only to clients of `client_ca`."""
         seal.require()
         self.stop()
-        self._server = _Server(self, _context(identity, client_ca) if identity else None)
-        threading.Thread(target=self._server.accept_all, daemon=True).start()
+        self._server = _Server(self, identity, client_ca)
 
     def stop(self) -> None:
         """Stop listening, and hang up on every client."""
@@ -69,33 +71,25 @@ class Nova:
             self._server = None
 
 
-def _context(identity: Identity, client_ca: Path | None) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(*identity)
-    if client_ca:
-        context.verify_mode = ssl.CERT_REQUIRED
-        context.load_verify_locations(client_ca)
-    return context
-
-
 class _Server:
-    def __init__(self, nova: Nova, tls: ssl.SSLContext | None) -> None:
-        self.nova, self._tls = nova, tls
-        self._listener = socket.create_server(("", nova.port), backlog=1024)
-        self._sockets = {self._listener}
-        self.accepted = 0
+    """One listening socket, and a thread for each of its clients."""
 
-    def accept_all(self) -> None:
+    def __init__(self, nova: Nova, identity: Identity | None, client_ca: Path | None) -> None:
+        self.nova, self._listener = nova, socket.create_server(("", nova.port), backlog=1024)
+        if identity:
+            tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=client_ca)
+            tls.verify_mode = ssl.CERT_REQUIRED if client_ca else ssl.CERT_NONE
+            tls.load_cert_chain(*identity)
+            self._listener = tls.wrap_socket(self._listener, True, do_handshake_on_connect=False)
+        self._sockets = {self._listener}
+        threads.start("nova", self._accept_all)
+
+    def _accept_all(self) -> None:
         with contextlib.suppress(OSError):
-            while True:
+            for serial in itertools.count(1):
                 client, peer = self._listener.accept()
-                if self._tls:
-                    client = self._tls.wrap_socket(client, True, do_handshake_on_connect=False)
                 self._sockets.add(client)
-                self.accepted += 1
-                threading.Thread(
-                    target=self._converse, args=[client, (peer[0], self.accepted)], daemon=True
-                ).start()
+                threads.start("nova", self._converse, client, (peer[0], serial))
 
     def _converse(self, client: socket.socket, origin: tuple[str, int]) -> None:
         with client, contextlib.suppress(OSError):

@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 from ovn_metadata.sandbox.machine import Machine
 
+_NEW_CERTIFICATE = "openssl req -x509 -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+
 
 class Identity(NamedTuple):
+    """The files of a certificate and its key."""
+
     certificate: Path
     key: Path
 
 
 class Authority:
-    """Its files lie in the machine's directory, where every user can read them."""
+    """Issues certificates into the machine's directory, where every user can read them."""
 
     def __init__(self, machine: Machine, name: str = "ca") -> None:
         self._machine, self._directory = machine, machine.directory / name
@@ -29,41 +33,14 @@ class Authority:
             alternative = f"IP:{ipaddress.ip_address(name)}"
         except ValueError:
             alternative = f"DNS:{name}"
-        return self._create(
-            name,
-            "-CA",
-            self.certificate,
-            "-CAkey",
-            self._own.key,
-            "-addext",
-            "basicConstraints=critical,CA:FALSE",
-            "-addext",
-            f"subjectAltName={alternative}",
-        )
+        signer = ["-CA", self.certificate, "-CAkey", self._own.key]
+        extensions = ["basicConstraints=critical,CA:FALSE", f"subjectAltName={alternative}"]
+        return self._create(name, *signer, "-addext", extensions[0], "-addext", extensions[1])
 
     def _create(self, name: str, *arguments: str | Path) -> Identity:
         made = Identity(self._directory / f"{name}.crt", self._directory / f"{name}.key")
-        self._machine.run(
-            [
-                "openssl",
-                "req",
-                "-x509",
-                "-days",
-                "2",
-                "-subj",
-                f"/CN={name}",
-                "-newkey",
-                "ec",
-                "-pkeyopt",
-                "ec_paramgen_curve:P-256",
-                "-nodes",
-                "-out",
-                made.certificate,
-                "-keyout",
-                made.key,
-                *arguments,
-            ]
-        )
+        files = ["-out", made.certificate, "-keyout", made.key]
+        self._machine.run([*_NEW_CERTIFICATE.split(), "-subj", f"/CN={name}", *files, *arguments])
         for path in made:
             path.chmod(0o644)
         return made

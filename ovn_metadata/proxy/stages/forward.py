@@ -20,6 +20,7 @@ from typing import Any
 import webob
 
 from ovn_metadata.guest_table import Guest, Key, SyncState
+from ovn_metadata.http import wire
 from ovn_metadata.proxy import documents, memory
 from ovn_metadata.proxy.boot import IDLE_S, Boot
 from ovn_metadata.proxy.last_good import LastGood
@@ -107,21 +108,22 @@ class Forward:
             boot.enter(target)
             return boot
 
-    def _learn(self, exchange: Exchange, call: Call) -> None:
+    def _learn(self, exchange: Exchange, call: Call, status: int) -> None:
         """Take note of a response, even one that nobody waits for any longer."""
-        self._last_good.learn(exchange, call)
-        self.signature.learn(call)
+        self._last_good.learn(exchange, call, status)
+        self.signature.learn(call, status)
         if documents.is_probe(call.target):
             self._versions = documents.versions_in(call.response) or self._versions
 
     def _ask_once(self, exchange: Exchange) -> webob.Response:
         call = Call(exchange.request, exchange.caller, functools.partial(self._learn, exchange))
         self.scheduler.send(call)
-        if not call.is_answered:
-            try:
-                self._wait(exchange, call)
-            finally:
-                self.scheduler.cancel(call)
+        if call.response and call.is_answered:
+            return call.response
+        try:
+            self._wait(exchange, call)
+        finally:
+            self.scheduler.cancel(call)
         return self._reply(exchange, call)
 
     def _probe(self, exchange: Exchange, boot: Boot, target: str) -> webob.Response:
@@ -152,12 +154,14 @@ class Forward:
                 return self._document(exchange, boot, target)
             if not boot.was_given_up:
                 boot.failing_since = None
-            if call.ended_at < boot.interrupted_at - boot.idle_s:  # it may have changed since
+            if call.ended_at < boot.interrupted_at:
                 self._wait(exchange, newer := boot.ask(exchange, target))
+                if newer.response and wire.WITHDRAWN in newer.response.headers:
+                    return self._document(exchange, boot, target)
                 if newer.is_answered and boot.take(newer):
                     call = newer
             if call.caller != exchange.caller:  # it was read ahead for another address
-                self._last_good.learn(exchange, call)
+                self._last_good.learn(exchange, call, call.status)
         return self._reply(exchange, call)
 
     def _await_the_rest(self, exchange: Exchange, boot: Boot, target: str) -> None:

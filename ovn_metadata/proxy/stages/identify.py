@@ -6,6 +6,7 @@ takes any as final, and a new one goes on without a document after six.
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Mapping
 
@@ -26,6 +27,7 @@ WAIT_TIMEOUT_S = {SyncState.STARTING: 8.0, SyncState.EXPECTING: 2.0, SyncState.S
 POLL_S, LONGEST_POLL_S = 0.005, 0.25
 STALLED = "unvouched"  # the kind of the refusal, and of the condition that `status` shows
 
+_caller = functools.lru_cache(1024)(Guest.caller)
 _HARMLESS = ("GET", "HEAD")  # any other method may change something
 
 
@@ -81,7 +83,7 @@ class Identify(Stage):
                 raise _changed_hands(key)
         # The haproxy of Neutron's agent would let a guest's own copy of this header through.
         swapped = not model.is_uuid(key.scope) and last_value(request, wire.GUEST_ADDRESS)
-        exchange.caller = guest.caller(swapped or key.address, self.context.settings.guard)
+        exchange.caller = _caller(guest, swapped or key.address, self.context.settings.guard)
 
     def _confirm(self, exchange: Exchange, *, checks_ofport: bool = True) -> None:
         # Flows outlive their port, so whoever is given its ofport next travels under its key.

@@ -1,7 +1,8 @@
-"""Session tokens, as on AWS. A forged request can seldom be a PUT with a header of its choice.
+"""The defences against forged requests: `refuse_forwarded`, and session tokens as on AWS.
 
-A token is its own expiry and a MAC over that and its owner, so none is stored. The key is this
-process's alone: after a restart every token gets 401, on which clients fetch a new one.
+A forged request can seldom be a PUT with a header of its choice. A token is its own expiry and a
+MAC over that and its owner, so none is stored. The key is this process's alone: after a restart
+every token gets 401, on which clients fetch a new one.
 """
 
 from __future__ import annotations
@@ -16,7 +17,6 @@ import webob
 
 from ovn_metadata.guest_table import Guest
 from ovn_metadata.proxy.stage import Context, Exchange, NextStage, Refusal, Stage
-from ovn_metadata.proxy.stages import guards
 
 PATH = "/latest/api/token"
 LIFETIME_HEADER = "X-aws-ec2-metadata-token-ttl-seconds"
@@ -27,13 +27,21 @@ _TOKEN = re.compile(r"([0-9a-f]{12})[\w-]{43}=", re.ASCII)
 
 
 class Tokens(Stage):
+    """Hands out session tokens, and refuses a bad one or a forwarded request."""
+
     def __init__(self, context: Context, next_stage: NextStage) -> None:
         super().__init__(context, next_stage)
         self._key, self._born = os.urandom(32), time.monotonic()
 
     def answer(self, exchange: Exchange) -> webob.Response:
         environ = exchange.request.environ
-        if environ["PATH_INFO"] == PATH:
+        is_for_token = environ["PATH_INFO"] == PATH
+        # haproxy, ours or Neutron's, adds one X-Forwarded-For after any that the guest sent.
+        is_forwarded = "," in environ["HTTP_X_FORWARDED_FOR"] or "HTTP_FORWARDED" in environ
+        if is_forwarded and (is_for_token or exchange.caller.guard.refuse_forwarded):
+            rule = "it asks for a session token" if is_for_token else "refuse_forwarded is set"
+            raise refusal(403, exchange, f"a proxy in the guest passed the request on, and {rule}")
+        if is_for_token:
             return self._issue(exchange)
         if (token := environ.get(TOKEN_KEY)) is not None and not self._is_good(token, exchange):
             raise refusal(401, exchange, "its session token has expired, or is not its own")
@@ -43,8 +51,6 @@ class Tokens(Stage):
         request = exchange.request
         if request.method != "PUT":
             return webob.Response(status=405, allow=["PUT"], content_type="text/plain")
-        if guards.is_forwarded(request):
-            raise refusal(403, exchange, "a proxy in the guest asks for a session token")
         text = request.headers.get(LIFETIME_HEADER, "").strip()
         if not re.fullmatch(r"[0-9]{1,9}", text) or not 1 <= int(text) <= MAX_LIFETIME_S:
             raise refusal(400, exchange, f"{LIFETIME_HEADER} must be 1 to {MAX_LIFETIME_S}")
@@ -62,7 +68,7 @@ class Tokens(Stage):
         )
 
     def _age_ms(self, exchange: Exchange) -> int:
-        """Unlike the time of day it never steps, and it does not tell the host's uptime."""
+        """Return this proxy's age: a clock that never steps, and hides the host's uptime."""
         return int(1000 * (exchange.began - self._born))
 
     def _seal(self, expiry: str, guest: Guest) -> str:
@@ -73,6 +79,7 @@ class Tokens(Stage):
 
 
 def secret(token: str) -> webob.Response:
+    """Return a reply with a token, which no cache may keep."""
     return webob.Response(token, content_type="text/plain", cache_control="no-store")
 
 

@@ -165,6 +165,17 @@ def test_a_document_that_has_lain_in_hand_is_asked_for_again(rig, monkeypatch):
     assert rig.get(NET).json["padding"] == "new"
 
 
+def test_a_document_in_hand_is_not_served_once_its_file_is_refused(rig):
+    rig.trouble[USER] = webob.Response(status=503, headers={wire.WITHDRAWN: "yes"})
+    reply = rig.start(META, OLD)
+    wait(lambda: rig.status("boots")["waiting"], "a hold")
+    rig.trouble = {META: rig.trouble[USER]}
+    wait(lambda: rig.asked.count(META) > 2, "further tries")
+    rig.padding = "key revoked"
+    rig.trouble.clear()
+    assert reply.result().json["padding"] == "key revoked"
+
+
 def test_documents_in_hand_count_towards_the_hosts_memory(rig, monkeypatch):
     rig.configure(read_ahead=False, stale_for_s=0, wait_timeout_s=0.4)
     rig.padding = "x" * 10_000

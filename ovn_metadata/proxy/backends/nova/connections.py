@@ -27,7 +27,7 @@ NEXT_ADDRESS_AFTER_S = 0.25  # as RFC 8305 advises
 
 
 class Connection:
-    """It serves one caller for life, so bytes that come late or twice reach no other."""
+    """A socket that serves one caller for life, so late or repeated bytes reach no other."""
 
     def __init__(self, opened: socket.socket, address: Any, caller: Caller) -> None:
         self.socket, self.address, self.caller = opened, address, caller
@@ -50,6 +50,8 @@ class Connection:
 
 
 class Pool:
+    """Makes connections, and keeps the idle ones. Safe in any thread."""
+
     def __init__(self, settings: Settings) -> None:
         self._host = settings.nova_host
         self._addresses = Addresses(settings.nova_host, settings.nova_port)
@@ -151,6 +153,7 @@ def _start_connecting(family: int, address: Any) -> socket.socket:
 
 
 def tls_context(tls: Tls) -> ssl.SSLContext:
+    """Return a client's context, or raise InputError with the option that is at fault."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if tls.insecure:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
