@@ -65,7 +65,9 @@ class Application:
         return self._forward.signature.ask(caller._replace(guard=guard))
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        return self.respond(webob.Request(environ))(environ, start_response)
+        response = self.respond(webob.Request(environ))
+        start_response(response.status, response.headerlist)
+        return [] if environ["REQUEST_METHOD"] == "HEAD" else response.app_iter
 
     def respond(self, request: webob.Request) -> webob.Response:
         key = Key(last_value(request, wire.SCOPE), last_value(request, wire.SOURCE))
@@ -93,7 +95,7 @@ class Application:
         self.context.activity.answered(
             key,
             None if exchange.guest is NOBODY else exchange.guest,
-            request.method,
+            request.environ["REQUEST_METHOD"],
             request.environ["REQUEST_URI"],
             response.status_code,
             time.monotonic() - exchange.began,

@@ -13,6 +13,7 @@ from ovn_metadata.model import Caller
 # Optional keys of a request's environment.
 TIMEOUT_S = "proxy.timeout_s"  # in place of the settings' time-out
 IS_URGENT = "proxy.is_urgent"  # the calling thread has a guest to attend to, so it takes `Slow`
+MOMENT_S = 0.25  # for which an urgent request may keep its thread
 
 
 class BackendError(Error):

@@ -32,12 +32,19 @@ LOG = logging.getLogger(__name__)
 LOST_AFTER_S = 50
 
 
-class Lane(enum.Enum):
+class Lane(enum.IntEnum):
     """The queue in which a call waits."""
 
     OTHER = enum.auto()
     BOOT = enum.auto()
     READ_AHEAD = enum.auto()
+
+
+def _closed_gate() -> threading.Lock:
+    """Return a lock that is held, for another thread to release. An Event costs far more."""
+    gate = threading.Lock()
+    gate.acquire()
+    return gate
 
 
 class Call:
@@ -48,6 +55,7 @@ class Call:
     error = "the backend has not answered yet"  # why there is no response
     started_at = ended_at = 0.0
     lane, boot_began = Lane.OTHER, 0.0
+    turn: threading.Lock | None = None  # while its own thread waits to run it
 
     def __init__(
         self, request: webob.Request, caller: Caller, on_response: Callable[[Call, int], object]
@@ -56,8 +64,7 @@ class Call:
         self.request, self.caller, self.on_response = request, caller, on_response
         self.target: str = request.environ["REQUEST_URI"]
         self.due_since = time.monotonic()  # moves on while it is queued and the backend answers
-        self._ended = threading.Lock()  # an Event costs several times as much
-        self._ended.acquire()
+        self._ended = _closed_gate()
 
     @property
     def is_answered(self) -> bool:
@@ -107,12 +114,18 @@ class Scheduler:
         return call.due_since if call.started_at else max(call.due_since, self._answered_at)
 
     def send(self, call: Call) -> None:
-        """Like `queue`, but a call that is answered in a moment runs in this thread."""
+        """Like `queue`, but a call that takes a moment runs in this thread, which is cheaper."""
         with self._lock:
             if self.is_full() or not self._is_within_share(call):
+                call.turn = _closed_gate()
                 self._queues[call.lane][call] = None
-                return
-            self._take_place(call)
+            else:
+                self._take_place(call)
+        if call.turn and not call.turn.acquire(timeout=backend.MOMENT_S):
+            with self._lock:
+                call.turn = None
+                if not call.started_at:
+                    return
         call.request.environ[backend.IS_URGENT] = True
         self._run(call)
 
@@ -145,22 +158,26 @@ class Scheduler:
     def _fill_places(self) -> None:
         while any(self._queues.values()) and not self.is_full() and (call := self._pop_next()):
             self._take_place(call)
-            watcher.Task(functools.partial(self._run, call)).wake()
+            if call.turn:
+                call.turn.release()
+            else:
+                watcher.Task(functools.partial(self._run, call)).wake()
 
     def _pop_next(self) -> Call | None:
         for lane in (*self._turns, Lane.READ_AHEAD):
-            queue = self._queues[lane]
-            if call := min(filter(self._is_within_share, queue), key=self._rank, default=None):
+            queue, best, best_rank = self._queues[lane], None, math.inf
+            for call in queue:
+                rank = call.boot_began or self._held.get(call.caller.instance, 0)
+                if rank < best_rank and self._is_within_share(call):
+                    best, best_rank = call, rank
+            if best:
                 if lane is self._turns[0]:
                     self._turns.reverse()
-                for each in [each for each in queue if each.caller == call.caller]:
-                    queue[each] = queue.pop(each)  # whoever was served last is last
-                del queue[call]
-                return call
+                del queue[best]
+                for call in [each for each in queue if each.caller == best.caller]:
+                    queue[call] = queue.pop(call)  # whoever was served last is last
+                return best
         return None
-
-    def _rank(self, call: Call) -> float:
-        return call.boot_began or self._held.get(call.caller.instance, 0)
 
     def _run(self, call: Call, finish: Callable[[], webob.Response] | None = None) -> None:
         context, request = self._context, call.request

@@ -68,11 +68,13 @@ class Identify(Stage):
 
     def _identify(self, exchange: Exchange) -> None:
         key, request = exchange.key, exchange.request
+        is_fresh = self.context.table.synced_at(Barrier.EVENTS) >= exchange.began - SYNCED_FOR_S
         guest, _ = self.context.table.look_up(key)
-        is_harmless = request.method in _HARMLESS
+        is_harmless = request.environ["REQUEST_METHOD"] in _HARMLESS
         if guest and not guest.refusal:
             exchange.guest = guest
-            self._confirm(exchange, checks_ofport=not is_harmless)
+            if guest.is_pending or not (is_fresh and is_harmless):
+                self._confirm(exchange, checks_ofport=not is_harmless)
         else:
             if guest and not guest.is_pending:  # 404 is final, and its file may be a moment old
                 self._wait_for(exchange, Barrier.EVENTS)

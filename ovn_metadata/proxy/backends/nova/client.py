@@ -20,13 +20,12 @@ import webob
 from ovn_metadata.http import timeouts
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import documents
-from ovn_metadata.proxy.backend import IS_URGENT, TIMEOUT_S, BackendError, Declined, Slow
+from ovn_metadata.proxy.backend import IS_URGENT, MOMENT_S, TIMEOUT_S, BackendError, Declined, Slow
 from ovn_metadata.proxy.backends import signing
 from ovn_metadata.proxy.backends.nova.connections import MAX_IDLE_CONNECTIONS, Connection, Pool
 from ovn_metadata.proxy.backends.nova.reply import HungUp, Reply
 from ovn_metadata.proxy.settings import Settings
 
-MOMENT_S = 0.25  # for which an urgent request may keep its thread
 _SENT_AT_ONCE_BYTES = 8192  # an idle connection's buffer takes that much
 _CLIENT = re.compile(r"[!-~]{1,100}")  # the product and its version
 
@@ -65,7 +64,9 @@ class NovaBackend:
         self._unanswered_since = self._unanswered_since or time.time()
         try:
             deadline = time.monotonic() + timeout_s
-            response = yield from self._exchange(request.method, message, caller, deadline)
+            response = yield from self._exchange(
+                request.environ["REQUEST_METHOD"], message, caller, deadline
+            )
         except Declined:
             raise
         except BackendError as error:
