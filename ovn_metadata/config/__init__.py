@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ovn_metadata.config.datapaths import DATABASES, DATAPATHS
 from ovn_metadata.model import Guard
+from ovn_metadata.system import agent_lock
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,6 @@ class Identity:
     allow_containers: bool = False
 
 
-@dataclass(frozen=True)
 class State:
     """The files below `state_path` that are ours alone.
 
@@ -101,47 +102,18 @@ class State:
     so they reach it whichever user they are, and no other process does.
     """
 
-    private: Path
-
-    @property
-    def lock(self) -> Path:
-        return self.private / "lock"
-
-    @property
-    def agent_control(self) -> Path:
-        return self.private / "agent-control.sock"
-
-    @property
-    def proxy_control(self) -> Path:
-        return self.private / "proxy-control.sock"
-
-    @property
-    def proxy_launch(self) -> Path:
-        return self.private / "proxy-launch.sock"
-
-    @property
-    def last_bindings(self) -> Path:
-        return self.private / "bindings.jsonl"
-
-    @property
-    def shared(self) -> Path:
-        return self.private / "shared"
-
-    @property
-    def proxy_socket(self) -> Path:
-        return self.shared / "proxy.sock"
-
-    @property
-    def agent_socket(self) -> Path:
-        return self.shared / "agent.sock"
-
-    @property
-    def passwords(self) -> Path:
-        return self.shared / "passwords"
-
-    @property
-    def boots(self) -> Path:
-        return self.shared / "boots"
+    def __init__(self, private: Path) -> None:
+        self.private = private
+        self.lock = private / agent_lock.LOCK
+        self.agent_control = private / agent_lock.CONTROL_SOCKET
+        self.proxy_control = private / "proxy-control.sock"
+        self.proxy_launch = private / "proxy-launch.sock"
+        self.last_bindings = private / "bindings.jsonl"
+        self.shared = private / "shared"
+        self.proxy_socket = self.shared / "proxy.sock"
+        self.agent_socket = self.shared / "agent.sock"
+        self.passwords = self.shared / "passwords"
+        self.boots = self.shared / "boots"
 
     def create(self) -> None:
         self.private.parent.mkdir(parents=True, exist_ok=True)
@@ -212,6 +184,6 @@ class Config:
                 files[prefix + name] = getattr(peer, name)
         return {option: path for option, path in files.items() if path}
 
-    @property
+    @functools.cached_property
     def state(self) -> State:
         return State(self.state_path / "ovn-metadata")
