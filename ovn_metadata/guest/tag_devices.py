@@ -8,17 +8,15 @@ on a config drive.
 """
 
 # This file is copied into guests alone, so it keeps to the standard library of Python 3.6.
-# ruff: noqa: UP006, UP022, UP035, UP045
+# ruff: noqa: UP006, UP035, UP045
 
 import argparse
 import base64
 import contextlib
 import fcntl
 import glob
-import gzip
 import hashlib
 import http.client
-import io
 import json
 import os
 import re
@@ -28,7 +26,8 @@ import subprocess
 import sys
 import textwrap
 import time
-import urllib.parse
+import urllib.request
+import zlib
 from typing import Any, BinaryIO, Callable, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 PROGRAM = "ovn-metadata-tag-devices"
@@ -81,14 +80,17 @@ class Device(NamedTuple):
     """A NIC or disk as sysfs shows it."""
 
     type: str
-    name: str
     devpath: str
     bus: str
     addresses: Tuple[str, ...]  # in the form that `comparable_address` gives
     identities: Tuple[str, ...]
     identity_is_fixed: bool  # if so, an entry with another identity is another device
-    number: str  # a disk's major:minor
     guard: Tuple[str, str]  # an attribute and value that no successor has; "" for its inode
+    number: str = ""  # a disk's major:minor
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.devpath)
 
 
 class Match(NamedTuple):
@@ -142,15 +144,9 @@ def parse_entry(item: Dict[str, Any], where: str) -> Entry:
         identity, name = text("mac").lower().replace("-", ":"), text("devname")
     else:
         identity, name = text("serial"), text("path")
-    address = text("address").lower()
-    return Entry(
-        item["type"],
-        text("bus").lower() or "none",
-        "" if address == "none" else address,
-        identity,
-        name,
-        tuple(sorted(set(tags) - {""}, key=tags.index)),
-    )
+    bus, address = text("bus").lower() or "none", re.sub("^none$", "", text("address").lower())
+    distinct = tuple(dict.fromkeys(filter(None, tags)))
+    return Entry(item["type"], bus, address, identity, name, distinct)
 
 
 def read_file(path: str) -> bytes:
@@ -165,37 +161,28 @@ def read_file(path: str) -> bytes:
 
 def service_urls(sysfs: str) -> List[str]:
     """Return the service's IPv4 address, then its link-local IPv6 one on each NIC that is up."""
-    names = [
-        nic.name
-        for nic in find_nics(sysfs)
-        if attribute(sysfs + nic.devpath, "operstate") != "down"
-    ]
-    return ["http://169.254.169.254"] + [f"http://[fe80::a9fe:a9fe%25{name}]" for name in names]
+    up = [nic for nic in find_nics(sysfs) if attribute(sysfs + nic.devpath, "operstate") != "down"]
+    return ["http://169.254.169.254"] + [f"http://[fe80::a9fe:a9fe%25{nic.name}]" for nic in up]
 
 
 def request(url: str, timeout_s: float) -> Tuple[int, bytes]:
-    """Send one GET. Unlike urllib, this obeys no proxy variable and follows no redirect."""
-    kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-    try:
-        parts = urllib.parse.urlsplit(url)
-        if parts.scheme not in kinds or not parts.hostname:
-            raise ValueError("expected http://HOST[:PORT]")
-        connection = kinds[parts.scheme](parts.netloc.replace("%25", "%"), timeout=timeout_s)
-    except (ValueError, http.client.InvalidURL) as error:
-        raise BadInput(f"cannot use the URL {url}: {error}") from None
-    path = parts.path if parts.path.endswith(".json") else f"{parts.path.rstrip('/')}/{DOCUMENT}"
-    with contextlib.closing(connection):
-        connection.request("GET", path)
-        reply = connection.getresponse()
+    """Send one GET, obeying no proxy variable and following no redirect."""
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(urllib.request.HTTPHandler())
+    opener.add_handler(urllib.request.HTTPSHandler())
+    if not re.match(r"https?://([\w.-]+|\[[^]/]+\])(:\d+)?(/\S*)?$", url):
+        raise ValueError("expected http://HOST[:PORT]")
+    url = url if url.endswith(".json") else f"{url.rstrip('/')}/{DOCUMENT}"
+    with opener.open(url, timeout=timeout_s) as reply:
         body = reply.read(MAX_DOCUMENT_BYTES + 1)
         if reply.length and len(body) <= MAX_DOCUMENT_BYTES:
             raise http.client.IncompleteRead(body, reply.length)
         return reply.status, body
 
 
-def read_service(urls: List[str], patience_s: float) -> Tuple[str, bytes]:
-    """Return the first URL that answers and its document, trying again for `patience_s`."""
-    deadline = time.monotonic() + patience_s
+def read_service(urls: List[str], within_s: float) -> Tuple[str, bytes]:
+    """Return the first URL that answers and its document, trying again for `within_s`."""
+    deadline = time.monotonic() + within_s
     while True:
         causes, refused = [], False
         for url in urls:
@@ -203,8 +190,10 @@ def read_service(urls: List[str], patience_s: float) -> Tuple[str, bytes]:
             try:
                 status, body = request(url, timeout_s)
             except (OSError, http.client.HTTPException) as error:
-                causes.append(f"{url}: {error}")
+                causes.append(f"{url}: {getattr(error, 'reason', error)}")
                 continue
+            except ValueError as error:
+                raise BadInput(f"cannot use the URL {url}: {error}") from None
             if status == 200:
                 return url, body
             causes.append(f"{url}: HTTP status {status}")
@@ -212,6 +201,9 @@ def read_service(urls: List[str], patience_s: float) -> Tuple[str, bytes]:
         if refused or time.monotonic() + 1 > deadline:
             raise Failure("cannot read the metadata service: " + "; ".join(causes))
         time.sleep(1)
+
+
+# A config drive is read in place, so that nothing is mounted, or needs root.
 
 
 def read_at(image: BinaryIO, offset: int, size: int) -> bytes:
@@ -351,14 +343,9 @@ def attribute(directory: str, name: str, skip: int = 0) -> str:
         return ""
 
 
-def inode(path: str) -> str:
-    return str(os.stat(path).st_ino) if os.path.exists(path) else "gone"
-
-
-def members(sysfs: str, *classes: str) -> List[str]:
-    """Return the real directories of the devices in `classes`."""
-    links = [link for name in classes for link in glob.glob(f"{glob.escape(sysfs)}/{name}/*")]
-    return sorted({os.path.realpath(link) for link in links if os.path.isdir(link)})
+def members(sysfs: str, kind: str) -> List[str]:
+    """Return the real directories of the devices of a class."""
+    return sorted(map(os.path.realpath, glob.glob(f"{glob.escape(sysfs)}/class/{kind}/*/")))
 
 
 def locate(sysfs: str, devpath: str) -> Tuple[str, Tuple[str, ...]]:
@@ -386,58 +373,35 @@ def locate(sysfs: str, devpath: str) -> Tuple[str, Tuple[str, ...]]:
 
 
 def find_nics(sysfs: str) -> Iterator[Device]:
-    for path in members(sysfs, "class/net"):
-        name, devpath = os.path.basename(path), path[len(sysfs) :]
+    for path in members(sysfs, "net"):
+        devpath = path[len(sysfs) :]
         # A bond, bridge or VLAN borrows the MAC of the NIC beneath it.
         is_stacked = devpath.startswith("/devices/virtual/") and any(
             glob.glob(f"{glob.escape(path)}/{mark}") for mark in ("lower_*", "bridge", "bonding")
         )
-        if name == "lo" or is_stacked:
-            continue
-        mac = attribute(path, "bonding_slave/perm_hwaddr") or attribute(path, "address")
-        bus, addresses = locate(sysfs, devpath)
-        yield Device(
-            "nic",
-            name,
-            devpath,
-            bus,
-            addresses,
-            (mac.lower(),),
-            attribute(path, "addr_assign_type") == "0",
-            "",
-            ("ifindex", attribute(path, "ifindex")),
-        )
+        if not (devpath.endswith("/lo") or is_stacked):
+            mac = attribute(path, "bonding_slave/perm_hwaddr") or attribute(path, "address")
+            is_fixed = attribute(path, "addr_assign_type") == "0"
+            guard = "ifindex", attribute(path, "ifindex")
+            yield Device("nic", devpath, *locate(sysfs, devpath), (mac.lower(),), is_fixed, guard)
 
 
 def find_disks(sysfs: str) -> Iterator[Device]:
-    for path in members(sysfs, "class/block", "block"):
+    for path in members(sysfs, "block"):
         if attribute(path, "partition") or attribute(path, "hidden") == "1":
             continue
-        devpath = path[len(sysfs) :]
+        devpath, number = path[len(sysfs) :], attribute(path, "dev")
         bus, addresses = locate(sysfs, devpath)
-        serials = [
-            attribute(path, "serial"),
-            attribute(path, "device/serial"),
-            attribute(path, "device/vpd_pg80", skip=4),
-        ]
-        usb = re.match(r".*/\d+-[\d.]+(?=/)", path)
-        if bus == "usb" and usb:
-            serials.append(attribute(usb.group(0), "serial"))
+        usb = re.findall(r"^.*/\d+-[\d.]+(?=/)", path) if bus == "usb" else []
+        shown = [attribute(each, "serial") for each in [path, f"{path}/device", *usb]]
+        serials = tuple(filter(None, [*shown, attribute(path, "device/vpd_pg80", skip=4)]))
         guards = [(name, attribute(path, name)) for name in ("diskseq", "serial", "device/wwid")]
-        yield Device(
-            "disk",
-            os.path.basename(path),
-            devpath,
-            bus,
-            addresses,
-            tuple(filter(None, serials)),
-            any(serials),
-            attribute(path, "dev"),
-            next((guard for guard in guards if guard[1]), ("", inode(path))),
-        )
+        with contextlib.suppress(FileNotFoundError):  # it has just been unplugged
+            guard = next((each for each in guards if each[1]), ("", str(os.stat(path).st_ino)))
+            yield Device("disk", devpath, bus, addresses, serials, bool(serials), guard, number)
 
 
-# Matching the two. A tag on the wrong disk gets that disk formatted, so a doubt finds nothing.
+# Matching the two. A tag on the wrong disk gets that disk formatted, so a tie finds nothing.
 
 
 def comparable_address(entry: Entry) -> str:
@@ -454,16 +418,6 @@ def comparable_address(entry: Entry) -> str:
     return ":".join(fields)
 
 
-def has_identity(entry: Entry, device: Device) -> bool:
-    cuts = SERIAL_CUTS if entry.type == "disk" else ()
-    forms = {entry.identity, *(entry.identity[:cut].strip() for cut in cuts)}
-    return bool(entry.identity) and not forms.isdisjoint(device.identities)
-
-
-def has_address(entry: Entry, device: Device) -> bool:
-    return entry.bus == device.bus and comparable_address(entry) in device.addresses
-
-
 def has_name(entry: Entry, device: Device) -> bool:
     # Only Xen and containers fix a name; on other buses it is the hypervisor's guess.
     if not entry.name or (entry.bus not in ("xen", "none") and (entry.identity or entry.address)):
@@ -477,12 +431,14 @@ def has_name(entry: Entry, device: Device) -> bool:
 
 
 def evidence(entry: Entry, device: Device) -> Tuple[bool, ...]:
-    """Return what speaks for `device` being `entry`, strongest first; nothing if it is not."""
+    """Return the evidence for `device` being `entry`, strongest first; nothing if it is not."""
     if entry.type != device.type:
         return ()
-    identity, address, name = (
-        test(entry, device) for test in (has_identity, has_address, has_name)
-    )
+    cuts = SERIAL_CUTS if entry.type == "disk" else ()
+    forms = {entry.identity, *(entry.identity[:cut].strip() for cut in cuts)}
+    identity = bool(entry.identity) and not forms.isdisjoint(device.identities)
+    address = entry.bus == device.bus and comparable_address(entry) in device.addresses
+    name = has_name(entry, device)
     is_another = bool(entry.identity) and device.identity_is_fixed
     if not identity and (is_another or not (address or name)):
         return ()
@@ -518,11 +474,7 @@ def match(entries: List[Entry], devices: List[Device]) -> List[Match]:
 def unmet(matches: List[Match]) -> List[Match]:
     """Return the entries with a tag that no device got. Xen lists one disk on two buses."""
     given = {(each.entry.type, tag) for each in matches if each.device for tag in each.entry.tags}
-    return [
-        each
-        for each in matches
-        if any((each.entry.type, tag) not in given for tag in each.entry.tags)
-    ]
+    return [each for each in matches if {(each.entry.type, tag) for tag in each.entry.tags} - given]
 
 
 # Telling udev.
@@ -596,29 +548,18 @@ def untag_rules(device: Device, names: List[str], known: Dict[str, str]) -> Iter
         yield ", ".join([selector(device), f'TAG="{first}"', *(f'TAG+="{tag}"' for tag in rest)])
 
 
-def rules_header(is_live: bool) -> str:
+def header(is_live: bool) -> str:
     origin = "the metadata service" if is_live else "a file or config drive"
-    return f"# Written by {PROGRAM} (format 1) from {origin}.\n"
-
-
-def render_rules(names: Dict[Device, List[str]], database: Dict[str, Dict[str, str]]) -> str:
-    lines = ['ACTION=="remove", GOTO="ovn_metadata_end"']
-    for device, its_names in names.items():
-        lines += untag_rules(device, its_names, database.get(device.devpath, {}))
-        lines += tag_rules(device, its_names)
-    return "\n".join([*lines, 'LABEL="ovn_metadata_end"', ""])
+    return f"# Written by {PROGRAM} (format 1) from {origin}."
 
 
 def udevadm(*arguments: str) -> str:
     try:
-        done = subprocess.run(
-            ["udevadm", *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE
-        )
+        return os.fsdecode(subprocess.check_output(["udevadm", *arguments], stderr=subprocess.PIPE))
     except FileNotFoundError:
         raise Failure("udevadm is not on PATH; install udev") from None
-    if done.returncode:
-        raise Failure(f"udevadm {arguments[0]} failed: {os.fsdecode(done.stderr).strip()}")
-    return os.fsdecode(done.stdout)
+    except subprocess.CalledProcessError as error:
+        raise Failure(f"udevadm {arguments[0]}: {os.fsdecode(error.stderr).strip()}") from None
 
 
 def udev_database() -> Dict[str, Dict[str, str]]:
@@ -643,44 +584,26 @@ def announce(devices: List[Device]) -> None:
     udevadm("settle", "--timeout=30")
 
 
-def apply(
-    args: argparse.Namespace, devices: List[Device], matches: List[Match], is_live: bool
-) -> None:
-    names: Dict[Device, List[str]] = {device: [] for device in devices}
-    names.update(
-        (each.device, [udev_name(tag) for tag in each.entry.tags])
-        for each in matches
-        if each.device
-    )
-    is_this_machine = args.rules_dir == RULES_DIR
-    database = udev_database() if is_this_machine else {}
-    path = os.path.join(args.rules_dir, RULES_NAME)
+def apply(directory: str, devices: List[Device], matches: List[Match], is_live: bool) -> None:
+    """Write the rules, and if they are this machine's, have udev apply those that changed."""
+    tags = {each.device: each.entry.tags for each in matches}
+    database = udev_database() if directory == RULES_DIR else {}
+    lines, changed = [header(is_live), 'ACTION=="remove", GOTO="ovn_metadata_end"'], []
+    for device in devices:
+        names, known = list(map(udev_name, tags.get(device, ()))), database.get(device.devpath, {})
+        lines += [*untag_rules(device, names, known), *tag_rules(device, names)]
+        if applied_names(known) != set(names):
+            changed.append(device)
+    path = os.path.join(directory, RULES_NAME)
     with open(path + ".new", "w") as file:
-        file.write(rules_header(is_live) + render_rules(names, database))
+        file.write("\n".join([*lines, 'LABEL="ovn_metadata_end"', ""]))
     os.chmod(path + ".new", 0o644)
     os.replace(path + ".new", path)
-    changed = [
-        device
-        for device in devices
-        if applied_names(database.get(device.devpath, {})) != set(names[device])
-    ]
-    if is_this_machine and changed:
+    if directory == RULES_DIR and changed:
         if os.path.exists("/run/udev/control"):
             announce(changed)
         else:
             warn(f"udev is not running; it will apply {path} when it starts")
-
-
-@contextlib.contextmanager
-def locked(directory: str) -> Iterator[None]:
-    """Keep a run that read older metadata from writing after one that read newer."""
-    os.makedirs(directory, exist_ok=True)
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 # Running at boot and on hotplug. etc/guest/ holds copies, for images that are built with them.
@@ -716,12 +639,10 @@ def cloud_config(program: Optional[bytes]) -> str:
     text = "#cloud-config\n# bootcmd runs at every boot, before disks are formatted and mounted.\n"
     text += "bootcmd:\n"
     if program:
-        packed = io.BytesIO()
-        with gzip.GzipFile(fileobj=packed, mode="wb", mtime=0) as file:
-            file.write(program)
+        gzip = zlib.compressobj(9, wbits=31)
         text += "  - " + block(
             f"base64 -d <<'END' | gunzip > {INSTALLED_AT}.new\n"
-            f"{base64.encodebytes(packed.getvalue()).decode()}END\n"
+            f"{base64.encodebytes(gzip.compress(program) + gzip.flush()).decode()}END\n"
             f"chmod 755 {INSTALLED_AT}.new && mv {INSTALLED_AT}.new {INSTALLED_AT}\n",
             4,
         )
@@ -760,15 +681,11 @@ def report(output_format: str, source: str, matches: List[Match]) -> None:
     rows = [describe(each) for each in matches if each.entry.tags]
     if output_format == "json":
         print(json.dumps({"format": 1, "source": source, "devices": rows}, indent=2))
+    elif not rows:
+        print("no device has a tag")
     else:
-        for row in rows:
-            if row["name"]:
-                print(
-                    f"{row['type']} {row['name']}: {' '.join(row['udev_tags'])}"
-                    f" (by {row['matched_by']})"
-                )
-        if not rows:
-            print("no device has a tag")
+        for row in (each for each in rows if each["name"]):
+            print("{type} {name}: {0} (by {matched_by})".format(" ".join(row["udev_tags"]), **row))
     sys.stdout.flush()
     for entry, _, how in unmet(matches):
         clues = " ".join(filter(None, [entry.identity, entry.bus, entry.address, entry.name]))
@@ -778,15 +695,18 @@ def report(output_format: str, source: str, matches: List[Match]) -> None:
 
 def run_once(args: argparse.Namespace) -> Tuple[str, List[Match]]:
     with contextlib.ExitStack() as stack:
-        if not args.dry_run:
-            stack.enter_context(locked(args.rules_dir))
-        was_live = attribute(args.rules_dir, RULES_NAME).startswith(rules_header(True))
+        if not args.dry_run:  # a run with older metadata must not write after one with newer
+            os.makedirs(args.rules_dir, exist_ok=True)
+            lock = os.open(args.rules_dir, os.O_RDONLY)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        was_live = attribute(args.rules_dir, RULES_NAME).startswith(header(True))
         source, document, is_live = read_source(args, was_live)
         entries = parse_entries(document, source)
         devices = [*find_nics(args.sysfs), *find_disks(args.sysfs)]
         matches = match(entries, devices)
         if not args.dry_run:
-            apply(args, devices, matches, is_live)
+            apply(args.rules_dir, devices, matches, is_live)
     return source, matches
 
 
@@ -819,55 +739,22 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add: Callable[..., object] = parser.add_mutually_exclusive_group().add_argument
     add("--url", help="read only the metadata service, at this URL")
-    add(
-        "--config-drive",
-        nargs="?",
-        const="",
-        metavar="PATH",
-        help="read only a config drive: a device, image or directory (default: label config-2)",
-    )
+    text = "read only a config drive: a device, image or directory (default: label config-2)"
+    add("--config-drive", nargs="?", const="", metavar="PATH", help=text)
     add("--file", help="read this meta_data.json; - is standard input")
-    add(
-        "--print-cloud-config",
-        action="store_true",
-        help="print user data that installs this tool and runs it at boot and on hotplug",
-    )
+    text = "print user data that installs this tool and runs it at boot and on hotplug"
+    add("--print-cloud-config", action="store_true", help=text)
     add = parser.add_argument
     add("--dry-run", action="store_true", help="report what is found, and change nothing")
-    add(
-        "--format",
-        choices=["text", "json"],
-        default="text",
-        help="how to print the result (default: text)",
-    )
-    add(
-        "--timeout",
-        type=seconds,
-        default=30.0,
-        metavar="S",
-        help="how long to keep trying the metadata service (default: 30)",
-    )
-    add(
-        "--follow",
-        type=seconds,
-        default=0.0,
-        metavar="S",
-        help="keep up with the metadata for this long, and report at the end",
-    )
-    add(
-        "--sysfs",
-        type=os.path.realpath,
-        default="/sys",
-        metavar="DIR",
-        help="look for devices in this tree; needs --dry-run or --rules-dir (default: /sys)",
-    )
-    add(
-        "--rules-dir",
-        type=os.path.abspath,
-        default=RULES_DIR,
-        metavar="DIR",
-        help=f"write {RULES_NAME} here and not in {RULES_DIR}, and leave udev alone",
-    )
+    add("--format", choices=["text", "json"], default="text", help="of the result (default: text)")
+    text = "how long to keep trying the metadata service (default: 30)"
+    add("--timeout", type=seconds, default=30.0, metavar="S", help=text)
+    text = "keep up with the metadata for this long, and report at the end"
+    add("--follow", type=seconds, default=0.0, metavar="S", help=text)
+    text = "look for devices in this tree; needs --dry-run or --rules-dir (default: /sys)"
+    add("--sysfs", type=os.path.realpath, default="/sys", metavar="DIR", help=text)
+    text = f"write {RULES_NAME} here and not in {RULES_DIR}, and leave udev alone"
+    add("--rules-dir", type=os.path.abspath, default=RULES_DIR, metavar="DIR", help=text)
     return parser
 
 

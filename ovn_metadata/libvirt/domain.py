@@ -35,12 +35,13 @@ its machine has no SMBIOS by which a cloud image could know to ask for metadata.
 ci.ds=OpenStack to its kernel's command line, or attach what 'ovn-metadata config-drive' writes"""
 
 _PRODUCTS = ("OpenStack Nova", "OpenStack Compute")  # cloud-init takes either
+_BUS_BY_PREFIX = {"xv": "xen", "hd": "ide", "sd": "scsi"}  # of a disk's target
 _CLIENTS = {"/coreos/": IGNITION, "/rhcos/": IGNITION, "microsoft.com/win": CLOUDBASE_INIT}
 
 
 @dataclass(frozen=True)
 class Domain:
-    """In a device, a key set to None must go; one that is left out is unknown, and may stay."""
+    """A domain's XML. A device's key is None if it has no value, and left out if unknown."""
 
     id: str
     name: str
@@ -65,9 +66,6 @@ def without_empty_values(fields: dict[str, Any]) -> dict[str, Any]:
         for key, value in fields.items()
         if value not in (None, "")
     }
-
-
-known = without_empty_values
 
 
 def from_root(root: Element, source: str) -> Domain:
@@ -121,6 +119,7 @@ def from_root(root: Element, source: str) -> Domain:
 
 
 def root_of(content: bytes, source: str) -> Element:
+    """Return the <domain> element, or raise InputError."""
     if len(content) > MAX_XML_BYTES:
         raise InputError(f"{source}: larger than the limit of {MAX_XML_BYTES // 2**20} MiB")
     document: str | bytes = content  # if it is not Unicode, its declaration must say what it is
@@ -210,15 +209,9 @@ def _nic(interface: Element, xen_index: int | None) -> dict[str, Any]:
     )
     if actual.get("type") == "direct":
         mode = _get(actual, "source", "mode") or "vepa"  # libvirt's default, unlike ours
-        nic.update(
-            port=None,
-            macvtap={
-                "link": _get(actual, "source", "dev"),
-                "mode": "passthru" if mode == "passthrough" else mode,
-            },
-        )
         queues = _number(interface, "driver", "queues")
-        nic["macvtap"]["queues"] = queues if queues > 1 else None
+        lower = {"link": _get(actual, "source", "dev"), "mode": mode.replace("through", "thru")}
+        nic.update(port=None, macvtap={**lower, "queues": queues if queues > 1 else None})
     elif port:
         nic.update(port=fold_uuid(port), macvtap=None)
     elif actual.get("type") == "bridge":
@@ -229,22 +222,13 @@ def _nic(interface: Element, xen_index: int | None) -> dict[str, Any]:
         nic["vlan"] = vlan
     if devname := _get(interface, "guest", "dev"):
         nic["devname"] = devname
-    place = _place(interface, "")
-    return nic | (
-        place if place or xen_index is None else {"bus": "xen", "address": str(xen_index)}
-    )
+    on_xen = {} if xen_index is None else {"bus": "xen", "address": str(xen_index)}
+    return nic | (_place(interface, "") or on_xen)
 
 
 def _disk(element: Element) -> dict[str, Any]:
     target = _get(element, "target", "dev")
-    bus = _get(element, "target", "bus") or next(
-        (
-            bus
-            for prefix, bus in [("xvd", "xen"), ("hd", "ide"), ("sd", "scsi")]
-            if target.startswith(prefix)
-        ),
-        "",
-    )
+    bus = _get(element, "target", "bus") or _BUS_BY_PREFIX.get(target[:2], "")
     serial = element.findtext("serial", "").strip()
     disk = ({"serial": serial} if serial else {}) | _place(element, bus)
     if bus == "xen" and (letters := re.fullmatch("xvd([a-z]{1,3})", target)):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ovn_metadata.store.format.document import quote
-from ovn_metadata.store.instance import Disk, Instance, Nic
+from ovn_metadata.store.instance import Disk, Nic
 
 _HEX = "[0-9a-f]{1,16}"
 _ADDRESSES = {  # by bus: the pattern, and an example
@@ -42,9 +42,6 @@ def place(bus: str, address: str) -> tuple[str, str]:
 
 def is_address(bus: str, address: str) -> bool:
     return bus in _ADDRESSES and bool(re.fullmatch(_ADDRESSES[bus][0], address))
-
-
-fits = is_address
 
 
 def label(device: Nic | Disk) -> str:
@@ -86,17 +83,10 @@ def is_one_disk(one: Nic | Disk, other: Nic | Disk) -> bool:
     )
 
 
-def describe(instance: Instance, version: str) -> list[dict[str, Any]]:
-    """Return `devices`, as meta_data.json has it in a version of the OpenStack tree."""
-    return [entry(device, version) for device in instance.devices]
-
-
 def entry(device: Nic | Disk, version: str = "latest") -> dict[str, Any]:
-    fields: dict[str, Any] = {
-        "type": device.type,
-        "bus": device.bus,
-        "address": device.address or "none",
-    }
+    """Return a device as a version of meta_data.json lists it."""
+    fields: dict[str, Any] = {"type": device.type, "bus": device.bus}
+    fields["address"] = device.address or "none"
     if isinstance(device, Nic):
         fields.update(mac=device.mac, devname=device.devname)
         if version >= "2017-02-22":

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
@@ -19,12 +19,13 @@ MAX_VALUES = 100_000  # this and the next count an alias as all that it stands f
 MAX_CHARACTERS = 8 * 2**20
 
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
-LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _JSON_TOKEN = re.compile(
     r""""[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\n]*'|//.*|#.*|/\*[\s\S]*?(?:\*/|\Z)"""
 )
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
-_LEADING_COLONS = re.compile(r"(?<=[\s\[,])::(?=[0-9A-Fa-f/])")
+_LEADING_COLON = re.compile(r"(?<=[\s\[,]):(?=:[0-9A-Fa-f/])")
+_HIDDEN_COLON = "\ufdd0"  # Unicode reserves it for a program's own use
 
 
 class Fault(Exception):
@@ -37,6 +38,8 @@ class Fault(Exception):
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """A value, and where it stands in the text."""
+
     value: str | list[Node] | dict[str, Node]
     line: int
     start: int  # offsets into the text; of an alias, those of the alias itself
@@ -53,7 +56,7 @@ class Node:
 
 
 def quote(text: str) -> str:
-    """Return the start of `text`, fit for one line of a message."""
+    """Return the start of `text`, quoted for one line of a message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
@@ -65,13 +68,8 @@ def parse(text: str, *, is_json: bool = False) -> Node:
         if masked.lstrip().startswith(("{", "[")):
             return _Builder(text, masked, is_json=True).build()
     # libyaml takes the start of `::/0` for punctuation when it stands within brackets.
-    try:
-        return _Builder(text, text).build()
-    except Fault as fault:
-        masked, count = _LEADING_COLONS.subn("0:", text, count=MAX_VALUES)
-        if count:
-            return _Builder(text, masked, fault=fault).build()
-        raise
+    masked = text if _HIDDEN_COLON in text else _LEADING_COLON.sub(_HIDDEN_COLON, text)
+    return _Builder(text, masked).build()
 
 
 def _mask_json(token: re.Match[str]) -> str:
@@ -90,17 +88,18 @@ def _mask_json(token: re.Match[str]) -> str:
 
 
 class _Builder:
-    def __init__(
-        self, text: str, masked: str, *, is_json: bool = False, fault: Fault | None = None
-    ) -> None:
-        self._text, self._masked, self._is_json, self._fault = text, masked, is_json, fault
+    """Builds the tree from `masked`, which is `text` with what would mislead YAML hidden."""
+
+    def __init__(self, text: str, masked: str, *, is_json: bool = False) -> None:
+        self._text, self._masked, self._is_json = text, masked, is_json
+        self._has_hidden_colons = not is_json and masked != text
         self._events: Iterator[Any] = iter(())
         self._anchors: dict[str, tuple[Node, int, int, int]] = {}
         self._values = self._characters = self._deepest = 0
 
     def build(self) -> Node:
         try:
-            self._events = yaml.parse(self._masked, LOADER)
+            self._events = yaml.parse(self._masked, _LOADER)
             roots = (
                 self._node(next(self._events), 0)
                 for event in self._events
@@ -111,11 +110,8 @@ class _Builder:
         except yaml.MarkedYAMLError as error:
             raise self._syntax_fault(error) from None
         except yaml.reader.ReaderError as error:
-            character = chr(error.character)
-            raise Fault(
-                self._text.count("\n", 0, self._text.find(character)) + 1,
-                f"holds the control character {character!r}",
-            ) from None
+            line = self._text.count("\n", 0, self._text.find(character := chr(error.character)))
+            raise Fault(line + 1, f"holds the control character {character!r}") from None
         if second is not None:
             raise Fault(second.line, "starts a second document, and a file holds one")
         return first or Node("", 1, 0, 0, "plain")
@@ -130,15 +126,8 @@ class _Builder:
             message += f" {error.context} that starts on line {error.context_mark.line + 1}"
         if not self._is_json and lines[line - 1].lstrip(" ").startswith("\t"):
             message += "; indent with spaces, not tabs"
-        elif odd := next(
-            (
-                number
-                for number in range(line, max(line - 2, 0), -1)
-                if _ODD_SPACE.search(lines[number - 1])
-            ),
-            None,
-        ):
-            message += f"; line {odd} has a no-break or other special space, so type it again"
+        elif odd := [n for n in (line, line - 1) if n and _ODD_SPACE.search(lines[n - 1])]:
+            message += f"; line {odd[0]} has a no-break or other special space, so type it again"
         elif "cannot start any token" in error.problem:
             character = self._text[error.problem_mark.index]
             message += f", {character!r}; remove it, or put quotes around the value"
@@ -162,20 +151,15 @@ class _Builder:
             self._count(node, 1, 0, depth + 1)
             self._collection(event, node, depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = (
-                node,
-                self._values - values,
-                self._characters - characters,
-                self._deepest - depth,
-            )
+            size = self._values - values, self._characters - characters, self._deepest - depth
+            self._anchors[event.anchor] = node, *size
         self._deepest = max(deepest, self._deepest)
         return node
 
     def _count(self, node: Node, values: int, characters: int, depth: int) -> None:
         self._values += values
         self._characters += characters
-        if depth > self._deepest:
-            self._deepest = depth
+        self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
             raise Fault(node.line, _TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
@@ -209,8 +193,8 @@ class _Builder:
             node.style = "json"
         if self._is_json and event.style == '"':
             node.value = self._json_string(node)
-        elif self._fault:
-            node.value = self._unmasked(event, node, self._fault)
+        elif self._has_hidden_colons:
+            node.value = event.value.replace(_HIDDEN_COLON, ":")
 
     def _json_string(self, node: Node) -> str:
         try:
@@ -219,17 +203,6 @@ class _Builder:
         except ValueError:
             raise Fault(node.line, "not valid JSON: a string holds a wrong \\ escape") from None
         return value
-
-    def _unmasked(self, event: Any, node: Node, fault: Fault) -> str:
-        """Put back the colons that `parse` hid in this scalar."""
-        typed, masked = self._text[node.start : node.end], self._masked[node.start : node.end]
-        if typed == masked:
-            return str(event.value)
-        originals = [typed[found.start() : found.end()] for found in re.finditer("0:", masked)]
-        if len(originals) != event.value.count("0:"):
-            raise fault
-        originals.reverse()
-        return re.sub("0:", lambda _: originals.pop(), event.value)
 
     def _collection(self, event: Any, node: Node, depth: int) -> None:
         children = []
@@ -264,10 +237,6 @@ def _mapping(children: list[Node]) -> dict[str, Node]:
             if not isinstance(source.value, dict):
                 raise Fault(merge.line, "'<<' merges mappings only")
             for name, value in source.value.items():
-                entries.setdefault(
-                    name,
-                    Node(
-                        value.value, value.line, merge.key.start, merge.end, value.style, alias=True
-                    ),
-                )
+                copy = replace(value, start=merge.key.start, end=merge.end, key=None, alias=True)
+                entries.setdefault(name, copy)
     return entries

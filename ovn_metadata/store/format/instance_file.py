@@ -83,17 +83,13 @@ def _addressed(link: Nic | Vlan) -> Nic | Vlan:
 
 def _nic(**values: Any) -> Nic | Vlan:
     nic = Nic(**_placed(values))
-    if claims(nic) and not nic.mac:
+    if (claims(nic) or nic.macvtap) and not nic.mac:
         raise ValueError("nics: 'mac' is missing; a NIC with a port, tap or macvtap needs one")
     if len({vlan.id for vlan in nic.vlans}) < len(nic.vlans):
         raise ValueError("vlans: two have the same id")
     if nic.tap and nic.macvtap:
         raise ValueError("tap: a macvtap NIC has no tap device; keep one of the two")
     return _addressed(nic)
-
-
-def _disk(**values: Any) -> Disk:
-    return Disk(**_placed(values))
 
 
 def _macvtap(node: Node, key: str) -> Macvtap | None:
@@ -108,23 +104,27 @@ def _macvtap(node: Node, key: str) -> Macvtap | None:
 
 
 def _devices(device: Kind) -> Kind:
+    """Return the kind of a list of NICs or disks, no two of which share a tag or a claim."""
     listed = kinds.list_of(device)
 
     def read(node: Node, key: str) -> tuple[Any, ...]:
         found: tuple[Any, ...] = listed.read(node, key)
         if repeated := devices.repeated_tag(found):
             raise Fault(kinds.items_of(node)[repeated[0]].line, repeated[1])
+        seen = set()
+        for each, item in zip(found, kinds.items_of(node), strict=True):
+            for what, name in [*claims(each), ("name", each.name)] if each.type == "nic" else []:
+                if name and (what, name) in seen:
+                    raise Fault(item.line, f"two NICs have the {what} {name}")
+                seen.add((what, name))
         return found
 
     return Kind(read, listed.schema)
 
 
-def _format(text: str) -> int:
-    if text not in (str(FORMAT), f"{FORMAT}.0"):
-        raise ValueError(f"is not known to this release, which reads format {FORMAT}")
-    return FORMAT
-
-
+_FORMAT = kinds.matching(
+    rf"{FORMAT}(\.0)?", f"known to this release, which reads format {FORMAT}", enum=[1, "1"]
+)
 _MACVTAP = kinds.record(
     Macvtap,
     {
@@ -148,10 +148,7 @@ _ROUTE = kinds.record(
 )
 _DEVICE_KEYS = {
     "bus": (kinds.choice(*devices.BUSES), "The bus on which the guest sees the device."),
-    "address": (
-        kinds.NAME,
-        "Where on the bus: pci 0000:00:05.0, scsi 1:0:2:0, usb and ide 0:1, xen 0.",
-    ),
+    "address": (kinds.NAME, "Such as pci 0000:00:05.0, scsi 1:0:2:0, usb and ide 0:1, xen 0."),
     "tags": (kinds.list_of(kinds.TAG), "Roles, each unique among devices of this type."),
 }
 _ADDRESS_KEYS = {
@@ -159,10 +156,7 @@ _ADDRESS_KEYS = {
         kinds.list_of(kinds.ADDRESS, split=True),
         "IP/PREFIX is configured statically. With none, or a bare IP, DHCP is used.",
     ),
-    "dhcp": (
-        kinds.BOOLEAN,
-        "false leaves a link with no address unconfigured; true adds IPv4 to static IPv6.",
-    ),
+    "dhcp": (kinds.BOOLEAN, "Whether a link with no IPv4 address gets one by DHCP."),
     "dhcp6": (kinds.BOOLEAN, "Whether to use DHCPv6 as well."),
     "gateway": (kinds.list_of(kinds.IP, split=True), "The default router of each IP version."),
     "routes": (kinds.list_of(_ROUTE), "Further routes, for static addresses."),
@@ -202,7 +196,7 @@ NIC = kinds.record(
     },
 )
 DISK = kinds.record(
-    _disk,
+    lambda **values: Disk(**_placed(values)),
     {
         "serial": (kinds.NAME, "The serial number that the guest sees."),
         "path": (kinds.NAME, "The device's path in the guest, where the hypervisor sets it."),
@@ -212,10 +206,7 @@ DISK = kinds.record(
 _INSTANCE = kinds.record(
     dict,
     {
-        "id": (
-            kinds.ID,
-            "The instance's UUID. When it changes, cloud-init sets the guest up anew.",
-        ),
+        "id": (kinds.ID, "The instance's UUID. With a new one, cloud-init sets the guest up anew."),
         "guest_instance_id": (kinds.NAME, "The id that the guest is told, if it is not 'id'."),
         "domain": (kinds.NAME, "The libvirt domain's name. Its UUID is the default id."),
         "domain_uuid": (kinds.UUID, "Instead, the domain's UUID, which a rename does not change."),
@@ -243,7 +234,7 @@ _INSTANCE = kinds.record(
         ),
         "nics": (_devices(NIC), "Network interfaces."),
         "disks": (_devices(DISK), "Disks."),
-        "format": (kinds.scalar(_format, enum=[FORMAT, str(FORMAT)]), "This format's version."),
+        "format": (_FORMAT, "This format's version."),
         "$schema": (kinds.PATH, "Where an editor finds this schema."),
     },
 )
@@ -251,6 +242,7 @@ KEYS = list(_INSTANCE.schema["properties"])
 
 
 def schema() -> dict[str, Any]:
+    """Return the JSON Schema, for editors."""
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": f"ovn-metadata instance file, format {FORMAT}",
@@ -279,9 +271,7 @@ def read_named(key: str, path: str) -> NamedFile:
     """Read and check a named file, or raise InputError. All who name it can share the result."""
     if key == "public_keys_file":
         keys = ssh_keys.in_file(encoding.read_bytes(path, MAX_FILE_BYTES), path)
-        return NamedFile(
-            keys, user_data.Review("", tuple(review.keys(ssh_keys.Listed("", keys, 0))))
-        )
+        return NamedFile(keys, user_data.Review("", tuple(review.keys("", keys))))
     content = encoding.read_bytes(path, MAX_USER_DATA_BYTES)
     if key == "user_data_file":
         return NamedFile(content, user_data.review(content))
@@ -298,31 +288,25 @@ def layer(
     text: str,
     path: str,
     role: str = "instance",
-    before_reading: Callable[[str], object] = str,
     read_named: Callable[[str, str], NamedFile] = read_named,
 ) -> Layer:
-    """Read the keys of an instance, a profile or a domain, or raise InputError with the line.
-
-    `before_reading` is told the path of each other file that they name.
-    """
+    """Read the keys of an instance, a profile or a domain, or raise InputError with the line."""
     try:
         root = document.parse(text, is_json=role != "domain" and is_json(path))
         entries = root.value if isinstance(root.value, dict) else {}
         lines = {sys.intern(key): (node.key or node).line for key, node in entries.items()}
         if "format" in entries and not entries["format"].is_null:  # before keys that it may add
-            kinds.scalar(_format).read(entries["format"], "format")
+            _FORMAT.read(entries["format"], "format")
         values = {} if root.is_null else _INSTANCE.read(root, f"the {role}")
         _check_role(role, values, lines)
-        _check_claims(values.get("nics", ()), entries)
         warnings = list(review.warnings(values, entries, lines, text))
         reviews = {key: check(values[key]) for key, check in _REVIEWERS.items() if key in values}
         for file_key in filter(values.get, _FILE_KEYS):
             key, line = file_key.removesuffix("_file"), lines[file_key]
             if key in values and key != "public_keys":
                 raise Fault(line, f"{key} and {file_key} exclude each other; keep one")
-            before_reading(other := _beside(path, values.pop(file_key)))
             try:
-                value, reviews[key] = read_named(file_key, other)
+                value, reviews[key] = read_named(file_key, _beside(path, values.pop(file_key)))
             except InputError as error:
                 raise Fault(line, f"{file_key}: {error}") from None
             if key == "public_keys":
@@ -371,20 +355,5 @@ def _beside(path: str, name: str) -> str:
 
 def claims(nic: Nic) -> list[tuple[str, str]]:
     """Return what identifies a guest by this NIC, and so belongs to it alone."""
-    return [
-        *([("port", nic.port)] if nic.port else []),
-        *([("macvtap MAC", nic.mac)] if nic.macvtap else []),
-        *([("tap", nic.tap)] if nic.tap else []),
-    ]
-
-
-def _check_claims(nics: tuple[Nic, ...], entries: dict[str, Node]) -> None:
-    seen = set()
-    for index, nic in enumerate(nics):
-        for claim in [*claims(nic), *([("name", nic.name)] if nic.name else [])]:
-            if claim in seen:
-                raise Fault(
-                    kinds.items_of(entries["nics"])[index].line,
-                    f"two NICs have the {claim[0]} {claim[1]}",
-                )
-            seen.add(claim)
+    found = {"port": nic.port, "macvtap MAC": nic.mac if nic.macvtap else "", "tap": nic.tap}
+    return [claim for claim in found.items() if claim[1]]

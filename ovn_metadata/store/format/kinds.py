@@ -23,10 +23,14 @@ MAX_ITEMS = 1024  # in one list
 
 _SCALAR = ["string", "number", "boolean"]  # to an editor, unquoted text can look like any of these
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_LINK = r"[^\s/:\x00-\x1f\x7f-\x9f]{0,127}"
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 class Kind(NamedTuple):
+    """A kind of value: its reader and its JSON Schema."""
+
     read: Callable[[Node, str], Any]  # takes the value and its key; raises Fault
     schema: dict[str, Any]
 
@@ -62,19 +66,22 @@ def suggestion(typed: str, valid: Sequence[str]) -> str:
     return f"did you mean {near[0]!r}?" if near else f"use one of {', '.join(valid)}"
 
 
-def choice(*valid: str) -> Kind:
-    def convert(text: str) -> str:
-        if text.lower() not in valid:
-            raise ValueError(f"is none of {', '.join(valid)}")
-        return text.lower()
+def matching(regex: str, what: str, fold: Callable[[str], str] = str, **schema: Any) -> Kind:
+    """Return the kind of text that matches `regex` after `fold`. Other text "is not `what`"."""
 
-    return scalar(
-        convert,
-        examples=list(valid),
-        pattern="^({})$".format(
-            "|".join("".join(f"[{letter}{letter.upper()}]" for letter in word) for word in valid)
-        ),
-    )
+    def convert(text: str) -> str:
+        if not re.fullmatch(regex, fold(text)):
+            raise ValueError(f"is not {what}")
+        return fold(text)
+
+    return scalar(convert, **schema)
+
+
+def choice(*valid: str) -> Kind:
+    words = "|".join(valid)
+    any_case = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", words)
+    schema = {"examples": list(valid), "pattern": f"^({any_case})$"}
+    return matching(words, f"one of {', '.join(valid)}", str.lower, **schema)
 
 
 def integer(lowest: int, highest: int) -> Kind:
@@ -125,10 +132,9 @@ def record(
 
     def read(node: Node, key: str) -> Any:
         if not isinstance(node.value, dict):
+            some = ", ".join(list(keys)[:3])
             raise Fault(
-                node.line,
-                f"{key}: expected lines of 'key: value', with keys such as "
-                f"{', '.join(list(keys)[:3])}",
+                node.line, f"{key}: expected lines of 'key: value', with keys such as {some}"
             )
         values = {}
         for name, value in node.value.items():
@@ -155,15 +161,8 @@ def record(
         }
         for name, (kind, description) in keys.items()
     }
-    return Kind(
-        read,
-        {
-            "type": "object",
-            "properties": properties,
-            "required": list(required),
-            "additionalProperties": False,
-        },
-    )
+    closed = {"required": list(required), "additionalProperties": False}
+    return Kind(read, {"type": "object", "properties": properties, **closed})
 
 
 def _name(text: str) -> str:
@@ -176,56 +175,20 @@ def _name(text: str) -> str:
 
 def _id(text: str) -> str:
     canonical = canonical_id(text)
-    if re.match(r"[0-9a-fA-F]{8}-[0-9a-fA-F-]*$|\w{7,9}(-\w{3,5}){3}-\w+$", canonical) and (
-        not re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", canonical)
-    ):
+    looks_like_uuid = re.match(
+        r"[0-9a-fA-F]{8}-[0-9a-fA-F-]*$|\w{7,9}(-\w{3,5}){3}-\w+$", canonical
+    )
+    if looks_like_uuid and not is_uuid(canonical):
         raise ValueError("is nearly a UUID, which has groups of 8, 4, 4, 4 and 12 hex digits")
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", canonical):
         raise ValueError("is neither a UUID nor up to 128 letters, digits, '.', '_' and '-'")
     return canonical
 
 
-def _project(text: str) -> str:
-    if not _name(text).isascii():
-        raise ValueError("is sent in an HTTP header, so it must be ASCII")
-    return fold_uuid(text)
-
-
 def mac(text: str) -> str:
     if not (parsed := parse_mac(text)):
         raise ValueError("is not a MAC address, such as fa:16:3e:00:00:01")
     return parsed
-
-
-def _link(text: str) -> str:
-    if text and not re.fullmatch(r"[^\s/:]{1,127}", _name(text)):
-        raise ValueError("is not the name of a network interface")
-    return text
-
-
-def _tap(text: str) -> str:
-    if re.fullmatch("vnet[0-9]+", text):
-        raise ValueError("is a name that libvirt hands out again; leave 'tap' out")
-    return _link(text)
-
-
-def _guest_link(text: str) -> str:
-    if not re.fullmatch(r"(?!\.\.?$)[A-Za-z0-9_.-]{0,15}", text):
-        raise ValueError("is not an interface's name: up to 15 letters, digits, '.', '_' and '-'")
-    return text
-
-
-def _search_domain(text: str) -> str:
-    name = text.lower().removesuffix(".")
-    if len(name) > 253 or not re.fullmatch(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*", name):
-        raise ValueError("is not a DNS domain in ASCII, such as example.org")
-    return name
-
-
-def _uuid(text: str) -> str:
-    if not is_uuid(canonical_id(text)):
-        raise ValueError("is not a UUID; give what 'virsh domuuid' prints")
-    return canonical_id(text)
 
 
 def _boolean(text: str) -> bool:
@@ -309,14 +272,23 @@ def json_value(node: Node, key: str = "") -> Any:
 
 NAME = scalar(_name, maxLength=MAX_NAME_CHARACTERS)
 ID = scalar(_id, minLength=1, maxLength=128)
-PROJECT = scalar(_project, maxLength=MAX_NAME_CHARACTERS)
+PROJECT = matching("[ -~]{0,255}", "one line of ASCII, which its HTTP header needs", fold_uuid)
 PORT = scalar(lambda text: fold_uuid(_name(text)), maxLength=MAX_NAME_CHARACTERS)
 MAC = scalar(mac, pattern="^[0-9A-Fa-f:.-]{11,17}$")
-LINK = scalar(_link)
-UUID = scalar(_uuid)
-GUEST_LINK = scalar(_guest_link, maxLength=15)
-SEARCH_DOMAIN = scalar(_search_domain)
-TAP = scalar(_tap)
+LINK = matching(_LINK, "the name of a network interface")
+TAP = matching(
+    f"(?!vnet[0-9]+$){_LINK}",
+    "an interface's own name: libvirt hands out vnetN again; leave it out",
+)
+GUEST_LINK = matching(
+    r"(?!\.\.?$)[A-Za-z0-9_.-]{0,15}", "an interface's name: up to 15 letters, digits and ._-"
+)
+SEARCH_DOMAIN = matching(
+    r"(?!.{254})[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*",
+    "a DNS domain in ASCII, such as example.org",
+    lambda text: text.lower().removesuffix("."),
+)
+UUID = matching(_UUID, "a UUID; give what 'virsh domuuid' prints", canonical_id)
 PATH = scalar(lambda text: text if not _CONTROL.search(text) else _name(text))
 BOOLEAN = scalar(_boolean)
 IP = scalar(_ip(ipaddress.ip_address, "an IP address"))

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ovn_metadata.model import is_unicast
-from ovn_metadata.store.format import devices, kinds, merging, ssh_keys
+from ovn_metadata.store.format import devices, kinds, ssh_keys
 from ovn_metadata.store.format.document import Node, quote
+from ovn_metadata.store.format.merging import MAX_HOSTNAME_BYTES
 from ovn_metadata.store.instance import Disk, Nic, Vlan, is_ipv6, uses_dhcp4
 
 Warnings = Iterator[tuple[int, str]]  # each with its line
@@ -31,8 +32,13 @@ def is_hostname(text: str) -> bool:
 def warnings(
     values: Mapping[str, Any], nodes: Mapping[str, Node], lines: Mapping[str, int], text: str
 ) -> Warnings:
-    if name := values.get("hostname"):
-        yield from ((lines["hostname"], f"hostname: {what}") for what in _hostname(name))
+    """Yield the warnings about one file's keys. `user_data` reviews what is in its data."""
+    if (name := values.get("hostname")) and not is_hostname(name):
+        fix = "use letters, digits and '-', up to 63 between dots"
+        yield lines["hostname"], f"hostname: {quote(name)} is not one; {fix}"
+    elif name and len(name) > MAX_HOSTNAME_BYTES:
+        fix = "leave out the domain"
+        yield lines["hostname"], f"hostname: Linux takes at most {MAX_HOSTNAME_BYTES} bytes; {fix}"
     if values.get("meta", {}).get("dsmode", "net") not in _DSMODES:
         what = f"cloud-init reads 'dsmode' as one of {', '.join(_DSMODES)}; choose another key"
         yield lines["meta"], f"meta: {what}"
@@ -40,15 +46,12 @@ def warnings(
         if (node := nodes.get(key)) and node.key and _lacks_bar(node, text[node.key.end :][:200]):
             yield lines[key], f"{key}: cloud-init wants text here; write '{key}: |'"
     for listed in values.get("public_keys", ()):
-        yield from ((listed.line, f"public_keys: {what}") for what in keys(listed))
-    yield from _devices(
-        [
-            (device, node)
-            for key in ["nics", "disks"]
-            if key in values
-            for device, node in zip(values[key], kinds.items_of(nodes[key]), strict=True)
-        ]
-    )
+        yield from (
+            (listed.line, f"public_keys: {what}") for what in keys(listed.name, listed.keys)
+        )
+    listed = [key for key in ["nics", "disks"] if key in values]
+    items = [item for key in listed for item in kinds.items_of(nodes[key])]
+    yield from _devices([device for key in listed for device in values[key]], items)
 
 
 def _lacks_bar(node: Node, after_key: str) -> bool:
@@ -63,20 +66,14 @@ def _lacks_bar(node: Node, after_key: str) -> bool:
     return bool(re.match(r":( *\n)* +#(cloud-config|!|include)", after_key))
 
 
-def _hostname(name: str) -> Iterator[str]:
-    if not is_hostname(name):
-        yield f"{quote(name)} is not one; use letters, digits and '-', up to 63 between dots"
-    elif len(name) > merging.MAX_HOSTNAME_BYTES:
-        yield f"Linux takes at most {merging.MAX_HOSTNAME_BYTES} characters; leave out the domain"
-
-
-def keys(listed: ssh_keys.Listed) -> Iterator[str]:
-    if not listed.keys:
+def keys(name: str, texts: tuple[str, ...]) -> Iterator[str]:
+    """Yield what is wrong with the public keys under one name."""
+    if not texts:
         yield "there is no key here, only comments or SSH certificates"
-    if "=" in listed.name or "/" in listed.name:
-        yield f"the name {quote(listed.name)} breaks the EC2 listing; leave out '=' and '/'"
-    for number, key in enumerate(listed.keys, 1):
-        which = f"key {number}" if len(listed.keys) > 1 else "this"
+    if "=" in name or "/" in name:
+        yield f"the name {quote(name)} breaks the EC2 listing; leave out '=' and '/'"
+    for number, key in enumerate(texts, 1):
+        which = f"key {number}" if len(texts) > 1 else "this"
         if key.endswith((".pub", "authorized_keys")) and not ssh_keys.KEY.search(key):
             yield f"{which} looks like a path; name a file with 'public_keys_file'"
         elif len(re.findall(r"[ \t]AAAA[B-Ia-z][A-Za-z0-9+/]{30}", key)) > 1:
@@ -86,10 +83,10 @@ def keys(listed: ssh_keys.Listed) -> Iterator[str]:
             yield f"{which} is not a whole public key; copy its .pub file again, as one line"
 
 
-def _devices(listed: list[tuple[Nic | Disk, Node]]) -> Warnings:
+def _devices(listed: list[Nic | Disk], nodes: list[Node]) -> Warnings:
     by_slot: dict[tuple[str, ...], str] = {}
     macs: dict[str, bool] = {}  # whether each is configured; a VF beside its virtio NIC is not
-    for device, node in listed:
+    for device, node in zip(listed, nodes, strict=True):
         label, slot = devices.label(device), devices.slot(device)
         if slot in by_slot:
             yield node.line, f"{label} has the address of {by_slot[slot]}; correct one"
@@ -114,6 +111,7 @@ def _devices(listed: list[tuple[Nic | Disk, Node]]) -> Warnings:
 
 
 def _link(link: Nic | Vlan, node: Node, label: str) -> Warnings:
+    """Yield the warnings about a link's addresses, routes, name servers and MTU."""
     assert isinstance(node.value, dict)
     lines = {key: each.line for key, each in node.value.items() if not each.is_null}
     hops = [*(("gateway", via) for via in link.gateway), *(("routes", r.via) for r in link.routes)]
@@ -135,10 +133,7 @@ def _link(link: Nic | Vlan, node: Node, label: str) -> Warnings:
             fix = f"check the prefix length, or confirm it with the route {{to: {via}}}"
             yield lines[key], f"{via} is outside every subnet of {label}; {fix}"
     if link.dhcp and not uses_dhcp4(link):
-        yield (
-            lines["dhcp"],
-            f"{label} has a static IPv4 address, and so uses no DHCP; remove 'dhcp'",
-        )
+        yield lines["dhcp"], f"{label} has a static IPv4 address, so uses no DHCP; remove 'dhcp'"
     for key in ["dns"] if link.dns else ["search"] if link.search else []:
         if not (uses_dhcp4(link) or link.dhcp6 or link.addresses):
             yield lines[key], f"{label} is unconfigured; put its {key!r} on another link"

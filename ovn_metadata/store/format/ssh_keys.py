@@ -102,7 +102,7 @@ def _by_name(listed: tuple[Listed, ...]) -> dict[str, str]:
 def named(listed: Sequence[Listed]) -> Iterator[tuple[str, str, int]]:
     """Yield each key's name, its text and its index in `listed`. Of one name, the last wins."""
     last = {each.name or index: index for index, each in enumerate(listed)}
-    taken, unnamed, count = set(last), set(), 0
+    taken, unnamed, count = set(last), set[str](), 0
     for index in last.values():
         name, keys, _ = listed[index]
         if not name:

@@ -19,14 +19,17 @@ _BACKUP_METRIC = 2000  # above what any renderer gives a route that has none
 
 
 def describe(instance: Instance) -> dict[str, Any]:
+    """Return the content of network_data.json."""
     links: dict[str, dict[str, Any]] = {}
     networks: list[dict[str, Any]] = []
+    servers: list[str] = []
     taken: set[tuple[str, int]] = set()  # the destination and metric of each route
 
     def add(config: Nic | Vlan, **link: Any) -> None:
         # A null fails cloud-init's schema, and its status is then "degraded".
         link.update({"mtu": config.mtu} if config.mtu else {}, ethernet_mac_address=nic.mac)
         links[link["id"]] = link
+        servers.extend(config.dns)
         shared = {"link": link["id"], "network_id": _derived_id(link["vif_id"], "network")}
         for network in _networks(config, [_METADATA_ROUTE] if config is asking else [], taken):
             if is_windows and (via := network.pop("gateway", "")):  # it reads only routes
@@ -48,7 +51,6 @@ def describe(instance: Instance) -> dict[str, Any]:
             keys = {"vlan_link": name, "vlan_id": vlan.id, "vlan_mac_address": nic.mac}
             vlan_vif = _derived_id(vif, f"vlan{vlan.id}")
             add(vlan, id=f"{name}.{vlan.id}", vif_id=vlan_vif, type="vlan", **keys)
-    servers = [server for nic in nics for link in (nic, *nic.vlans) for server in link.dns]
     return {"links": list(links.values()), "networks": networks, "services": _services(servers)}
 
 

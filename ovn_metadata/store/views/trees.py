@@ -52,6 +52,17 @@ _FIRST_VERSION_BY_FILE = {  # in the order of Nova's listing
     "network_data.json": "2015-10-15",
     "vendor_data2.json": "2016-10-06",
 }
+_FIRST_VERSION_BY_KEY = {  # of meta_data.json, and then of EC2's meta-data
+    "random_seed": "2013-04-04",
+    "project_id": "2015-10-15",
+    "devices": "2016-06-30",
+    "dedicated_cpus": "2020-10-14",
+    **dict.fromkeys(["local-hostname", "public-hostname", "public-ipv4"], "2007-01-19"),
+    "instance-type": "2007-08-29",
+    "block-device-mapping": "2007-12-15",
+    "placement": "2008-02-01",
+    "instance-action": "2008-09-01",
+}
 _RANDOM_SEED_BYTES = 512
 _CLOUDBASE_INITS = ["openstack", "latest", "meta_data.json"]  # it does not name itself
 
@@ -114,16 +125,16 @@ def meta_data(instance: Instance, version: str = "latest") -> dict[str, Any]:
         name=instance.name,
         launch_index=0,
         availability_zone=instance.availability_zone,
+        random_seed=base64.b64encode(os.urandom(_RANDOM_SEED_BYTES)).decode(),
+        project_id=instance.project,
+        devices=[devices.entry(each, version) for each in instance.devices],
+        dedicated_cpus=[],
     )
-    if version >= "2013-04-04":
-        data["random_seed"] = base64.b64encode(os.urandom(_RANDOM_SEED_BYTES)).decode()
-    if version >= "2015-10-15":
-        data["project_id"] = instance.project
-    if version >= "2016-06-30":
-        data["devices"] = devices.describe(instance, version)
-    if version >= "2020-10-14":
-        data["dedicated_cpus"] = []
-    return data
+    return _in_version(data, version)
+
+
+def _in_version(data: dict[str, Any], version: str) -> dict[str, Any]:
+    return {key: data[key] for key in data if version >= _FIRST_VERSION_BY_KEY.get(key, "")}
 
 
 def ec2_tree(instance: Instance, version: str, address: str = "") -> dict[str, Any]:
@@ -143,6 +154,13 @@ def ec2_tree(instance: Instance, version: str, address: str = "") -> dict[str, A
         "hostname": instance.hostname,
         "security-groups": ["default"],
         "local-ipv4": next((each.partition("/")[0] for each in addresses if not is_ipv6(each)), ""),
+        "local-hostname": instance.hostname,
+        "public-hostname": instance.hostname,
+        "public-ipv4": "",
+        "instance-type": "default",
+        "block-device-mapping": {"ami": "vda", "root": "/dev/vda"},
+        "placement": {"availability-zone": instance.availability_zone},
+        "instance-action": "none",
     }
     # Afterburn reads these, and installs none if one is a certificate.
     if keys := [each for each in instance.public_keys.items() if not each[1].startswith("----")]:
@@ -150,25 +168,8 @@ def ec2_tree(instance: Instance, version: str, address: str = "") -> dict[str, A
             str(index): {"_name": f"{index}={name}", "openssh-key": key}
             for index, (name, key) in enumerate(keys)
         }
-    if version >= "2007-01-19":
-        data.update(
-            {
-                "local-hostname": instance.hostname,
-                "public-hostname": instance.hostname,
-                "public-ipv4": "",
-            }
-        )
-    if version >= "2007-08-29":
-        data["instance-type"] = "default"
-    if version >= "2007-12-15":
-        data["block-device-mapping"] = {"ami": "vda", "root": "/dev/vda"}
-    if version >= "2008-02-01":
-        data["placement"] = {"availability-zone": instance.availability_zone}
-    if version >= "2008-09-01":
-        data["instance-action"] = "none"
-    if instance.user_data is None:
-        return {"meta-data": data}
-    return {"meta-data": data, "user-data": instance.user_data}
+    user_data = {} if instance.user_data is None else {"user-data": instance.user_data}
+    return {"meta-data": _in_version(data, version), **user_data}
 
 
 def split(path: str) -> list[str]:
@@ -178,12 +179,8 @@ def split(path: str) -> list[str]:
 
 
 def is_password(parts: list[str]) -> bool:
-    return (
-        parts[0] == "openstack"
-        and parts[2:] == ["password"]
-        and parts[1] in OPENSTACK_VERSIONS
-        and parts[1] >= _FIRST_VERSION_BY_FILE["password"]
-    )
+    is_one = parts[0] == "openstack" and parts[2:] == ["password"]
+    return is_one and parts[1] in OPENSTACK_VERSIONS[1:]  # the first version has none
 
 
 def listing(names: Any) -> Page:
@@ -217,12 +214,10 @@ def look_up(
     if parts == _CLOUDBASE_INITS and user_agent.startswith("python-requests/"):
         _join_keys(data := meta_data(instance))
         return Page(json.dumps(data).encode(), JSON)
+    if tree == "openstack" and rest:
+        return _openstack_file(instance, version, "/".join(rest))
     if tree == "openstack":
-        return (
-            _openstack_file(instance, version, "/".join(rest))
-            if rest
-            else listing(openstack_names(instance, version))
-        )
+        return listing(openstack_names(instance, version))
     found: Any = ec2_tree(instance, version, address)
     for name in rest:
         if not isinstance(found, dict) or name not in found:

@@ -198,7 +198,7 @@ def test_another_mac_at_the_address_counts_only_if_the_guest_set_it(sysfs, find,
     assert find(nic("pci", "a", address="0000:00:05.0")) == [name]
 
 
-def test_other_types_and_untagged_devices_are_passed_over(find):
+def test_other_types_and_untagged_devices_are_skipped(find):
     assert (
         find(
             {"type": "share", "tag": "a"},

@@ -216,7 +216,7 @@ def test_json_may_have_comments_tabs_and_any_escape():
         (f"nics: {{mac: {MAC}, search: 'a\"b'}}", "is not a DNS domain"),
         ("nics: {mtu: 1400}", "2: nics: 'mac' is missing"),
         ("vendor_data: x\nvendor_data_file: y", "3: vendor_data and vendor_data_file exclude"),
-        ('project: "a\\r\\nX-Evil: 1"', "holds a line break"),
+        ('project: "a\\r\\nX-Evil: 1"', "is not one line of ASCII"),
         ("colour: red\nformat: 2", "3: format: '2' is not known to this release"),
         ("meta:\n\ta: b", "indent with spaces, not tabs"),
         ("name:\u00a0b\nmeta: {}", "line 2 has a no-break or other special space"),
