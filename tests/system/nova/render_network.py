@@ -16,11 +16,14 @@ from ovn_metadata.sandbox import seal
 RENDERERS = {"netplan": netplan, "eni": eni, "nm": network_manager}
 
 
-def render(data, module):
+def convert(data):
     macs = [link["ethernet_mac_address"] for link in data["links"] if link["type"] != "vlan"]
     names = {mac: f"eth{number}" for number, mac in enumerate(macs)}
-    config = openstack.convert_net_json(json.loads(json.dumps(data)), names)
-    state = network_state.parse_net_config_data(config, skip_broken=False)
+    return openstack.convert_net_json(json.loads(json.dumps(data)), names)
+
+
+def render(data, module):
+    state = network_state.parse_net_config_data(convert(data), skip_broken=False)
     with tempfile.TemporaryDirectory() as root:
         # The default is absolute in newer releases, and so would not be below `root`.
         renderer = module.Renderer({"netplan_path": "50-cloud-init.yaml"})
@@ -33,6 +36,7 @@ if __name__ == "__main__":
     json.dump(
         {
             name: {kind: render(data, module) for kind, module in RENDERERS.items()}
+            | {"config": convert(data)}
             for name, data in json.load(sys.stdin).items()
         },
         sys.stdout,

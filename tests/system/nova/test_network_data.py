@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import jsonschema
 import pytest
 import yaml
 
 from ovn_metadata.store.format import instance_file
 from ovn_metadata.store.views import network_data
-from tests.system.nova.cloud_init import as_a_nova_guest
+from tests.system.nova.cloud_init import GENERATIONS, NEW, OLD, as_a_nova_guest
 
 A, B = "mac: 52:54:00:00:00:01", "mac: 52:54:00:00:00:02"
 METADATA = "169.254.169.254/32", "0.0.0.0"
@@ -74,18 +75,53 @@ CASES = {
         },
     ),
 }
+MORE = {  # these have tests of their own
+    "two gateways": f"[{{{A}, addresses: 10.0.0.2/24, gateway: 10.0.0.1, name: wan, search: lan}},"
+    f" {{{B}, addresses: 10.1.0.2/24, gateway: 10.1.0.1}}]",
+    "routed address": f"{{{A}, addresses: 203.0.113.9/32, gateway: 198.51.100.1}}",
+    "ipv6 on vlans": f"{{{A}, vlans: [{{id: 7, addresses: fd00::2/64}}, {{id: 8, dhcp6: true}}]}}",
+}
 
 
 def instance(name):
-    return instance_file.parse(f"id: a\nnics: {CASES[name][0]}", "a.yaml")
+    return instance_file.parse(f"id: a\nnics: {MORE.get(name) or CASES[name][0]}", "a.yaml")
 
 
 @pytest.fixture(scope="module")
-def written(host):
+def by_generation(host):
     script = Path(__file__).with_name("render_network.py")
-    command = [*as_a_nova_guest(), sys.executable, script]
-    data = {name: network_data.describe(instance(name)) for name in CASES}
-    return json.loads(host.run(command, stdin=json.dumps(data), timeout_s=120))
+    data = json.dumps({name: network_data.describe(instance(name)) for name in [*CASES, *MORE]})
+    return {
+        each: json.loads(host.run([*as_a_nova_guest(each), sys.executable, script], data, 120))
+        for each in GENERATIONS
+    }
+
+
+@pytest.fixture
+def written(by_generation):
+    return by_generation[OLD]
+
+
+@pytest.mark.parametrize("name", [*CASES, *MORE])
+def test_the_schema_holds_so_that_no_status_is_degraded(by_generation, name):
+    schema = Path(sys.prefix, NEW, "cloudinit/config/schemas/schema-network-config-v1.json")
+    config = by_generation[NEW][name]["config"]
+    jsonschema.Draft4Validator(json.loads(schema.read_text())).validate({"network": config})
+
+
+@pytest.mark.parametrize("generation", GENERATIONS)
+def test_netplan_gets_the_name_the_search_domain_and_one_best_gateway(by_generation, generation):
+    text = by_generation[generation]["two gateways"]["netplan"]["50-cloud-init.yaml"]
+    links = yaml.safe_load(text)["network"]["ethernets"]
+    assert links["wan"]["nameservers"]["search"] == ["lan"]
+    assert {"to": "0.0.0.0/0", "via": "10.0.0.1"} in links["wan"]["routes"]
+    assert links["eth1"]["routes"] == [{"to": "0.0.0.0/0", "via": "10.1.0.1", "metric": 2000}]
+
+
+def test_netplan_gets_a_gateway_outside_the_subnet_as_on_the_link(by_generation):
+    text = by_generation[NEW]["routed address"]["netplan"]["50-cloud-init.yaml"]
+    routes = yaml.safe_load(text)["network"]["ethernets"]["eth0"]["routes"]
+    assert {"to": "default", "via": "198.51.100.1", "on-link": True} in routes
 
 
 @pytest.mark.parametrize("name", CASES)
