@@ -14,12 +14,12 @@ RELEASES = Path(__file__).with_name("releases")
 
 
 def assert_contains(now, then):
-    """Keys may have been added, and a null may have been left out."""
+    """Keys and routes may have been added, and a null may have been left out."""
     if isinstance(then, dict):
         for key, value in then.items():
             assert_contains(now.get(key), value)
     elif isinstance(then, list):
-        for pair in zip(now, then, strict=True):
+        for pair in zip(now[: len(then)], then, strict=True):
             assert_contains(*pair)
     else:
         assert now == then
