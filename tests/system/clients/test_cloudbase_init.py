@@ -26,6 +26,11 @@ def test_a_guest_with_an_rsa_key_among_others_always_posts_its_password(guest):
         assert done.stdout == "pässword 1\n", done.stderr
     installed = (guest.root / "home/.ssh/authorized_keys").read_text().splitlines()
     assert installed == [rsa, KEY, OTHER_KEY]
+
+
+def test_the_operator_is_not_left_waiting_for_its_report(guest):
+    guest.serve("report_boot: true")
+    boot(guest)
     done = guest.agent.tool("instance", "wait", guest.name, "--timeout", "20")
     assert "it runs cloudbase-init, which sends no boot report" in done.stderr
 

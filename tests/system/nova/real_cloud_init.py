@@ -7,6 +7,7 @@ It configures nothing. ConfigDrive reads the files in DIRECTORY/seed/config_driv
 
 import importlib
 import json
+import logging.handlers
 import sys
 
 from cloudinit import distros, helpers
@@ -27,9 +28,13 @@ def main(name, directory):
         distros.fetch("debian")("debian", {}, paths),
         paths,
     )
+    seen = logging.handlers.BufferingHandler(1000)
+    seen.setLevel(logging.WARNING)
+    logging.getLogger().addHandler(seen)
     if not source.get_data():
         print("null")
         return
+    warnings = [record.getMessage() for record in seen.buffer]  # each makes its status "degraded"
     print(
         json.dumps(
             {
@@ -44,6 +49,7 @@ def main(name, directory):
                     if part.get_content_type() == "text/cloud-config"
                 ],
                 "network": source.network_config,
+                "warnings": warnings,
                 "devices": source.metadata.get("devices"),
             }
         )
