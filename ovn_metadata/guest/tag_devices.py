@@ -54,15 +54,11 @@ RESERVED_TAG = re.compile(
 
 
 class Failure(Exception):
-    """The job could not be done."""
-
-    exit_status = 1
+    """The job could not be done: exit status 1."""
 
 
 class BadInput(Failure):
-    """An argument or the metadata is wrong."""
-
-    exit_status = 2
+    """An argument or the metadata is wrong: exit status 2."""
 
 
 class Entry(NamedTuple):
@@ -249,10 +245,8 @@ def fat_directory(data: bytes) -> Dict[str, Tuple[int, int]]:
         else:
             name = long_name.decode("utf-16-le", "replace").split("\0")[0]
             high, low, size = struct.unpack_from("<H4xHI", slot, 20)
-            found[(name or slot[:11].decode("latin-1").strip()).lower()] = (
-                high << 16 | low,
-                MAX_DOCUMENT_BYTES if slot[11] & 0x10 else size,
-            )
+            name = (name or slot[:11].decode("latin-1").strip()).lower()
+            found[name] = high << 16 | low, MAX_DOCUMENT_BYTES if slot[11] & 0x10 else size
             long_name = b""
     return found
 
@@ -283,9 +277,7 @@ def read_vfat(image: BinaryIO, path: str) -> bytes:
             cluster &= (1 << min(bits, 28)) - 1
         return bytes(data[:size])
 
-    data = (
-        read_at(image, root_at, root_slots * 32) if table16 else content(root, MAX_DOCUMENT_BYTES)
-    )
+    data = read_at(image, root_at, root_slots * 32) or content(root, MAX_DOCUMENT_BYTES)  # FAT32
     for part in path.split("/"):
         data = content(*fat_directory(data)[part])
     return data
@@ -312,13 +304,12 @@ def read_drive(path: str) -> bytes:
 
 def read_source(args: argparse.Namespace, was_live: bool) -> Tuple[str, bytes, bool]:
     """Return the source's name, its document, and whether it is the metadata service."""
-    drive = next(filter(os.path.exists, DRIVE_LINKS), "")
+    drive = args.config_drive or next(filter(os.path.exists, DRIVE_LINKS), "")
     if args.file is not None:
         return args.file, read_file(args.file), False
+    if args.config_drive is not None and not drive:
+        raise Failure("no drive has the label config-2")
     if args.config_drive is not None:
-        drive = args.config_drive or drive
-        if not drive:
-            raise Failure("no drive has the label config-2")
         return drive, read_drive(drive), False
     # A drive shows the devices of the first boot: it must not undo what the service has said.
     can_fall_back = bool(drive) and args.url is None and not was_live
@@ -455,11 +446,8 @@ def match(entries: List[Entry], devices: List[Device]) -> List[Match]:
     matches = [Match(entry, None, "missing") for entry in entries]
     taken: Set[Device] = set()
     for proof in sorted(pairs, reverse=True):
-        rivals = [
-            (index, device)
-            for index, device in pairs[proof]
-            if matches[index].how == "missing" and device not in taken
-        ]
+        untaken = [(index, device) for index, device in pairs[proof] if device not in taken]
+        rivals = [(index, device) for index, device in untaken if matches[index].how == "missing"]
         for index, device in rivals:
             entry = entries[index]
             if sum(index == other or device == its for other, its in rivals) > 1:
@@ -487,11 +475,8 @@ def udev_name(tag: str) -> str:
         return "".join(f"_x{byte:02x}" for byte in text.encode("utf-8", "surrogatepass"))
 
     # Besides other letters: what would read as an escape, a digest or a partition's link.
-    name = re.sub(
-        r"[^A-Za-z0-9_-]|_(?=x[0-9a-f]{2}|h[0-9a-f]{32})|-(?=part[0-9]+\Z)",
-        lambda found: escape(found.group(0)),
-        tag,
-    )
+    special = r"[^A-Za-z0-9_-]|_(?=x[0-9a-f]{2}|h[0-9a-f]{32})|-(?=part[0-9]+\Z)"
+    name = re.sub(special, lambda found: escape(found.group(0)), tag)
     if RESERVED_TAG.match(name):
         name = escape(name[0]) + name[1:]
     if len(name) > MAX_NAME_LENGTH:
@@ -513,11 +498,8 @@ def selector(device: Device, partitions: bool = False) -> str:
         guard = f'PROGRAM=="{program}", RESULT=="{value}"'
     if device.type == "nic":
         return f'SUBSYSTEM=="net", {guard}'  # its devpath changes when it is renamed
-    path = pattern(device.devpath)
-    place = (
-        f'DEVPATH=="{path}/*", ENV{{DEVTYPE}}=="partition"' if partitions else f'DEVPATH=="{path}"'
-    )
-    return f"{place}, {guard}"
+    below = '/*", ENV{DEVTYPE}=="partition' if partitions else ""
+    return f'DEVPATH=="{pattern(device.devpath)}{below}", {guard}'
 
 
 def tag_rules(device: Device, names: List[str]) -> Iterator[str]:
@@ -775,7 +757,7 @@ def main(argv: Optional[List[str]] = None) -> int:
         return 1
     except (Failure, OSError) as error:
         warn(str(error))
-        return error.exit_status if isinstance(error, Failure) else 1
+        return 2 if isinstance(error, BadInput) else 1
     except KeyboardInterrupt:
         return 130
 

@@ -34,7 +34,7 @@ its machine has no SMBIOS by which a cloud image could know to ask for metadata.
 'datasource_list: [OpenStack]' in a file in the image's /etc/cloud/cloud.cfg.d/, add \
 ci.ds=OpenStack to its kernel's command line, or attach what 'ovn-metadata config-drive' writes"""
 
-_PRODUCTS = ("OpenStack Nova", "OpenStack Compute")  # cloud-init takes either
+_DUMP = "import what 'virsh dumpxml' prints"
 _BUS_BY_PREFIX = {"xv": "xen", "hd": "ide", "sd": "scsi"}  # of a disk's target
 _CLIENTS = {"/coreos/": IGNITION, "/rhcos/": IGNITION, "microsoft.com/win": CLOUDBASE_INIT}
 
@@ -71,35 +71,22 @@ def without_empty_values(fields: dict[str, Any]) -> dict[str, Any]:
 def from_root(root: Element, source: str) -> Domain:
     name, id = (root.findtext(tag, "").strip() for tag in ["name", "uuid"])
     if not is_uuid(canonical_id(id)):
-        raise InputError(
-            f"{source}: the domain has no valid <uuid>; define it, and import what "
-            "'virsh dumpxml' prints"
-        )
+        raise InputError(f"{source}: the domain has no valid <uuid>; define it, and {_DUMP}")
     hypervisor, warnings = root.get("type", ""), []
-    nics, disks, functions = [], [], _failover_functions(root)
+    nics, functions = [], _failover_functions(root)
     try:
         for index, interface in enumerate(root.findall("devices/interface")):
-            if interface in functions:
-                continue
-            if _get(interface, "mac", "address"):
+            if not _get(interface, "mac", "address"):
+                warnings.append(f"interface {index + 1} has no <mac> yet, and is left out; {_DUMP}")
+            elif interface not in functions:
                 nics.append(_nic(interface, index if hypervisor == "xen" else None))
-            else:
-                warnings.append(
-                    f"interface {index + 1} has no <mac> yet, and is left out; "
-                    "import what 'virsh dumpxml' prints"
-                )
-        disks = [
-            _disk(disk)
-            for disk in root.findall("devices/disk")
-            if disk.get("device", "disk") in ("disk", "lun")
-        ]
+        drives = root.findall("devices/disk")
+        disks = [_disk(each) for each in drives if each.get("device", "disk") in ("disk", "lun")]
         renumbered = pci.renumber(root, [*nics, *disks])
     except ValueError as error:
         raise InputError(f"{source}: {error}") from None
     if {"bus": "pci"} in map(without_empty_values, disks):
-        warnings.append(
-            "a disk has no PCI address that the guest is sure to see; give it a <serial>"
-        )
+        warnings.append("a disk has no PCI address that is sure in the guest; give it a <serial>")
     system = _get(root, "metadata/{*}libosinfo/{*}os", "id")  # as virt-install writes it
     has_smbios = _has_smbios(root)
     return Domain(
@@ -133,10 +120,8 @@ def root_of(content: bytes, source: str) -> Element:
     try:
         root: Element = ElementTree.fromstring(document)
     except ParseError as error:
-        raise InputError(
-            f"{source}:{error.position[0] + skipped}: not valid XML: "
-            f"{str(error).partition(': line')[0]}"
-        ) from None
+        line, cause = error.position[0] + skipped, str(error).partition(": line")[0]
+        raise InputError(f"{source}:{line}: not valid XML: {cause}") from None
     except defusedxml.DefusedXmlException:
         raise InputError(f"{source}: declares XML entities, which libvirt never does") from None
     except (LookupError, ValueError):
@@ -187,10 +172,8 @@ def _place(device: Element, bus: str) -> dict[str, Any]:
 
 def _failover_functions(root: Element) -> list[Element]:
     """Return each VF that has a virtio NIC's MAC. The guest makes one link of the two."""
-    functions = [
-        *root.findall("devices/interface[@type='hostdev']"),
-        *root.findall("devices/interface/teaming[@type='transient']/.."),
-    ]
+    functions = root.findall("devices/interface[@type='hostdev']")
+    functions += root.findall("devices/interface/teaming[@type='transient']/..")
     others = [each for each in root.findall("devices/interface") if each not in functions]
     macs = {_get(each, "mac", "address").lower() for each in others}
     return [each for each in functions if _get(each, "mac", "address").lower() in macs]
@@ -204,9 +187,8 @@ def _nic(interface: Element, xen_index: int | None) -> dict[str, Any]:
         raise ValueError(f"{quote(typed)} {error}") from None
     # For an interface of type "network", a running guest's state has what that turned out to be.
     actual = next(interface.iterfind("actual"), interface)
-    port = _get(actual, "virtualport/parameters", "interfaceid") or _get(
-        interface, "virtualport/parameters", "interfaceid"
-    )
+    place = "virtualport/parameters", "interfaceid"
+    port = _get(actual, *place) or _get(interface, *place)
     if actual.get("type") == "direct":
         mode = _get(actual, "source", "mode") or "vepa"  # libvirt's default, unlike ours
         queues = _number(interface, "driver", "queues")
@@ -247,17 +229,13 @@ def _has_smbios(root: Element) -> bool:
 
 
 def _has_product_name(root: Element) -> bool:
-    entries = [
-        *root.findall("sysinfo/system/entry[@name='product']"),
-        *root.findall("sysinfo/chassis/entry[@name='asset']"),
-    ]
-    if _get(root, "os/smbios", "mode") == "sysinfo" and any(
-        (entry.text or "").strip() in _PRODUCTS for entry in entries
-    ):
-        return True
-    return any(
-        f"{key}={product}" in argument.get("value", "").split(",")
+    """Return whether <sysinfo> or QEMU's command line gives a name that cloud-init looks for."""
+    words = [
+        word
         for argument in root.findall("{*}commandline/{*}arg")
-        for key in ["product", "asset"]
-        for product in _PRODUCTS
-    )
+        for word in argument.get("value", "").split(",")
+    ]
+    for block, key in [("system", "product"), ("chassis", "asset")]:
+        if _get(root, "os/smbios", "mode") == "sysinfo":
+            words.append(f"{key}=" + root.findtext(f"sysinfo/{block}/*[@name='{key}']", "").strip())
+    return any(re.fullmatch("(product|asset)=OpenStack (Nova|Compute)", word) for word in words)

@@ -52,11 +52,9 @@ def _guest_buses(root: Element) -> dict[int, int]:
         if not model.endswith("-expander-bus"):
             bus, slot, function = (number(address.get(k, "")) for k in ["bus", "slot", "function"])
             bridges.setdefault(bus, []).append((slot, function, index))
-        elif (
-            model == "pcie-expander-bus"
-            and (target := controller.find("target[@busNr]")) is not None
-        ):
-            expanders[index] = int(target.get("busNr", ""))
+        elif model == "pcie-expander-bus":
+            for target in controller.iterfind("target[@busNr]"):
+                expanders[index] = int(target.get("busNr", ""))
     indexes = sorted({0, *(number(each.get("index", "")) for each in controllers)})
     used = {number(each.get("bus", "")) for each in root.iterfind("devices/*/address[@type='pci']")}
     has_others = any(

@@ -48,57 +48,54 @@ class Route:
     metric: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Vlan:
-    """A tagged VLAN on a NIC. The other fields mean what a NIC's do."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Link:
+    """How the guest is to configure a NIC or a VLAN."""
 
-    id: int
-    addresses: tuple[str, ...] = ()
-    gateway: tuple[str, ...] = ()
-    routes: tuple[Route, ...] = ()
-    dns: tuple[str, ...] = ()
-    mtu: int | None = None
-    dhcp: bool | None = None
-    search: tuple[str, ...] = ()
-    dhcp6: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Nic:
-    type: ClassVar[str] = "nic"
-
-    mac: str = ""  # empty in a file that leaves it to its domain; never in a served instance
-    port: str = ""
     addresses: tuple[str, ...] = ()  # IP/PREFIX is static; a bare IP comes by DHCP
     gateway: tuple[str, ...] = ()  # at most one for each IP version
     routes: tuple[Route, ...] = ()
     dns: tuple[str, ...] = ()
+    search: tuple[str, ...] = ()
     mtu: int | None = None
+    dhcp: bool | None = None  # as typed; see `uses_dhcp4`
+    dhcp6: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Vlan(Link):
+    id: int  # its tag
+
+
+@dataclass(frozen=True, slots=True)
+class Nic(Link):
+    type: ClassVar[str] = "nic"
+
+    mac: str = ""  # empty in a file that leaves it to its domain; never in a served instance
+    port: str = ""
+    tap: str = ""
     macvtap: Macvtap | None = None
+    name: str = ""  # that the guest is to give the interface
+    vlans: tuple[Vlan, ...] = ()
     bus: str = "none"
     address: str = ""
     devname: str = ""
     vlan: int | None = None
     vf_trusted: bool = False
     tags: tuple[str, ...] = ()
-    dhcp: bool | None = None  # as typed; see `uses_dhcp4`
-    vlans: tuple[Vlan, ...] = ()
-    tap: str = ""
-    name: str = ""  # that the guest is to give the interface
-    search: tuple[str, ...] = ()
-    dhcp6: bool = False
 
 
 def one_per_mac(nics: Iterable[Nic]) -> list[Nic]:
     """Return the NICs that are links to the guest: of a virtio NIC and its VF, the configured."""
     found: dict[str, Nic] = {}
     for nic in nics:
-        if (first := found.setdefault(nic.mac, nic)) and not (first.addresses or first.vlans):
-            found[nic.mac] = nic if nic.addresses or nic.vlans else first
+        first = found.setdefault(nic.mac, nic)
+        if (nic.addresses or nic.vlans) and not (first.addresses or first.vlans):
+            found[nic.mac] = nic
     return list(found.values())
 
 
-def uses_dhcp4(link: Nic | Vlan) -> bool:
+def uses_dhcp4(link: Link) -> bool:
     """Return whether the guest is to leave this link's IPv4 to DHCP."""
     if ipv4 := [address for address in link.addresses if not is_ipv6(address)]:
         return any("/" not in address for address in ipv4)
@@ -142,6 +139,8 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Instance:
+    """A guest as its profiles, its domain and its file describe it together."""
+
     id: str  # empty in a file that leaves it to a domain, while there is no such domain
     name: str = ""  # never empty when read from a file, and nor is `hostname`
     project: str = DEFAULT_PROJECT
@@ -167,6 +166,13 @@ class Instance:
     hosts: tuple[str, ...] = ()
     refusal: str = ""  # why it is not served
     layers: tuple[Layer, ...] = field(default=(), compare=False, repr=False)
+
+    def typed(self, key: str) -> tuple[str, Layer]:
+        """Return the file and line of the value in force, and its layer; or else the name."""
+        for layer in reversed(self.layers):
+            if key in layer.values:
+                return f"{layer.source}:{layer.lines[key]}", layer
+        return f"instance {self.name!r}", Layer("", {}, {})
 
     @property
     def devices(self) -> tuple[Nic | Disk, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from ovn_metadata.store.format import user_data
 from ovn_metadata.store.format.user_data import CLOUD_INIT, CLOUDBASE_INIT, IGNITION, Review
 from ovn_metadata.store.instance import Instance, Nic, is_ipv6
+
+_FALSE = ("false", "no", "off", "0")
 
 
 def identify(user_agent: str, path: str) -> str:
@@ -25,7 +28,7 @@ def why_fatal(instance: Instance, client: str = "") -> str:
     content = instance.user_data or b"{"
     if (client or instance.client) != IGNITION or content.lstrip().startswith(b"{"):
         return ""
-    where = _where(instance, "user_data")
+    where, _ = instance.typed("user_data")
     return (
         f"{where}: user_data is no Ignition config, and Ignition stops CoreOS's boot over it; "
         f"give {instance.name!r} an Ignition config of its own, or 'user_data: \"\"' (a "
@@ -38,43 +41,37 @@ def why_no_report(instance: Instance, client: str = "") -> str:
 
     `client` is what `identify` made of the guest's requests.
     """
-    where, own = _review(instance, "user_data")
     if (client := client or instance.client) not in ("", CLOUD_INIT):
-        return why_fatal(instance, client) or (
-            f"it runs {client}, which sends no boot report; wait for its SSH or RDP port instead"
-        )
-    config = {**(_review(instance, "vendor_data")[1].config or {}), **(own.config or {})}
-    if isinstance(switch := config.get("vendor_data2"), dict) and _is_off(switch.get("enabled")):
+        fix = "wait for its SSH or RDP port instead"
+        return why_fatal(instance, client) or f"it runs {client}, which sends no boot report; {fix}"
+    (where, own), (_, vendors) = _config(instance, "user_data"), _config(instance, "vendor_data")
+    if _turns_off(own or {}, "vendor_data2"):
         return f"{where}: user_data turns off vendor_data2, which asks for the report; turn it on"
-    modules = str(config.get("cloud_final_modules", "scripts_vendor scripts_user")).replace(
-        "-", "_"
-    )
-    if "scripts_vendor" not in modules or "scripts_user" not in modules:
+    modules = {**(vendors or {}), **(own or {})}.get("cloud_final_modules")
+    if modules and len(set(re.findall(r"scripts[-_](vendor|user)", str(modules)))) < 2:
         return f"{where}: the report needs scripts_vendor and scripts_user in cloud_final_modules"
     return ""
 
 
 def warnings(instance: Instance) -> Iterator[str]:
-    """Yield what goes wrong only once user data, vendor data and keys come together."""
+    """Yield what goes wrong only once user data, vendor data, keys and NICs come together."""
     yield from filter(None, [why_fatal(instance)])
     if instance.client == CLOUDBASE_INIT and for_windows(instance.nics) != instance.nics:
-        yield f"{_where(instance, 'nics')}: nics: Windows gets no VLAN, and one address a version"
-    own_at, own = _review(instance, "user_data")
-    vendor_at, vendor = _review(instance, "vendor_data")
-    if own.config is None or instance.client not in ("", CLOUD_INIT):
+        yield f"{instance.typed('nics')[0]}: Windows gets no VLAN, and one address per IP version"
+    own_at, own = _config(instance, "user_data")
+    vendor_at, vendors = _config(instance, "vendor_data")
+    if own is None or instance.client not in ("", CLOUD_INIT):
         return
-    switch = own.config.get("vendor_data")
-    is_used = not (isinstance(switch, dict) and _is_off(switch.get("enabled")))
-    shared = (is_used and vendor.config) or {}
-    for key in user_data.replaced_lists(shared, own.config):
+    vendors = {} if _turns_off(own, "vendor_data") else vendors or {}
+    for key in user_data.replaced_lists(vendors, own):
         yield (
             f"{own_at}: user_data: cloud-init drops the {key!r} of {vendor_at} for this one; "
             "repeat its items here, or make that vendor data a script"
         )
-    if instance.public_keys and _has_no_default_user({**shared, **own.config}):
+    if instance.public_keys and _has_no_default_user({**vendors, **own}):
         yield (
-            f"{own_at if 'users' in own.config else vendor_at}: 'users' leaves out the default "
-            "user, so public_keys open no account; add '- default' to that list"
+            f"{own_at if 'users' in own else vendor_at}: 'users' leaves out the default user, "
+            "so public_keys open no account; add '- default' to that list"
         )
 
 
@@ -88,28 +85,20 @@ def for_windows(nics: tuple[Nic, ...]) -> tuple[Nic, ...]:
     return tuple(replace(nic, vlans=(), addresses=firsts(nic.addresses)) for nic in nics)
 
 
-def _where(instance: Instance, key: str) -> str:
-    """Return the file and line of the value in force; without layers, the instance's name."""
-    found = [f"{each.source}:{each.lines[key]}" for each in instance.layers if key in each.values]
-    return found[-1] if found else f"instance {instance.name!r}"
+def _config(instance: Instance, key: str) -> tuple[str, Mapping[str, Any] | None]:
+    """Return where user or vendor data is written, and the outline of its cloud-config."""
+    where, layer = instance.typed(key)
+    return where, layer.reviews.get(key, Review()).config
 
 
-def _review(instance: Instance, key: str) -> tuple[str, Review]:
-    found = [each.reviews[key] for each in instance.layers if key in each.reviews]
-    return _where(instance, key), found[-1] if found else Review()
-
-
-def _is_off(value: object) -> bool:
-    return str(value).lower() in ("false", "no", "off", "0")
+def _turns_off(config: Mapping[str, Any], key: str) -> bool:
+    return isinstance(config.get(key), dict) and str(config[key].get("enabled")).lower() in _FALSE
 
 
 def _has_no_default_user(config: Mapping[str, Any]) -> bool:
-    if "users" not in config or config.get("user") or _is_off(config.get("disable_root")):
-        return False
-    users = config["users"] or []
-    return not any(
-        each.get("name", "default") == "default"
-        if isinstance(each, dict)
-        else "default" in str(each).replace(",", " ").split()
-        for each in (users if isinstance(users, list | dict) else [users])
-    )
+    if config.get("user") or str(config.get("disable_root")).lower() in _FALSE:
+        return False  # the keys open that account
+    users = config.get("users", "default") or []
+    listed = users if isinstance(users, list | dict) else [users]
+    names = (each.get("name") if isinstance(each, dict) else each for each in listed)
+    return "default" not in re.split("[, ]+", " ".join(map(str, names)))

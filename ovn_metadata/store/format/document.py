@@ -19,6 +19,7 @@ MAX_VALUES = 100_000  # this and the next count an alias as all that it stands f
 MAX_CHARACTERS = 8 * 2**20
 
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+_TOO_LARGE = f"over the limit of {MAX_VALUES} values or {MAX_CHARACTERS} characters, aliases too"
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _JSON_TOKEN = re.compile(
     r""""[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\n]*'|//.*|#.*|/\*[\s\S]*?(?:\*/|\Z)"""
@@ -49,6 +50,10 @@ class Node:
     style: str
     key: Node | None = None  # in a mapping; None if the entry came from a merge
     alias: bool = False
+
+    @property
+    def key_line(self) -> int:
+        return (self.key or self).line
 
     @property
     def is_null(self) -> bool:
@@ -163,19 +168,11 @@ class _Builder:
         if depth > MAX_DEPTH:
             raise Fault(node.line, _TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            raise Fault(
-                node.line,
-                f"over the limit of {MAX_VALUES} values or {MAX_CHARACTERS} "
-                "characters, with aliases expanded",
-            )
+            raise Fault(node.line, _TOO_LARGE)
 
     def _alias(self, name: str, place: Node, depth: int) -> Node:
         if name not in self._anchors:
-            raise Fault(
-                place.line,
-                "an alias names no anchor that ends before it; put quotes "
-                "around text that starts with '*'",
-            )
+            raise Fault(place.line, "an alias names no anchor; quote text that starts with '*'")
         target, values, characters, height = self._anchors[name]
         self._count(place, values, characters, depth + height)
         place.value, place.style, place.alias = target.value, target.style, True
@@ -219,15 +216,10 @@ def _mapping(children: list[Node]) -> dict[str, Node]:
     entries: dict[str, Node] = {}
     for key, value in zip(children[::2], children[1::2], strict=True):
         if not isinstance(key.value, str):
-            raise Fault(
-                key.line,
-                "a key must be text; put quotes around a value that starts with '{' or '['",
-            )
-        if (first := entries.get(key.value)) and first.key:
-            raise Fault(
-                key.line,
-                f"key {quote(key.value)} is repeated (first on line {first.key.line}); keep one",
-            )
+            raise Fault(key.line, "a key must be text; quote a value that starts with '{' or '['")
+        if first := entries.get(key.value):
+            what = f"key {quote(key.value)} is repeated (first on line {first.key_line})"
+            raise Fault(key.line, f"{what}; keep one")
         value.key = key
         entries[key.value] = value
     merge = entries.get("<<")

@@ -11,22 +11,16 @@ import stat
 
 from ovn_metadata.errors import InputError
 
-for _codec in ["8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be"]:
-    codecs.lookup(f"utf-{_codec}")  # an import, which the proxy cannot do once it has given up root
+_NO_WAIT = os.O_NONBLOCK | os.O_NOCTTY
 
 
 def read_bytes(path: str, max_bytes: int) -> bytes:
     """Return a regular file's content. A pipe or a device is refused, not waited for."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | _NO_WAIT)) as file:
+            if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
                 raise InputError(f"{path}: not a regular file")
-            with open(descriptor, "rb", closefd=False) as file:
-                content = file.read(min(status.st_size, max_bytes) + 1)
-        finally:
-            os.close(descriptor)
+            content = file.read(min(status.st_size, max_bytes) + 1)
     except OSError as error:
         raise InputError(unreadable(path, error)) from None
     if len(content) > max_bytes:
@@ -35,6 +29,7 @@ def read_bytes(path: str, max_bytes: int) -> bytes:
 
 
 def unreadable(path: str, error: OSError) -> str:
+    """Return the message for a file that cannot be opened."""
     if not isinstance(error, PermissionError):
         return f"{path}: {error.strerror}"
     try:

@@ -5,6 +5,7 @@ One table of keys gives both the reader and the JSON Schema.
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -12,46 +13,27 @@ from typing import Any, NamedTuple
 
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import Guard, is_uuid
-from ovn_metadata.store.format import (
-    devices,
-    document,
-    encoding,
-    kinds,
-    merging,
-    review,
-    ssh_keys,
-    user_data,
-)
+from ovn_metadata.store.format import devices, document, encoding, kinds, merging, review, ssh_keys
 from ovn_metadata.store.format.document import Fault, Node
 from ovn_metadata.store.format.kinds import Kind
-from ovn_metadata.store.instance import (
-    Disk,
-    Instance,
-    Layer,
-    Macvtap,
-    Nic,
-    Route,
-    Vlan,
-    is_ipv6,
-)
+from ovn_metadata.store.format.user_data import REVIEWERS, Review
+from ovn_metadata.store.instance import Disk, Instance, Layer, Macvtap, Nic, Route, Vlan, is_ipv6
 
 FORMAT = 1
 MAX_FILE_BYTES = 4 * 2**20
 MAX_USER_DATA_BYTES = 16 * 2**20
 PROFILES = "profiles/"  # below the directory of instance files
 
+_MODES = ("bridge", "vepa", "private", "passthru")
 _IDS = ("id", "domain", "domain_uuid")
 _OF_ONE_MACHINE = (*_IDS, "guest_instance_id", "name", "hostname", "nics", "disks", "profiles")
 _FILE_KEYS = ("user_data_file", "vendor_data_file", "public_keys_file")
-_REVIEWERS = {"user_data": user_data.review, "vendor_data": user_data.review_vendors}
 _OF_FILES_ALONE = (*_IDS, "hosts", *_FILE_KEYS)
 
 
 def is_instance_file(name: str) -> bool:
     """Return whether a directory entry is to be read. Editors' backups and locks are not."""
-    return name.lower().endswith((".yaml", ".yml", ".json")) and not name.startswith(
-        (".", "#", "~")
-    )
+    return name.lower().endswith((".yaml", ".yml", ".json")) and name[0] not in ".#~"
 
 
 def is_json(path: str) -> bool:
@@ -122,6 +104,7 @@ def _devices(device: Kind) -> Kind:
     return Kind(read, listed.schema)
 
 
+_words = functools.partial(kinds.list_of, split=True)
 _FORMAT = kinds.matching(
     rf"{FORMAT}(\.0)?", f"known to this release, which reads format {FORMAT}", enum=[1, "1"]
 )
@@ -129,10 +112,7 @@ _MACVTAP = kinds.record(
     Macvtap,
     {
         "link": (kinds.LINK, "The host's interface to attach to. Default: [macvtap] default_link."),
-        "mode": (
-            kinds.choice("bridge", "vepa", "private", "passthru"),
-            "Default: [macvtap] default_mode.",
-        ),
+        "mode": (kinds.choice(*_MODES), "Default: [macvtap] default_mode."),
         "queues": (kinds.integer(1, 256), "Number of queues. Default: 1."),
         "vhost": (kinds.BOOLEAN, "Whether to use vhost-net."),
     },
@@ -152,16 +132,13 @@ _DEVICE_KEYS = {
     "tags": (kinds.list_of(kinds.TAG), "Roles, each unique among devices of this type."),
 }
 _ADDRESS_KEYS = {
-    "addresses": (
-        kinds.list_of(kinds.ADDRESS, split=True),
-        "IP/PREFIX is configured statically. With none, or a bare IP, DHCP is used.",
-    ),
+    "addresses": (_words(kinds.ADDRESS), "IP/PREFIX is static. None, or a bare IP, is DHCP."),
     "dhcp": (kinds.BOOLEAN, "Whether a link with no IPv4 address gets one by DHCP."),
     "dhcp6": (kinds.BOOLEAN, "Whether to use DHCPv6 as well."),
-    "gateway": (kinds.list_of(kinds.IP, split=True), "The default router of each IP version."),
+    "gateway": (_words(kinds.IP), "The default router of each IP version."),
     "routes": (kinds.list_of(_ROUTE), "Further routes, for static addresses."),
-    "dns": (kinds.list_of(kinds.IP, split=True), "Name servers."),
-    "search": (kinds.list_of(kinds.SEARCH_DOMAIN, split=True), "DNS search domains."),
+    "dns": (_words(kinds.IP), "Name servers."),
+    "search": (_words(kinds.SEARCH_DOMAIN), "DNS search domains."),
     "mtu": (kinds.integer(68, 65535), "The link's MTU."),
 }
 _VLAN = kinds.record(
@@ -211,10 +188,7 @@ _INSTANCE = kinds.record(
         "domain": (kinds.NAME, "The libvirt domain's name. Its UUID is the default id."),
         "domain_uuid": (kinds.UUID, "Instead, the domain's UUID, which a rename does not change."),
         "name": (kinds.NAME, "Default: the domain's, the hostname's first label, or the id."),
-        "profiles": (
-            kinds.list_of(kinds.NAME, split=True),
-            "Files in profiles/, less their ending. They apply after 'default', in this order.",
-        ),
+        "profiles": (_words(kinds.NAME), "They apply after 'default', in this order."),
         "default_profile": (kinds.BOOLEAN, "If false, the profile 'default' does not apply."),
         "project": (kinds.PROJECT, "A port of any other project is refused. Default: default."),
         "hostname": (kinds.NAME, "Default: the name, as a valid host name."),
@@ -228,10 +202,7 @@ _INSTANCE = kinds.record(
         "vendor_data_file": (kinds.PATH, "A file of vendor data: text, or JSON if named *.json."),
         "report_boot": (kinds.BOOLEAN, "Have cloud-init report the end of its first boot."),
         "guard": (_GUARD, "Tightens the host's [guard] options."),
-        "hosts": (
-            kinds.list_of(kinds.NAME, split=True),
-            "The certificate names that may ask the issuer for this instance's identity.",
-        ),
+        "hosts": (_words(kinds.NAME), "Certificate names that may ask for its identity."),
         "nics": (_devices(NIC), "Network interfaces."),
         "disks": (_devices(DISK), "Disks."),
         "format": (_FORMAT, "This format's version."),
@@ -264,24 +235,24 @@ class NamedFile(NamedTuple):
     """The checked content of a file that a key such as `user_data_file` names."""
 
     value: Any
-    review: user_data.Review
+    review: Review
 
 
 def read_named(key: str, path: str) -> NamedFile:
     """Read and check a named file, or raise InputError. All who name it can share the result."""
     if key == "public_keys_file":
         keys = ssh_keys.in_file(encoding.read_bytes(path, MAX_FILE_BYTES), path)
-        return NamedFile(keys, user_data.Review("", tuple(review.keys("", keys))))
+        return NamedFile(keys, Review("", tuple(review.keys("", keys))))
     content = encoding.read_bytes(path, MAX_USER_DATA_BYTES)
     if key == "user_data_file":
-        return NamedFile(content, user_data.review(content))
+        return NamedFile(content, REVIEWERS["user_data"](content))
     data: Any = encoding.text_of(content, path)
     if is_json(path):
         try:
             data = kinds.json_value(document.parse(data, is_json=True))
         except Fault as fault:
             raise InputError(f"{path}:{fault.line}: {fault}") from None
-    return NamedFile(data, user_data.review_vendors(data))
+    return NamedFile(data, REVIEWERS["vendor_data"](data))
 
 
 def layer(
@@ -294,13 +265,13 @@ def layer(
     try:
         root = document.parse(text, is_json=role != "domain" and is_json(path))
         entries = root.value if isinstance(root.value, dict) else {}
-        lines = {sys.intern(key): (node.key or node).line for key, node in entries.items()}
+        lines = {sys.intern(key): node.key_line for key, node in entries.items()}
         if "format" in entries and not entries["format"].is_null:  # before keys that it may add
             _FORMAT.read(entries["format"], "format")
         values = {} if root.is_null else _INSTANCE.read(root, f"the {role}")
         _check_role(role, values, lines)
         warnings = list(review.warnings(values, entries, lines, text))
-        reviews = {key: check(values[key]) for key, check in _REVIEWERS.items() if key in values}
+        reviews = {key: check(values[key]) for key, check in REVIEWERS.items() if key in values}
         for file_key in filter(values.get, _FILE_KEYS):
             key, line = file_key.removesuffix("_file"), lines[file_key]
             if key in values and key != "public_keys":
@@ -314,9 +285,8 @@ def layer(
             values[key], lines[key] = value, line
     except Fault as fault:
         raise InputError(f"{path}:{fault.line}: {fault}") from None
-    warnings += [
-        (lines[key], f"{key}: {what}") for key in reviews for what in reviews[key].warnings
-    ]
+    for key, each in reviews.items():
+        warnings += [(lines[key], f"{key}: {what}") for what in each.warnings]
     warnings.sort(key=lambda each: each[0])
     if role == "profile" and root.is_null:
         warnings.append((1, "is empty, and so gives its instances nothing"))
@@ -325,6 +295,7 @@ def layer(
 
 
 def _check_role(role: str, values: dict[str, Any], lines: dict[str, int]) -> None:
+    """Raise Fault for a key that an instance, a profile or a domain must have, or must not."""
     names_domain = values.get("domain") or values.get("domain_uuid")
     if role == "instance" and not (values.get("id") or names_domain):
         raise Fault(1, f"{'' if lines else 'is empty; '}an instance needs an 'id' or a 'domain'")
@@ -334,12 +305,11 @@ def _check_role(role: str, values: dict[str, Any], lines: dict[str, int]) -> Non
     may_have_domain = role == "domain" or names_domain or is_uuid(values.get("id", ""))
     if not all(nic.mac for nic in nics) and (len(nics) > 1 or not may_have_domain):
         raise Fault(lines["nics"], "nics: 'mac' is missing; only a domain's one NIC needs none")
+    has_claims = any(map(claims, nics))
     for key in values:
         if role == "profile" and key in _OF_ONE_MACHINE:
             raise Fault(lines[key], f"{key}: is for one machine, and so not for a profile")
-        if role == "domain" and (
-            key in _OF_FILES_ALONE or (key == "nics" and any(claims(nic) for nic in values["nics"]))
-        ):
+        if role == "domain" and (key in _OF_FILES_ALONE or (key == "nics" and has_claims)):
             what = "a NIC's port, tap or macvtap" if key == "nics" else repr(key)
             raise Fault(lines[key], f"a domain cannot give {what}; use an instance file")
 

@@ -24,8 +24,10 @@ MAX_ITEMS = 1024  # in one list
 _SCALAR = ["string", "number", "boolean"]  # to an editor, unquoted text can look like any of these
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-_LINK = r"[^\s/:\x00-\x1f\x7f-\x9f]{0,127}"
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_CONTROL = r"\x00-\x1f\x7f-\x9f"
+_LINK = rf"[^\s/:{_CONTROL}]{{0,127}}"
+_NAME = f"[^{_CONTROL}]{{0,{MAX_NAME_CHARACTERS}}}"
+_ONE_LINE = f"one line of at most {MAX_NAME_CHARACTERS} characters, with no control character"
 
 
 class Kind(NamedTuple):
@@ -139,10 +141,8 @@ def record(
         values = {}
         for name, value in node.value.items():
             if name not in keys:
-                raise Fault(
-                    (value.key or value).line,
-                    f"unknown key {quote(name)} in {key}; {suggestion(name, list(keys))}",
-                )
+                fix = suggestion(name, list(keys))
+                raise Fault(value.key_line, f"unknown key {quote(name)} in {key}; {fix}")
             if not value.is_null:
                 values[name] = keys[name][0].read(value, name)
         for name in required:
@@ -163,14 +163,6 @@ def record(
     }
     closed = {"required": list(required), "additionalProperties": False}
     return Kind(read, {"type": "object", "properties": properties, **closed})
-
-
-def _name(text: str) -> str:
-    if len(text) > MAX_NAME_CHARACTERS:
-        raise ValueError(f"is longer than {MAX_NAME_CHARACTERS} characters")
-    if _CONTROL.search(text):
-        raise ValueError("holds a line break or another control character")
-    return text
 
 
 def _id(text: str) -> str:
@@ -197,14 +189,16 @@ def _boolean(text: str) -> bool:
     return ConfigParser.BOOLEAN_STATES[text.lower()]
 
 
-def _ip(parse: Callable[[str], object], what: str) -> Callable[[str], str]:
+def _ip(parse: Callable[[str], object], what: str) -> Kind:
+    """Return the kind of what a function of `ipaddress` accepts, less a zone such as %eth0."""
+
     def convert(text: str) -> str:
         if "%" not in text and len(text) < 100:
             with contextlib.suppress(ValueError):
                 return str(parse(text))
         raise ValueError(f"is not {what}")
 
-    return convert
+    return scalar(convert)
 
 
 def _tag(node: Node, key: str) -> str:
@@ -229,7 +223,7 @@ def _public_keys(node: Node, key: str) -> list[ssh_keys.Listed]:
             text = text_of(value, key).strip()
             if value.is_null or not text or ssh_keys.PRIVATE.search(text):
                 raise Fault(value.line, f"{key}: {quote(name or 'this')} is not a public key")
-            if name is not None and (not name or name in names or _CONTROL.search(name)):
+            if name is not None and (name in names or not re.fullmatch(f"[^{_CONTROL}]+", name)):
                 raise Fault(value.line, f"{key}: each key needs a name of its own, on one line")
             names.add(name)
             keys.append(ssh_keys.Listed(name or "", ssh_keys.in_yaml(text), value.line))
@@ -238,10 +232,7 @@ def _public_keys(node: Node, key: str) -> list[ssh_keys.Listed]:
 
 def _user_data(node: Node, key: str) -> bytes:
     if not isinstance(node.value, str):
-        raise Fault(
-            (node.key or node).line,
-            f"{key}: expected text; write '{key}: |' and indent the lines below it",
-        )
+        raise Fault(node.key_line, f"{key}: expected text; write '{key}: |' and indent its lines")
     if node.style != "binary":
         return node.value.encode()
     try:
@@ -270,10 +261,10 @@ def json_value(node: Node, key: str = "") -> Any:
     return value
 
 
-NAME = scalar(_name, maxLength=MAX_NAME_CHARACTERS)
+NAME = matching(_NAME, _ONE_LINE, maxLength=MAX_NAME_CHARACTERS)
 ID = scalar(_id, minLength=1, maxLength=128)
 PROJECT = matching("[ -~]{0,255}", "one line of ASCII, which its HTTP header needs", fold_uuid)
-PORT = scalar(lambda text: fold_uuid(_name(text)), maxLength=MAX_NAME_CHARACTERS)
+PORT = matching(_NAME, _ONE_LINE, fold_uuid, maxLength=MAX_NAME_CHARACTERS)
 MAC = scalar(mac, pattern="^[0-9A-Fa-f:.-]{11,17}$")
 LINK = matching(_LINK, "the name of a network interface")
 TAP = matching(
@@ -289,20 +280,16 @@ SEARCH_DOMAIN = matching(
     lambda text: text.lower().removesuffix("."),
 )
 UUID = matching(_UUID, "a UUID; give what 'virsh domuuid' prints", canonical_id)
-PATH = scalar(lambda text: text if not _CONTROL.search(text) else _name(text))
+PATH = matching(f"[^{_CONTROL}]*", "one line with no control character")
 BOOLEAN = scalar(_boolean)
-IP = scalar(_ip(ipaddress.ip_address, "an IP address"))
-ADDRESS = scalar(
-    _ip(
-        lambda text: ipaddress.ip_interface(text) if "/" in text else ipaddress.ip_address(text),
-        "an address such as 10.0.0.11/24",
-    )
+IP = _ip(ipaddress.ip_address, "an IP address")
+ADDRESS = _ip(
+    lambda text: ipaddress.ip_interface(text) if "/" in text else ipaddress.ip_address(text),
+    "an address such as 10.0.0.11/24",
 )
-DESTINATION = scalar(
-    _ip(
-        lambda text: text if text == "default" else ipaddress.ip_network(text),
-        "'default' or a network such as 10.1.0.0/16, with no host bits set",
-    )
+DESTINATION = _ip(
+    lambda text: text if text == "default" else ipaddress.ip_network(text),
+    "'default' or a network such as 10.1.0.0/16, with no host bits set",
 )
 TAG = Kind(_tag, {"type": _SCALAR, "minLength": 1, "maxLength": MAX_NAME_CHARACTERS})
 META = Kind(_meta, {"type": "object", "additionalProperties": {"type": [*_SCALAR, "null"]}})

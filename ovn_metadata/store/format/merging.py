@@ -15,22 +15,22 @@ from ovn_metadata.store.instance import Disk, Domain, Instance, Layer, Nic, one_
 MAX_HOSTNAME_BYTES = 64  # Linux's HOST_NAME_MAX
 
 _TOP_DOMAINS = ("com", "home", "internal", "lan", "local", "localdomain", "net", "org")
+_LIBVIRTS = ("mac", "port", "mtu", "devname", "vlan", "serial", "path")  # if it has them
 _FIELDS = {each.name for each in dataclasses.fields(Instance)}
 
 
 def merge(
     layers: Sequence[Layer], file: str, domain: Domain | None = None, refusal: str = ""
 ) -> Instance:
-    """`meta` and keys add up. Of any other key, the last layer's value wins."""
+    """Return the instance. `meta` and keys add up; of any other key, the last value wins."""
     values: dict[str, Any] = {}
     meta: dict[str, str] = {}
     for layer in layers:
         values.update(layer.values)
         meta.update(layer.values.get("meta", ()))
     given = {key: each for key, each in values.items() if key in _FIELDS and each not in ("", b"")}
-    given.update(
-        meta=meta, public_keys=ssh_keys.PublicKeys(each for each, _ in _listed_keys(layers))
-    )
+    keys = (each for layer in layers for each in layer.values.get("public_keys", ()))
+    given.update(meta=meta, public_keys=ssh_keys.PublicKeys(keys))
     if domain:
         given.update(
             domain=domain.name,
@@ -47,9 +47,8 @@ def merge(
         cause = f"domain {domain.name!r} has {count} NICs" if domain else "no domain gives it"
         refusal = refusal or f"{at.source}:{at.lines['nics']}: nics: 'mac' is missing, and {cause}"
     given.setdefault("id", domain.id if domain else given.get("domain_uuid", ""))
-    given.setdefault(
-        "name", given.get("domain") or given.get("hostname", "").partition(".")[0] or given["id"]
-    )
+    first_label = given.get("hostname", "").partition(".")[0]
+    given.setdefault("name", given.get("domain") or first_label or given["id"])
     if "hostname" not in given:
         given["hostname"] = _hostname(given["name"]) or _hostname(given["id"])
     return Instance(**given, file=file, refusal=refusal, layers=tuple(layers))
@@ -73,10 +72,6 @@ def _hostname(name: str) -> str:
     return whole if len(whole) <= MAX_HOSTNAME_BYTES else labels[0]
 
 
-def _listed_keys(layers: Sequence[Layer]) -> list[tuple[ssh_keys.Listed, Layer]]:
-    return [(each, layer) for layer in layers for each in layer.values.get("public_keys", ())]
-
-
 def _match(described: Nic | Disk, present: Sequence[Nic | Disk]) -> int | None:
     """Return which of a domain's devices a file means. If unsure, none: a tag must not stray."""
 
@@ -92,15 +87,12 @@ def _match(described: Nic | Disk, present: Sequence[Nic | Disk]) -> int | None:
 def _as_libvirt_has(
     present: Sequence[Nic | Disk], described: Sequence[Nic | Disk]
 ) -> tuple[Nic | Disk, ...]:
+    """Return a domain's devices, each with what a file adds to it."""
     merged = list(present)
     for device in described:
         if (index := _match(device, present)) is not None:
             real = present[index]
-            facts = {
-                key: getattr(real, key)
-                for key in ["mac", "port", "mtu", "devname", "vlan", "serial", "path"]
-                if getattr(real, key, None)
-            }
+            facts = {key: getattr(real, key) for key in _LIBVIRTS if getattr(real, key, None)}
             if isinstance(real, Nic):
                 facts.update(tap=real.tap, macvtap=real.macvtap)
             merged[index] = dataclasses.replace(device, bus=real.bus, address=real.address, **facts)
@@ -111,13 +103,11 @@ def warnings(instance: Instance) -> Iterator[str]:
     """Yield what no one layer shows, such as a described device that the domain does not have."""
     yield from clients.warnings(instance)
     for key in ["nics", "disks"] if instance.domain_id else []:
-        for layer in [each for each in instance.layers if key in each.values][-1:]:
-            for device in layer.values[key]:
-                if _match(device, getattr(instance, key)) is None:
-                    yield (
-                        f"{layer.source}:{layer.lines[key]}: {devices.label(device)} is left out, "
-                        f"as domain {instance.domain!r} has no such device, or several"
-                    )
+        where, layer = instance.typed(key)
+        for device in layer.values.get(key, ()):
+            if _match(device, getattr(instance, key)) is None:
+                cause = f"domain {instance.domain!r} has no such device, or several"
+                yield f"{where}: {devices.label(device)} is left out, as {cause}"
 
 
 def origins(instance: Instance) -> dict[str, str]:
@@ -128,7 +118,7 @@ def origins(instance: Instance) -> dict[str, str]:
             if key in _FIELDS and key != "public_keys":
                 for name in [f"meta.{each}" for each in value] if key == "meta" else [key]:
                     found[name] = f"{layer.source}:{layer.lines[key]}"
-    listed = _listed_keys(instance.layers)
+    listed = [(each, at) for at in instance.layers for each in at.values.get("public_keys", ())]
     for name, _, index in ssh_keys.named([each for each, _ in listed]):
         found[f"public_keys.{name}"] = f"{listed[index][1].source}:{listed[index][0].line}"
     for key in ["id", "domain", "name", "hostname"] if instance.domain_id else []:

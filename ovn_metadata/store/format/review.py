@@ -11,7 +11,7 @@ from ovn_metadata.model import is_unicast
 from ovn_metadata.store.format import devices, kinds, ssh_keys
 from ovn_metadata.store.format.document import Node, quote
 from ovn_metadata.store.format.merging import MAX_HOSTNAME_BYTES
-from ovn_metadata.store.instance import Disk, Nic, Vlan, is_ipv6, uses_dhcp4
+from ovn_metadata.store.instance import Disk, Link, Nic, is_ipv6, uses_dhcp4
 
 Warnings = Iterator[tuple[int, str]]  # each with its line
 
@@ -110,7 +110,7 @@ def _devices(listed: list[Nic | Disk], nodes: list[Node]) -> Warnings:
                 yield inner.line, f"VLAN {vlan.id} has a larger MTU than {label}; raise the NIC's"
 
 
-def _link(link: Nic | Vlan, node: Node, label: str) -> Warnings:
+def _link(link: Link, node: Node, label: str) -> Warnings:
     """Yield the warnings about a link's addresses, routes, name servers and MTU."""
     assert isinstance(node.value, dict)
     lines = {key: each.line for key, each in node.value.items() if not each.is_null}

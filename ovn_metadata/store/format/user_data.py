@@ -41,7 +41,7 @@ class Review(NamedTuple):
     config: Mapping[str, Any] | None = {}  # None if only the guest can tell
 
 
-def review(packed: bytes) -> Review:
+def _review_users(packed: bytes) -> Review:
     """Review user data, which may be for any client."""
     content = _unpacked(packed)
     if content.lstrip().startswith(b"{"):
@@ -55,7 +55,7 @@ def review(packed: bytes) -> Review:
     return Review(CLOUDBASE_INIT) if has_tags or re.match(_WINDOWS, content) else found
 
 
-def review_vendors(data: Any) -> Review:
+def _review_vendors(data: Any) -> Review:
     """Review the content of vendor_data.json, which cloud-init alone reads."""
     if isinstance(data, bool | int | float):
         return Review("", ("cloud-init drops all metadata over a number or a boolean; give text",))
@@ -204,3 +204,6 @@ def _ignition(content: bytes) -> Iterator[str]:
         yield f"line {error.lineno} of it is not valid JSON, which Ignition needs: {error.msg}"
     except (ValueError, LookupError, TypeError, RecursionError):
         yield 'no client will recognise it; Ignition needs {"ignition": {"version": ...}}'
+
+
+REVIEWERS = {"user_data": _review_users, "vendor_data": _review_vendors}  # by key

@@ -118,7 +118,7 @@ def _carrier(route: Route, static: list[Any]) -> Any:
 def _routing(routes: list[Route], interface: Any, taken: set[tuple[str, int]]) -> dict[str, Any]:
     """Return one network's routes, in an order in which the kernel accepts each."""
     on_link = {route.to: route for route in routes if route.via in ("0.0.0.0", "::")}
-    keys: dict[str, Any] = {"routes": []}
+    listed, keys = list[dict[str, Any]](), {}
     for route in routes:
         via, metric = ipaddress.ip_address(route.via), route.metric
         while (route.to, metric or 0) in taken:  # the first link's route wins
@@ -127,15 +127,13 @@ def _routing(routes: list[Route], interface: Any, taken: set[tuple[str, int]]) -
         is_near = via.is_unspecified or via in interface.network or route.via.startswith("fe80:")
         if not is_near and not any(via in ipaddress.ip_network(to) for to in on_link):
             host = Route(f"{via}/{via.max_prefixlen}", "::" if via.version == 6 else "0.0.0.0")
-            keys["routes"].insert(0, _route(on_link.setdefault(host.to, host), None))
+            listed.insert(0, _route(on_link.setdefault(host.to, host), None))
         if not is_near and route.to.endswith("/0") and metric is None:
             keys["gateway"] = route.via  # the one route that every renderer marks as on-link
         else:
             is_needed_first = via.is_unspecified and route != _METADATA_ROUTE
-            keys["routes"].insert(
-                0 if is_needed_first else len(keys["routes"]), _route(route, metric)
-            )
-    return keys
+            listed.insert(0 if is_needed_first else len(listed), _route(route, metric))
+    return {"routes": listed, **keys}
 
 
 def _route(route: Route, metric: int | None) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ovn_metadata.sandbox.ports import Port
 from ovn_metadata.sandbox.lan import TapGuest
+from ovn_metadata.sandbox.ports import Port
 from tests.system.clients.prepare import unpacked
 
 # Programs come from this machine, read-only. Its /etc, /var and disks are out of sight.

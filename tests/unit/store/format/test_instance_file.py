@@ -37,8 +37,8 @@ def test_a_clean_file_is_read():
     assert instance.nics[0] == Nic(
         MAC,
         PORT,
-        ("10.0.0.11/24",),
-        ("10.0.0.1",),
+        addresses=("10.0.0.11/24",),
+        gateway=("10.0.0.1",),
         bus="pci",
         address="0000:00:05.0",
         tags=("frontend",),
