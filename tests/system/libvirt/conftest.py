@@ -34,8 +34,9 @@ BOOT = {
 BOOT_S = 180  # under emulation, on a busy machine
 
 
-def _make_macvtap_nodes():
+def _make_macvtap_nodes(listener):
     """The kernel does this in the machine's /dev, which the sandbox hides."""
+    listener.take()
     for number in Path("/sys/class/net").glob("*/macvtap/tap*/dev"):
         with contextlib.suppress(OSError):
             device = os.makedev(*map(int, number.read_text().split(":")))
@@ -43,13 +44,29 @@ def _make_macvtap_nodes():
 
 
 class Libvirt:
+    """libvirtd on a host. That of a further host has the first one's /etc and images."""
+
     def __init__(self, host):
-        self.host = host
-        open_the_way_to_our_code(host)
-        host.run(f"""cp -a /etc /run/etc; mount --bind /run/etc /etc
+        self.host, self.consoles = host, []
+        self.uri = f"qemu+unix:///system?socket={host.root / 'run/libvirt/libvirt-sock'}"
+        (self._prepare_first if host.number == 1 else self._prepare_further)()
+        host.spawn("virtlogd", ["virtlogd"], (host.root / "run/libvirt/virtlogd-sock").exists)
+        self.daemon = host.spawn(
+            "libvirtd",
+            ["unshare", "--uts", "sh", "-ec", f"hostname {host.name}; exec libvirtd"],
+            lambda: not host.attempt(["virsh", "-c", URI, "uri"]).returncode,
+        )
+        if host.number == 1:
+            events = link_events.Listener(link_events.LINKS, lambda: _make_macvtap_nodes(events))
+            events.start()
+            self.virsh("net-start", "default")
+
+    def _prepare_first(self):
+        open_the_way_to_our_code(self.host)
+        self.host.run(f"""cp -a /etc /run/etc; mount --bind /run/etc /etc
             find /etc -depth -path '*ovn-metadata*' -delete
             rm -rf /etc/libvirt/hooks /etc/libvirt/qemu/*.xml /etc/libvirt/qemu/networks/autostart/*
-            echo "127.0.0.1 $(uname -n)" >>/etc/hosts
+            printf '127.0.0.1 %s\\n' $(uname -n) hv1 hv2 >>/etc/hosts
             cp -a /var/lib/usbutils /run  # virt-install needs it
             for each in lib log cache; do mount -t tmpfs -o mode=755 tmpfs /var/$each; done
             mv /run/usbutils /var/lib
@@ -62,16 +79,15 @@ class Libvirt:
             cd /run/initrd
             echo init | busybox cpio -o -H newc | cat {INITRD} - >{BOOT["initrd"]}""")
         bus = ["dbus-daemon", "--system", "--nofork", "--nopidfile", "--nosyslog"]
-        host.spawn("dbus", bus, Path("/run/dbus/system_bus_socket").exists)
-        host.spawn("virtlogd", ["virtlogd"], Path("/run/libvirt/virtlogd-sock").exists)
-        self.daemon = host.spawn(
-            "libvirtd",
-            ["libvirtd"],
-            lambda: not host.attempt(["virsh", "-c", URI, "uri"]).returncode,
-        )
-        link_events.Listener(link_events.LINKS, _make_macvtap_nodes).start()
-        self.virsh("net-start", "default")
-        self.consoles = contextlib.ExitStack()
+        self.host.spawn("dbus", bus, Path("/run/dbus/system_bus_socket").exists)
+
+    def _prepare_further(self):
+        self.host.run(f"""cp -a /etc/libvirt {self.host.directory}; cd /etc
+            mount --bind {self.host.directory}/libvirt libvirt; rm -f libvirt/qemu/*.xml
+            echo 'host_uuid = "{uuid.uuid4()}"' >>libvirt/libvirtd.conf
+            for each in /run/libvirt /var/lib/libvirt/qemu /var/log/libvirt; do
+                mkdir -p $each; mount -t tmpfs -o mode=755 tmpfs $each
+            done""")
 
     def virsh(self, *arguments, stdin=""):
         return self.host.run(["virsh", "--connect", URI, *arguments], stdin, BOOT_S)
@@ -92,14 +108,19 @@ class Libvirt:
         devices = root.find("devices")
         for each in devices.findall("disk") + (devices.findall("interface") if interfaces else []):
             devices.remove(each)
+        for each in devices.findall("interface"):
+            each.remove(each.find("mac"))  # several domains may run at once
         devices.extend(map(ElementTree.fromstring, interfaces))
         self.virsh("define", "--validate", "/dev/stdin", stdin=ElementTree.tostring(root).decode())
         return self.virsh("domuuid", name)
 
     def start(self, name):
         self.virsh("start", name)
+        return self.console(name)
+
+    def console(self, name):
         console = os.open(self.virsh("ttyconsole", name), os.O_RDWR | os.O_NOCTTY)
-        self.consoles.callback(os.close, console)
+        self.consoles.append(console)
         tty.setraw(console)
         return Guest(name, console)
 
@@ -142,13 +163,13 @@ class Guest:
         """Return the first meta_data.json in which `key` holds `value`."""
         last = {}
 
-        def fits():
+        def matches():
             nonlocal last
             last = self.ask(nic, **options)
             return value in str(last.get(key, ""))
 
         try:
-            wait(fits, f"{self.name} to see {value!r} in {key}", 60)
+            wait(matches, f"{self.name} to see {value!r} in {key}", 60)
         except Exception as error:
             raise AssertionError(f"{error}; it saw {last}") from None
         return last
@@ -160,5 +181,6 @@ def libvirt(host, need):
     if not (INITRD.exists() and image.DISK.exists()):
         pytest.skip("there is no guest image; run 'tox -e libvirt'")
     made = Libvirt(host)
-    with made.consoles:
-        yield made
+    yield made
+    for console in made.consoles:
+        os.close(console)
