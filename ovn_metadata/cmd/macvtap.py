@@ -14,7 +14,6 @@ from typing import Any
 from ovn_metadata.cmd import arguments, output
 from ovn_metadata.config import Config, reading
 from ovn_metadata.errors import InputError
-from ovn_metadata.host.kernel import links, rtnetlink
 from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.macvtap import device, nics
 from ovn_metadata.macvtap.launch import Launch
@@ -145,43 +144,30 @@ def _describe(macvtaps: Sequence[Link], config: Config) -> list[dict[str, Any]]:
     holders, unheld = device.holders(macvtaps), "idle" if device.sees_all_processes() else "unknown"
     instances = {link.instance for link in macvtaps if link.instance}
     directory = search.mentioning(config.instance_dir, *instances)
-    described = []
-    with rtnetlink.session("look at the lower links") as route:
-        for link in macvtaps:
-            instance = directory.get(link.instance)
-            lower = None if link.lower_is_elsewhere else links.get(route, link.lower)
-            described.append(
-                {
-                    "name": link.name,
-                    "instance": link.instance or None,
-                    "instance_name": instance.name if instance else None,
-                    "mac": link.mac,
-                    "link": lower.name if lower else None,
-                    "mode": link.mode,
-                    "ifindex": link.ifindex,
-                    "device": f"/dev/tap{link.ifindex}",
-                    "state": "in-use" if holders[link.ifindex] else unheld,
-                    "pids": holders[link.ifindex],
-                }
-            )
-    return described
+    return [
+        {
+            "name": link.name,
+            "instance": link.instance or None,
+            "instance_name": found.name if (found := directory.get(link.instance)) else None,
+            "mac": link.mac,
+            "link": lower.name if (lower := nics.lower_of(link)) else None,
+            "mode": link.mode,
+            "ifindex": link.ifindex,
+            "device": f"/dev/tap{link.ifindex}",
+            "state": "in-use" if holders[link.ifindex] else unheld,
+            "pids": holders[link.ifindex],
+        }
+        for link in macvtaps
+    ]
 
 
 def _show(args: argparse.Namespace, described: list[dict[str, Any]]) -> None:
-    rows = [
-        (
-            nic["name"],
-            nic["instance_name"] or nic["instance"] or "-",
-            nic["mac"],
-            nic["link"] or "-",
-            nic["mode"],
-            nic["device"],
-            nic["state"],
-            ",".join(map(str, nic["pids"])) or "-",
-        )
-        for nic in described
-    ]
     columns = ["name", "instance", "mac", "link", "mode", "device", "state", "pids"]
+    rows = []
+    for nic in described:
+        pids = ",".join(map(str, nic["pids"]))
+        cells = nic | {"instance": nic["instance_name"] or nic["instance"], "pids": pids}
+        rows.append([cells[column] or "-" for column in columns])
     output.report(
         args, {"nics": described}, output.table(columns, rows) if rows else "no macvtap NIC is up"
     )

@@ -7,13 +7,11 @@ import errno
 import fcntl
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
 
-from pyroute2 import NetlinkError
+from pyroute2 import IPRoute, NetlinkError
 
 from ovn_metadata.errors import Error, HostError
-from ovn_metadata.host.kernel import links, rtnetlink
+from ovn_metadata.host.kernel import links, netlink
 from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.macvtap import device, plan
 from ovn_metadata.macvtap.plan import Wanted
@@ -46,38 +44,39 @@ def lock() -> Iterator[None]:
 
 
 def ours() -> list[Link]:
-    with rtnetlink.session("list the macvtap links") as route:
-        return list(filter(plan.is_ours, links.of_kind(route, "macvtap")))
+    with netlink.Socket() as route:
+        return list(filter(plan.is_ours, route.links()))
+
+
+def lower_of(link: Link) -> Link | None:
+    with netlink.Socket() as route:
+        return None if link.lower_is_elsewhere else route.link(link.lower)
 
 
 def create(instance: Instance, nics: Sequence[Wanted]) -> list[Link]:
     """Make all of `nics` or none, in place of what an earlier run of the instance left."""
-    with rtnetlink.session(f"make the NICs of {instance.name}") as route:
-        present = links.every(route)
-        lowers = [_lower_of(route, each) for each in nics]
+    with netlink.Socket() as route, contextlib.ExitStack() as undo:
+        present, lowers = route.links(), [_named_lower(route, each) for each in nics]
         stale = plan.in_the_way(instance, nics, present)
         require_unheld(stale, "end that guest first")
         plan.check(nics, lowers, _without(stale, present))
         remove(stale)
-        names = plan.free_names(_without(stale, present))
-        with contextlib.ExitStack() as undo:
-            undo.callback(_remove_unfinished)
-            made = []
-            for each, lower in zip(nics, lowers, strict=True):
-                link = _add(route, each, lower, names)
-                undo.callback(remove, [link])
-                made.append(_finish(route, link, each, instance))
-            undo.pop_all()
-        return made
+        names, made = plan.free_names(_without(stale, present)), []
+        undo.callback(lambda: remove([link for link in ours() if not link.instance]))
+        for each, lower in zip(nics, lowers, strict=True):
+            link = _require(route, _add(each, lower, names))
+            undo.callback(remove, [link])
+            made.append(_finish(route, link, each, instance))
+        undo.pop_all()
+    return made
 
 
 def remove(macvtaps: Sequence[Link]) -> None:
     """Remove those that still exist. The kernel gives a passthru link its MAC back."""
-    with rtnetlink.session("remove a macvtap link") as route:
+    with netlink.Socket() as route:
         for link in macvtaps:
-            now = links.get(route, link.ifindex)
-            if now and plan.is_ours(now):
-                links.delete(route, now)
+            if (now := route.link(link.ifindex)) and plan.is_ours(now):
+                route.delete_links([link.ifindex])
 
 
 def unheld(macvtaps: Sequence[Link]) -> list[Link]:
@@ -95,10 +94,6 @@ def require_unheld(macvtaps: Sequence[Link], advice: str) -> None:
             )
 
 
-def _remove_unfinished() -> None:
-    remove([link for link in ours() if not link.instance])
-
-
 def _without(stale: Sequence[Link], present: Sequence[Link]) -> list[Link]:
     """Return the links as they will be, less those whose MAC is on loan from a stale one."""
     lenders = [link for link in stale if link.mode == "passthru"]
@@ -113,8 +108,8 @@ def _without(stale: Sequence[Link], present: Sequence[Link]) -> list[Link]:
     ]
 
 
-def _lower_of(route: Any, each: Wanted) -> Link:
-    if lower := links.get(route, each.lower):
+def _named_lower(route: netlink.Socket, each: Wanted) -> Link:
+    if lower := len(each.lower.encode()) < 16 and route.link(each.lower):
         return lower
     raise Error(
         f"cannot make NIC {each.nic.mac}: its lower link {each.lower} does not exist; "
@@ -122,59 +117,42 @@ def _lower_of(route: Any, each: Wanted) -> Link:
     )
 
 
-def _add(route: Any, each: Wanted, lower: Link, names: Iterator[str]) -> Link:
-    while True:
-        name = next(names)
-        try:
-            route.link(
-                "add",
-                ifname=name,
-                kind="macvtap",
-                link=lower.ifindex,
-                macvtap_mode=each.mode,
-                address=each.nic.mac,
-                group=plan.UNFINISHED_GROUP,
-                num_tx_queues=each.queues,
-                num_rx_queues=each.queues,
-            )
-        except NetlinkError as error:
-            if error.code != errno.EEXIST:  # else someone has just taken the name
-                raise HostError(
-                    f"cannot make NIC {each.nic.mac} on {lower.name}: "
-                    f"{_REFUSALS.get(error.code, os.strerror(error.code))}"
-                ) from error
-        else:
-            return _require(route, name)
+def _add(each: Wanted, lower: Link, names: Iterator[str]) -> str:
+    """Create a link under the first name that is still free, and return that."""
+    settings = {"macvtap_mode": each.mode, "address": each.nic.mac, "group": plan.UNFINISHED_GROUP}
+    settings |= {"num_tx_queues": each.queues, "num_rx_queues": each.queues}
+    with IPRoute(groups=0) as route:
+        while True:
+            try:
+                name = next(names)
+                route.link("add", ifname=name, kind="macvtap", link=lower.ifindex, **settings)
+                return name
+            except NetlinkError as error:
+                if error.code != errno.EEXIST:
+                    reason = _REFUSALS.get(error.code, os.strerror(error.code))
+                    message = f"cannot make NIC {each.nic.mac} on {lower.name}: {reason}"
+                    raise HostError(message) from error
 
 
-def _finish(route: Any, link: Link, each: Wanted, instance: Instance) -> Link:
+def _finish(route: netlink.Socket, link: Link, each: Wanted, instance: Instance) -> Link:
     # While no guest holds the link, the host would speak on it, with the guest's MAC and so with
     # the guest's link-local address.
-    with contextlib.suppress(OSError):  # a host without IPv6
-        Path("/proc/sys/net/ipv6/conf", link.name, "disable_ipv6").write_text("1")
-    route.link(
-        "set",
-        index=link.ifindex,
-        flags=rtnetlink.IFF_NOARP,
-        change=rtnetlink.IFF_NOARP,
-        mtu=each.nic.mtu or link.mtu,
-    )
+    with contextlib.suppress(OSError):  # /proc/sys is read-only in a container
+        links.ensure_sysctls({f"ipv6/conf/{link.name}/disable_ipv6": 1})
     try:
+        route.set_link(link.ifindex, arp=False, mtu=each.nic.mtu or link.mtu)
         # Passthru mode ignores the MAC at creation, and passes it down only while it is up.
-        route.link("set", index=link.ifindex, state="up")
-        if link.mac != each.nic.mac:
-            route.link("set", index=link.ifindex, address=each.nic.mac)
-    except NetlinkError as error:
-        reason = (
-            _REFUSALS[error.code] if error.code == errno.EADDRINUSE else os.strerror(error.code)
-        )
+        route.set_link(link.ifindex, up=True)
+        route.ensure_link(link, mac=each.nic.mac)
+        # The mark comes last, for it tells the agent that the link is as it should be.
+        route.set_link(link.ifindex, alias=links.NIC_MARK + instance.id, group=0)
+    except OSError as error:
+        reason = _REFUSALS[error.errno] if error.errno == errno.EADDRINUSE else error.strerror
         raise HostError(f"cannot bring NIC {each.nic.mac} up on {each.lower}: {reason}") from error
-    # The mark comes last, for it tells the agent that the link is as it should be.
-    route.link("set", index=link.ifindex, ifalias=links.NIC_MARK + instance.id, group=0)
     return _require(route, link.ifindex)
 
 
-def _require(route: Any, which: int | str) -> Link:
-    if link := links.get(route, which):
+def _require(route: netlink.Socket, which: int | str) -> Link:
+    if link := route.link(which):
         return link
     raise HostError(f"someone removed the new macvtap link {which}")

@@ -47,7 +47,7 @@ def unwinding_on_signals() -> Iterator[None]:
 def run(command: Sequence[str], descriptors: Sequence[int]) -> int:
     """Hand `descriptors` to `command`, relay signals, and return its status as a shell would.
 
-    The signals stay blocked afterwards, for the caller has only to tidy up and exit.
+    The signals stay blocked afterwards, for the caller has only to clean up and exit.
     """
     awaited = {*RELAYED, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, the status would be lost
@@ -75,20 +75,20 @@ def run(command: Sequence[str], descriptors: Sequence[int]) -> int:
     return status if status >= 0 else 128 - status
 
 
-class Successor:
-    """A process that calls `prune` once nobody has the descriptor `token` open any more.
+class Reaper:
+    """A process that calls `remove` once nobody has the descriptor `token` open any more.
 
     We and the guest hold the token. So the NICs go even if we are killed, or the guest detaches.
     """
 
-    def __init__(self, prune: Callable[[], object]) -> None:
+    def __init__(self, remove: Callable[[], object]) -> None:
         watched, self.token = os.pipe()
         self._pid = os.fork()
         if not self._pid:
             try:
                 self._detach(watched)
                 os.read(watched, 1)
-                prune()
+                remove()
             finally:
                 os._exit(0)
         os.close(watched)

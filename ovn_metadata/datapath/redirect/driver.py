@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.parts import Parts
-from ovn_metadata.datapath.redirect import fence, link_events, link_types, nft, tc, wiring
+from ovn_metadata.datapath.redirect import fence, link_types, nft, wiring
 from ovn_metadata.datapath.redirect.link_types import (
     LIBVIRT_SETTLES_S,
     GuestLink,
@@ -27,7 +27,7 @@ from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.host import namespaces
 from ovn_metadata.host.haproxy.haproxies import Haproxies
-from ovn_metadata.host.kernel import netlink, netns, rtnetlink
+from ovn_metadata.host.kernel import netlink, netns
 from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.model import METADATA_IPV4, Finding
 from ovn_metadata.system import watcher
@@ -71,6 +71,8 @@ def _lease_hop(address: str, ages_s: Sequence[int | None] | None) -> Finding:
 
 
 class RedirectDatapath:
+    """The driver of the tap or the macvtap datapath."""
+
     batch_size = 32
 
     def __init__(self, link_type: LinkType, parts: Parts, request_resync: RequestResync) -> None:
@@ -89,9 +91,14 @@ class RedirectDatapath:
         self._fence, self._auditor = fence.Fence(link_type, parts), watcher.Task(self._audit)
         self._dhcp_pid, self._dhcp = 0, Supervisor("dhcp", self._ping_dhcp, self._replace_dhcp)
         if self._name in parts.config.datapaths:
-            self._events = link_events.Listener(link_events.LINKS | link_events.TC, self._on_events)
+            self._events = netlink.Events(tc=True)
             parts.drift.subscribe(self._namespace_drifted)
-            parts.at_start += [self._fence.start, self._events.start, self._auditor.wake]
+            parts.at_start.append(self._start)
+
+    def _start(self) -> None:
+        self._fence.start()
+        watcher.Task(self._on_events).follow(self._events.fileno())
+        self._auditor.wake()
 
     def _survey(self, nics: Sequence[Nic] | None) -> wiring.Survey:
         return wiring.Survey(*wiring.survey(self._name, nics))
@@ -145,19 +152,15 @@ class RedirectDatapath:
             }
 
     def remove(self, *attachments: str) -> None:
-        for attachment in attachments:
-            self._remove(attachment)
-
-    def _remove(self, attachment: str) -> None:
-        if attachment == _FENCE:
+        if _FENCE in attachments:
             self._fence.remove()
-            return
-        self._forget(attachment)
-        self._fence.uncover(attachment)
-        if attachment != _COMMON:
-            wiring.unwire(self._name, ifindex(attachment))
+        for attachment in attachments:
+            self._forget(attachment)
+            self._fence.uncover(attachment)
+        if links := set(attachments) - {_COMMON, _FENCE}:
+            wiring.unwire(self._name, list(map(ifindex, links)))
         with self._lock:
-            self._on_host.discard(attachment)
+            self._on_host.difference_update(attachments)
             if not self._on_host:
                 self._drift.forget(self._namespace)
                 self._haproxies.stop(self._namespace)
@@ -216,16 +219,14 @@ class RedirectDatapath:
         if (events := self._events.take()) is None:
             self._fence.refresh()
             self._resync_all()
-        for kind, body in events or ():
-            index, flags = netlink.index_and_flags(body)
+        for kind, index, link in events or ():
             if not (attachment := self._by_link.get(index)):
                 self._fence.refresh()  # it may be a lower link, or have a MAC of the host's
-                continue
-            if kind == tc.DELETE_QDISC and index == ifindex(attachment):
+            elif kind == netlink.DELETE_QDISC and index == ifindex(attachment):
                 self._settling[attachment] = time.monotonic() + LIBVIRT_SETTLES_S
                 self._auditor.wake(LIBVIRT_SETTLES_S)
-            elif kind in (netlink.DELETE_LINK, tc.DELETE_QDISC, tc.DELETE_FILTER) or (
-                kind == netlink.NEW_LINK and not flags & rtnetlink.IFF_LOWER_UP
+            elif kind in (netlink.DELETE_LINK, netlink.DELETE_QDISC, netlink.DELETE_FILTER) or (
+                link and not link.has_carrier
             ):
                 self._request_resync(attachment)
 

@@ -181,10 +181,9 @@ def _families(link_type: LinkType) -> list[str]:
 
 def digest(link_type: LinkType) -> str:
     """Return a digest of the rules as the kernel has them; empty if there are none."""
-    with netlink.Socket(netlink.NETFILTER) as kernel:
-        rules = [nft.rules(kernel, family, link_type.namespace) for family in _families(link_type)]
-    # A rule's first bytes hold the generation of the whole rule set.
-    content = b"".join(rule[4:] for each in rules for rule in each)
+    with netlink.Nftables() as kernel:
+        tables = [kernel.rules(family, link_type.namespace) for family in _families(link_type)]
+    content = b"".join(rule for rules in tables for _, rule in rules)
     return hashlib.sha256(content).hexdigest() if content else ""
 
 

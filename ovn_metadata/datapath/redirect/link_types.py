@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ovn_metadata.datapath.redirect import bpf
-from ovn_metadata.datapath.redirect.tc import Filter
 from ovn_metadata.dhcp.lease import Lease
 from ovn_metadata.errors import HostError
+from ovn_metadata.host.kernel.netlink import Filter
 from ovn_metadata.model import Attachment
 
 

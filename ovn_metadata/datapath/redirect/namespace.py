@@ -5,17 +5,18 @@ Every question to the kernel is about one NIC, so its cost does not grow with th
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ipaddress
 import socket
-import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ovn_metadata.datapath.redirect import nft
 from ovn_metadata.dhcp.lease import Lease
-from ovn_metadata.host.kernel import links, netlink, netns, rtnetlink
-from ovn_metadata.host.kernel.netlink import attribute
+from ovn_metadata.host.kernel import links, netlink, netns
+from ovn_metadata.host.kernel.netlink import Route
+from ovn_metadata.host.kernel.rtnetlink import RT_TABLE_MAIN
 from ovn_metadata.model import METADATA_IPV6
 
 LINK_PREFIX = "nic"
@@ -31,16 +32,12 @@ _SYSCTLS = {
     "ipv6/conf/default/accept_ra": 0,
 }
 
-_NEW_ADDRESS, _NEW_ROUTE, _NEW_NEIGHBOUR, _NEW_RULE = 20, 24, 28, 32
-_GET = 2  # added to one of those
-_ROUTE = struct.Struct("=BB2xBBBBI")  # family, length, table, origin, scope, type and flags
-_ADDRESS, _NEIGHBOUR = struct.Struct("=BB2xi"), struct.Struct("=B3xiH2x")
-_DESTINATION, _LINK_ADDRESS, _OUTPUT, _GATEWAY, _PRIORITY, _FLAGS, _MARK = 1, 2, 4, 5, 6, 8, 10
-_UNICAST, _LOCAL, _TO_TABLE = 1, 2, 1
-_METADATA_IPV6 = ipaddress.IPv6Address(METADATA_IPV6).packed
+_own_transactions = collections.Counter[str]()  # in nftables, by namespace
 
 
 class Nic(NamedTuple):
+    """What the helper is told of a guest's link."""
+
     ifindex: int  # of the guest's link
     mac: str  # the guest's
     lease: Lease | None = None
@@ -51,38 +48,10 @@ class Nic(NamedTuple):
         return f"{LINK_PREFIX}{self.ifindex}"
 
 
-class _Item(NamedTuple):
-    """Something that the namespace must hold: how to add it, and how to find it."""
-
-    name: str
-    kind: int
-    body: bytes
-    query: bytes
-    sign: bytes  # is in the reply that describes it
-    query_flags: int = netlink.DUMP
-
-
-def _route(family: int, link: int, table: int, destination: bytes = b"", *more: bytes) -> _Item:
-    """With no destination, a route that makes every address local."""
-    length, by_link = 8 * len(destination), attribute(_OUTPUT, link)
-    if destination:
-        # With no gateway, the kernel would resolve the destination that a reply has after its swap.
-        scope, kind, flags = 0, _UNICAST, rtnetlink.RTNH_F_ONLINK * (family == socket.AF_INET)
-        more += (attribute(_DESTINATION, destination), attribute(_GATEWAY, destination))
-    else:
-        scope, kind, flags = rtnetlink.RT_SCOPE_HOST, _LOCAL, 0
-    header = _ROUTE.pack(family, length, table, rtnetlink.RTPROT_STATIC, scope, kind, flags)
-    return _Item(
-        f"route in table {table}",
-        _NEW_ROUTE,
-        b"".join([header, by_link, *more]),
-        _ROUTE.pack(family, 0, table, 0, 0, kind, 0) + by_link,
-        destination,
-    )
-
-
 class Namespace:
-    def __init__(self, name: str, route: netlink.Socket, rules: netlink.Socket) -> None:
+    """A datapath's namespace, with sockets in it. A `_fault` method returns "" if all is well."""
+
+    def __init__(self, name: str, route: netlink.Socket, rules: netlink.Nftables) -> None:
         self.name, self.route, self.rules = name, route, rules
         self._read_families()
 
@@ -97,104 +66,83 @@ class Namespace:
             if tables := nft.faulty_tables(self.rules):
                 nft.load(tables)
         self._read_families()
-        if not self.common_fault():
-            return changed or bool(tables)
-        self.route.ask(netlink.NEW_LINK, netlink.link_header(links.LOOPBACK, rtnetlink.IFF_UP))
-        self._add(self._missing(self._common_items()))
-        return True
+        if is_faulty := bool(self.common_fault()):
+            self.route.set_link(links.LOOPBACK, up=True)
+            self._ensure_local_routes(dry_run=False)
+        return changed or bool(tables) or is_faulty
 
     def common_fault(self) -> str:
         if tables := nft.faulty_tables(self.rules):
             return f"the nftables table {tables[0].name} is missing or changed"
-        if missing := self._missing(self._common_items()):
-            return f"a {missing[0].name} is missing"
+        if self._ensure_local_routes(dry_run=True):
+            return f"the route in table {_TABLE}, or a rule that leads there, is missing"
         loopback = self.route.link(links.LOOPBACK)
         return "" if loopback and loopback.up else "lo is down"
 
-    def build(self, nic: Nic, link: int) -> None:
-        """Set up the new inner end of a NIC's veth pair.
+    def _ensure_local_routes(self, *, dry_run: bool) -> bool:
+        local = Route(socket.AF_INET, _TABLE, links.LOOPBACK)
+        missing = self.route.ensure_route(local, dry_run=dry_run)
+        for family in self._families:
+            missing |= self.route.ensure_rule(family, nft.SWAPPED_MARK, _TABLE, dry_run=dry_run)
+        return missing
 
-        Its only routes lead to the NIC's own identities, so no reply can leave by another's device.
-        """
-        self.route.ask(netlink.NEW_LINK, netlink.link_header(link, rtnetlink.IFF_UP))
-        self._add(self._items(nic, link))
+    def build(self, nic: Nic, link: int) -> None:
+        """Set up the new inner end of a NIC's veth pair."""
+        self.route.set_link(link, up=True)
+        if socket.AF_INET6 in self._families:
+            self.route.ensure_addresses(link, [METADATA_IPV6])
+        for route in self._routes(nic, link):
+            self.route.ensure_route(route)
+            if route.ip:
+                self.route.put_neighbour(link, route.ip, nic.mac)
 
     def link_fault(self, nic: Nic) -> str:
         link = self.route.link(nic.inner)
         if not link or not link.up or link.mac != nft.SERVER_MAC:
             return f"{nic.inner} is missing, down or has another MAC"
-        missing = self._missing(self._items(nic, link.ifindex))
-        return f"{nic.inner} lacks its {missing[0].name}" if missing else ""
+        for route in self._routes(nic, link.ifindex):
+            if self.route.ensure_route(route, dry_run=True):
+                return f"{nic.inner} lacks its route in table {route.table}"
+            if route.ip and self.route.neighbour(link.ifindex, route.ip) != nic.mac:
+                return f"{nic.inner} lacks its neighbour entry for {route.ip}"
+        has_address = ipaddress.ip_interface(METADATA_IPV6) in self.route.addresses(link.ifindex)
+        is_sound = has_address or socket.AF_INET6 not in self._families
+        return "" if is_sound else f"{nic.inner} lacks its address {METADATA_IPV6}"
+
+    def _routes(self, nic: Nic, link: int) -> Iterator[Route]:
+        """Yield a NIC's routes. They lead only to its identities, so no reply takes another's link.
+
+        With no gateway, the kernel would resolve the destination that a reply has after its swap.
+        """
+        for family, identity in zip(self._families, nft.identities(nic.ifindex), strict=False):
+            yield Route(family, RT_TABLE_MAIN, link, str(identity))
+            if family == socket.AF_INET6:  # a link-local destination needs a route on its own link
+                yield Route(family, _TABLE, link, metric=nic.ifindex)
+
+    def set_rules(self, nic: Nic, *, is_wanted: bool = True) -> None:
+        wrote = nft.set_nic(self.rules, nic.inner, nic.ifindex, is_wanted=is_wanted)
+        _own_transactions[self.name] += wrote
 
     def rules_fault(self, nic: Nic) -> str:
         is_whole = nft.has_nic(self.rules, nic.inner, nic.ifindex)
         return "" if is_whole else f"the nftables chain or identities of {nic.inner} are missing"
 
-    def _common_items(self) -> list[_Item]:
-        mark = attribute(_MARK, nft.SWAPPED_MARK)
-        rules = (
-            _Item(
-                f"rule that leads to table {_TABLE}",
-                _NEW_RULE,
-                _ROUTE.pack(family, 0, _TABLE, 0, 0, _TO_TABLE, 0)
-                + mark
-                + attribute(_PRIORITY, _TABLE),
-                _ROUTE.pack(family, 0, 0, 0, 0, 0, 0),
-                mark,
-            )
-            for family in self._families
-        )
-        return [_route(socket.AF_INET, links.LOOPBACK, _TABLE), *rules]
+    def foreign_changes(self) -> int:
+        """Return a number that changes when another program edits the rules."""
+        return self.rules.generation() - _own_transactions[self.name]
 
-    def _items(self, nic: Nic, link: int) -> list[_Item]:
-        items, mac = [], attribute(_LINK_ADDRESS, bytes.fromhex(nic.mac.replace(":", "")))
-        for family, identity in zip(self._families, nft.identities(nic.ifindex), strict=False):
-            address = attribute(_DESTINATION, identity.packed)
-            items += [
-                _route(family, link, rtnetlink.RT_TABLE_MAIN, identity.packed),
-                _Item(
-                    f"neighbour entry for {identity}",
-                    _NEW_NEIGHBOUR,
-                    _NEIGHBOUR.pack(family, link, rtnetlink.NUD_PERMANENT) + address + mac,
-                    _NEIGHBOUR.pack(family, link, 0) + address,
-                    mac,
-                    query_flags=0,
-                ),
-            ]
-        if socket.AF_INET6 in self._families:
-            address = attribute(_DESTINATION, _METADATA_IPV6)
-            flags = attribute(_FLAGS, rtnetlink.IFA_F_NODAD | rtnetlink.IFA_F_NOPREFIXROUTE)
-            items += [
-                _Item(
-                    f"address {METADATA_IPV6}",
-                    _NEW_ADDRESS,
-                    _ADDRESS.pack(socket.AF_INET6, 128, link) + address + flags,
-                    _ADDRESS.pack(socket.AF_INET6, 0, link),
-                    address,
-                ),
-                # A link-local destination matches only a route on the link where it arrived.
-                _route(socket.AF_INET6, link, _TABLE, b"", attribute(_PRIORITY, nic.ifindex)),
-            ]
-        return items
-
-    def _missing(self, items: list[_Item]) -> list[_Item]:
-        return [
-            item
-            for item in items
-            if not any(
-                item.sign in reply
-                for reply in self.route.find(item.kind + _GET, item.query, item.query_flags)
-            )
-        ]
-
-    def _add(self, items: list[_Item]) -> None:
-        for item in items:
-            self.route.ask(item.kind, item.body, netlink.CREATE | netlink.REPLACE)
+    def delete_links(self, nics: list[Nic]) -> None:
+        """Delete NICs' veth pairs. An index can be used again, so their connections end too."""
+        if found := {nic: link.ifindex for nic in nics if (link := self.route.link(nic.inner))}:
+            with netns.inside(self.name):
+                ips = [str(ip) for nic in found for ip in nft.identities(nic.ifindex)]
+                netlink.abort_connections(ips)
+            self.route.delete_links(found.values())
 
 
 @contextlib.contextmanager
 def opened(name: str) -> Iterator[Namespace]:
     with netns.inside(name):
-        route, rules = netlink.Socket(), netlink.Socket(netlink.NETFILTER)
+        route, rules = netlink.Socket(), netlink.Nftables()
     with route, rules:
         yield Namespace(name, route, rules)

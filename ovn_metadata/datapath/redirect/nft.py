@@ -11,12 +11,10 @@ from __future__ import annotations
 
 import hashlib
 import ipaddress
-import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ovn_metadata.host.kernel import netlink
-from ovn_metadata.host.kernel.netlink import attribute, attributes, nested
+from ovn_metadata.host.kernel.netlink import Nftables
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 from ovn_metadata.system import programs
 
@@ -30,14 +28,6 @@ _IPV6_IDENTITIES = ipaddress.IPv6Network("fe80:ffff:a9fe:a9fe::/64")
 MAX_INDEX = _IPV4_IDENTITIES.num_addresses - 2
 
 _CHAIN = "metadata"
-_FAMILIES = {"inet": b"\1\0\0\0", "netdev": b"\5\0\0\0", "bridge": b"\7\0\0\0"}
-_GET_TABLE, _DELETE_TABLE, _NEW_CHAIN, _GET_CHAIN, _DELETE_CHAIN = 0xA01, 0xA02, 0xA03, 0xA04, 0xA05
-_NEW_RULE, _GET_RULE, _GET_GENERATION = 0xA06, 0xA07, 0xA10
-_NEW_ELEMENT, _GET_ELEMENT, _DELETE_ELEMENT = 0xA0C, 0xA0D, 0xA0E
-_BEGIN, _END = ((kind, 0, b"\0\0\0\x0a") for kind in (16, 17))  # of a transaction
-_TABLE, _CHAIN_NAME, _CHAIN_HOOK, _CHAIN_POLICY, _CHAIN_TYPE = 1, 3, 4, 5, 7
-_RULE_CHAIN, _RULE_EXPRESSIONS, _RULE_USER_DATA, _MAP, _MAP_ELEMENTS = 2, 4, 7, 2, 3
-_GOTO = struct.pack("!i", -4)
 
 Identity = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -48,15 +38,13 @@ def identities(index: int) -> tuple[Identity, ...]:
 
 
 class Table(NamedTuple):
+    """A table that all NICs share, with its one chain."""
+
     family: str
     name: str
     sets: tuple[str, ...]
     hook: str
     rules: tuple[str, ...]
-
-    @property
-    def header(self) -> bytes:
-        return _FAMILIES[self.family] + attribute(_TABLE, self.name)
 
     @property
     def labels(self) -> list[str]:
@@ -123,8 +111,12 @@ _REPLIES = Table(
 )
 
 
-def faulty_tables(rules: netlink.Socket) -> list[Table]:
-    return [each for each in (_REQUESTS, _REPLIES) if _labels(rules, each, _CHAIN) != each.labels]
+def faulty_tables(kernel: Nftables) -> list[Table]:
+    return [
+        each
+        for each in (_REQUESTS, _REPLIES)
+        if [comment for comment, _ in kernel.rules(each.family, each.name, _CHAIN)] != each.labels
+    ]
 
 
 def load(tables: list[Table]) -> None:
@@ -150,82 +142,16 @@ def run(commands: Iterable[str]) -> None:
     programs.run("nft", "-f", "-", stdin="\n".join([*commands, ""]))
 
 
-def has_nic(rules: netlink.Socket, link: str, index: int) -> bool:
-    return len(_labels(rules, _REQUESTS, link)) == 1 and all(
-        any(identity.packed in body for body in rules.find(_GET_ELEMENT, _element(link, identity)))
-        for identity in identities(index)
+def has_nic(kernel: Nftables, link: str, index: int) -> bool:
+    return kernel.has_link(_REQUESTS.name, link, _values(index))
+
+
+def set_nic(kernel: Nftables, link: str, index: int, *, is_wanted: bool) -> bool:
+    """Give the frames of `link` the identities for `index`, or stop that. Return if it wrote."""
+    return kernel.set_link_chain(
+        _REQUESTS.name, link, _values(index), _CHAIN if is_wanted else None
     )
 
 
-def add_nic(rules: netlink.Socket, link: str, index: int) -> None:
-    """Give the frames that arrive on `link` the identities for `index`, in one transaction."""
-    at_ingress = nested(_CHAIN_HOOK, attribute(1, 0), attribute(2, 0), attribute(3, link))
-    dropping = attribute(_CHAIN_POLICY, 0) + attribute(_CHAIN_TYPE, "filter")
-    verdict = nested(2, nested(2, attribute(1, _GOTO), attribute(2, _CHAIN)))
-    goto = nested(1, attribute(1, "immediate"), nested(2, attribute(1, 0), verdict))
-    rule = _REQUESTS.header + attribute(_RULE_CHAIN, link) + nested(_RULE_EXPRESSIONS, goto)
-    additions = [
-        (_NEW_CHAIN, _chain(link) + at_ingress + dropping),
-        (_NEW_RULE, rule),
-        *((_NEW_ELEMENT, _element(link, each, with_value=True)) for each in identities(index)),
-    ]
-    _commit(
-        rules,
-        [
-            *_deletions(rules, link, index),
-            *((kind, netlink.CREATE, body) for kind, body in additions),
-        ],
-    )
-
-
-def delete_nic(rules: netlink.Socket, link: str, index: int) -> bool:
-    """Return whether there was anything to delete."""
-    if deletions := _deletions(rules, link, index):
-        _commit(rules, deletions)
-    return bool(deletions)
-
-
-def chains(rules: netlink.Socket) -> list[str]:
-    found = rules.ask(_GET_CHAIN, _FAMILIES["netdev"], netlink.DUMP)
-    return [netlink.text(attributes(body[4:])[_CHAIN_NAME]) for body in found]
-
-
-def rules(kernel: netlink.Socket, family: str, table: str) -> list[bytes]:
-    return kernel.find(_GET_RULE, _FAMILIES[family] + attribute(_TABLE, table), netlink.DUMP)
-
-
-def generation(rules: netlink.Socket) -> int:
-    """Return a number that each transaction raises by one."""
-    return int.from_bytes(attributes(rules.ask(_GET_GENERATION, bytes(4))[0][4:])[1], "big")
-
-
-def _chain(name: str) -> bytes:
-    return _REQUESTS.header + attribute(_CHAIN_NAME, name)
-
-
-def _element(link: str, identity: Identity, *, with_value: bool = False) -> bytes:
-    key = nested(1, attribute(1, link.encode().ljust(16, b"\0")))
-    value = nested(2, attribute(1, identity.packed)) if with_value else b""
-    in_map = _REQUESTS.header + attribute(_MAP, f"identities{identity.version}")
-    return in_map + nested(_MAP_ELEMENTS, nested(1, key, value))
-
-
-def _deletions(rules: netlink.Socket, link: str, index: int) -> list[netlink.Request]:
-    candidates = [
-        # The first release gave each NIC a table of its own.
-        (_GET_TABLE, _DELETE_TABLE, _REQUESTS._replace(name=link).header),
-        (_GET_CHAIN, _DELETE_CHAIN, _chain(link)),
-        *((_GET_ELEMENT, _DELETE_ELEMENT, _element(link, each)) for each in identities(index)),
-    ]
-    return [(delete, 0, body) for get, delete, body in candidates if rules.find(get, body)]
-
-
-def _commit(rules: netlink.Socket, requests: list[netlink.Request]) -> None:
-    *first, (kind, flags, body) = requests
-    rules.ask_together([_BEGIN, *first, (kind, flags | netlink.ACK, body), _END])
-
-
-def _labels(rules: netlink.Socket, table: Table, chain: str) -> list[str]:
-    found = rules.find(_GET_RULE, table.header + attribute(_RULE_CHAIN, chain), netlink.DUMP)
-    # The user data is a type, a length, and the comment.
-    return [netlink.text(attributes(body[4:]).get(_RULE_USER_DATA, b"")[2:]) for body in found]
+def _values(index: int) -> dict[str, bytes]:
+    return {f"identities{each.version}": each.packed for each in identities(index)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,21 +14,16 @@ from ovn_metadata.dhcp.lease import Lease
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
-from ovn_metadata.host.kernel import links, netlink, netns, rtnetlink
+from ovn_metadata.host.kernel import links, netlink, netns
 from ovn_metadata.host.kernel.links import Link
-from ovn_metadata.host.kernel.netlink import attribute, nested
 
-_OUTER_PREFIX = "ovmtap"
-_IFLA_NET_NS_FD, _IFLA_NUM_TX_QUEUES, _IFLA_NUM_RX_QUEUES = 28, 31, 32
-
-_own_transactions = collections.Counter[str]()  # in nftables, by datapath
 _dhcp = {
     each.datapath: DhcpProcess(each.namespace) for each in (link_types.TAP, link_types.MACVTAP)
 }
 
 
 def _outer_name(index: int) -> str:
-    return f"{_OUTER_PREFIX}{index}"
+    return f"ovmtap{index}"
 
 
 def _mark(link_type: LinkType, index: int | str) -> str:
@@ -71,7 +65,7 @@ def _find_wired(link_type: LinkType) -> list[int]:
     found = set[int]()
     if netns.identity(link_type.namespace):
         with namespace.opened(link_type.namespace) as inside:
-            names = [link.name for link in inside.route.links()] + nft.chains(inside.rules)
+            names = [link.name for link in inside.route.links()] + inside.rules.chains()
         found |= _numbers(LINK_PREFIX, names)
     with netlink.Socket() as host:
         present = host.links()
@@ -116,7 +110,7 @@ def _wire(
         tc.ensure(host, nic.ifindex, link_type.drops, link_type.qdisc)
         outer, changes = _replace_veth(host, inside, link_type, nic), ["veth"]
     elif inside.rules_fault(nic):
-        _add_rules(inside, link_type, nic)
+        inside.set_rules(nic)
         changes = ["nftables rules"]
     if tc.ensure(host, outer.ifindex, link_type.veth_filters(nic.ifindex), "clsact") | tc.ensure(
         host, nic.ifindex, link_type.link_filters(outer.ifindex, bool(nic.lease)), link_type.qdisc
@@ -125,41 +119,21 @@ def _wire(
     return outer, changes
 
 
-def _add_rules(inside: Namespace, link_type: LinkType, nic: Nic) -> None:
-    nft.add_nic(inside.rules, nic.inner, nic.ifindex)
-    _own_transactions[link_type.datapath] += 1
-
-
 def _replace_veth(host: netlink.Socket, inside: Namespace, link_type: LinkType, nic: Nic) -> Link:
-    _delete_inner(inside, nic)
+    inside.delete_links([nic])
     _delete_outer(host, link_type, nic.ifindex)
-    name = _outer_name(nic.ifindex)
-    if host.link(name):
+    if host.link(name := _outer_name(nic.ifindex)):
         raise HostError(f"the link name {name} is taken by another's link")
-    with open(netns.path(inside.name)) as target:
-        peer = _veth_end(nic.inner) + attribute(_IFLA_NET_NS_FD, target.fileno())
-        peer += attribute(netlink.IFLA_ADDRESS, bytes.fromhex(nft.SERVER_MAC.replace(":", "")))
-        pair = nested(netlink.IFLA_LINKINFO, attribute(1, "veth"), nested(2, attribute(1, peer)))
-        host.ask(netlink.NEW_LINK, _veth_end(name) + pair, netlink.CREATE | netlink.EXCLUSIVE)
+    host.add_veth(name, nic.inner, inside.name, peer_mac=nft.SERVER_MAC)
     # The host must neither speak to the guest on this link, nor answer it.
     links.ensure_sysctls({f"ipv6/conf/{name}/disable_ipv6": 1})
-    header = netlink.link_header(
-        _existing(host, name).ifindex, rtnetlink.IFF_NOARP | rtnetlink.IFF_UP
-    )
-    host.ask(
-        netlink.NEW_LINK, header + attribute(netlink.IFLA_IFALIAS, _mark(link_type, nic.ifindex))
-    )
-    _add_rules(inside, link_type, nic)
+    mark = _mark(link_type, nic.ifindex)
+    host.set_link(_existing(host, name).ifindex, up=True, arp=False, alias=mark)
+    inside.set_rules(nic)
     inside.build(nic, _existing(inside.route, nic.inner).ifindex)
     # Asking has the kernel announce the carriers now, while that is known to be our own work.
     _existing(inside.route, nic.inner)
     return _existing(host, name)
-
-
-def _veth_end(name: str) -> bytes:
-    """By default it gets a queue for each CPU, and waits for a grace period to be rid of them."""
-    queues = attribute(_IFLA_NUM_TX_QUEUES, 1) + attribute(_IFLA_NUM_RX_QUEUES, 1)
-    return netlink.link_header() + attribute(netlink.IFLA_IFNAME, name) + queues
 
 
 def _existing(route: netlink.Socket, name: str) -> Link:
@@ -168,40 +142,36 @@ def _existing(route: netlink.Socket, name: str) -> Link:
     raise HostError(f"the new veth {name} has vanished")
 
 
-def _delete_inner(inside: Namespace, nic: Nic) -> None:
-    if inner := inside.route.link(nic.inner):
-        # An index can be used again, and TCP must not go on sending to the next link.
-        with netns.inside(inside.name):
-            netlink.abort_connections([str(each) for each in nft.identities(nic.ifindex)])
-        inside.route.find(netlink.DELETE_LINK, netlink.link_header(inner.ifindex))
-
-
 def _delete_outer(host: netlink.Socket, link_type: LinkType, index: int) -> None:
-    """One that outlasts `_delete_inner` leads to a namespace that has lost its name."""
+    """Delete an outer end that outlasts its peer, as it leads to a namespace with no name."""
     if outer := _outer(host, link_type, index):
-        host.find(netlink.DELETE_LINK, netlink.link_header(outer.ifindex))
+        host.delete_links([outer.ifindex])
 
 
 @privileged
-def unwire(datapath: str, index: int | None) -> None:
-    """Remove all that was made for the link with this index; with None, end the DHCP server."""
+def unwire(datapath: str, indices: Sequence[int] | None) -> None:
+    """Remove all that was made for the links with these indices; with None, end the DHCP server."""
     link_type = link_types.named(datapath)
-    if index is None:
+    if indices is None:
         _dhcp[datapath].stop()
         return
-    nic = Nic(_index(index), "")
-    _dhcp[datapath].tell({index: None})
+    nics = [Nic(_index(index), "") for index in indices]
+    _dhcp[datapath].tell(dict.fromkeys(indices))
     if netns.identity(link_type.namespace):
         with namespace.opened(link_type.namespace) as inside:
-            _delete_inner(inside, nic)
-            _own_transactions[datapath] += nft.delete_nic(inside.rules, nic.inner, index)
+            inside.delete_links(nics)
+            for nic in nics:
+                inside.set_rules(nic, is_wanted=False)
     with netlink.Socket() as host:
-        _delete_outer(host, link_type, index)
-        if _guest_link(host, link_type, index) and tc.ours(host, index):
-            tc.clear(host, index)
+        for index in indices:
+            _delete_outer(host, link_type, index)
+            if _guest_link(host, link_type, index) and tc.ours(host, index):
+                tc.clear(host, index)
 
 
 class Survey(NamedTuple):
+    """What the helper sees of a datapath."""
+
     fence: str  # its digest
     wired: Sequence[int] = ()  # the links, present or past, for which we have made anything
     foreign_changes: int | None = None  # it changes when another edits the namespace's rules
@@ -222,7 +192,7 @@ def survey(datapath: str, nics: Sequence[Sequence[Any]] | None) -> Sequence[Any]
     with netlink.Socket() as host, namespace.opened(link_type.namespace) as inside:
         common = inside.common_fault() if nics else ""
         return found._replace(
-            foreign_changes=nft.generation(inside.rules) - _own_transactions[datapath],
+            foreign_changes=inside.foreign_changes(),
             faults=[
                 (
                     _filter_fault(host, link_type, nic),

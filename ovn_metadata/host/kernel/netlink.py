@@ -1,7 +1,8 @@
 """The netlink requests that are packed by hand: those that every network, port or NIC repeats.
 
 pyroute2 takes some thirty times as long for each, and a fifth of a second to import, which a
-booting guest would wait for. All other work goes through it; see `rtnetlink`.
+booting guest would wait for; nor can it encode a classic BPF filter or a chain on a link. All other
+work goes through it; see `rtnetlink`.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import os
 import random
 import socket
 import struct
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from ipaddress import IPv4Interface, IPv6Interface
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ NEW_LINK, DELETE_LINK, GET_LINK = 16, 17, 18
 NEW_ADDRESS, DELETE_ADDRESS, GET_ADDRESS = 20, 21, 22
 NEW_ROUTE, DELETE_ROUTE, GET_ROUTE = 24, 25, 26
 NEW_NEIGHBOUR, DELETE_NEIGHBOUR, GET_NEIGHBOUR = 28, 29, 30
+NEW_RULE, GET_RULE, NEW_QDISC, DELETE_QDISC, GET_QDISC = 32, 34, 36, 37, 38
+NEW_FILTER, DELETE_FILTER, GET_FILTER = 44, 45, 46
 IFLA_ADDRESS, IFLA_IFNAME, IFLA_LINKINFO, IFLA_IFALIAS = 1, 3, 18, 20
 
 _REQUEST, _ERROR, _DONE, _NESTED = 0x1, 2, 3, 0x8000
@@ -35,17 +38,52 @@ _IFLA_NET_NS_FD, _IFLA_NUM_TX_QUEUES, _IFLA_NUM_RX_QUEUES = 28, 31, 32
 _MACVLAN_MODES = {1: "private", 2: "vepa", 4: "bridge", 8: "passthru", 16: "source"}
 _GET_NSID, _NETNSA_NSID, _NETNSA_FD = 90, 1, 3
 _DESTINATION, _IFA_LOCAL, _NDA_LLADDR, _RTA_OIF, _UNICAST = 1, 2, 2, 4, 1
+_RTA_GATEWAY, _PRIORITY, _MARK, _LOCAL, _TO_TABLE = 5, 6, 10, 2, 1
 _GET_SOCKETS, _DESTROY_SOCKET = 20, 21
 _LISTENING, _TIME_WAIT, _CLOSED = 1 << 10, 1 << 6, 1 << 7  # masks of TCP states
 
 _MESSAGE, _ATTRIBUTE, _LINK = struct.Struct("=IH10x"), struct.Struct("=HH"), struct.Struct("=4xiII")
 _ADDRESS = struct.Struct("=BBBxI")  # family, prefix length, flags, link
 _NEIGHBOUR = struct.Struct("=B3xiH2x")  # family, link, state
-_ROUTE = struct.Struct("=BB2xBBBB4x")  # family, prefix length, table, protocol, scope, type
+_ROUTE = struct.Struct("=BB2xBBBBI")  # family, prefix length, table, protocol, scope, type, flags
 _SOCKET_QUERY = struct.Struct("=BB2xI48s")  # family, protocol, states, id
 _SOCKET = struct.Struct("=B2xB48s8xI")  # family, retransmissions, id, bytes to send
 
+_GROUP_LINKS, _GROUP_TC = 0x1, 0x8
+_TC, _MIRRED = struct.Struct("=4xiIII"), struct.Struct("=8xi8xiI")  # link, handle, parent, priority
+_KIND, _OPTIONS, _PARAMETERS, _STOLEN, _OUR_FILTER = 1, 2, 2, 4, 0xA9FEA9FE
+_BPF_ACTIONS, _BPF_LENGTH, _BPF_PROGRAM, _BPF_FLAGS, _DIRECT_ACTION = 1, 4, 5, 8, 1
+_REDIRECTS = ["", "egress", "", "ingress", ""]  # the others are mirrors
+_HTB_WITHOUT_CLASSES = struct.pack("=HHII12x", 24, 2, 3, 10)  # it delays nothing
+
+_FAMILIES = {"inet": b"\1\0\0\0", "netdev": b"\5\0\0\0", "bridge": b"\7\0\0\0"}
+_GET_TABLE, _DELETE_TABLE, _NEW_CHAIN, _GET_CHAIN, _DELETE_CHAIN = range(0xA01, 0xA06)
+_NEW_NFT_RULE, _GET_NFT_RULE, _GET_GENERATION = 0xA06, 0xA07, 0xA10
+_NEW_ELEMENT, _GET_ELEMENT, _DELETE_ELEMENT = range(0xA0C, 0xA0F)
+_CHAIN_NAME, _CHAIN_HOOK, _CHAIN_POLICY, _CHAIN_TYPE = 3, 4, 5, 7
+_RULE_CHAIN, _EXPRESSIONS, _COMMENT, _GOTO = 2, 4, 7, struct.pack("!i", -4)
+_BEGIN, _END = ((kind, 0, b"\0\0\0\x0a") for kind in (16, 17))  # of a transaction
+
 Request = tuple[int, int, bytes]  # type, flags and body
+
+
+class Route(NamedTuple):
+    """A route to `ip`, with that as its gateway; with none, one that makes every address local."""
+
+    family: int
+    table: int
+    link: int
+    ip: str = ""
+    metric: int = 0
+
+
+class Filter(NamedTuple):
+    """A tc filter of ours: a classic BPF program."""
+
+    hook: str  # ingress or egress
+    priority: int
+    program: bytes
+    redirect: tuple[str, int] | None = None  # a hook and a link; or the program gives the verdict
 
 
 class Socket(socket.socket):
@@ -154,15 +192,20 @@ class Socket(socket.socket):
                 self.find(NEW_LINK, link_header(index) + attribute(_IFLA_GROUP, group))
             self.find(DELETE_LINK, link_header() + attribute(_IFLA_GROUP, group))
 
-    def _dump(self, kind: int, header: struct.Struct) -> Iterator[tuple[Any, dict[int, bytes]]]:
-        for body in self.ask(kind, bytes(header.size), DUMP):
+    def _dump(
+        self, kind: int, header: struct.Struct, query: bytes = b""
+    ) -> Iterator[tuple[Any, dict[int, bytes]]]:
+        for body in self.find(kind, query or bytes(header.size), DUMP):
             yield header.unpack_from(body), attributes(body[header.size :])
 
     def addresses(self, index: int) -> set[IPv4Interface | IPv6Interface]:
         return {
             ipaddress.ip_interface((fields[_DESTINATION], length))
-            for (_, length, _, link), fields in self._dump(GET_ADDRESS, _ADDRESS)
-            if link == index
+            for family in (socket.AF_INET, socket.AF_INET6)
+            for (found, length, _, link), fields in self._dump(
+                GET_ADDRESS, _ADDRESS, _ADDRESS.pack(family, 0, 0, index)
+            )
+            if (found, link) == (family, index)  # without IPv6, the kernel dumps every family
         }
 
     def ensure_addresses(self, index: int, cidrs: Iterable[str]) -> bool:
@@ -204,7 +247,7 @@ class Socket(socket.socket):
         ours = rtnetlink.RT_TABLE_MAIN, rtnetlink.RTPROT_STATIC, struct.pack("=I", index)
         return {
             socket.inet_ntop(family, fields[_DESTINATION])
-            for (family, length, table, protocol, _, _), fields in self._dump(GET_ROUTE, _ROUTE)
+            for (family, length, table, protocol, *_), fields in self._dump(GET_ROUTE, _ROUTE)
             if (table, protocol, fields.get(_RTA_OIF)) == ours
             and length == 8 * len(fields.get(_DESTINATION, b"-"))
         }
@@ -212,13 +255,188 @@ class Socket(socket.socket):
     def change_host_routes(self, index: int, add: Iterable[str], drop: Iterable[str]) -> None:
         def route(ip: str) -> bytes:
             kind = rtnetlink.RT_TABLE_MAIN, rtnetlink.RTPROT_STATIC, rtnetlink.RT_SCOPE_LINK
-            header = _ROUTE.pack(family_of(ip), 128 if ":" in ip else 32, *kind, _UNICAST)
+            header = _ROUTE.pack(family_of(ip), 128 if ":" in ip else 32, *kind, _UNICAST, 0)
             return header + _destination(ip) + attribute(_RTA_OIF, index)
 
         for ip in drop:
             self.find(DELETE_ROUTE, route(ip))
         for ip in add:
             self.ask(NEW_ROUTE, route(ip), CREATE | REPLACE)
+
+    def ensure_route(self, route: Route, *, dry_run: bool = False) -> bool:
+        """Add a route unless it exists, and return whether it was missing."""
+        family, table, link, ip, metric = route
+        kind, by_link = _UNICAST if ip else _LOCAL, attribute(_RTA_OIF, link)
+        packed = socket.inet_pton(family, ip) if ip else b""
+        query = _ROUTE.pack(family, 0, table, 0, 0, kind, 0) + by_link
+        found = [
+            fields.get(_DESTINATION, b"") for _, fields in self._dump(GET_ROUTE, _ROUTE, query)
+        ]
+        if packed not in found and not dry_run:
+            scope = 0 if ip else rtnetlink.RT_SCOPE_HOST
+            flags = rtnetlink.RTNH_F_ONLINK * bool(ip and family == socket.AF_INET)
+            body = _ROUTE.pack(
+                family, 8 * len(packed), table, rtnetlink.RTPROT_STATIC, scope, kind, flags
+            )
+            body += _destination(ip) + attribute(_RTA_GATEWAY, packed) if ip else b""
+            self.ask(NEW_ROUTE, body + by_link + attribute(_PRIORITY, metric), CREATE | REPLACE)
+        return packed not in found
+
+    def ensure_rule(self, family: int, mark: int, table: int, *, dry_run: bool = False) -> bool:
+        """Have marked packets looked up in a table, and return whether that rule was missing."""
+        by_mark = attribute(_MARK, mark)
+        rules = self.find(GET_RULE, _ROUTE.pack(family, 0, 0, 0, 0, 0, 0), DUMP)
+        if (is_missing := not any(by_mark in rule for rule in rules)) and not dry_run:
+            header = _ROUTE.pack(family, 0, table, 0, 0, _TO_TABLE, 0)
+            self.ask(NEW_RULE, header + by_mark + attribute(_PRIORITY, table), CREATE)
+        return is_missing
+
+    def qdisc(self, link: int, parent: int) -> tuple[str, int]:
+        """Return a qdisc's kind and handle. The kernel's default has no handle."""
+        for body in self.find(GET_QDISC, _TC.pack(link, 0, parent, 0), ECHO):
+            return text(attributes(body[_TC.size :])[_KIND]), _TC.unpack_from(body)[1]
+        return "", 0
+
+    def put_qdisc(self, link: int, parent: int, kind: str, handle: int) -> None:
+        options = nested(_OPTIONS, _HTB_WITHOUT_CLASSES * (kind == "htb"))
+        body = _TC.pack(link, handle, parent, 0) + attribute(_KIND, kind) + options
+        self.ask(NEW_QDISC, body, CREATE | REPLACE)
+
+    def delete_qdisc(self, link: int, parent: int, handle: int = 0) -> None:
+        self.find(DELETE_QDISC, _TC.pack(link, handle, parent, 0))
+
+    def filters(self, link: int, parent: int, hook: str) -> list[Filter | None]:
+        """Return the filters of one of a link's hooks; None for each that is another program's."""
+        found: list[Filter | None] = []
+        query = _TC.pack(link, 0, parent, 0)
+        for (_, handle, _, priority), fields in self._dump(GET_FILTER, _TC, query):
+            if handle == _OUR_FILTER and text(fields[_KIND]) == "bpf":
+                options = attributes(fields[_OPTIONS])
+                action = attributes(attributes(options.get(_BPF_ACTIONS, b"")).get(1, b""))
+                redirect = None
+                if text(action.get(_KIND, b"")) == "mirred":
+                    _, how, target = _MIRRED.unpack(attributes(action[_OPTIONS])[_PARAMETERS])
+                    redirect = _REDIRECTS[how], target
+                found.append(Filter(hook, priority >> 16, options.get(_BPF_PROGRAM, b""), redirect))
+            elif handle:  # each priority has a heading, without one
+                found.append(None)
+        return found
+
+    def put_filter(self, link: int, parent: int, wanted: Filter) -> None:
+        verdict = attribute(_BPF_FLAGS, _DIRECT_ACTION)
+        if wanted.redirect:
+            hook, target = wanted.redirect
+            where = attribute(_PARAMETERS, _MIRRED.pack(_STOLEN, _REDIRECTS.index(hook), target))
+            action = nested(1, attribute(_KIND, "mirred"), nested(_OPTIONS, where))
+            verdict = nested(_BPF_ACTIONS, action)
+        length = attribute(_BPF_LENGTH, struct.pack("=H", len(wanted.program) // 8))
+        options = nested(_OPTIONS, length, attribute(_BPF_PROGRAM, wanted.program), verdict)
+        self.ask(NEW_FILTER, _filter_header(link, parent, wanted) + options, CREATE)
+
+    def delete_filter(self, link: int, parent: int, found: Filter) -> None:
+        self.find(DELETE_FILTER, _filter_header(link, parent, found))
+
+
+def _filter_header(link: int, parent: int, each: Filter) -> bytes:
+    every_protocol = socket.htons(3)
+    header = _TC.pack(link, _OUR_FILTER, parent, each.priority << 16 | every_protocol)
+    return header + attribute(_KIND, "bpf")
+
+
+class Events(Socket):
+    """Hears of changes to the namespace's links, and if asked their tc filters. Anyone may."""
+
+    def __init__(self, *, tc: bool = False) -> None:
+        super().__init__()
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        self.setblocking(False)
+        self.bind((0, _GROUP_LINKS | _GROUP_TC * tc))
+
+    def take(self) -> list[tuple[int, int, Link | None]] | None:
+        """Return each event's type, link index and new link; None if some events were lost."""
+        found: list[tuple[int, bytes]] = []
+        is_whole = True
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                try:
+                    found += messages(self.recv(1 << 16))
+                except OSError as error:
+                    if error.errno != errno.ENOBUFS:
+                        raise
+                    is_whole = False
+        events = [
+            (kind, _LINK.unpack_from(body)[0], parse_link(body) if kind == NEW_LINK else None)
+            for kind, body in found
+            if body[0] == socket.AF_UNSPEC  # a bridge announces its ports in a family of its own
+        ]
+        return events if is_whole else None
+
+
+class Nftables(Socket):
+    """Reads rules, and edits what one link has in a table of the netdev family.
+
+    That is a chain of the link's name on its ingress, and its `values` in maps, by their names.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(NETFILTER)
+
+    def generation(self) -> int:
+        """Return a number that each transaction raises by one."""
+        return int.from_bytes(attributes(self.ask(_GET_GENERATION, bytes(4))[0][4:])[1], "big")
+
+    def chains(self) -> list[str]:
+        found = self.ask(_GET_CHAIN, _FAMILIES["netdev"], DUMP)
+        return [text(attributes(body[4:])[_CHAIN_NAME]) for body in found]
+
+    def rules(self, family: str, table: str, chain: str = "") -> list[tuple[str, bytes]]:
+        """Return each rule's comment, and the rule as the kernel encodes it."""
+        query = _table(table, family) + (attribute(_RULE_CHAIN, chain) if chain else b"")
+        found = [body[4:] for body in self.find(_GET_NFT_RULE, query, DUMP)]
+        return [(text(attributes(rule).get(_COMMENT, b"")[2:]), rule) for rule in found]
+
+    def has_link(self, table: str, link: str, values: Mapping[str, bytes]) -> bool:
+        return len(self.rules("netdev", table, link)) == 1 and all(
+            value in b"".join(self.find(_GET_ELEMENT, _element(table, name, link)))
+            for name, value in values.items()
+        )
+
+    def set_link_chain(
+        self, table: str, link: str, values: Mapping[str, bytes], goto: str | None
+    ) -> bool:
+        """Have the link's frames go to a chain; with None, remove what the link has.
+
+        It takes one transaction. Return whether there was anything to do.
+        """
+        chain = _table(table) + attribute(_CHAIN_NAME, link)
+        candidates = [
+            (_GET_TABLE, _DELETE_TABLE, _table(link)),  # version 1 gave each link a table
+            (_GET_CHAIN, _DELETE_CHAIN, chain),
+            *((_GET_ELEMENT, _DELETE_ELEMENT, _element(table, name, link)) for name in values),
+        ]
+        steps = [(delete, 0, body) for get, delete, body in candidates if self.find(get, body)]
+        if goto:
+            hook = nested(_CHAIN_HOOK, attribute(1, 0), attribute(2, 0), attribute(3, link))
+            dropping = attribute(_CHAIN_POLICY, 0) + attribute(_CHAIN_TYPE, "filter")
+            verdict = nested(2, nested(2, attribute(1, _GOTO), attribute(2, goto)))
+            jump = nested(1, attribute(1, "immediate"), nested(2, attribute(1, 0), verdict))
+            rule = _table(table) + attribute(_RULE_CHAIN, link) + nested(_EXPRESSIONS, jump)
+            steps += [(_NEW_CHAIN, CREATE, chain + hook + dropping), (_NEW_NFT_RULE, CREATE, rule)]
+            steps += [(_NEW_ELEMENT, CREATE, _element(table, n, link, values[n])) for n in values]
+        if steps:
+            *first, (kind, flags, body) = steps
+            self.ask_together([_BEGIN, *first, (kind, flags | ACK, body), _END])
+        return bool(steps)
+
+
+def _table(name: str, family: str = "netdev") -> bytes:
+    return _FAMILIES[family] + attribute(1, name)
+
+
+def _element(table: str, map: str, link: str, value: bytes = b"") -> bytes:
+    key = nested(1, attribute(1, link.encode().ljust(16, b"\0")))
+    data = nested(2, attribute(1, value)) if value else b""
+    return _table(table) + attribute(2, map) + nested(3, nested(1, key, data))
 
 
 class TcpSocket(NamedTuple):
@@ -311,18 +529,12 @@ def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
         offset += (length + 3) & ~3
 
 
-def link_header(index: int = 0, set_flags: int = 0) -> bytes:
-    return _LINK.pack(index, set_flags, set_flags)
-
-
-def index_and_flags(body: bytes) -> tuple[int, int]:
-    """A message about tc has its link's index in the same place."""
-    index, flags, _ = _LINK.unpack_from(body)
-    return index, flags
+def link_header(index: int = 0) -> bytes:
+    return _LINK.pack(index, 0, 0)
 
 
 def parse_link(body: bytes) -> Link:
-    index, flags = index_and_flags(body)
+    index, flags, _ = _LINK.unpack_from(body)
     fields = attributes(body[_LINK.size :])
     details = attributes(fields.get(IFLA_LINKINFO, b""))
     kind, mode = text(details.get(1, b"")), ""

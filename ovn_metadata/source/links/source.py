@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ovn_metadata.datapath.parts import Parts
-from ovn_metadata.datapath.redirect import link_events, link_types
+from ovn_metadata.datapath.redirect import link_types
 from ovn_metadata.datapath.redirect.link_types import LIBVIRT_SETTLES_S
 from ovn_metadata.host.kernel import netlink
 from ovn_metadata.host.kernel.links import Link
@@ -72,9 +72,9 @@ class Links:
         self._state = BootState(parts.config.state.private / f"{name}-macs.json")
         self._first_macs, self._served = self._state.load(_parse_state) or ({}, {})
         self._saved: object = None
-        self._listener = link_events.Listener(link_events.LINKS, self._on_events)
+        self._listener = netlink.Events()
         self._lock = threading.Lock()
-        self._events: list[link_events.Event] | None = None  # None: all links are to be read
+        self._events: list[tuple[int, int, Link | None]] | None = None  # None: read all links
         self._is_loaded = self._had_libvirt = False
         self._links: dict[int, Link] = {}
         self._attachments: dict[int, Attachment] = {}
@@ -90,7 +90,7 @@ class Links:
         self._directory.subscribe(self._instances_changed)
         if self._libvirt:
             self._libvirt.subscribe(self._invalidate)
-        parts.at_start.append(self._listener.start)
+        parts.at_start.append(lambda: watcher.Task(self._on_events).follow(self._listener.fileno()))
 
     def _instances_changed(self, instances: list[Instance]) -> None:
         nics = [nic for instance in instances for nic in instance.nics]
@@ -148,9 +148,8 @@ class Links:
                 present = {link.ifindex: link for link in route.links()}
             for index in {*self._links, *self._first_macs, *present}:
                 self._put(index, present.get(index))
-        for kind, body in events or ():
-            link = netlink.parse_link(body)
-            self._put(link.ifindex, link if kind == netlink.NEW_LINK else None)
+        for _, index, link in events or ():
+            self._put(index, link)
         self._is_loaded = True
 
     def _put(self, index: int, link: Link | None) -> None:

@@ -14,10 +14,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ovn_metadata.datapath.redirect import link_events
+from ovn_metadata.host.kernel import netlink
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 from ovn_metadata.sandbox.guest import META_DATA
 from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.system import watcher
 from tests import manual
 from tests.functional.test_service import open_the_way_to_our_code
 from tests.system.libvirt import image
@@ -57,8 +58,8 @@ class Libvirt:
             lambda: not host.attempt(["virsh", "-c", URI, "uri"]).returncode,
         )
         if host.number == 1:
-            events = link_events.Listener(link_events.LINKS, lambda: _make_macvtap_nodes(events))
-            events.start()
+            events = netlink.Events()
+            watcher.Task(lambda: _make_macvtap_nodes(events)).follow(events.fileno())
             self.virsh("net-start", "default")
 
     def _prepare_first(self):
