@@ -210,7 +210,6 @@ class Reader:
         self._lock = threading.Lock()
         self._asking = [threading.Lock() for _ in Barrier]
         self._version = 0.0
-        self._body = b""
         self._keys: dict[bytes, Key] = {}
         self._guests: dict[Key, Guest] = {}
         self._sync_state = SyncState.STARTING
@@ -279,18 +278,13 @@ class Reader:
         return True
 
     def _take(self, text: bytes) -> None:
-        first_line = text.partition(b"\n")[0]
-        header, body = json.loads(first_line), text[len(first_line) :]
+        first_line, *rest = text.splitlines()
+        header, lines = json.loads(first_line), set(rest)
         if header["format"] != FORMAT:  # the package was replaced under a running agent
             return
-        # New entries are written last, so an arrival does not need the other lines looked at.
-        if body.startswith(self._body) and body[len(self._body) :][:1] in (b"", b"\n"):
-            lines = set(body[len(self._body) :].splitlines()[1:])
-        else:
-            lines = set(body.splitlines()[1:])
-            for line in self._keys.keys() - lines:
-                del self._guests[self._keys.pop(line)]
-        self._body, self._sync_state = body, SyncState(header["sync_state"])
+        self._sync_state = SyncState(header["sync_state"])
+        for line in self._keys.keys() - lines:
+            del self._guests[self._keys.pop(line)]
         for line in lines.difference(self._keys):
             scope, address, *fields = json.loads(line)
             self._keys[line] = key = Key(scope, address)

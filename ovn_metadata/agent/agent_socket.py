@@ -28,9 +28,8 @@ class AgentSocket:
         self._lock = threading.Lock()
         self._path.unlink(missing_ok=True)  # an earlier agent's
         if not parts.config.has_remote_backend:
-            tracker = parts.instances.tracker
-            tracker.on_change = table.invalidate_instances
-            for descriptor in tracker.watches.descriptors:
+            parts.instances.on_change = table.invalidate_instances
+            for descriptor in parts.instances.watches.descriptors:
                 table.instance_events.register(descriptor)
             self._handlers["instance"] = self._instance
         self.reconfigure(parts.config)
@@ -65,7 +64,7 @@ class AgentSocket:
         directory = self._parts.instances
         if isinstance(instance := directory.latest(id), str):
             return {"refusal": instance}
-        if since is not None and directory.tracker.changed_at < since:
+        if since is not None and directory.changed_at < since:
             return {}
         content = pickle.dumps(dataclasses.replace(instance, layers=()))
         return {"instance": base64.b64encode(content).decode()}

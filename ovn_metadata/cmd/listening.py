@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import ipaddress
 import logging
 import signal
 import socket
@@ -12,7 +11,7 @@ import ssl
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
 from ovn_metadata.http.server import Application, Server
-from ovn_metadata.store.directory.reading import Stamp, stamp
+from ovn_metadata.store.directory.reading import stamp
 from ovn_metadata.system import descriptors, tcp_socket, threads, watcher
 
 LOG = logging.getLogger(__name__)
@@ -32,7 +31,18 @@ def add_listen(parser: argparse.ArgumentParser, usual_port: int) -> None:
     )
 
 
-def _load_tls(context: ssl.SSLContext, args: argparse.Namespace) -> None:
+def tls(args: argparse.Namespace, clients: ssl.VerifyMode) -> ssl.SSLContext | None:
+    """Return the context that the --tls flags ask for, if any.
+
+    `clients` says whether, with --tls-client-ca, a client must have a certificate.
+    """
+    if args.tls_cert is None:
+        if args.tls_key or args.tls_client_ca:
+            raise InputError("--tls-key and --tls-client-ca need --tls-cert")
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.verify_mode = clients if args.tls_client_ca else ssl.CERT_NONE
     what = f"--tls-cert {args.tls_cert}" + (f" --tls-key {args.tls_key}" if args.tls_key else "")
     try:
         context.load_cert_chain(args.tls_cert, args.tls_key, password="")  # never prompt
@@ -46,25 +56,10 @@ def _load_tls(context: ssl.SSLContext, args: argparse.Namespace) -> None:
         ) from None
     except OSError as error:
         raise InputError(f"{what}: {error.strerror}") from None
-
-
-def tls(args: argparse.Namespace, clients: ssl.VerifyMode) -> ssl.SSLContext | None:
-    """Return the context that the --tls flags ask for, if any.
-
-    `clients` says whether, with --tls-client-ca, a client must have a certificate.
-    """
-    if args.tls_cert is None:
-        if args.tls_key or args.tls_client_ca:
-            raise InputError("--tls-key and --tls-client-ca need --tls-cert")
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    context.verify_mode = clients if args.tls_client_ca else ssl.CERT_NONE
-    _load_tls(context, args)
     return context
 
 
-def _stamps(args: argparse.Namespace) -> list[Stamp | None]:
+def _stamps(args: argparse.Namespace) -> list[tuple[int, ...]]:
     return [stamp(path) for path in (args.tls_cert, args.tls_key, args.tls_client_ca) if path]
 
 
@@ -79,66 +74,40 @@ def _listen(text: str, backlog: int, *, is_alone: bool) -> socket.socket:
 class Service:
     """An HTTP server that listens from its creation on. Requests wait in the queue until `run`."""
 
-    def __init__(
-        self,
-        args: argparse.Namespace,
-        backlog: int,
-        tls: ssl.SSLContext | None,
-        *,
-        allows_clear_text: bool = True,
-    ) -> None:
-        self._args, self._tls = args, tls
-        self._stamps: list[Stamp | None] | None = (
-            None  # of the TLS files, from before they were read
-        )
-        self._listeners = [
+    def __init__(self, args: argparse.Namespace, backlog: int, tls: ssl.SSLContext | None) -> None:
+        self._args, self._tls, self._stamps = args, tls, _stamps(args)
+        self.listeners = [
             _listen(text, backlog, is_alone=len(args.listen) == 1) for text in args.listen
         ]
-        for text, listener in zip(args.listen, self._listeners, strict=True):
-            address = ipaddress.ip_address(listener.getsockname()[0])
-            if not (tls or allows_clear_text or address.is_loopback):
-                for each in self._listeners:
-                    each.close()
-                raise InputError(
-                    f"--listen {text}: user data would cross the network in the clear; "
-                    "give --tls-cert, or else --insecure"
-                )
         descriptors.raise_limit()
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
         threads.end_process_on_failure()
         # Before any thread: a signal that one of those took would not wake this one to handle it.
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
-    def _follow_signals(self, server: Server) -> None:
-        while signal.sigwait(_SIGNALS) == signal.SIGHUP:
-            self._stamps = []
-            self._reloading.wake()
-        server.stop()
-
-    def _reload_tls(self, server: Server) -> float | None:
-        """Use the TLS files if they have changed. A pair that does not match may be half saved."""
-        if not server.tls:
+    def _follow_signals(self, server: Server) -> float | None:
+        """Stop at a signal; read the TLS files at SIGHUP, and whenever they have changed."""
+        taken = signal.sigtimedwait(_SIGNALS, CHECK_TLS_EVERY_S)
+        if taken and taken.si_signo != signal.SIGHUP:
+            server.stop()
             return None
         before, self._stamps = self._stamps, _stamps(self._args)
-        if before != self._stamps:
+        if server.tls and (taken or before != self._stamps):
             try:  # a context never forgets a CA, so it takes a new one
                 server.tls = tls(self._args, server.tls.verify_mode)
-                if before is not None:
-                    LOG.info("read the TLS files again")
+                LOG.info("read the TLS files again")
             except InputError as error:
                 LOG.error("keeping the old certificate: %s", error)
-        return CHECK_TLS_EVERY_S
+        return 0
 
     def run(self, application: Application, what: str) -> None:
         """Serve until a signal says to stop."""
-        server = Server(application, self._listeners, self._tls)
-        self._reloading = watcher.Task(lambda: self._reload_tls(server))
-        self._reloading.wake()
+        server = Server(application, self.listeners, self._tls)
         watcher.Task(lambda: self._follow_signals(server)).wake()
-        for host, port, *_ in (listener.getsockname() for listener in self._listeners):
+        for host, port, *_ in (listener.getsockname() for listener in self.listeners):
             place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             LOG.info("serving %s at %s://%s", what, "https" if self._tls else "http", place)
         server.run()
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener.close()
         server.drain(DRAIN_S)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import hmac
+import ipaddress
 import json
 import ssl
 from collections.abc import Iterable
@@ -103,7 +104,15 @@ def run(args: argparse.Namespace) -> int:
             f"cannot keep passwords in {config.state.shared}: {error.strerror}; set "
             "[DEFAULT] state_path to a directory that this user owns"
         ) from None
-    service = listening.Service(args, config.backlog, tls, allows_clear_text=args.insecure)
+    service = listening.Service(args, config.backlog, tls)
+    for text, listener in zip(args.listen, service.listeners, strict=True):
+        if not (
+            tls or args.insecure or ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        ):
+            raise InputError(
+                f"--listen {text}: user data would cross the network in the clear; "
+                "give --tls-cert, or else --insecure"
+            )
     # After listening, so that a request during a restart waits instead of being turned away.
     directory = InstanceDirectory(config.instance_dir)
     if config.libvirt_uri:

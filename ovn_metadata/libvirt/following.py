@@ -146,20 +146,13 @@ def _read(connection: Connection, uuid: str) -> _Found | None:
 
 def read_once(uri: str, directory: InstanceDirectory) -> None:
     """Give a command's directory all domains, or raise Error."""
-    outcome: futures.Future[str] = futures.Future()
 
     def read() -> None:
-        try:
-            with contextlib.closing(Connection(uri, lambda _: None)) as connection:
-                Follower(uri, directory).read(connection, connection.uuids())
-            outcome.set_result("")
-        except Error as error:
-            outcome.set_result(str(error))
+        with contextlib.closing(Connection(uri, lambda _: None)) as connection:
+            Follower(uri, directory).read(connection, connection.uuids())
 
-    watcher.Task(read).wake()  # a call into the library cannot be given a time limit
-    try:
-        problem = outcome.result(READ_ONCE_S)
-    except futures.TimeoutError:
-        problem = f"it did not answer in {READ_ONCE_S} s"
-    if problem:
-        raise Error(f"cannot read the domains of libvirt at {uri}: {problem}")
+    try:  # a call into the library cannot be given a time limit
+        watcher.Pool().submit(read).result(READ_ONCE_S)
+    except (Error, futures.TimeoutError) as error:
+        cause = str(error) or f"it did not answer in {READ_ONCE_S} s"
+        raise Error(f"cannot read the domains of libvirt at {uri}: {cause}") from None

@@ -45,7 +45,7 @@ class GuardedSource:
         self._attachments: dict[str, Attachment] = {}  # as the source has them
         self._outcomes: dict[str, Guard | str] = {}  # by instance: its guard, or why it is unknown
         self._held: set[str] = set()  # attachments that have changed, and are not reported yet
-        self._holds_until: float | None = None
+        self._holds_until = time.monotonic() + HOLD_S
         self._is_outdated = False
         self._prune_at = 0
         self._instances.subscribe(self._instances_changed)
@@ -55,21 +55,22 @@ class GuardedSource:
         self._wake()
 
     def poll(self) -> View:
-        was_settled, view = self._instances.tracker.is_settled, self._source.poll()
+        was_settled, view = self._instances.is_settled, self._source.poll()
         for attachment_id, attachment in view.changed.items():
             self._attachments.pop(attachment_id, None)
             if attachment:
                 self._attachments[attachment_id] = attachment
         self._held.update(view.changed)
         is_outdated, self._is_outdated = self._is_outdated, False
-        if is_outdated or len(self._outcomes) > self._prune_at or self._instances.tracker.hang():
+        if is_outdated or len(self._outcomes) > self._prune_at or self._instances.hang():
             self._look_again()
-        changed = {key: self._guarded(self._attachments.get(key)) for key in self._held}
+        changed: dict[str, Attachment | None] = dict.fromkeys(self._held)
+        for each in filter(None, map(self._attachments.get, self._held)):
+            ports = tuple(map(self._with_guard, each.ports))
+            changed[each.id] = dataclasses.replace(each, ports=ports)
         # At the start, guests that are running must not look unknown while their files are read.
-        now = time.monotonic()
-        self._holds_until = now + HOLD_S if self._holds_until is None else self._holds_until
-        if now < self._holds_until:
-            if self._is_outdated or not (was_settled and self._instances.tracker.is_settled):
+        if time.monotonic() < self._holds_until:
+            if self._is_outdated or not (was_settled and self._instances.is_settled):
                 return View({}, loaded=False, complete=False, expecting=True)
             self._holds_until = 0 if view.complete else self._holds_until
         self._held = set()
@@ -87,11 +88,6 @@ class GuardedSource:
         if id not in self._outcomes:
             self._outcomes[id] = self._files.guard_of(id, is_new=is_new) if id else NO_GUARD
         return self._outcomes[id]
-
-    def _guarded(self, attachment: Attachment | None) -> Attachment | None:
-        if not attachment:
-            return None
-        return dataclasses.replace(attachment, ports=tuple(map(self._with_guard, attachment.ports)))
 
     def _with_guard(self, port: Port) -> Port:
         if port.refusal or (outcome := self._outcome(port.instance)) == NO_GUARD:

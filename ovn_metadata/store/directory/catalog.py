@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable
+
 from ovn_metadata.store.format import instance_file
 from ovn_metadata.store.instance import Instance
 
 Claim = tuple[str, str]  # such as ("port", "web1-eth0")
 
 _MAX_RIVALS_NAMED = 5
+
+
+class Index(dict[Hashable, list[str]]):
+    """Names, by the keys that they have."""
+
+    def move(self, name: str, old: Iterable[Hashable], new: Iterable[Hashable]) -> None:
+        """Give `name` the keys `new` in place of `old`."""
+        old, new = set(old), set(new)
+        for key in old - new:
+            self[key].remove(name)
+            if not self[key]:
+                del self[key]
+        for key in new - old:
+            self.setdefault(key, []).append(name)
+
+    def having(self, *keys: Hashable) -> list[str]:
+        return sorted({name for key in keys for name in self.get(key, ())})
 
 
 def _is_libvirts(instance: Instance) -> bool:
@@ -31,9 +50,12 @@ def mac_ending(mac: str) -> Claim:
     return "MAC ending", mac[3:].lower()
 
 
-def _shared_claims(instance: Instance) -> set[Claim]:
-    """Return what else an instance is looked up by."""
-    found = {("domain id", instance.domain_id)} if instance.domain_id else set()
+def _keys(instance: Instance) -> set[Claim]:
+    """Return all that an instance is looked up by."""
+    found = {
+        *claims(instance),
+        *([("domain id", instance.domain_id)] if instance.domain_id else []),
+    }
     if instance.is_running or not _is_libvirts(instance):
         found.update(mac_ending(nic.mac) for nic in instance.nics if nic.mac and not nic.port)
     for nic in instance.nics if instance.is_running else ():
@@ -46,34 +68,24 @@ class Catalog:
 
     def __init__(self) -> None:
         self.by_file: dict[str, Instance] = {}  # a domain with no file has a stand-in for the path
-        self._files_by_claim: dict[Claim, list[str]] = {}
+        self._files_by_claim = Index()
         self._disputed: set[Claim] = set()
 
     def put(self, file: str, instance: Instance | None) -> None:
-        if old := self.by_file.pop(file, None):
-            for claim in {*claims(old), *_shared_claims(old)}:
-                files = self._files_by_claim[claim]
-                files.remove(file)
-                if len(files) < 2:
-                    self._disputed.discard(claim)
-                if not files:
-                    del self._files_by_claim[claim]
+        old = self.by_file.pop(file, None)
+        self._files_by_claim.move(file, *(_keys(each) if each else () for each in (old, instance)))
         if instance:
             self.by_file[file] = instance
-            exclusive = claims(instance)
-            self._disputed.update(filter(self._files_by_claim.__contains__, exclusive))
-            for claim in {*exclusive, *_shared_claims(instance)}:
-                self._files_by_claim.setdefault(claim, []).append(file)
+        for claim in (claim for each in (old, instance) if each for claim in claims(each)):
+            self._disputed.discard(claim)
+            if len(self._files_by_claim.get(claim, ())) > 1:
+                self._disputed.add(claim)
 
     def claimants(self, claim: Claim) -> list[str]:
         """Return the files with a claim. libvirt goes first: a file may be a deleted domain's."""
         kind, name = claim
         first = "domain id" if kind == "id" else f"running {kind}"
-        return self._files_by_claim.get((first, name)) or self._files_by_claim.get(claim, [])
-
-    def owner(self, claim: Claim) -> Instance | None:
-        files = self.claimants(claim)
-        return self.by_file[files[0]] if len(files) == 1 and not self.refusal(files[0]) else None
+        return self._files_by_claim.having((first, name)) or self._files_by_claim.having(claim)
 
     def refusal(self, file: str) -> str:
         # To prefer one of the claimants would be a guess, and could hand out another's secrets.

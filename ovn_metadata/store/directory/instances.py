@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import threading
 import time
 import unicodedata
@@ -18,9 +17,8 @@ from ovn_metadata.store.directory.catalog import Claim
 from ovn_metadata.store.directory.tracker import Tracker
 from ovn_metadata.store.format.document import quote
 from ovn_metadata.store.format.instance_file import PROFILES
-from ovn_metadata.store.instance import Domain, Instance, canonical_id, fold_uuid
+from ovn_metadata.store.instance import Instance, canonical_id, fold_uuid
 
-CATCH_UP_S = 0.25  # the longest wait for inotify's events to be taken
 WAIT_TIMEOUT_S = 7  # for an instance's own files; cloud-init gives up after 10 s
 RECHECK_S = 0.05
 MOST_CHECKING = 16  # threads of `latest` that a hanging file system can hold
@@ -28,65 +26,44 @@ MOST_CHECKING = 16  # threads of `latest` that a hanging file system can hold
 _NO_LIBVIRT = "libvirt has not answered yet"
 
 
-class InstanceDirectory:
+class InstanceDirectory(Tracker):
     """The instances of one directory. Call `load`, `start` or `watch` first.
 
     The look-ups are safe in any thread, and only `latest` touches the disk or waits.
     """
 
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(path).absolute()
+        super().__init__(path)
         # Set before `start` if libvirt is followed. It reads the domain with this UUID again.
         self.ask_libvirt: Callable[[str], object] | None = None
-        self._prefix = os.path.join(self.path, "")
         self._unread = f"not all files in {self.path} have been read yet"
-        self.tracker = Tracker(self._prefix)
-        self._lock, self._assembly = self.tracker.lock, self.tracker.assembly
         self._catalog = self._assembly.catalog
         self._checking = threading.Semaphore(MOST_CHECKING)
 
     def load(self, only: Callable[[str], bool] | None = None) -> InstanceDirectory:
         """Read the files once; with `only`, the profiles and those whose path it accepts."""
-        self.tracker.load(
-            name
-            for name in self.tracker.changed_names()
-            if not only or name.startswith(PROFILES) or only(self._prefix + name)
-        )
+        names = self._changed_names()
+        if only:
+            names = {at for at in names if at.startswith(PROFILES) or only(self._prefix + at)}
+        self._commit({name: self._read(name) for name in names})
         return self
 
     def load_file(self, path: Path) -> None:
         """Read the profiles, and one file that may lie elsewhere and have any name."""
-        self.load(lambda _: False).tracker.load([str(path).removeprefix(self._prefix)])
-
-    def start(self) -> None:
-        """Read the files in the background, and follow them from then on."""
-        self.tracker.start()
+        name = str(path).removeprefix(self._prefix)
+        self.load(lambda _: False)._commit({name: self._read(name)})
 
     def watch(self) -> InstanceDirectory:
         """Like `start`, but return only once all files are read."""
         self.start()
         with self._lock:
-            self._lock.wait_for(lambda: not self.tracker.is_starting)
+            self._lock.wait_for(lambda: not self._is_starting)
         return self
-
-    def close(self) -> None:
-        self.tracker.close()
 
     @property
     def is_loaded(self) -> bool:
         """Whether the files that were there at the start are read, and libvirt has answered."""
-        return not (self.tracker.is_starting or self._awaits_libvirt)
-
-    def subscribe(self, callback: Callable[[list[Instance]], object]) -> None:
-        """Have the old and new value of each changed instance reported, in any thread.
-
-        Even with an empty list, a look-up that found nothing may now have another outcome.
-        """
-        self.tracker.subscribers.append(callback)
-
-    def set_domains(self, changed: Mapping[str, Domain | None]) -> None:
-        """Take in libvirt's domains by UUID; None for one that is gone."""
-        self.tracker.commit({}, changed)
+        return not (self._is_starting or self._awaits_libvirt)
 
     def get(self, id: str) -> Instance | None:
         """Return the instance with this id, or that of the domain with this UUID."""
@@ -127,22 +104,23 @@ class InstanceDirectory:
             files = self._catalog.claimants(claim)
             if self._awaits_libvirt or self._is_incomplete(claim[1], files):
                 return None
-            return self._catalog.owner(claim)
+            is_owned = len(files) == 1 and not self._catalog.refusal(files[0])
+            return self._catalog.by_file[files[0]] if is_owned else None
 
     def _is_incomplete(self, name: str, files: list[str]) -> bool:
         """Return whether a file that is not parsed yet may change who has `name`.
 
         After the start, what is served stays so until the file is parsed, which is then done first.
         """
-        return (self.tracker.is_starting or not files) and self._may_be_named(name, files)
+        return (self._is_starting or not files) and self._may_be_named(name, files)
 
     def _may_be_named(self, name: str, files: list[str]) -> bool:
         words = [name]
         for each in map(self._catalog.by_file.__getitem__, files):
             words += [each.domain_id, *(claimed for _, claimed in catalog.claims(each))]
             words += [nic.mac for nic in each.nics]
-        is_named = self.tracker.may_name(filter(None, words))
-        return self.tracker.awaits(file.removeprefix(self._prefix) for file in files) or is_named
+        is_named = self._may_name(filter(None, words))
+        return self._awaits(file.removeprefix(self._prefix) for file in files) or is_named
 
     def why_pending(self, claim: Claim, *, named_only: bool = False) -> str:
         """After a look-up found nothing, return why it may yet be somebody's, or "" if not.
@@ -161,7 +139,7 @@ class InstanceDirectory:
             if not (named_only or any(causes)):
                 if self._may_be_named(name, files):
                     return self._unread
-                unopened = map(self._assembly.problem_of, sorted(self._assembly.unopened()))
+                unopened = map(self._assembly.problem_of, self._assembly.index.having("unopened"))
                 causes = [self._assembly.listing_problem, *unopened]
         return next(filter(None, causes), "")
 
@@ -176,20 +154,16 @@ class InstanceDirectory:
             found = [self._catalog.by_file[file] for file in files]
             causes = [each.refusal for each in found] or [self._assembly.problem_naming(id)]
             if self._is_incomplete(id, files) and (
-                last_file is not None or (is_new and not self.tracker.hang())
+                last_file is not None or (is_new and not self.hang())
             ):
                 causes.append(self._unread)
             if last_file is not None and not files:
                 name = last_file.removeprefix(self._prefix)
                 causes += [self._assembly.problem_of(name), self._assembly.listing_problem]
-                causes += [self._unread if self.tracker.awaits([name]) else ""]
+                causes += [self._unread if self._awaits([name]) else ""]
                 causes += [_NO_LIBVIRT if self._awaits_libvirt else ""]
         guard = strictest(*(each.guard for each in found))  # of a file and its copies
         return next(filter(None, causes), "") or (guard, found[0].file if found else "")
-
-    def catch_up(self) -> None:
-        """Wait a moment, at most, for the changes that were complete before this call."""
-        self.tracker.catch_up(CATCH_UP_S)
 
     def latest(self, id: str) -> Instance | str:
         """Return an instance with every change that was complete before this call.
@@ -203,14 +177,16 @@ class InstanceDirectory:
         while True:
             with self._lock:
                 outcome = self.get(id) or self.why_pending(("id", id))
-                readings = self._readings_behind(id) if self.tracker.is_following else {}
+                readings = self._readings_behind(id) if self._task else {}
             stale = self._stale(readings, deadline) if readings else []
             if readings is not None and not stale:
                 return outcome
             if time.monotonic() > deadline:
-                return _NO_LIBVIRT if self._awaits_libvirt else self.tracker.hang() or self._unread
+                return _NO_LIBVIRT if self._awaits_libvirt else self.hang() or self._unread
             with self._lock:
-                self.tracker.ask(stale)
+                self._asked.update(stale)
+                if stale and self._task:
+                    self._task.wake()
                 self._lock.wait(RECHECK_S)
 
     def _readings_behind(self, id: str) -> dict[str, reading.Reading] | None:
@@ -221,12 +197,12 @@ class InstanceDirectory:
         profiles = {"default", *(name for each in instances for name in each.profiles)}
         names += [
             name
-            for name in self.tracker.backlog
+            for name in self._backlog
             if name.startswith(PROFILES) and reading.stem(name) in profiles
         ]
-        may_get_a_file = self.tracker.is_starting or not any(each.file for each in instances)
+        may_get_a_file = self._is_starting or not any(each.file for each in instances)
         if (
-            self.tracker.awaits(names)
+            self._awaits(names)
             or self._awaits_libvirt
             or (may_get_a_file and self._may_be_named(id, files))
         ):
@@ -286,17 +262,17 @@ class InstanceDirectory:
     def claimants(self, claim: Claim) -> list[str]:
         """Return the files that make a claim, even if they are refused for it."""
         with self._lock:
-            return list(self._catalog.claimants(claim))
+            return self._catalog.claimants(claim)
 
     def problems(self) -> list[str]:
         """Return one line for each thing that is wrong, starting with the file's path."""
         with self._lock:
-            return [*filter(None, [self.tracker.hang()]), *self._assembly.problems()]
+            return [*filter(None, [self.hang()]), *self._assembly.problems()]
 
     def warnings(self) -> list[str]:
         """Return one line for each thing that is served, and will not work."""
         with self._lock:
-            return self._assembly.warnings()
+            return self._assembly.warnings(at for _, at in sorted(self._catalog.by_file.items()))
 
 
 def _nfc(text: str) -> str:

@@ -28,19 +28,13 @@ _ASCII_ESCAPE = re.compile(rb"\\\0*(?:x|u\0*0\0*0|U[0\0]{6,})\0*[2-7]")
 _INSIGNIFICANT = bytes(set(range(256)) - set((string.ascii_lowercase + "123456789").encode()))
 
 
-class Stamp(NamedTuple):
-    """What differs once a file has been changed or replaced."""
-
-    size: int
-    rest: tuple[int, ...]
-
-
-def stamp(path: str) -> Stamp | None:
+def stamp(path: str) -> tuple[int, ...]:
+    """Return what differs once a file has been changed or replaced. Its size comes first."""
     try:
         at = os.stat(path)
     except OSError:
-        return None
-    return Stamp(at.st_size, (at.st_dev, at.st_ino, at.st_mtime_ns, at.st_ctime_ns))
+        return ()
+    return at.st_size, at.st_dev, at.st_ino, at.st_mtime_ns, at.st_ctime_ns
 
 
 def stem(name: str) -> str:
@@ -75,7 +69,7 @@ def needle(text: str) -> bytes:
 class Reading(NamedTuple):
     """The outcome of reading one instance file or profile: a layer, or else a problem."""
 
-    stamps: dict[str, Stamp | None]  # of that file and those it names, from before the reading
+    stamps: dict[str, tuple[int, ...]]  # of that file and those it names, from before the reading
     layer: Layer | None = None
     digest: bytes = b""  # empty if the file cannot be opened
     problem: str = ""
@@ -89,17 +83,13 @@ class Reading(NamedTuple):
         return all(stamp(path) == then for path, then in self.stamps.items())
 
 
-class _Named(NamedTuple):
-    stamp: Stamp | None
-    outcome: NamedFile | str  # or else the problem
-
-
 class Reader:
     """Reads the files of one directory. For one thread."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        self._named: dict[str, dict[str, _Named]] = {}  # by path, and the key that names it
+        # By path and then by the key that names it: its stamp, and its content or its problem.
+        self.named: dict[str, dict[str, tuple[tuple[int, ...], NamedFile | str]]] = {}
 
     def read(self, name: str, previous: Reading | None = None) -> Reading | None:
         """Return None if there is no such file."""
@@ -107,8 +97,13 @@ class Reader:
         stamps = {path: stamp(path)}
 
         def read_named(key: str, other: str) -> NamedFile:
-            stamps[other], outcome = self._read_named(key, other)
-            if isinstance(outcome, str):
+            stamps[other], by_key = stamp(other), self.named.setdefault(other, {})
+            if key not in by_key or by_key[key][0] != stamps[other]:
+                try:
+                    by_key[key] = stamps[other], instance_file.read_named(key, other)
+                except InputError as error:
+                    by_key[key] = stamps[other], str(error)
+            if isinstance(outcome := by_key[key][1], str):
                 raise InputError(outcome)
             return outcome
 
@@ -131,33 +126,10 @@ class Reader:
         words = [stem(name), *_NAMING.findall(_start_of(path)), *_words_of(previous)]
         return Reading(stamps, None, digest, problem, frozenset(map(word, words)))
 
-    def forget(self, path: str) -> None:
-        """Drop a named file's content."""
-        self._named.pop(path, None)
-
-    def outdated(self) -> set[str]:
-        """Return the named files that have changed, or can be read at last."""
-        return {
-            path
-            for path, by_key in self._named.items()
-            for key, known in by_key.items()
-            if known.stamp != stamp(path)
-            or (isinstance(known.outcome, str) and known != _read_named(key, path))
-        }
-
-    def _read_named(self, key: str, path: str) -> _Named:
-        by_key = self._named.setdefault(path, {})
-        if key not in by_key or by_key[key].stamp != stamp(path):
-            by_key[key] = _read_named(key, path)
-        return by_key[key]
-
-
-def _read_named(key: str, path: str) -> _Named:
-    before = stamp(path)
-    try:
-        return _Named(before, instance_file.read_named(key, path))
-    except InputError as error:
-        return _Named(before, str(error))
+    def failed(self) -> set[str]:
+        """Return the named files that could not be used. The cause may have passed."""
+        found = self.named.items()
+        return {path for path, by in found if any(isinstance(at, str) for _, at in by.values())}
 
 
 def _start_of(path: str) -> str:

@@ -14,6 +14,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 
 from ovn_metadata.store.directory import reading
 from ovn_metadata.store.directory.assembly import Assembly
@@ -22,7 +23,7 @@ from ovn_metadata.store.directory.watches import DIRECTORY, Watches
 from ovn_metadata.store.format import encoding, instance_file
 from ovn_metadata.store.format.instance_file import PROFILES
 from ovn_metadata.store.instance import Domain, Instance
-from ovn_metadata.system import conditions, watcher
+from ovn_metadata.system import conditions, log_once, watcher
 
 LOG = logging.getLogger(__name__)
 
@@ -31,25 +32,27 @@ POLL_S = 0.5  # for what inotify refuses to watch
 SWEEP_S = 30  # for what it cannot see: a new mount, or another host's writes to a shared one
 BATCH_S = 0.02  # of skimming and of parsing, in one pass
 PAUSE_S = 0.01  # between passes that nobody waits for, so that other threads get the interpreter
+CATCH_UP_S = 0.25  # the longest wait for inotify's events to be taken
 HUNG_AFTER_S = 3
-MAX_LOGGED = 100  # problems and warnings, at one change
+MAX_LOGGED = 100  # problems, at one change
 
 _FOLDERS = (DIRECTORY, PROFILES)
 
 
 class Tracker:
-    """The files' side of an `InstanceDirectory`. `lock` is never held during I/O."""
+    """The half of `InstanceDirectory` that reads files. Its lock is never held during I/O."""
 
-    def __init__(self, prefix: str) -> None:
-        self.lock = threading.Condition()
-        self.assembly = Assembly(prefix)
-        self.backlog: dict[str, bytes] = {}  # each name with its skim
-        self.is_starting = False  # the files that were there at the start are not all parsed
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).absolute()
+        self._prefix = prefix = os.path.join(self.path, "")
+        self._lock = threading.Condition()
+        self._assembly = Assembly(prefix)
+        self._backlog: dict[str, bytes] = {}  # each name with its skim
+        self._is_starting = False  # the files that were there at the start are not all parsed
         # Called before inotify's events are taken, and before a changed instance can be seen.
         self.on_change: Callable[[], object] = lambda: None
-        self.subscribers: list[Callable[[list[Instance]], object]] = []
+        self._subscribers: list[Callable[[list[Instance]], object]] = []
         self.changed_at = -math.inf  # when an instance last changed, by `time.monotonic`
-        self._prefix = prefix
         self._reader = reading.Reader(prefix)
         self._task: watcher.Task | None = None
         self._asked: set[str] = set()  # keys to look at
@@ -58,8 +61,8 @@ class Tracker:
         self._postponed: dict[str, float] = {}  # until when
         self._had_grace: set[str] = set()  # were postponed, and have not changed since
         self._absent: set[bytes] = set()  # needles that no skim has
-        self._followed: set[str] = set()  # named files
-        self._logged: set[str] = set()
+        self._logged: set[str] = set()  # problems
+        self._warn = log_once.LogOnce(LOG, log_once.FLOOD_S).warn
         self._is_listed = True
         self._passes = 0  # odd during one
         self._began_at, self._swept_at = math.inf, -math.inf
@@ -68,36 +71,29 @@ class Tracker:
     def watches(self) -> Watches:
         return Watches(self._prefix)
 
-    def load(self, names: Iterable[str]) -> None:
-        """Read these files in the caller's thread."""
-        while True:
-            self.commit({name: self._read(name) for name in names})
-            if not (names := list(self.backlog)):
-                return
-
     def start(self) -> None:
-        self.is_starting, self._is_listed = True, False
+        """Read the files in the background, and follow them from then on."""
+        self._is_starting, self._is_listed = True, False
         self._task = watcher.Task(self._make_pass)
         for descriptor in self.watches.descriptors:
             self._task.follow(descriptor)
         self._task.wake()
 
-    def close(self) -> None:
-        with self.lock:
-            task, self._task = self._task, None
-            if task:
-                task.close()
-                self.lock.wait_for(lambda: self._passes % 2 == 0)
-                self.watches.close()
+    def subscribe(self, callback: Callable[[list[Instance]], object]) -> None:
+        """Have the old and new value of each changed instance reported, in any thread.
 
-    @property
-    def is_following(self) -> bool:
-        return self._task is not None
+        Even with an empty list, a look-up that found nothing may now have another outcome.
+        """
+        self._subscribers.append(callback)
+
+    def set_domains(self, changed: Mapping[str, Domain | None]) -> None:
+        """Take in libvirt's domains by UUID; None for one that is gone."""
+        self._commit({}, changed)
 
     @property
     def is_settled(self) -> bool:
         """Whether every file that a look-up has waited for is read."""
-        with self.lock:
+        with self._lock:
             is_skimmed = self._is_listed and not self._unskimmed
             return is_skimmed and self._wanted <= self._postponed.keys()
 
@@ -108,71 +104,70 @@ class Tracker:
         conditions.set("instance_directory", problem := f"{self._prefix} does not answer")
         return problem
 
-    def catch_up(self, timeout_s: float) -> None:
-        """Wait until every change that inotify has queued is in the backlog, or beyond."""
+    def catch_up(self) -> None:
+        """Wait a moment, at most, until all that inotify has queued has entered the backlog."""
         # Not under the lock, where a system call has all requests queue. And before `_passes`:
         # events that are gone by now were taken by a pass that has begun.
         has_events = self._task and self.watches.has_events()
-        with self.lock:
+        with self._lock:
             if self._task and (has_events or self._passes % 2) and not self.hang():
                 awaited = self._passes + self._passes % 2 + (2 if has_events else 0)
                 self._task.wake()
-                self.lock.wait_for(lambda: self._passes >= awaited, timeout_s)
+                self._lock.wait_for(lambda: self._passes >= awaited, CATCH_UP_S)
 
-    def ask(self, keys: Iterable[str]) -> None:
-        """Have files read again that changed without an event. Hold the lock."""
-        self._asked.update(keys)
-        if self._task:
-            self._task.wake()
-
-    def awaits(self, names: Iterable[str]) -> bool:
+    def _awaits(self, names: Iterable[str]) -> bool:
         """Return whether one of these is in the backlog, and put those first. Hold the lock."""
-        found = self.backlog.keys() & names
+        found = self._backlog.keys() & names
         if self._task and found - self._wanted:
             self._wanted |= found
             self._task.wake()
         return bool(found)
 
-    def may_name(self, words: Iterable[str]) -> bool:
-        """Like `awaits`, for the files that may hold one of these ids, names, ports or MACs."""
+    def _may_name(self, words: Iterable[str]) -> bool:
+        """Like `_awaits`, for the files that may hold one of these ids, names, ports or MACs."""
         if not self._is_listed or self._unskimmed:
             return True
         names = []
-        for needle in set(map(reading.needle, words)) - self._absent if self.backlog else ():
-            found = [name for name, at in self.backlog.items() if needle in at or at is ANYBODY]
+        for needle in set(map(reading.needle, words)) - self._absent if self._backlog else ():
+            found = [name for name, at in self._backlog.items() if needle in at or at is ANYBODY]
             names += found
             self._absent.update([] if found else [needle])
-        return self.awaits(names)
+        return self._awaits(names)
 
-    def commit(
+    def _commit(
         self,
         readings: Mapping[str, Reading | None],
         domains: Mapping[str, Domain | None] | None = None,
     ) -> None:
         """Apply files or domains, log what is newly wrong, and tell the subscribers."""
-        with self.lock:
-            changed, outdated = self.assembly.update(readings, domains)
+        with self._lock:
+            changed, outdated = self._assembly.update(readings, domains)
             if changed:
                 self.changed_at = time.monotonic()
                 self.on_change()
             for name in readings:
-                self.backlog.pop(name, None)
+                self._backlog.pop(name, None)
             self._wanted.difference_update(readings)
-            self.backlog.update(dict.fromkeys(outdated - self.backlog.keys(), b""))
-            self.is_starting &= bool(self.backlog) or not self._is_listed
-            is_done = self._task and len(self.backlog) <= len(self._postponed)
-            lines = [*self.assembly.problems(), *self.assembly.warnings()] if is_done else []
-            unlogged = [line for line in lines if line not in self._logged]
-            self._logged = set(lines) if is_done else self._logged
-            self.lock.notify_all()
+            self._backlog.update(dict.fromkeys(outdated - self._backlog.keys(), b""))
+            self._is_starting &= bool(self._backlog) or not self._is_listed
+            is_done = self._task and len(self._backlog) <= len(self._postponed)
+            problems = self._assembly.problems() if is_done else []
+            unlogged = [line for line in problems if line not in self._logged]
+            self._logged = set(problems) if is_done else self._logged
+            by_file = self._assembly.catalog.by_file
+            current = (each for each in changed if by_file.get(each.file, each) is each)
+            warnings = self._assembly.warnings(current) if self._task else []
+            self._lock.notify_all()
         for line in unlogged[:MAX_LOGGED]:
             LOG.warning("%s", line)
         if len(unlogged) > MAX_LOGGED:
             LOG.warning("%d more; see 'ovn-metadata instance validate'", len(unlogged) - MAX_LOGGED)
-        for callback in self.subscribers:
+        for line in warnings:
+            self._warn("warning", line)
+        for callback in self._subscribers:
             callback(changed)
 
-    def changed_names(self) -> set[str]:
+    def _changed_names(self) -> set[str]:
         """List the directory, and return the files that are new, changed or gone."""
         names, problem = [], ""
         for folder in _FOLDERS:
@@ -186,17 +181,16 @@ class Tracker:
                     break
                 if not isinstance(error, NotADirectoryError):
                     names.append(f"{PROFILES}default.yaml")  # may be there, and fails as this did
-        self.assembly.listing_problem, known = problem, self.assembly.readings
+        self._assembly.listing_problem, known = problem, self._assembly.readings
         changed = {name for name, each in known.items() if not each.is_current()}
-        return changed | self.assembly.unopened() | (set(filter(_is_read, names)) - known.keys())
+        changed.update(self._assembly.index.having("unopened"))
+        return changed | (set(filter(_is_read, names)) - known.keys())
 
     def _read(self, name: str) -> Reading | None:
-        return self._reader.read(name, self.assembly.readings.get(name))
+        return self._reader.read(name, self._assembly.readings.get(name))
 
-    def _make_pass(self) -> float | None:
-        with self.lock:
-            if not self._task:
-                return None
+    def _make_pass(self) -> float:
+        with self._lock:
             self._passes, self._began_at = self._passes + 1, time.monotonic()
             keys, self._asked = self._asked, set()
         try:
@@ -206,29 +200,29 @@ class Tracker:
             self._swept_at = -math.inf
             return POLL_S
         finally:
-            with self.lock:
+            with self._lock:
                 self._passes, self._began_at = self._passes + 1, math.inf
                 conditions.clear("instance_directory")
-                self.lock.notify_all()
+                self._lock.notify_all()
 
     def _advance(self, keys: set[str]) -> float:
         """Do one pass's work, and return the seconds until the next is due."""
         if time.monotonic() >= self._sweep_at:
             keys.add(DIRECTORY)
-        before = self._is_listed, self.assembly.listing_problem
+        before = self._is_listed, self._assembly.listing_problem
         self._enqueue(keys)
         has_skimmed = self._skim()
         readings = {} if self._unskimmed else self._parse()
-        is_listed_anew = before != (self._is_listed, self.assembly.listing_problem)
+        is_listed_anew = before != (self._is_listed, self._assembly.listing_problem)
         if readings or is_listed_anew or (has_skimmed and not self._unskimmed):
-            self.commit(readings)
-            for path in self._followed - self.assembly.users.keys():
-                self._followed.remove(path)
+            self._commit(readings)
+        for path in list(self._reader.named) if readings and not self._backlog else ():
+            if ("names", path) not in self._assembly.index:
+                del self._reader.named[path]
                 self.watches.unfollow(path)
-                self._reader.forget(path)
         if not self.is_settled:
             return 0
-        if len(self.backlog) > len(self._postponed):
+        if len(self._backlog) > len(self._postponed):
             return PAUSE_S
         return min([self._sweep_at, *self._postponed.values()]) - time.monotonic()
 
@@ -246,15 +240,15 @@ class Tracker:
         if not keys.isdisjoint(_FOLDERS):
             for folder in _FOLDERS:
                 self.watches.follow_folder(folder)
-            paths |= self._reader.outdated()
-            names |= self.changed_names() - self.backlog.keys()
+            paths |= self._reader.failed()
+            names |= self._changed_names() - self._backlog.keys()
             self._swept_at = time.monotonic()
-        for path in paths:
-            self._reader.forget(path)
-        users = set(self.assembly.users.having(paths))
-        with self.lock:
+        for path in paths & self._reader.named.keys():
+            self._reader.named[path].clear()
+        users = set(self._assembly.index.having(*(("names", path) for path in paths)))
+        with self._lock:
             self._wanted.update(name for name in names if name.startswith(PROFILES))
-            self.backlog.update(dict.fromkeys((names | users) - self.backlog.keys(), b""))
+            self._backlog.update(dict.fromkeys((names | users) - self._backlog.keys(), b""))
             self._unskimmed |= names
             self._is_listed = True
             for name in names | users:
@@ -271,18 +265,18 @@ class Tracker:
             if time.monotonic() > deadline:
                 break
         if skims:
-            with self.lock:
-                self.backlog.update(skims)
+            with self._lock:
+                self._backlog.update(skims)
                 self._unskimmed.difference_update(skims)
                 self._absent.clear()
         return bool(skims)
 
     def _parse(self) -> dict[str, Reading | None]:
         """Parse for a while, and return the readings of the files that held still meanwhile."""
-        now, readings, known = time.monotonic(), {}, self.assembly.readings
-        with self.lock:
+        now, readings, known = time.monotonic(), {}, self._assembly.readings
+        with self._lock:
             self._postponed = {name: at for name, at in self._postponed.items() if at > now}
-            queue = dict.fromkeys([*self._wanted, *self.backlog])
+            queue = dict.fromkeys([*self._wanted, *self._backlog])
         for name in (name for name in queue if name not in self._postponed):
             readings[name] = found = self._read(name)
             if found and os.path.islink(self._prefix + name):  # its folder's watch is not enough
@@ -290,7 +284,6 @@ class Tracker:
             else:
                 self.watches.unfollow(name)
             for path in found.named if found else ():
-                self._followed.add(path)
                 self.watches.follow(path)
             if time.monotonic() > now + BATCH_S:
                 break
@@ -313,14 +306,14 @@ class Tracker:
 
     def _may_be_half_saved(self, name: str, found: Reading | None) -> bool:
         """A file that has just gone, broken or become empty gets one moment to come back."""
-        keys, before = [name, *(found.named if found else ())], self.assembly.readings.get(name)
+        keys, before = [name, *(found.named if found else ())], self._assembly.readings.get(name)
         if any(map(self.watches.is_being_written, keys)) or (found and not found.is_current()):
             return True
-        if self.is_starting or name in self._had_grace or (before and before.problem):
+        if self._is_starting or name in self._had_grace or (before and before.problem):
             return False
         if not found:
             return before is not None
-        return bool(found.problem) or any(at and not at.size for at in found.stamps.values())
+        return bool(found.problem) or any(at[:1] == (0,) for at in found.stamps.values())
 
 
 def _is_read(name: str) -> bool:

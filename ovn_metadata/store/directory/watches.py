@@ -6,6 +6,7 @@ watched, so a directory that appears or a link that is switched needs no case of
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import select
@@ -13,6 +14,8 @@ import time
 from collections.abc import Iterable, Iterator
 
 from inotify_simple import INotify, flags
+
+from ovn_metadata.store.directory.catalog import Index
 
 # A writer that keeps a file open and silent for this long is taken to have finished.
 WRITER_TIMEOUT_S = 30
@@ -35,7 +38,7 @@ _EVERY_NAME = "/"
 # One that is empty or ends in "/" stands for a folder.
 DIRECTORY = ""
 
-_Entry = tuple[int, str]  # a watch descriptor, and a name in its directory
+_Entry = tuple[int, str]  # a watch descriptor, and a name in its directory, or "" for itself
 
 
 def _steps(directory: str, path: str) -> Iterator[tuple[str, str, bool]]:
@@ -69,7 +72,7 @@ class Watches:
     def __init__(self, directory: str) -> None:
         self.unwatched: set[str] = set()  # keys that the kernel refuses to watch
         self._directory = self._real_directory = directory
-        self._keys: dict[int, dict[str, set[str]]] = {}
+        self._keys = Index()  # by entry
         self._entries: dict[str, tuple[_Entry, ...]] = {}
         self._written_at: dict[str, float] = {}  # keys whose file is still open
         try:
@@ -77,10 +80,6 @@ class Watches:
         except OSError:  # this user has used up fs.inotify.max_user_instances
             self._inotify = None
         self.descriptors = [self._inotify.fileno()] if self._inotify else []
-
-    def close(self) -> None:
-        if self._inotify:
-            self._inotify.close()
 
     def follow_folder(self, key: str) -> None:
         """Report `key` when the folder is replaced, and the key of each entry that changes."""
@@ -104,7 +103,7 @@ class Watches:
         self._watch(key, ())
 
     def _watch(self, key: str, steps: Iterable[tuple[str, str, bool]]) -> None:
-        entries = set()
+        entries: set[_Entry] = set()
         self.unwatched.discard(key)
         for directory, name, is_last in steps:
             try:
@@ -116,24 +115,15 @@ class Watches:
             except OSError:
                 self.unwatched.add(key)
                 continue
-            entries.add((watch, name))
-            self._keys.setdefault(watch, {}).setdefault(name, set()).add(key)
-        for entry in set(self._entries.pop(key, ())) - entries:
-            self._release(key, *entry)
+            entries |= {(watch, name), (watch, "")}
+        before = self._entries.pop(key, ())
+        self._keys.move(key, before, entries)
         if entries:
             self._entries[key] = tuple(entries)
-
-    def _release(self, key: str, watch: int, name: str) -> None:
-        names = self._keys[watch]
-        names[name].discard(key)
-        if not names[name]:
-            del names[name]
-        if not names:
-            del self._keys[watch]
-            try:
-                self._inotify.rm_watch(watch)
-            except OSError:
-                return  # the watch went with its directory
+        for watch, name in before:
+            if not name and (watch, name) not in self._keys:
+                with contextlib.suppress(OSError):  # the watch went with its directory
+                    self._inotify.rm_watch(watch)
 
     def has_events(self) -> bool:
         poller = select.poll()
@@ -145,13 +135,11 @@ class Watches:
         """Return the keys that were touched since last time."""
         keys: set[str] = set()
         for watch, mask, _, name in self._inotify.read(0):
-            names = self._keys.get(watch, {})
             if mask & flags.Q_OVERFLOW:
                 self._written_at.clear()  # the end of a write may be among what was lost
                 keys.add(DIRECTORY)
-            elif not name:  # the watched directory itself: its mode changed, or it is gone
-                keys.update(*names.values())
-            for key in [*names.get(name, ()), *(at + name for at in names.get(_EVERY_NAME, ()))]:
+            folders = self._keys.having((watch, _EVERY_NAME))
+            for key in [*self._keys.having((watch, name)), *(at + name for at in folders)]:
                 keys.add(key)
                 if mask & flags.MODIFY:
                     self._written_at[key] = time.monotonic()

@@ -211,3 +211,12 @@ def test_a_directory_that_hangs_stops_neither_the_loop_nor_novas_guests(host, cl
         cloud.add_guest(network, 11).wait_served()
         assert "instance_directory" in [each["kind"] for each in agent.status()["conditions"]]
     wait(lambda: not agent.status()["conditions"], "the directory to be read")
+
+
+def test_clear_text_beyond_loopback_needs_a_flag(host, agent):
+    refused = agent.tool(
+        "serve", "--listen", f"127.0.0.1:{PORT + 1}", "--listen", f"0.0.0.0:{PORT}"
+    )
+    assert (refused.returncode, "or else --insecure" in refused.stderr) == (2, True)
+    argv = agent.tool_argv("serve", "--listen", f"0.0.0.0:{PORT}", "--insecure")
+    host.spawn("serve", argv).wait_for_log(f"at http://0.0.0.0:{PORT}")

@@ -10,15 +10,16 @@ from ovn_metadata.config import State
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.proxy.backends.local import handover
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.store.directory import instances, watches
+from ovn_metadata.store.directory import tracker, watches
 from ovn_metadata.store.instance import Domain
 from ovn_metadata.system import control, files
+from tests.unit.store.conftest import stop
 from tests.unit.store.samples import ID
 
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    monkeypatch.setattr(instances, "CATCH_UP_S", 60)
+    monkeypatch.setattr(tracker, "CATCH_UP_S", 60)
     monkeypatch.setattr(handover, "FRESH_S", 3600)
     config = SimpleNamespace(instance_dir=tmp_path / "instances", state=State(tmp_path / "state"))
     vars(config).update(libvirt_uri="", identity=None, has_remote_backend=False, backlog=8)
@@ -33,7 +34,7 @@ def host(tmp_path, monkeypatch):
     yield SimpleNamespace(
         look_up=proxy.look_up, answers=answers, directory=parts.instances, state=config.state
     )
-    parts.instances.close()
+    stop(parts.instances)
 
 
 def test_the_next_request_sees_each_edit(host):

@@ -12,6 +12,7 @@ from ovn_metadata.source import guards
 from ovn_metadata.source.base import View
 from ovn_metadata.store.directory import tracker
 from ovn_metadata.system import files
+from tests.unit.store.conftest import stop
 
 GUARDED = b"id: guest\nguard: {hop_limit: 2}\n"
 PORTS = Port("p1", "guest", "shop"), Port("p2", "neighbour", "shop")
@@ -44,7 +45,7 @@ def start(tmp_path):
 
     yield begin
     for parts in started:
-        parts.instances.close()
+        stop(parts.instances)
 
 
 def test_the_first_view_has_the_guard_and_a_copy_can_only_tighten_it(start, tmp_path):
@@ -77,11 +78,11 @@ def test_a_directory_that_hangs_from_the_start_stops_only_guarded_guests(
 ):
     start()
     wait((tmp_path / "guards.json").exists, "the record")
-    is_back, listing = threading.Event(), tracker.Tracker.changed_names
+    is_back, listing = threading.Event(), tracker.Tracker._changed_names
     monkeypatch.setattr(tracker, "HUNG_AFTER_S", 0.1)
     monkeypatch.setattr(guards, "HOLD_S", 0.1)
     monkeypatch.setattr(
-        tracker.Tracker, "changed_names", lambda self: is_back.wait(60) and listing(self)
+        tracker.Tracker, "_changed_names", lambda self: is_back.wait(60) and listing(self)
     )
     try:
         outcomes = start()

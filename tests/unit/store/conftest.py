@@ -38,3 +38,13 @@ def tool(config, capsys):
         return Result(status, *capsys.readouterr())
 
     return run
+
+
+def stop(directory):
+    """Stop following a directory, as the end of its process would."""
+    directory._task.close()
+    with directory._lock:
+        directory._lock.wait_for(lambda: directory._passes % 2 == 0)
+        directory._advance = lambda _: 3600  # for a pass that is about to begin
+    if directory.watches._inotify:
+        directory.watches._inotify.close()

@@ -94,13 +94,6 @@ def test_a_guard_is_met_by_the_hypervisor_or_the_guest_waits(ask, folder):
         assert ask(META_DATA, plain | {wire.CALLER: said})[0] == status
 
 
-def test_clear_text_beyond_loopback_needs_a_flag(tool, with_secret, monkeypatch):
-    monkeypatch.setattr(socket.socket, "getsockname", lambda _: ("192.0.2.1", 8775))
-    result = tool("serve --listen 127.0.0.1:0")
-    assert result.status == 2
-    assert "give --tls-cert, or else --insecure" in result.err
-
-
 def test_an_empty_secret_is_refused(tool):
     result = tool("serve --listen 127.0.0.1:0")
     assert result.status == 2

@@ -40,7 +40,6 @@ class Handover:
         self._table, self._socket = table, socket
         self._lock = threading.Lock()
         self._kept: dict[str, _Kept] = {}  # by id, the oldest first
-        self._size = 0
 
     def look_up(self, id: str) -> Instance | str:
         """Like `InstanceDirectory.latest`."""
@@ -72,9 +71,9 @@ class Handover:
 
     def _keep(self, id: str, kept: _Kept | None) -> None:
         with self._lock:
-            if old := self._kept.pop(id, None):
-                self._size -= old.size
+            self._kept.pop(id, None)
             if kept:
-                while self._kept and self._size + kept.size > MAX_KEPT_BYTES:
-                    self._size -= self._kept.pop(next(iter(self._kept))).size
-                self._kept[id], self._size = kept, self._size + kept.size
+                size = kept.size + sum(each.size for each in self._kept.values())
+                while self._kept and size > MAX_KEPT_BYTES:
+                    size -= self._kept.pop(next(iter(self._kept))).size
+                self._kept[id] = kept

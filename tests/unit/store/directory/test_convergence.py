@@ -13,6 +13,7 @@ from ovn_metadata.store.directory import reading, tracker
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Domain, Nic
 from ovn_metadata.system import files
+from tests.unit.store.conftest import stop
 from tests.unit.store.samples import ID
 
 MAC, OTHER_ID = "52:54:00:00:00:01", ID.replace("beef", "cafe")
@@ -49,8 +50,8 @@ def outcome(directory):
 
 
 def come_to_rest(directory):
-    directory.tracker.catch_up(60)
-    wait(lambda: not directory.tracker.backlog, "an empty backlog")
+    directory.catch_up()
+    wait(lambda: not directory._backlog, "an empty backlog")
 
 
 @given(STEPS)
@@ -58,6 +59,7 @@ def come_to_rest(directory):
 def test_following_ends_where_a_fresh_start_does(steps):
     with (
         tempfile.TemporaryDirectory() as name,
+        mock.patch.object(tracker, "CATCH_UP_S", 60),
         mock.patch.object(tracker, "SAVE_GRACE_S", 0.001),
         mock.patch.object(reading, "_words_of", lambda _: []),  # a fresh start cannot know those
     ):
@@ -75,7 +77,7 @@ def test_following_ends_where_a_fresh_start_does(steps):
             else:
                 Path(name, key).unlink(missing_ok=True)
         come_to_rest(followed)
-        followed.close()
+        stop(followed)
         fresh = InstanceDirectory(name)
         fresh.set_domains(domains)
         assert outcome(followed) == outcome(fresh.load())

@@ -11,6 +11,7 @@ from ovn_metadata.store.directory import instances, reading, tracker, watches
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.format import instance_file
 from ovn_metadata.system import files
+from tests.unit.store.conftest import stop
 from tests.unit.store.samples import ID, KEY, OTHER_KEY, PORT, WEB1
 
 
@@ -35,7 +36,7 @@ def watch(request, monkeypatch):
 
     yield start
     for each in started:
-        each.close()
+        stop(each)
 
 
 both_ways = pytest.mark.parametrize("watch", ["inotify", "polling"], indirect=True)
@@ -161,7 +162,7 @@ def test_a_named_file_is_read_once_for_all_and_withdrawn_when_missing(
     before = store.get("i29")
     files.replace(folder / "shared", OTHER_KEY.encode())
     assert before != store.latest("i29") != ""
-    wait(lambda: not store.tracker.backlog, "all instances")
+    wait(lambda: not store._backlog, "all instances")
     assert (len(paths), len(store.instances())) == (2, 30)
     (folder / "shared").unlink()
     assert f"29.yaml:3: {key}: {folder}/shared: No such file" in store.latest("i29")
@@ -180,8 +181,8 @@ def test_a_guest_waits_for_no_file_but_its_own_and_its_rivals(folder, monkeypatc
     assert store.latest(ID).name == "one"
     assert "claim the same id" in store.latest("twin")
     assert store.latest("stranger") == ""
-    assert len(store.tracker.backlog) > 100
-    store.close()
+    assert len(store._backlog) > 100
+    stop(store)
 
 
 def test_a_directory_that_hangs_is_named_and_holds_up_no_look_up(watch, folder, monkeypatch):
@@ -296,7 +297,7 @@ def test_a_user_data_file_is_followed_wherever_it_is(watch, folder, tmp_path):
 
 
 def test_latest_sees_a_change_at_once_and_parses_no_unchanged_file(watch, folder, monkeypatch):
-    monkeypatch.setattr(instances, "CATCH_UP_S", 30)
+    monkeypatch.setattr(tracker, "CATCH_UP_S", 30)
     for number in range(20):
         write(folder / f"{number}.yaml", "other", number)
     store, parse, paths = watch(folder), instance_file.layer, set()
@@ -305,7 +306,8 @@ def test_latest_sees_a_change_at_once_and_parses_no_unchanged_file(watch, folder
         "layer",
         lambda text, path, *more, **named: paths.add(path) or parse(text, path, *more, **named),
     )
-    write(folder / "0.yaml", "other", 0)
+    # Not in place: a file that is caught empty is parsed, though that outcome is dropped.
+    files.replace(folder / "0.yaml", (folder / "0.yaml").read_bytes())
     for number in range(50):
         files.replace(folder / "a.yaml", f"id: a\nname: n{number}".encode())
         assert store.latest("a").name == f"n{number}"

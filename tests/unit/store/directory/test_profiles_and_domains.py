@@ -5,10 +5,11 @@ import pytest
 
 from ovn_metadata.model import Guard
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.store.directory import instances, reading
+from ovn_metadata.store.directory import instances, reading, tracker
 from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Disk, Domain, Macvtap, Nic
 from ovn_metadata.system import files
+from tests.unit.store.conftest import stop
 from tests.unit.store.samples import ID, KEY, OTHER_KEY, PORT
 
 MAC, OTHER_ID = "52:54:00:00:00:01", ID.replace("beef", "cafe")
@@ -36,12 +37,12 @@ def store(folder):
 
     yield start
     for each in started:
-        each.close()
+        stop(each)
 
 
 @pytest.fixture(autouse=True)
 def long_waits(monkeypatch):
-    monkeypatch.setattr(instances, "CATCH_UP_S", 60)
+    monkeypatch.setattr(tracker, "CATCH_UP_S", 60)
     monkeypatch.setattr(instances, "WAIT_TIMEOUT_S", 60)
 
 
@@ -199,7 +200,7 @@ def test_nothing_is_known_until_libvirt_has_answered(folder):
     assert directory.load().get(ID) is None
     assert "libvirt has not answered" in directory.why_pending(("id", ID))
     assert directory.watch().latest(ID).domain == "web1"
-    directory.close()
+    stop(directory)
 
 
 def test_a_guest_is_pending_while_files_are_unread_and_then_sources_are_told(
@@ -209,7 +210,7 @@ def test_a_guest_is_pending_while_files_are_unread_and_then_sources_are_told(
     told, skim = threading.Event(), reading.skim
     directory.subscribe(lambda _: directory.why_pending(("port", "stranger")) or told.set())
     monkeypatch.setattr(reading, "skim", lambda at: (begun.set(), resume.wait(60), skim(at))[-1])
-    monkeypatch.setattr(instances, "CATCH_UP_S", 0.01)
+    monkeypatch.setattr(tracker, "CATCH_UP_S", 0.01)
     monkeypatch.setattr(instances, "WAIT_TIMEOUT_S", 0.01)
     files.replace(folder / "a.yaml", b"id: a")
     assert begun.wait(60)
