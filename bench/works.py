@@ -12,7 +12,7 @@ from bench import meters
 from bench.issuer import issuer
 from bench.meters import Figures
 from bench.nics import nics_50, nics_500
-from bench.ovn import northbound, publishing
+from bench.ovn import boot_cost, northbound, publishing
 from bench.stages import OvnStage, Stage, Subject
 from bench.store import shared_files, store
 from ovn_metadata.config.datapaths import DATAPATHS
@@ -196,6 +196,7 @@ WORKS = {
         Work(large, _ON_OVN, with_peer=True),
         Work(southbound, _ON_OVN[:1], with_peer=True),
         Work(huge, _ON_OVN[:1]),
+        Work(boot_cost, _ON_OVN[:1]),
         Work(guests_100, _ON_OVN),
         Work(guests_1000, _ON_OVN),
         Work(networks_100, _ON_OVN[1:]),

@@ -88,7 +88,8 @@ class Cleanup:
         if len(self.problems) == problems_elsewhere:  # else the next attempt needs the state
             self._remove_state()
             if (link := agent_lock.host_link()).is_symlink():
-                self._remove(Item("file", str(link)), registration.unregister)
+                unregister = functools.partial(registration.check_in, is_leaving=True)
+                self._remove(Item("file", str(link)), unregister)
 
     @contextlib.contextmanager
     def _noting_failure(self, what: str) -> Iterator[None]:

@@ -21,7 +21,7 @@ EXIT_TIMEOUT_S = 1
 class HelperProcess:
     def __init__(self, config: Config) -> None:
         """Register the agent, by way of a helper that has been started."""
-        self.pid, state_path = registration.check_in(0)
+        self.pid, state_path = registration.check_in()
         if state_path != str(config.state_path):
             raise InputError(
                 "state_path must be set in a config file: the privileged helper reads "
@@ -53,7 +53,7 @@ class HelperProcess:
         with contextlib.suppress(
             Error, OSError, comm.PrivsepTimeout, daemon.FailedToDropPrivileges
         ):
-            self._has_answered = registration.check_in(0)[0] == self.pid
+            self._has_answered = registration.check_in()[0] == self.pid
 
     def _replace(self, pid: int, is_hung: bool) -> None:
         if is_hung and self._disconnected != pid:  # a second try would cut off the successor

@@ -20,26 +20,18 @@ from ovn_metadata.system import agent_lock
 
 
 @privileged
-def check_in(predecessor: int) -> tuple[int, str]:
-    """Return the helper's pid and its `state_path`. The first call registers the agent.
+def check_in(predecessor: int = 0, is_leaving: bool = False) -> tuple[int, str]:
+    """Register the agent, or undo that. Return the helper's pid and its `state_path`.
 
     A `predecessor` that hangs is killed, or it might yet carry out what it was asked long ago.
     """
-    _register()
-    if predecessor != os.getpid():
+    if is_leaving:
+        _unregister()
+    else:
+        _register()
+    if predecessor and predecessor != os.getpid():
         processes.kill(predecessor)
     return os.getpid(), str(helper.settings().config.state_path)
-
-
-@privileged
-def unregister() -> None:
-    """Remove the registration of an agent that has ended."""
-    with contextlib.suppress(FileNotFoundError):
-        _check_for_another_agent()
-        _settings_file().unlink()
-        agent_lock.host_link().unlink()
-    with contextlib.suppress(OSError):  # it may hold those of other network namespaces
-        agent_lock.REGISTRY.rmdir()
 
 
 def registered_settings(caller: int) -> helper.Settings:
@@ -71,6 +63,14 @@ def _register() -> None:
             link.symlink_to(config.state.private)
         pickle.dump((settings, helper_config.forgeable), file)
         file.truncate()
+
+
+def _unregister() -> None:
+    _check_for_another_agent()
+    _settings_file().unlink(missing_ok=True)
+    agent_lock.host_link().unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # it may hold those of other network namespaces
+        agent_lock.REGISTRY.rmdir()
 
 
 def _check_for_another_agent() -> None:
