@@ -64,8 +64,8 @@ class Interface:
         return (self.external_ids.get("vm-uuid") or self.external_ids.get("vm-id", "")).lower()
 
 
-# Called in the connection's thread with (before, after) for each interface that changed, if any.
-Subscriber = Callable[[list[tuple[Interface | None, Interface | None]]], None]
+Change = tuple[Interface | None, Interface | None]  # before and after
+Subscriber = Callable[[list[Change]], None]  # called in the connection's thread, even with none
 
 
 class Vswitch:
@@ -214,7 +214,7 @@ class Vswitch:
             self.database.transact(edit)
 
     def _copy(self) -> None:
-        changed: list[tuple[Interface | None, Interface | None]] = []
+        changed: list[Change] = []
         if self.database.live:
             with self.database.read() as tables, self._changed:
                 changed = self._copy_rows(tables, self.database.take_changes())
@@ -224,9 +224,7 @@ class Vswitch:
         if self.database.live:
             self._loaded.set()
 
-    def _copy_rows(
-        self, tables: Tables, changes: Changes | None
-    ) -> list[tuple[Interface | None, Interface | None]]:
+    def _copy_rows(self, tables: Tables, changes: Changes | None) -> list[Change]:
         if changes is None:
             changes = {name: set(table.rows) for name, table in tables.items()}
             changes["Bridge"].update(self._bridges)
@@ -267,7 +265,7 @@ class Vswitch:
             joined |= added
         return joined
 
-    def _copy_interface(self, uuid: UUID, row: Any) -> tuple[Interface | None, Interface | None]:
+    def _copy_interface(self, uuid: UUID, row: Any) -> Change:
         before = self._by_uuid.pop(uuid, None)
         if before and self._by_name.get(before.name) is before:
             del self._by_name[before.name]

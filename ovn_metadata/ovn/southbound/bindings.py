@@ -11,10 +11,8 @@ its UUID; a clause on its device id stands only while it is not known.
 
 from __future__ import annotations
 
-import collections
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -106,12 +104,19 @@ def by_localport(network: str) -> list[Any]:
     return by_key("external_ids", "neutron:device_id", model.namespace_of(network))
 
 
-@dataclass
-class Updates:
-    """What has changed, by row UUID; None for a row that is gone."""
+class LocalBinding(NamedTuple):
+    """A binding that concerns this host. The source fills in the last two fields."""
 
-    bindings: dict[str, Binding | None] = field(default_factory=dict)
-    networks: dict[str, str | None] = field(default_factory=dict)
+    binding: Binding
+    network: str
+    plug_id: str = ""
+    why_pending: str = ""  # why its guest has to wait
+
+
+class Updates(NamedTuple):
+    """What has changed in the southbound, and how complete our view of it is."""
+
+    bindings: dict[str, LocalBinding | None]  # by row; None for one that is gone
     chassis: str = ""  # our row's UUID, if it exists
     settled: bool = False  # every stage has arrived
     heard_at: float = 0.0  # nothing that the server knew before this moment is missing
@@ -129,95 +134,95 @@ class Replica:
             conditions={table: [] for table in COLUMNS if table != "SB_Global"},
             fails_over=True,
         )
-        self.chassis_name = ""
         self._on_change = on_change
         self._lock = threading.Lock()
-        self._updates = Updates()
-        self._watched_name, self._chassis = "", ""
-        self._bindings: dict[str, Binding] = {}
-        self._networks: dict[str, str] = {}
-        self._guests: collections.Counter[str] = collections.Counter()  # by datapath
-        self._localports: dict[str, Binding] = {}
+        self._updates, self._has_settled = Updates({}), False
+        self._name = self._chassis = ""  # our chassis's name and row
+        self._bindings: dict[UUID, Binding] = {}
+        self._networks: dict[str, str] = {}  # by datapath
+        self._watched: object = None  # what the conditions were last made from
+        self._port_clauses: set[str] = set()
         self._looked_up: set[str] = set()  # datapaths whose localport is missing, and was asked for
-        self._port_clauses: list[Any] = []
-        self._has_shared_ports = self._must_watch = False
+        self._has_shared_ports = False
 
     def set_chassis_name(self, name: str) -> None:
-        if name != self.chassis_name:
-            self.chassis_name = name
+        if name != self._name:
+            self._name = name
             self.database.ping()  # the conditions are changed in the connection's thread
 
     def search(self) -> None:
         """Look for a late binding: on a server that is ahead, and among several chassis."""
         self.database.compare_servers()
         if self._chassis and self.database.has_column("Port_Binding", "additional_chassis"):
-            where = [
-                ["additional_chassis", op, ["uuid", self._chassis]] for op in ("includes", "!=")
-            ]
+            ours = ["uuid", self._chassis]
+            where = [["additional_chassis", operator, ours] for operator in ("includes", "!=")]
             self.database.select(_SHARED, "Port_Binding", where)
 
-    def take_updates(self) -> Updates:
+    def take_updates(self) -> Updates | None:
+        """Return what has changed since the last call; None until there has been a full view."""
         with self._lock:
-            updates = self._updates
-            self._updates = Updates({}, {}, updates.chassis, updates.settled, updates.heard_at)
-        return updates
+            self._has_settled |= self._updates.settled
+            if not self._has_settled:
+                return None
+            updates, self._updates = self._updates, self._updates._replace(bindings={})
+            return updates
 
     def _copy(self) -> None:
-        database = self.database
+        database, name = self.database, self._name
         with self._lock:
             if database.live:
-                self._copy_rows(database.tables, database.take_changes())
-            if database.settled and ((selected := database.take_selected()) or self._must_watch):
-                self._watch(selected)
-            self._must_watch = not database.settled
-            self._updates.heard_at = database.heard_at if database.live else 0
-            self._updates.settled = database.settled and bool(self._watched_name)
+                self._copy_rows(database.tables, database.take_changes(), name)
+            if database.settled:
+                self._watch(name, database.take_selected())
+            is_settled = database.settled and bool(name)
+            heard_at = database.heard_at if database.live else 0
+            self._updates = Updates(self._updates.bindings, self._chassis, is_settled, heard_at)
         self._on_change()
 
-    def _copy_rows(self, tables: Tables, changes: Changes | None) -> None:
-        before, self._watched_name = (self._watched_name, self._chassis), self.chassis_name
-        rows = tables["Chassis"].rows.values()
-        ours = (str(row.uuid) for row in rows if row.name == self._watched_name)
-        self._chassis = self._updates.chassis = next(ours, "")
-        if changes is None or before != (self._watched_name, self._chassis):
-            changes = {
-                "Port_Binding": {*tables["Port_Binding"].rows, *map(UUID, self._bindings)},
-                "Datapath_Binding": {*tables["Datapath_Binding"].rows, *map(UUID, self._networks)},
-            }
-            self._must_watch = True
-        datapaths = set(self._guests)
-        for uuid in changes.get("Port_Binding", ()):
-            row = tables["Port_Binding"].rows.get(uuid)
-            binding = binding_of(row) if row and self._concerns_us(row) else None
-            self._count(str(uuid), self._bindings.get(str(uuid)), -1)
-            self._count(str(uuid), binding, +1)
-            _note(self._bindings, self._updates.bindings, str(uuid), binding)
-        for uuid in changes.get("Datapath_Binding", ()):
-            row = tables["Datapath_Binding"].rows.get(uuid)
-            _note(self._networks, self._updates.networks, str(uuid), row and network_id_of(row))
-        self._must_watch |= datapaths != self._guests.keys() or "Datapath_Binding" in changes
-
-    def _count(self, uuid: str, binding: Binding | None, step: int) -> None:
-        if binding and binding.type == "localport":
-            self._must_watch = True
-            self._localports.pop(uuid, None)
-            if step > 0:
-                self._localports[uuid] = binding
-        elif binding and binding.datapath:
-            self._guests[binding.datapath] += step
-            if not self._guests[binding.datapath]:
-                del self._guests[binding.datapath]
+    def _copy_rows(self, tables: Tables, changes: Changes | None, name: str) -> None:
+        ports, datapaths = tables["Port_Binding"].rows, tables["Datapath_Binding"].rows
+        ours = (str(row.uuid) for row in tables["Chassis"].rows.values() if row.name == name)
+        before, self._chassis = self._chassis, next(ours, "")
+        if changes is None or before != self._chassis:
+            changes = {"Port_Binding": {*ports, *self._bindings}, "Datapath_Binding": {*datapaths}}
+            self._networks, self._watched = {}, None
+        changed = set(changes.get("Port_Binding", ()))
+        for uuid in changed:
+            self._bindings.pop(uuid, None)
+            if (row := ports.get(uuid)) and self._concerns_us(row):
+                self._bindings[uuid] = binding_of(row)
+        if renewed := {
+            str(uuid): datapaths.get(uuid) for uuid in changes.get("Datapath_Binding", ())
+        }:
+            networks = {uuid: network_id_of(row) if row else "" for uuid, row in renewed.items()}
+            self._networks = {uuid: id for uuid, id in (self._networks | networks).items() if id}
+            changed.update(
+                uuid for uuid, each in self._bindings.items() if each.datapath in renewed
+            )
+        for uuid in changed:
+            binding = self._bindings.get(uuid)
+            network = binding and self._networks.get(binding.datapath)
+            local = LocalBinding(binding, network) if binding and network else None
+            self._updates.bindings[str(uuid)] = local
 
     def _concerns_us(self, row: Any) -> bool:
         return row.type == "localport" or (
             row.type in GUEST_TYPES and self._chassis in holders_of(row)
         )
 
-    def _watch(self, selected: dict[str, list[str]]) -> None:
+    def _watch(self, name: str, selected: dict[str, list[str]]) -> None:
         """Ask for the next stage. Call it only when the last one has arrived."""
+        datapaths = {each.datapath for each in self._bindings.values() if each.type != "localport"}
+        localports = {
+            uuid: each for uuid, each in self._bindings.items() if each.type == "localport"
+        }
+        needs = (name, datapaths, self._networks, localports)
+        if needs == self._watched and not selected:
+            return
+        self._watched = None if selected else needs  # what a select found may be gone by now
         for table in ("Chassis", "Chassis_Private"):
-            self.database.watch(table, [["name", "==", self._watched_name]])
-        self.database.watch("Datapath_Binding", by_uuid("_uuid", sorted(self._guests)))
+            self.database.watch(table, [["name", "==", name]])
+        self.database.watch("Datapath_Binding", by_uuid("_uuid", sorted(datapaths - {""})))
         self._has_shared_ports |= bool(selected.pop(_SHARED, None))
         operators = ("==", "includes" if self._has_shared_ports else "==")
         clauses = [
@@ -225,35 +230,23 @@ class Replica:
             for column, operator in zip(_CHASSIS_COLUMNS, operators, strict=True)
             if self._chassis and self.database.has_column("Port_Binding", column)
         ]
-        clauses += self._localport_clauses(selected)
+        for uuid, binding in localports.items():
+            if binding.device_id == model.namespace_of(self._networks.get(binding.datapath, "")):
+                selected.setdefault(binding.datapath, []).append(str(uuid))
+        clauses += self._localport_clauses(datapaths & self._networks.keys(), selected)
         # A clause that is no longer needed costs next to nothing, and goes with the next change.
-        if any(clause not in self._port_clauses for clause in clauses):
-            self._port_clauses = clauses
+        if not (texts := set(map(str, clauses))) <= self._port_clauses:
+            self._port_clauses = texts
             self.database.watch("Port_Binding", clauses)
 
-    def _localport_clauses(self, found: dict[str, list[str]]) -> list[Any]:
-        """Return the clauses for our networks' localports, and look up those that are new."""
-        networks = {each: network for each in self._guests if (network := self._networks.get(each))}
-        for uuid, binding in self._localports.items():
-            if binding.device_id == model.namespace_of(networks.get(binding.datapath, "")):
-                found.setdefault(binding.datapath, []).append(uuid)
-        missing = {datapath for datapath in networks if not found.get(datapath)}
-        new, self._looked_up = missing - self._looked_up, missing
-        if len(new) > MOST_SELECTS:
-            new = set()
-        for datapath in new:
+    def _localport_clauses(self, datapaths: set[str], found: dict[str, list[str]]) -> list[Any]:
+        """Return the clauses for these datapaths' localports, and look up those that are new."""
+        missing = {
+            each: by_localport(self._networks[each]) for each in datapaths if not found.get(each)
+        }
+        new, self._looked_up = missing.keys() - self._looked_up, set(missing)
+        for datapath in new if len(new) <= MOST_SELECTS else ():
             where = [*by_uuid("datapath", [datapath]), ["type", "==", "localport"]]
-            self.database.select(
-                datapath, "Port_Binding", [*where, by_localport(networks[datapath])]
-            )
-        known = by_uuid("_uuid", sorted({uuid for uuids in found.values() for uuid in uuids}))
-        return known + [by_localport(networks[datapath]) for datapath in sorted(missing - new)]
-
-
-def _note(known: dict[str, Any], updates: dict[str, Any], uuid: str, value: Any) -> None:
-    if known.get(uuid) != value:
-        updates[uuid] = value
-        if value is None:
-            del known[uuid]
-        else:
-            known[uuid] = value
+            self.database.select(datapath, "Port_Binding", [*where, missing.pop(datapath)])
+        known = {uuid for datapath in datapaths for uuid in found.get(datapath, ())}
+        return [*by_uuid("_uuid", known), *missing.values()]

@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
-from ovn_metadata.ovn.southbound.bindings import Binding
+from ovn_metadata.ovn.southbound.bindings import Binding, LocalBinding
 from ovn_metadata.ovs.session import Position
 from ovn_metadata.system.boot_state import BootState
 
@@ -17,15 +16,6 @@ _FIELDS = (
     *("name", "type", "datapath", "parent", "macs"),
     *("device_id", "project", "cidrs", "mtu", "dynamic"),
 )
-
-
-class LocalBinding(NamedTuple):
-    """A binding that counts on this host."""
-
-    binding: Binding
-    network: str
-    plug_id: str
-    why_pending: str = ""  # why its guest has to wait; not stored
 
 
 def _to_line(row: LocalBinding) -> bytes:
@@ -55,10 +45,9 @@ class LastBindings:
         return self._state.load(lambda _, lines: list(map(_from_line, lines))) or []
 
     def save(self, changed: Mapping[str, LocalBinding | None], position: Position) -> None:
-        """Replace these rows. This never waits for the disk."""
-        for row, present in changed.items():
-            if present:
-                self._lines[row] = _to_line(present)
-            else:
-                self._lines.pop(row, None)
-        self._state.save(self._lines.values(), position=position)
+        """Replace these rows; with none, save anyway. This never waits for the disk."""
+        lines = self._lines | {row: _to_line(new) if new else b"" for row, new in changed.items()}
+        lines = {row: line for row, line in lines.items() if line}
+        if lines != self._lines or not changed:
+            self._lines = lines
+            self._state.save(lines.values(), position=position)

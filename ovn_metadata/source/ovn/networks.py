@@ -1,8 +1,11 @@
-"""Reads the text of bindings. Pure: bindings in, a `Port` or a `Network` out."""
+"""Makes ports and networks of the text of bindings, with no I/O."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import ipaddress
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ovn_metadata import model
@@ -55,6 +58,36 @@ def _refusal(binding: Binding, macs: Sequence[str], instance: str, project: str)
     if not f"{instance}{project}".isprintable():
         return "its instance or project id holds a control character"
     return ""
+
+
+def without_disputes(ports: Sequence[Port]) -> tuple[Port, ...]:
+    """Return one network's ports, each without the MACs and IPs that another claims too.
+
+    Guessing an owner could leak. A port that a change does not concern stays the same object.
+    """
+    claims = Counter(mac for port in ports for mac in port.macs)
+    claims.update(ip for port in ports for ip, _ in port.addresses)
+    if not (shared := frozenset(claim for claim, count in claims.items() if count > 1)):
+        return tuple(ports)
+    own = (shared.intersection([*port.macs, *dict(port.addresses)]) for port in ports)
+    return tuple(
+        _without(port, lost) if lost else port for port, lost in zip(ports, own, strict=True)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _without(port: Port, shared: frozenset[str]) -> Port:
+    lost = [address for address in port.addresses if not shared.isdisjoint(address)]
+    macs = tuple(mac for mac in port.macs if mac not in shared)
+    # A further MAC that ports share is VRRP's, and nothing to fix: each asks under its own.
+    disputed = [ip for ip, mac in lost if mac in macs or not macs]
+    return dataclasses.replace(
+        port,
+        macs=macs,
+        addresses=tuple(each for each in port.addresses if each not in lost),
+        disputed=(*(() if macs else port.macs), *disputed),
+        refusal=port.refusal or ("" if macs else "another port has the same MAC address"),
+    )
 
 
 def _parse_entry(entry: str) -> tuple[str, list[str]]:

@@ -8,54 +8,31 @@ A server that answers may still be stale. So a guest waits while its port's devi
 instance that the hypervisor plugged in. An external port leaves no such record here, and waits
 unless the southbound has been heard from within EXTERNAL_FRESH_S.
 
-The source as a whole is in one `Phase`:
+If the first full view is late, the last known bindings stand in, for the OVS ports that they had.
 
-    CONNECTING   There has been no full view of the southbound. Nobody is served.
-                 -> STANDING_IN  after WAIT_TIMEOUT_S, or once connecting has failed
-                 -> STARTING     at the first full view
-    STANDING_IN  The last known bindings are served, for the OVS ports that they had.
-                 -> STARTING     at the first full view
-    STARTING     All of OVN may have just started, so nothing is removed while a port is expected.
-                 -> FOLLOWING    after BINDING_TIME_S
-    FOLLOWING    What the southbound lacks is gone, once no port is AWAITED.
-    RESTORING    Nothing is removed, for the sake of external ports, which leave no sign here.
-                 -> FOLLOWING    after BINDING_TIME_S
-    The last three -> RESTORING  when our Chassis row, or the whole database, goes or is made again
-
-Each OVS port with an iface-id is in one `State`. Only a NEW one keeps its binding from counting.
-While a guest's port is NEW, UNBOUND or AWAITED it is expected, and unknown addresses wait.
-
-    NEW      The southbound has not been heard from since it appeared.
-             -> UNBOUND  once it has
-             -> CLAIMED  if the last known bindings stand in, and name this very port
-    UNBOUND  ovn-controller may be about to claim it.
-             -> CLAIMED  when it has a binding
-             -> IDLE     BINDING_TIME_S after it appeared
-    IDLE     It has never had a binding.
-             -> CLAIMED  when it has one
-    CLAIMED  It has a binding, or has had one.
-             -> AWAITED  when the source begins RESTORING
-    AWAITED  Its binding should come back, but ovn-northd may be slow.
-             -> CLAIMED  when it has, or after LONGEST_WAIT_S
+While a binding is expected, unknown addresses wait. Nothing is removed:
+- soon after the first view, while a binding is expected, for all of OVN may have just started;
+- soon after our Chassis row, or the whole database, has gone or been made again;
+- from then on, until each port that had a binding has it again, for ovn-northd may be slow.
 """
 
 from __future__ import annotations
 
-import enum
 import logging
+import math
 import queue
 import re
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from ovn_metadata.model import Attachment
-from ovn_metadata.ovn.southbound.bindings import Binding, Replica, Updates
-from ovn_metadata.ovs.vswitch import Interface, Vswitch
+from ovn_metadata.ovn.southbound.bindings import Binding, LocalBinding, Replica
+from ovn_metadata.ovs.vswitch import Change, Interface, Vswitch
 from ovn_metadata.source.base import View
 from ovn_metadata.source.ovn.binding_index import BindingIndex, FromFile
-from ovn_metadata.source.ovn.last_bindings import LastBindings, LocalBinding
+from ovn_metadata.source.ovn.last_bindings import LastBindings
 from ovn_metadata.system import conditions
 
 LOG = logging.getLogger(__name__)
@@ -69,35 +46,16 @@ EXTERNAL_PING_S, EXTERNAL_FRESH_S = 3, 10
 
 _NEUTRONS_VETH = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]0")
 
-V = TypeVar("V")
-
-Phase = enum.Enum("Phase", "CONNECTING STANDING_IN STARTING FOLLOWING RESTORING")
-State = enum.Enum("State", "NEW UNBOUND IDLE CLAIMED AWAITED")
-
 
 @dataclass
 class _Plug:
+    """An OVS port with an iface-id."""
+
     interface: Interface
-    state: State = State.NEW
-    expected_until: float = 0.0
-
-
-class _Index(Generic[V]):
-    """Groups of values by key."""
-
-    def __init__(self) -> None:
-        self.groups: dict[str, dict[str, V]] = {}
-
-    def put(self, key: str, member: str, value: V) -> None:
-        self.groups.setdefault(key, {})[member] = value
-
-    def drop(self, key: str, member: str) -> None:
-        self.groups.get(key, {}).pop(member, None)
-        if not self.groups.get(key):
-            self.groups.pop(key, None)
-
-    def get(self, key: str) -> Iterable[V]:
-        return self.groups.get(key, {}).values()
+    expected_until: float  # its binding is, until this time; 0 once it has one
+    is_new: bool = True  # the southbound has not been heard from since it appeared
+    was_bound: bool = False
+    search_at: list[float] = field(default_factory=list)
 
 
 class OvnSource:
@@ -114,24 +72,19 @@ class OvnSource:
     ) -> None:
         self._replica, self._vswitch, self._last = replica, vswitch, last
         self._binding_index, self._wake, self._clock = BindingIndex(from_file), wake, clock
-        self._phase, self._phase_ends_at = Phase.CONNECTING, clock() + WAIT_TIMEOUT_S
-        self._interface_changes: queue.SimpleQueue[tuple[Interface | None, Interface | None]] = (
-            queue.SimpleQueue()
-        )
+        self._interface_changes: queue.SimpleQueue[Change] = queue.SimpleQueue()
         self._files_changed = False
-        self._early = Updates()  # what arrives before the first full view
-        self._bindings: dict[str, Binding] = {}  # by row
-        self._network_ids: dict[str, str] = {}  # by datapath
-        self._on_datapath: _Index[Binding] = _Index()
-        self._behind_iface_id: _Index[Binding] = _Index()
-        self._plugs: _Index[_Plug] = _Index()  # by iface-id
-        self._pending: dict[str, _Plug] = {}  # by row: those that are NEW, UNBOUND or AWAITED
+        self._bindings: dict[str, LocalBinding] = {}  # by row
+        self._behind: dict[str, dict[str, Binding]] = {}  # by iface-id and row
+        self._plugs: dict[str, dict[str, _Plug]] = {}  # by iface-id and row
+        self._pending: dict[str, _Plug] = {}  # by row: those that are new, expected or searched for
         self._dirty: set[str] = set()  # binding rows
-        self._chassis = ""  # our row at the last full view, if it was there
-        self._bridge = ""
         self._externals: set[str] = set()  # binding rows
         self._is_fresh, self._ping_at = False, 0.0  # both for the sake of those
-        self._searches: dict[str, list[float]] = {}  # by iface-id: when
+        self._chassis: str | None = None  # our row at the last full view; None before the first
+        self._stand_in_at = clock() + WAIT_TIMEOUT_S
+        self._starting_until = self._restoring_until = 0.0
+        self._bridge = ""
         replica.database.position = last.position()
         vswitch.subscribe(self._on_interfaces)
 
@@ -139,7 +92,7 @@ class OvnSource:
         self._files_changed = True
         self._wake()
 
-    def _on_interfaces(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
+    def _on_interfaces(self, changed: list[Change]) -> None:
         self._replica.set_chassis_name(self._vswitch.system_id)
         for pair in changed:
             self._interface_changes.put(pair)
@@ -149,96 +102,68 @@ class OvnSource:
         if not self._vswitch.loaded:
             return View({}, loaded=False, complete=False)
         now, updates = self._clock(), self._replica.take_updates()
-        self._take_interfaces()
-        if not self._has_synced and not updates.settled:
-            self._before_first_view(updates, now)
+        while not self._interface_changes.empty():
+            self._take_interface(*self._interface_changes.get())
+        if not updates:
+            self._stand_in(now)
             changed = self._changed_attachments()
-            return View(changed, bool(self._bindings), complete=False, expecting=self._expects(now))
-        if not self._has_synced:
-            self._replace_stand_ins(updates, now)
-        self._take(updates)
-        self._follow_chassis(updates, now)
+            return View(changed, bool(self._bindings), False, bool(self._expected(now)))
+        if self._chassis is None:
+            self._chassis, self._starting_until = updates.chassis, now + BINDING_TIME_S
+            self._take(dict.fromkeys(self._bindings))  # the stand-ins
+            self._last.save({}, self._replica.database.position)
+        self._take(updates.bindings)
+        if updates.settled and updates.chassis != self._chassis:
+            self._chassis = updates.chassis
+            self._expect_all_again(now)
         for plug in list(self._pending.values()):  # only now: a stand-in may be a previous owner's
             self._advance(plug, updates.heard_at, now)
         self._check_freshness(updates.heard_at, now)
-        self._search(now)
         self._report_silence(now)
-        expecting = self._expects(now)
-        holding = (
-            self._phase is Phase.RESTORING
-            or (self._phase is Phase.STARTING and expecting)
-            or any(plug.state is State.AWAITED for plug in self._pending.values())
+        expected = self._expected(now)
+        holds = now < self._restoring_until or any(
+            plug.was_bound or now < self._starting_until for plug in expected
         )
-        return View(
-            self._changed_attachments(),
-            True,
-            updates.settled
-            and bool(updates.chassis)
-            and not holding
-            and self._vswitch.database.live,
-            expecting or holding or (self._replica.database.live and not updates.settled),
-        )
+        is_whole = updates.settled and bool(updates.chassis) and self._vswitch.database.live
+        is_arriving = self._replica.database.live and not updates.settled
+        expecting = bool(expected) or holds or is_arriving
+        return View(self._changed_attachments(), True, is_whole and not holds, expecting)
 
-    @property
-    def _has_synced(self) -> bool:
-        return self._phase not in (Phase.CONNECTING, Phase.STANDING_IN)
-
-    def _before_first_view(self, updates: Updates, now: float) -> None:
-        self._early.bindings |= updates.bindings
-        self._early.networks |= updates.networks
-        is_late = now > self._phase_ends_at or self._replica.database.has_failed
-        if self._phase is Phase.STANDING_IN or not is_late:
+    def _stand_in(self, now: float) -> None:
+        is_late = now > self._stand_in_at or self._replica.database.has_failed
+        if self._stand_in_at == math.inf or not is_late:
             return
-        self._phase, stand_ins = Phase.STANDING_IN, self._last.load()
+        self._stand_in_at, stand_ins = math.inf, self._last.load()
         if stand_ins:
             LOG.warning("serving the guests last known, until the southbound answers")
         for row in stand_ins:
-            plug = self._pending.get(row.plug_id)
-            if plug and plug.interface.iface_id == _iface_id(row.binding):
-                self._move(plug, State.CLAIMED)
-        self._take(
-            Updates(
-                {row.binding.name: row.binding for row in stand_ins},
-                {row.binding.datapath: row.network for row in stand_ins},
-            )
-        )
+            if plug := self._plugs.get(_iface_id(row.binding), {}).get(row.plug_id):
+                plug.is_new, plug.was_bound, plug.expected_until = False, True, 0
+        self._take({row.binding.name: row for row in stand_ins})
 
-    def _replace_stand_ins(self, updates: Updates, now: float) -> None:
-        self._phase, self._phase_ends_at = Phase.STARTING, now + BINDING_TIME_S
-        self._take(Updates(dict.fromkeys(self._bindings), dict.fromkeys(self._network_ids)))
-        self._take(self._early)
-        self._early, self._chassis = Updates(), updates.chassis
-        self._last.save({}, self._replica.database.position)
-
-    def _follow_chassis(self, updates: Updates, now: float) -> None:
-        if updates.settled and updates.chassis != self._chassis:
-            self._phase, self._phase_ends_at = Phase.RESTORING, now + BINDING_TIME_S
-            self._chassis = updates.chassis
-            for plug in (plug for group in self._plugs.groups.values() for plug in group.values()):
-                if plug.state in (State.CLAIMED, State.AWAITED) and self._is_a_guests(plug):
-                    self._move(plug, State.AWAITED, now + LONGEST_WAIT_S)
-        elif now >= self._phase_ends_at:
-            self._phase = Phase.FOLLOWING
-
-    def _move(self, plug: _Plug, state: State, expected_until: float = 0.0) -> None:
-        if State.NEW in (plug.state, state):
-            self._touch_iface_id(plug.interface.iface_id)
-        plug.state, plug.expected_until = state, expected_until
-        if state in (State.IDLE, State.CLAIMED):
-            self._pending.pop(plug.interface.uuid, None)
-        else:
-            self._pending[plug.interface.uuid] = plug
+    def _expect_all_again(self, now: float) -> None:
+        self._restoring_until = now + BINDING_TIME_S  # external ports leave no sign here
+        for plug in (plug for group in self._plugs.values() for plug in group.values()):
+            if plug.was_bound:
+                self._pending[plug.interface.uuid], plug.expected_until = plug, now + LONGEST_WAIT_S
 
     def _advance(self, plug: _Plug, heard_at: float, now: float) -> None:
-        if plug.state is State.NEW:
-            if plug.interface.seen_at >= heard_at:
+        """Note what a pending plug has got, and have a binding that is late searched for."""
+        interface, bindings = plug.interface, self._behind.get(plug.interface.iface_id, {})
+        if plug.is_new:
+            if interface.seen_at >= heard_at:
                 return
-            self._move(plug, State.UNBOUND, plug.interface.seen_at + BINDING_TIME_S)
-        bindings = self._behind_iface_id.get(plug.interface.iface_id)
-        if any(binding.datapath in self._network_ids for binding in bindings):
-            self._move(plug, State.CLAIMED)
-        elif now >= plug.expected_until:
-            self._move(plug, State.IDLE if plug.state is State.UNBOUND else State.CLAIMED)
+            plug.is_new, plug.expected_until = False, interface.seen_at + BINDING_TIME_S
+            self._dirty.update(bindings)
+        if bindings:
+            plug.was_bound, plug.expected_until = True, 0
+        if not (self._is_a_guests(interface) and all(map(self._why_pending, bindings.values()))):
+            plug.search_at.clear()
+        elif plug.search_at and now >= plug.search_at[0]:
+            del plug.search_at[0]
+            self._replica.search()
+        if now >= plug.expected_until and not plug.search_at:
+            del self._pending[interface.uuid]
 
     def _check_freshness(self, heard_at: float, now: float) -> None:
         if self._externals and now >= max(self._ping_at, heard_at + EXTERNAL_PING_S):
@@ -248,107 +173,87 @@ class OvnSource:
             self._is_fresh = is_fresh
             self._dirty |= self._externals
 
-    def _search(self, now: float) -> None:
-        """Have the replica look further while a guest's port lacks a binding that matches it."""
-        for iface_id, times in list(self._searches.items()):
-            if now < times[0]:
-                continue
-            is_late = any(map(self._is_a_guests, self._plugs.get(iface_id))) and all(
-                map(self._why_pending, self._behind_iface_id.get(iface_id))
-            )
-            if is_late:
-                self._replica.search()
-            del times[0]
-            if not (is_late and times):
-                del self._searches[iface_id]
-
-    def _expects(self, now: float) -> bool:
-        pending = self._pending.values()
-        return any(now < plug.expected_until and self._is_a_guests(plug) for plug in pending)
+    def _expected(self, now: float) -> list[_Plug]:
+        waiting = (plug for plug in self._pending.values() if now < plug.expected_until)
+        return [plug for plug in waiting if self._is_a_guests(plug.interface)]
 
     def _report_silence(self, now: float) -> None:
         database = self._replica.database
-        new = (plug.interface for plug in self._pending.values() if plug.state is State.NEW)
+        new = (plug.interface for plug in self._pending.values() if plug.is_new)
         if database.live and any(now > interface.seen_at + SILENCE_S for interface in new):
             conditions.set("database_silent", f"{database} is silent, so new ports are not served")
         else:
             conditions.clear("database_silent")
 
-    def _is_a_guests(self, plug: _Plug) -> bool:
-        is_on_ovn = plug.interface.bridge == self._vswitch.integration_bridge
-        return is_on_ovn and not _seems_a_localport(plug.interface)
+    def _is_a_guests(self, interface: Interface) -> bool:
+        is_on_ovn = interface.bridge == self._vswitch.integration_bridge
+        return is_on_ovn and not _seems_a_localport(interface)
 
-    def _take_interfaces(self) -> None:
-        while not self._interface_changes.empty():
-            before, after = self._interface_changes.get()
-            if (
-                before
-                and after
-                and (before.seen_at, before.bridge) == (after.seen_at, after.bridge)
+    def _take_interface(self, before: Interface | None, after: Interface | None) -> None:
+        plug = None
+        if before and before.iface_id:
+            plug = _pop(self._plugs, before.iface_id, before.uuid)
+            self._pending.pop(before.uuid, None)
+            self._touch(before.iface_id)
+        if after and after.iface_id:
+            if not plug or (plug.interface.seen_at, plug.interface.bridge) != (
+                after.seen_at,
+                after.bridge,
             ):
-                if same := self._plugs.groups.get(after.iface_id, {}).get(after.uuid):
-                    same.interface = after
-                if (before.ofport == -1) != (after.ofport == -1):
-                    self._touch_iface_id(after.iface_id)
-                continue
-            if before:
-                self._plugs.drop(before.iface_id, before.uuid)
-                self._pending.pop(before.uuid, None)
-                self._touch_iface_id(before.iface_id)
-            if after and after.iface_id:
-                self._plugs.put(after.iface_id, after.uuid, plug := _Plug(after))
-                self._move(plug, State.NEW, after.seen_at + LONGEST_WAIT_S)
+                plug = _Plug(after, after.seen_at + LONGEST_WAIT_S)
                 self._replica.database.ping()
+            plug.interface = after
+            self._plugs.setdefault(after.iface_id, {})[after.uuid] = plug
+            self._touch(after.iface_id)
 
-    def _take(self, updates: Updates) -> None:
-        for datapath, network in updates.networks.items():
-            self._network_ids.pop(datapath, None)
-            if network:
-                self._network_ids[datapath] = network
-            self._dirty.update(self._on_datapath.groups.get(datapath, ()))
-        for row, binding in updates.bindings.items():
-            if before := self._bindings.pop(row, None):
-                self._on_datapath.drop(before.datapath, row)
-                self._behind_iface_id.drop(_iface_id(before), row)
-                self._externals.discard(row)
-                self._search_later(_iface_id(before))
-            if binding:
-                self._bindings[row] = binding
-                self._on_datapath.put(binding.datapath, row, binding)
-                self._behind_iface_id.put(_iface_id(binding), row, binding)
-                if binding.type == "external":
-                    self._externals.add(row)
+    def _take(self, changed: Mapping[str, LocalBinding | None]) -> None:
+        for row, after in changed.items():
+            if after == self._bindings.get(row):
+                continue
             self._dirty.add(row)
+            if before := self._bindings.pop(row, None):
+                _pop(self._behind, _iface_id(before.binding), row)
+                self._externals.discard(row)
+                self._touch(_iface_id(before.binding))
+            if after:
+                self._bindings[row] = after
+                self._behind.setdefault(_iface_id(after.binding), {})[row] = after.binding
+                self._externals |= {row} if after.binding.type == "external" else set()
+                self._touch(_iface_id(after.binding))
 
-    def _touch_iface_id(self, iface_id: str) -> None:
-        self._dirty.update(self._behind_iface_id.groups.get(iface_id, ()))
-        self._search_later(iface_id)
-
-    def _search_later(self, iface_id: str) -> None:
-        self._searches[iface_id] = [self._clock() + after_s for after_s in SEARCH_AFTER_S]
+    def _touch(self, iface_id: str) -> None:
+        """Have the bindings and the plugs of an iface-id looked at again."""
+        self._dirty.update(self._behind.get(iface_id, ()))
+        for row, plug in self._plugs.get(iface_id, {}).items():
+            plug.search_at = [self._clock() + after_s for after_s in SEARCH_AFTER_S]
+            self._pending[row] = plug
 
     def _changed_attachments(self) -> dict[str, Attachment | None]:
         if self._files_changed or self._bridge != self._vswitch.integration_bridge:
             self._files_changed, self._bridge = False, self._vswitch.integration_bridge
             self._dirty.update(self._bindings)
-        rows = {row: self._present(row) for row in self._dirty}
-        self._dirty = set()
-        for present in filter(None, rows.values()):
-            for plug in self._plugs.get(_iface_id(present.binding)):
-                if plug.state is State.IDLE:
-                    self._move(plug, State.CLAIMED)
-        if rows and self._has_synced:
+        rows, self._dirty = {row: self._present(row) for row in self._dirty}, set()
+        if rows and self._chassis is not None:
             self._last.save(rows, self._replica.database.position)
         return self._binding_index.update(rows)
 
     def _present(self, row: str) -> LocalBinding | None:
-        """Return a binding if it counts: a localport, or a guest's port that is plugged in."""
-        binding = self._bindings.get(row)
-        if not binding or not (network := self._network_ids.get(binding.datapath)):
+        """Return a binding if it counts: a guest's only while its port is plugged in."""
+        if not (local := self._bindings.get(row)):
             return None
-        if (plug_id := self._plug_id(binding)) is None:
-            return None
-        return LocalBinding(binding, network, plug_id, self._why_pending(binding))
+        binding, plug_id = local.binding, ""
+        if not binding.type:  # an external port is behind a physical NIC
+            here = [
+                plug for plug in self._plugs_of(binding) if plug.interface.bridge == self._bridge
+            ]
+            # A previous owner's row may linger beside the new one, and must not stand in for it.
+            if not here or any(plug.is_new for plug in here):
+                return None
+            plug_id = min(plug.interface.uuid for plug in here)
+        return LocalBinding(binding, local.network, plug_id, self._why_pending(binding))
+
+    def _plugs_of(self, binding: Binding) -> Collection[_Plug]:
+        return self._plugs.get(_iface_id(binding), {}).values()
 
     def _why_pending(self, binding: Binding) -> str:
         """Return why a binding may be a previous owner's; empty if nothing suggests that."""
@@ -356,7 +261,7 @@ class OvnSource:
             return "it is an external port, and the southbound cannot confirm whose it is now"
         if binding.type or not binding.device_id:
             return ""
-        for interface in (plug.interface for plug in self._plugs.get(_iface_id(binding))):
+        for interface in (plug.interface for plug in self._plugs_of(binding)):
             if interface.ofport != -1 and interface.instance not in ("", binding.device_id.lower()):
                 return (
                     f"the southbound gives it to instance {binding.device_id!r}, but this host "
@@ -364,20 +269,17 @@ class OvnSource:
                 )
         return ""
 
-    def _plug_id(self, binding: Binding) -> str | None:
-        if binding.type:  # an external port is behind a physical NIC
-            return ""
-        here = {
-            plug.interface.uuid: plug.state
-            for plug in self._plugs.get(_iface_id(binding))
-            if plug.interface.bridge == self._bridge
-        }
-        # A previous owner's row may linger beside the new one, and must not stand in for it.
-        return None if State.NEW in here.values() else min(here, default=None)
+
+def _pop(groups: dict[str, dict[str, Any]], key: str, member: str) -> Any:
+    """Remove and return a member, and its group with the last one."""
+    value = groups[key].pop(member)
+    if not groups[key]:
+        del groups[key]
+    return value
 
 
 def _seems_a_localport(interface: Interface) -> bool:
-    """Nova names a tap after its port; Neutron's agent, after the network."""
+    """Return whether it is ours or Neutron's agent's, which names a veth after its network."""
     return any(key.startswith("ovn-metadata:") for key in interface.external_ids) or bool(
         _NEUTRONS_VETH.fullmatch(interface.name)
         and not interface.iface_id.startswith(interface.name.removeprefix("tap"))
@@ -385,5 +287,5 @@ def _seems_a_localport(interface: Interface) -> bool:
 
 
 def _iface_id(binding: Binding) -> str:
-    """A trunk's subport comes through its parent's OVS port."""
+    """Return the iface-id of a binding's OVS port. A trunk's subport uses its parent's."""
     return binding.parent or binding.name

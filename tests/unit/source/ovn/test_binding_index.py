@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from ovn_metadata import model
 from ovn_metadata.datapath.namespace import driver
 from ovn_metadata.model import Unservable
-from ovn_metadata.ovn.southbound.bindings import Binding
+from ovn_metadata.ovn.southbound.bindings import Binding, LocalBinding
 from ovn_metadata.source.ovn.binding_index import BindingIndex
-from ovn_metadata.source.ovn.last_bindings import LocalBinding
 from ovn_metadata.source.ovn.networks import Network
 
 MACS = [f"fa:16:3e:00:00:0{number}" for number in range(1, 7)]

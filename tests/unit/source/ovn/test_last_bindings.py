@@ -5,10 +5,10 @@ import os
 
 import pytest
 
-from ovn_metadata.ovn.southbound.bindings import Binding
+from ovn_metadata.ovn.southbound.bindings import Binding, LocalBinding
 from ovn_metadata.ovs.session import Position
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.source.ovn.last_bindings import LastBindings, LocalBinding
+from ovn_metadata.source.ovn.last_bindings import LastBindings
 from ovn_metadata.system import boot_state
 
 FIELDS = ["name", "type", "datapath", "parent", "device_id", "project", "cidrs", "mtu", "dynamic"]

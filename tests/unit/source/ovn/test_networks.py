@@ -6,8 +6,7 @@ from ovn_metadata import model
 from ovn_metadata.model import Unservable
 from ovn_metadata.ovn.southbound.bindings import Binding
 from ovn_metadata.source.ovn import networks
-from ovn_metadata.source.ovn.binding_index import Claims
-from ovn_metadata.source.ovn.networks import Localport
+from ovn_metadata.source.ovn.networks import Localport, without_disputes
 
 NETWORK = "0b0c7c5e-6f0a-4c47-9d1b-1f2a3b4c5d6e"
 A, B, VRRP = "fa:16:3e:00:00:0a", "fa:16:3e:00:00:0b", "00:00:5e:00:01:01"
@@ -29,13 +28,6 @@ def localport(**fields):
 
 def port(*macs, from_file=None, **fields):
     return networks.port_of(binding(*macs, **fields), "", from_file)
-
-
-def without_disputes(ports):
-    claims = Claims()
-    for row, each in enumerate(ports):
-        claims.put(str(row), each)
-    return claims.ports()
 
 
 def fixed(owner):
@@ -120,6 +112,6 @@ def test_only_neutron_s_switch_names_hold_an_id(name, network):
     assert model.network_id(name, "uuid") == network
 
 
-def test_a_port_is_in_doubt_while_a_file_may_yet_name_it():
+def test_a_port_is_pending_while_a_file_may_yet_name_it():
     found = port(f"{A} 10.0.0.5", device_id=None, from_file="not read yet")
     assert (found.refusal, found.is_pending) == ("not read yet", True)

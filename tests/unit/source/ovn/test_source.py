@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ovn_metadata.ovn.southbound.bindings import Binding, Updates
+from ovn_metadata.ovn.southbound.bindings import Binding, LocalBinding, Updates
 from ovn_metadata.ovs.session import Position
 from ovn_metadata.ovs.vswitch import Interface
 from ovn_metadata.source.ovn import source
@@ -26,7 +26,7 @@ class Host:
 
     def __init__(self, path, interfaces=()):
         self.now, self.pings, self.searches = 1000.0, 0, 0
-        self.updates, self.attachment, self.interfaces = Updates(), None, {}
+        self.updates, self.attachment, self.interfaces = None, None, {}
         self.database = SimpleNamespace(live=False, has_failed=False, ping=self._ping)
         vswitch = SimpleNamespace(
             loaded=True,
@@ -51,19 +51,19 @@ class Host:
 
     def take_updates(self):
         updates = self.updates
-        self.updates = dataclasses.replace(updates, bindings={}, networks={})
+        self.updates = updates and updates._replace(bindings={})
         return updates
 
     def hear(self, chassis="row", **bindings):
         self.now += 0.1
         self.database.live = True
-        self.updates = Updates(
-            {"md": LOCALPORT, **bindings}, {"dp": NETWORK}, chassis, True, self.now
-        )
+        rows = {"md": LOCALPORT, **bindings}
+        local = {row: binding and LocalBinding(binding, NETWORK) for row, binding in rows.items()}
+        self.updates = Updates(local, chassis, True, self.now)
 
     def lose(self):
         self.database.live, self.database.has_failed = False, True
-        self.updates = Updates(chassis=self.updates.chassis)
+        self.updates = self.updates and Updates({}, self.updates.chassis)
 
     def plug(self, instance, name="tap0", key="vm-uuid", ofport=1):
         self.now += 0.1
