@@ -14,24 +14,26 @@ import sys
 import time
 
 from ovn_metadata.cmd import issuer, output
-from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.sandbox import seal
 from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.demo import bridge, flow, macvtap, migration, namespace, shell, tap
+from ovn_metadata.sandbox.demo import bridge, macvtap, migration, ovn, shell, tap
 from ovn_metadata.sandbox.demo.narrator import Narrator
-from ovn_metadata.sandbox.demo.ovn import OvnTopology
 from ovn_metadata.sandbox.demo.story import Story
 from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.host import Host
 
 _PROGRAMS = {"ip": "iproute2", "ethtool": "ethtool", "haproxy": "haproxy"}
 _LOG_LINES_SHOWN = 20
-
-
+_FLAGS = {
+    "--outage": "also show a boot that outlasts a stopped backend",
+    "--identity": "also show identity tokens and the guards",
+    "--migrate": "also show a live migration between two hosts",
+    "--shell": "afterwards, stay in a shell inside the cloud",
+}
 TOPOLOGIES: dict[str, type[Topology]] = {
-    "namespace": namespace.NamespaceTopology,
-    "flow": flow.FlowTopology,
+    "namespace": ovn.NamespaceTopology,
+    "flow": ovn.FlowTopology,
     "bridge": bridge.BridgeTopology,
     "macvtap": macvtap.MacvtapTopology,
     "tap": tap.TapTopology,
@@ -39,29 +41,15 @@ TOPOLOGIES: dict[str, type[Topology]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--datapath",
-        choices=DATAPATHS,
-        default=next(iter(DATAPATHS)),
-        help="how requests reach the agent (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--outage", action="store_true", help="also show a boot that outlasts a stopped backend"
-    )
-    parser.add_argument(
-        "--identity", action="store_true", help="also show identity tokens and the guards"
-    )
-    parser.add_argument(
-        "--migrate", action="store_true", help="also show a live migration between two hosts"
-    )
-    parser.add_argument(
-        "--shell", action="store_true", help="afterwards, stay in a shell inside the cloud"
-    )
+    what = "how requests reach the agent (default: %(default)s)"
+    parser.add_argument("--datapath", choices=TOPOLOGIES, default="namespace", help=what)
+    for flag, what in _FLAGS.items():
+        parser.add_argument(flag, action="store_true", help=what)
 
 
 def run(args: argparse.Namespace) -> int:
     topology_class: type[Topology] = TOPOLOGIES[args.datapath]
-    if args.migrate and (args.outage or not issubclass(topology_class, OvnTopology)):
+    if args.migrate and (args.outage or not issubclass(topology_class, ovn.OvnTopology)):
         raise InputError("--migrate needs the datapath namespace or flow, and no --outage")
     _check_needs({**_PROGRAMS, **topology_class.programs})
     if args.identity:
@@ -78,14 +66,14 @@ def run(args: argparse.Namespace) -> int:
         story = Story(topology := topology_class(agent, narrator), agent, narrator)
         try:
             story.tell(with_outage=args.outage)
-            if args.migrate and isinstance(topology, OvnTopology):
+            if args.migrate and isinstance(topology, ovn.OvnTopology):
                 migration.tell(topology)
             if args.identity:
                 identity.tell(agent, narrator, story.guests)
         except Error:
             _show_log(agent)
             raise
-        _conclude(narrator, time.monotonic() - started)
+        narrator.conclude(time.monotonic() - started)
         if narrator.failures:
             _show_log(agent)
         if args.shell:
@@ -105,14 +93,6 @@ def _check_needs(packages: dict[str, str]) -> None:
         )
     if any(needs):
         raise InputError("; ".join(filter(None, needs)))
-
-
-def _conclude(narrator: Narrator, elapsed_s: float) -> None:
-    if narrator.failures:
-        verdict = output.paint(f"{narrator.failures} of {narrator.checks} checks failed", "red")
-    else:
-        verdict = output.paint(f"All {narrator.checks} checks passed", "green")
-    print(f"\n{verdict}, in {elapsed_s:.1f} s.", flush=True)
 
 
 def _show_log(agent: Agent) -> None:

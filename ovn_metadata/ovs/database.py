@@ -23,6 +23,7 @@ from ovn_metadata.errors import DatabaseError
 from ovn_metadata.ovs import failover, session
 from ovn_metadata.system import compat, watcher
 from ovn_metadata.system.backoff import Backoff
+from ovn_metadata.system.log_once import LogOnce
 
 LOG = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ Changes = Mapping[str, set[UUID]]
 
 
 class _Edit(command.BaseCommand):  # type: ignore[misc]
+    """A function as one of ovsdbapp's commands."""
+
     def __init__(self, link: Any, edit: Callable[[Any, Tables], object]) -> None:
         super().__init__(link)
         self._edit = edit
@@ -50,7 +53,7 @@ class _Edit(command.BaseCommand):  # type: ignore[misc]
 
 
 class Database:
-    """Connects in the background, for as long as it takes, and again after every loss.
+    """A replica that connects in the background, for as long as it takes, and after every loss.
 
     `columns` names what to replicate; tables and columns that the server's schema lacks are left
     out. `conditions` limits the first dump; a table without one is replicated whole.
@@ -77,12 +80,12 @@ class Database:
         self._link: Any = None
         self._failover: failover.Failover | None = None
         self._replicated: dict[str, list[str]] = {}
-        self._lock, self._state = threading.RLock(), threading.Condition()
+        self._lock, self._progress = threading.RLock(), threading.Condition()
         self._asks_leader, self._closed = asks_leader, False
         self._lost_at = math.inf  # the connection's first loss since the schema was fetched
         self._task = watcher.Task(self._maintain)
         self._backoff = Backoff(0.1, session.longest_pause_s(remote))
-        self._reported: set[str] = set()  # each cause of one outage is logged once
+        self._log = LogOnce(LOG)
 
     def __str__(self) -> str:
         return f"{self.schema} at {self.remote}"
@@ -120,9 +123,7 @@ class Database:
         return float(self._link.idl.heard_at) if self._link else 0.0
 
     def wait_until_settled(self, timeout_s: float) -> None:
-        with self._state:
-            if not self._state.wait_for(lambda: self.settled, timeout_s):
-                raise DatabaseError(f"no answer from {self}: {self.problem or 'timed out'}")
+        self._await(lambda: self.settled, timeout_s)
 
     @property
     def tables(self) -> Tables:
@@ -161,8 +162,8 @@ class Database:
 
     def take_selected(self) -> dict[str, list[str]]:
         """In `on_change`: the UUIDs that each `select` has found since the last call, by key."""
-        selected: dict[str, list[str]]
-        selected, self._link.idl.selected = self._link.idl.selected, {}
+        idl: session.Idl = self._link.idl
+        selected, idl.selected = idl.selected, {}
         return selected
 
     def ping(self) -> None:
@@ -180,7 +181,7 @@ class Database:
         if self.live:
             idl, asked_at = self._link.idl, time.monotonic()
             idl.wake()
-            self._await(idl, lambda: idl.drained_at >= asked_at or not self.live, CATCH_UP_S)
+            self._await(lambda: idl.drained_at >= asked_at or not self.live, CATCH_UP_S)
 
     def catch_up_with_server(self) -> None:
         """Return once `on_change` has seen all that was committed before this call."""
@@ -188,12 +189,12 @@ class Database:
         idl, asked_at = self._link.idl, time.monotonic()
         idl.ping()
         timeout_s = ASK_LEADER_S if self._asks_leader else CATCH_UP_S
-        self._await(idl, lambda: idl.answered_at >= asked_at and self.live, timeout_s)
+        self._await(lambda: idl.answered_at >= asked_at and self.live, timeout_s)
 
-    def _await(self, idl: session.Idl, is_done: Callable[[], bool], timeout_s: float) -> None:
-        with idl.progress:
-            if not idl.progress.wait_for(is_done, timeout_s):
-                cause = self.problem or idl.unconfirmed or "timed out"
+    def _await(self, is_done: Callable[[], bool], timeout_s: float) -> None:
+        with self._progress:
+            if not self._progress.wait_for(is_done, timeout_s):
+                cause = self.problem or self._link.idl.unconfirmed or "timed out"
                 raise DatabaseError(f"no answer from {self}: {cause}")
 
     def transact(self, edit: Callable[[Any, Tables], T]) -> T:
@@ -256,9 +257,8 @@ class Database:
         self._replicated, self._lost_at = self._columns_in(schema), math.inf
         for table, columns in self._replicated.items():
             helper.register_columns(table, columns)
-        idl = session.Idl(
-            self.remote, member, helper, self._after_run, self.position, self._asks_leader
-        )
+        idl = session.Idl(self.remote, member, helper, self._after_run, self._progress)
+        idl.position, idl.asks_leader = self.position, self._asks_leader
         link = connection.Connection(idl, self.remote.timeout_s)
         link.lock = self._lock
         if self._fails_over:
@@ -293,18 +293,14 @@ class Database:
                 if self._lost_at < math.inf and problem != self.problem:
                     self._task.wake()
             self._set_problem((self.problem or _NOT_YET) if problem is None else problem)
-            try:
-                self._on_change()
-            finally:
-                with self._state:
-                    self._state.notify_all()
+            self._on_change()
 
     def _set_problem(self, problem: str) -> None:
-        self.problem = problem
+        was_live, self.problem = self.live, problem
         if self._closed or problem == _NOT_YET:
             return
-        if problem and problem not in self._reported:
-            LOG.warning("waiting for %s: %s", self, problem)
-        elif not problem and self._reported != {""}:
+        if problem:
+            self._log.warn("outage", f"waiting for {self}: {problem}")
+        elif not was_live:
+            self._log.forget("outage")
             LOG.info("connected to %s", self)
-        self._reported = self._reported | {problem} if problem else {""}

@@ -24,7 +24,7 @@ GRACE_S = 1  # after one has answered, for members are often busy with the same 
 
 
 class Failover:
-    """Watches one IDL's server. An echo is all that it costs while nothing is asked."""
+    """Watches one IDL's server. At rest, that costs an echo."""
 
     def __init__(self, idl: session.Idl) -> None:
         self._idl, self._schema = idl, idl.schema_name

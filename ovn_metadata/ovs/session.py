@@ -154,8 +154,9 @@ def _write_through_leader() -> dict[str, Any]:
 class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
     """An IDL that knows how fresh its rows are.
 
-    It calls `after_run(problem)` whenever the server was heard, or came or went. A server's rows
-    count only if it is not behind `position` and, if it is a relay, once it has reached its source.
+    It calls `after_run(problem)` whenever the server was heard, or came or went, and notifies
+    `progress` after each run. A server's rows count only if it is not behind `position` and, if it
+    is a relay, once it has reached its source.
     """
 
     def __init__(
@@ -164,8 +165,7 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         first: str,
         helper: Any,
         after_run: Callable[[str | None], None],
-        position: Position,
-        asks_leader: bool,
+        progress: threading.Condition,
     ) -> None:
         self.remote, self.schema_name = remote, helper.schema_json["name"]  # the IDL uses it up
         super().__init__(
@@ -176,24 +176,23 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         self.session.pick_remote()
         self.guard_connecting(self._run_session)
         self.filter_messages(self._receive)
-        self.position, self.index = position, 0  # the second is this server's
-        self.is_retired = False
+        self.position, self.index = Position(), 0  # the second is this server's
+        self.is_retired = self.asks_leader = False
         self.heard_at = 0.0  # when the last ping that was answered was sent
         self.received_at = time.monotonic()  # or when the connection was made or lost
-        self.progress = threading.Condition()  # on the next two, which `after_run` has covered
-        self.drained_at = self.answered_at = 0.0
+        self.drained_at = self.answered_at = 0.0  # both only once `after_run` has covered them
         self.unconfirmed = ""  # why the leader cannot be asked
         self.writers: dict[object, float] = {}  # transactions that a caller waits for, since when
         self.selects: dict[str, Any] = {}  # by key: the operation; None once it has been sent
         self.selected: dict[str, list[str]] = {}  # by key: the UUIDs in the reply
-        self._after_run, self._asks_leader = after_run, asks_leader
+        self._after_run, self._progress = after_run, progress
         self._is_drained = self._was_live = self._ping_wanted = self._probe_wanted = False
         self._connected_at, self._received, self._move_to = 0.0, 0, ""
         self._pinged_at = self._probed_at = math.inf  # while one is without a reply
         self._changes: dict[str, set[UUID]] | None = None
-        self._alarm, self._alarm_sender = socket.socketpair()
-        self._alarm.setblocking(False)
-        self._alarm_sender.setblocking(False)
+        self._alarm, self._alarm_sender = socket.socketpair(
+            type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+        )
 
     @property
     def server(self) -> str:
@@ -267,10 +266,10 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         problem = self._problem()
         self._send()
         self._report(problem, changed or (heard and problem == ""))
-        with self.progress:
+        with self._progress:
             self.drained_at = began if self._is_drained else self.drained_at
             self.answered_at = self.heard_at
-            self.progress.notify_all()
+            self._progress.notify_all()
         return changed
 
     def _report(self, problem: str | None, was_heard: bool) -> None:
@@ -312,7 +311,7 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
     def _send(self) -> None:
         if self.is_monitoring and self._ping_wanted and self._pinged_at == math.inf:
             model = getattr(self._status(), "model", "standalone")
-            if self._asks_leader and model != "standalone":
+            if self.asks_leader and model != "standalone":
                 self._request(_PING, "transact", self.schema_name, _write_through_leader())
             elif model == "relay":
                 self._request(_PING, "transact", self.schema_name, _COMMIT)
@@ -365,7 +364,7 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         """Whether a ping's reply is proof. Where we cannot write, only the leader's own is."""
         status, self.unconfirmed = self._status(), ""
         has_written = len(results) == 1 and results[0].get("count")
-        if not self._asks_leader or not results or has_written:
+        if not self.asks_leader or not results or has_written:
             return True
         if status.model == "clustered" and status.leader:
             return True

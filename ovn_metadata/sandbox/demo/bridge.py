@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from ovn_metadata.sandbox.demo.br_meta import show_meta_ips
+from ovn_metadata.sandbox.demo.narrator import Narrator
 from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.ports import Port
@@ -41,8 +41,16 @@ class BridgeTopology(Topology):
             "A few flows divert each port's requests. The bridge's own flow is as it was.",
         )
         self.narrator.run(
-            f"ovs-ofctl --no-stats --no-names dump-flows {BRIDGE} | grep -e nw_dst -e NORMAL"
+            f"ovs-ofctl --no-stats --no-names dump-flows {BRIDGE}"
+            " | grep -e 'priority=60001.*nw_dst' -e NORMAL"
             " | sed 's/.*priority=//; s/,vlan_tci=[^,]*//'"
         )
         show_meta_ips(self.narrator)
         return guests
+
+
+def show_meta_ips(narrator: Narrator) -> None:
+    """Show what br-meta has, on this datapath or on flow."""
+    narrator.say("Each port has a Meta IP that is unique on this host. One haproxy serves all.")
+    narrator.run("ovs-vsctl --columns=external_ids list Interface | grep -o 'lease:[0-9.]*' | sort")
+    narrator.run("ip netns | grep -o 'ovn-metadata-[^ ]*'")

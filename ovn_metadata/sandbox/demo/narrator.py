@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Callable
 
 from ovn_metadata.sandbox.agent import Agent
+from ovn_metadata.sandbox.machine import Command
 
 Paint = Callable[[str, str], str]  # text and the name of a colour
 
@@ -14,6 +15,8 @@ _WIDTH = 96
 
 
 class Narrator:
+    """Prints the demo, and counts its checks."""
+
     def __init__(self, agent: Agent, paint: Paint) -> None:
         self._agent, self._paint = agent, paint
         self._steps = self.checks = self.failures = 0
@@ -32,38 +35,34 @@ class Narrator:
     def quote(self, text: str) -> None:
         self._print(textwrap.indent(text, "  "))
 
-    def run(self, script: str) -> str:
-        """Run a line of shell on the host, and show it and its output."""
-        return self._shown(script, lambda: self._agent.host.run(script))
+    def run(self, script: str, command: Command = "") -> None:
+        """Show a line of shell, run it or `command` on the host, and show the output."""
+        self.action("$", script)
+        self.quote(self._agent.host.run(command or script))
 
-    def tool(self, *arguments: str) -> str:
+    def tool(self, *arguments: str) -> None:
         """Likewise for `ovn-metadata`, which is given the agent's config."""
-        return self._shown(
-            shlex.join(["ovn-metadata", *arguments]),
-            lambda: self._agent.host.run(self._agent.tool_argv(*arguments)),
-        )
+        self.run(shlex.join(["ovn-metadata", *arguments]), self._agent.tool_argv(*arguments))
 
     def check(self, what: str, found: object, expected: object) -> None:
         """Show what was found. If it is not what was expected, the demo will fail."""
         self.checks += 1
         if found == expected:
-            self.quote(f"{self._paint('ok', 'green')}  {what:<10} {_one_line(found)}")
+            one_line = str(found).strip().replace("\n", "\\n")
+            self.quote(f"{self._paint('ok', 'green')}  {what:<10} {one_line}")
         else:
             self.failures += 1
             self.quote(
                 f"{self._paint('WRONG', 'red')}  {what}: {found!r}, but should be {expected!r}"
             )
 
-    def _shown(self, command: str, run: Callable[[], str]) -> str:
-        self.action("$", command)
-        output = run()
-        self.quote(output)
-        return output
+    def conclude(self, elapsed_s: float) -> None:
+        if self.failures:
+            verdict = self._paint(f"{self.failures} of {self.checks} checks failed", "red")
+        else:
+            verdict = self._paint(f"All {self.checks} checks passed", "green")
+        print(f"\n{verdict}, in {elapsed_s:.1f} s.", flush=True)
 
     def _print(self, text: str) -> None:
         for line in text.splitlines():
             print(f"   {line}".rstrip(), flush=True)
-
-
-def _one_line(value: object) -> str:
-    return str(value).strip().replace("\n", "\\n")

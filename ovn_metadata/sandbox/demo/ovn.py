@@ -1,4 +1,4 @@
-"""What the two datapaths on OVN share: plain switches, managed localports and the boot gate."""
+"""The demo on OVN's two datapaths: plain switches, managed localports and the boot gate."""
 
 from __future__ import annotations
 
@@ -10,18 +10,17 @@ from typing import ClassVar
 
 from ovn_metadata.ovn.southbound.chassis import NETWORKS_KEY
 from ovn_metadata.sandbox.cloud import Cloud
+from ovn_metadata.sandbox.demo.bridge import BridgeTopology, show_meta_ips
 from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.ports import Network, Port
 
 
 class OvnTopology(Topology):
+    """What the two share."""
+
     programs = MappingProxyType(
-        {
-            "ovs-vswitchd": "openvswitch-switch",
-            "ovn-northd": "ovn-central",
-            "ovn-controller": "ovn-host",
-        }
+        {**BridgeTopology.programs, "ovn-northd": "ovn-central", "ovn-controller": "ovn-host"}
     )
     suggestions: ClassVar[tuple[str, ...]] = ("ovn-nbctl show", "ovn-sbctl show", "ovs-vsctl show")
 
@@ -59,13 +58,39 @@ class OvnTopology(Topology):
         self.show_host()
         self.narrator.say("It publishes a network in the Chassis row once its guests are served.")
         self.narrator.run(f"ovn-sbctl get Chassis . external_ids:{NETWORKS_KEY}")
-        self.narrator.check(
-            "published",
-            len(set(self.cloud.published()) & {network.id for network in self.networks}),
-            2,
-        )
+        published = set(self.cloud.published()) & {network.id for network in self.networks}
+        self.narrator.check("published", len(published), 2)
         return guests
 
     @abc.abstractmethod
     def show_host(self) -> None:
         """Begin a step that shows what the agent has made on the host."""
+
+
+class NamespaceTopology(OvnTopology):
+    """The demo on the namespace datapath."""
+
+    settings = MappingProxyType({"metadata.datapaths": "namespace", "northbound.manage": "true"})
+
+    def show_host(self) -> None:
+        self.narrator.step(
+            "The agent has given each network a namespace",
+            "In it are the network's localport, the metadata address and a haproxy.",
+        )
+        self.narrator.run("ip netns | grep -o 'ovnmeta-[^ ]*'")
+        self.narrator.run(f"ip -netns {self.networks[0].namespace} -4 -brief address | tr -s ' '")
+
+
+class FlowTopology(OvnTopology):
+    """The demo on the flow datapath."""
+
+    settings = MappingProxyType({"metadata.datapaths": "flow", "northbound.manage": "true"})
+    suggestions = (*OvnTopology.suggestions, "ovs-ofctl dump-flows br-meta")
+
+    def show_host(self) -> None:
+        self.narrator.step(
+            "The agent has joined each network to br-meta",
+            "A veth pair is the network's localport. Flows rewrite what comes through it.",
+        )
+        self.narrator.run("ovs-vsctl list-ports br-meta")
+        show_meta_ips(self.narrator)

@@ -33,10 +33,13 @@ def stay(
     print(flush=True)
     programs = agent.host.directory / "bin"
     programs.mkdir()
-    for name, script in [
-        ("guest", _guest_script(guests)),
-        ("ovn-metadata", f'exec {_words(agent.tool_argv())} "$@"'),
-    ]:
+    names = "|".join(guests)
+    in_guest = f"""case "$1" in
+        {names}) name=$1; shift; PS1="($name) # " exec ip netns exec "$name" "${{@:-sh}}";;
+        *) echo "usage: guest {names} [COMMAND...]" >&2; exit 2;;
+    esac"""
+    tool = f'exec {shlex.join(map(str, agent.tool_argv()))} "$@"'
+    for name, script in [("guest", in_guest), ("ovn-metadata", tool)]:
         (programs / name).write_text(f"#!/bin/sh\n{script}\n")
         (programs / name).chmod(0o755)
     # No web proxy can be reached from in here, and curl would try to.
@@ -51,16 +54,3 @@ def stay(
     }
     shell = ["bash", "--noprofile", "--norc"] if shutil.which("bash") else ["sh"]
     subprocess.run(shell, env=environment, cwd=agent.host.directory, check=False)
-
-
-def _guest_script(guests: Mapping[str, Guest]) -> str:
-    cases = "".join(
-        f'{name}) shift; PS1="({name}) # " exec {_words(guest.prefix)} "${{@:-sh}}";;\n'
-        for name, guest in guests.items()
-    )
-    usage = f"usage: guest {'|'.join(guests)} [COMMAND...]"
-    return f'case "$1" in\n{cases}*) echo "{usage}" >&2; exit 2;;\nesac'
-
-
-def _words(argv: Sequence[object]) -> str:
-    return shlex.join(map(str, argv))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 from ovn_metadata.model import METADATA_IPV4
@@ -24,33 +23,22 @@ DISK = {"type": "disk", "bus": "scsi", "address": "1:0:2:0", "serial": "vol-0042
 TAG = "database"
 
 
-@dataclass(frozen=True)
 class Tenant:
-    name: str
-    key: str
-    user_data: str
-    port: Port
+    """A guest's owner, and what its instance file holds."""
 
-
-def _tenant(name: str, digit: int, package: str) -> Tenant:
-    port = Port(
-        [ADDRESS],
-        name=f"{name}-eth0",
-        mac=f"fa:16:3e:{digit}{digit}:00:10",
-        instance="xxxxxxxx-xxxx-4xxx-8xxx-xxxxxxxxxxxx".replace("x", str(digit)),
-    )
-    return Tenant(
-        name,
-        f"ssh-ed25519 AAAAC3NzaC1lZDI1NTE5 ops@{name}.example",
-        f"#cloud-config\npackages: [{package}]\n",
-        port,
-    )
+    def __init__(self, name: str, digit: int, package: str) -> None:
+        self.name, self.key = name, f"ssh-ed25519 AAAAC3NzaC1lZDI1NTE5 ops@{name}.example"
+        self.user_data = f"#cloud-config\npackages: [{package}]\n"
+        instance = "xxxxxxxx-xxxx-4xxx-8xxx-xxxxxxxxxxxx".replace("x", str(digit))
+        self.port = Port([ADDRESS], None, f"{name}-eth0", f"fa:16:3e:0{digit}:00:10", instance)
 
 
 class Story:
+    """The demo's steps, in their order."""
+
     def __init__(self, topology: Topology, agent: Agent, narrator: Narrator) -> None:
         self._topology, self._agent, self._narrator = topology, agent, narrator
-        self._tenants = [_tenant("red", 1, "nginx"), _tenant("blue", 2, "postgresql")]
+        self._tenants = [Tenant("red", 1, "nginx"), Tenant("blue", 2, "postgresql")]
         self.guests: dict[str, Guest] = {}
 
     def tell(self, *, with_outage: bool) -> None:
@@ -107,17 +95,11 @@ class Story:
             self._narrator.quote("[{}] {} = {}".format(*key.split("."), value))
         self._agent.start(settings)
 
-    def _get(
-        self,
-        tenant: Tenant,
-        path: str,
-        headers: dict[str, str] | None = None,
-        timeout_s: float = 10,
-    ) -> Reply:
+    def _get(self, tenant: Tenant, path: str, headers: dict[str, str] | None = None) -> Reply:
         self._narrator.action(f"{tenant.name}>", f"GET http://{METADATA_IPV4}{path}")
         for name, value in (headers or {}).items():
             self._narrator.quote(f"{name}: {value}")
-        reply = self.guests[tenant.name].get(path, headers=headers, timeout_s=timeout_s)
+        reply = self.guests[tenant.name].get(path, headers=headers)
         if reply.status != 200:
             self._narrator.check("status", reply.status or reply.body, 200)
         return reply
@@ -151,7 +133,7 @@ class Story:
         )
         self._get(booting, "/openstack")
         with ThreadPoolExecutor(1) as pool:
-            held = pool.submit(self._get, booting, META_DATA, timeout_s=30)
+            held = pool.submit(self._get, booting, META_DATA)
             self._agent.wait_for(lambda: held.done() or someone_waits(), "the boot to be held")
             narrator.action("$", "ovn-metadata status | grep problem")
             said = self._agent.tool("status").stdout.splitlines()
@@ -181,11 +163,7 @@ class Story:
         self._narrator.tool("device", "attach", owner.name, "disk", *flags, "--tag", TAG)
         for tenant, expected in [(owner, f"{TAG}: {_describe(DISK)}"), (other, "none")]:
             devices = self._get(tenant, META_DATA).seen.get("devices", [])
-            tags = [
-                f"{tag}: {_describe(device)}"
-                for device in devices
-                for tag in device.get("tags", [])
-            ]
+            tags = [f"{tag}: {_describe(each)}" for each in devices for tag in each.get("tags", [])]
             self._narrator.check("tags", ", ".join(tags) or "none", expected)
 
 
