@@ -84,7 +84,7 @@ class Story:
         words = ["serve", "--listen", f"127.0.0.1:{nova.PORT}"]
         self._narrator.action("$", f"ovn-metadata {' '.join(words)} &")
         backend = self._agent.host.spawn("backend", self._agent.tool_argv(*words))
-        backend.wait_for_log("instances from")
+        backend.wait_for_log(f"http://{words[-1]}")
         return backend
 
     def _start_agent(self, backend: str) -> None:
