@@ -1,4 +1,7 @@
-"""Plugs links of ours into the integration bridge as networks' localports."""
+"""Our own ports on Open vSwitch's bridges, and among them the networks' localports.
+
+A port is ours if it has a mark: a key in its external ids, whose value says what it is for.
+"""
 
 from __future__ import annotations
 
@@ -11,67 +14,105 @@ from ovn_metadata.host import openflow
 from ovn_metadata.model import Finding, is_uuid
 from ovn_metadata.ovs.vswitch import Interface, Vswitch
 
-IFINDEX = "ovn-metadata:ifindex"
+IFINDEX = "ovn-metadata:ifindex"  # a link that is made again under its name stays dead in OVS
 COUNT_TRIES = 5  # a busy ovs-vswitchd must not make served networks look unserved
 
 
 class Plug(NamedTuple):
-    link: str
-    ifindex: int
-    localport: str
-    is_new: bool  # the link was just created
+    external_ids: Mapping[str, str]
+    anew: bool = False  # a port of that name is to be replaced, as when its link was just created
+
+
+def marked(vswitch: Vswitch, mark: str) -> list[tuple[str, Interface]]:
+    """Return the ports that have a mark, each after its value."""
+    return [(it.external_ids[mark], it) for it in vswitch.interfaces() if mark in it.external_ids]
+
+
+def follow(vswitch: Vswitch, mark: str, on_drift: Callable[[str], object]) -> None:
+    """Call `on_drift` with the mark's value whenever such a port is removed, downed or changed."""
+
+    def is_intact(before: Interface, after: Interface) -> bool:
+        return (
+            (before.bridge, before.iface_id) == (after.bridge, after.iface_id)
+            and before.external_ids[mark] == after.external_ids.get(mark)
+            and before.ofport in (None, -1, after.ofport)
+            and (before.is_down or not after.is_down)
+        )
+
+    def changed(pairs: list[tuple[Interface | None, Interface | None]]) -> None:
+        for before, after in pairs:
+            if before and mark in before.external_ids and not (after and is_intact(before, after)):
+                on_drift(before.external_ids[mark])
+
+    vswitch.subscribe(changed)
+
+
+def refuse_if_foreign(vswitch: Vswitch, name: str, mark: str) -> None:
+    if (found := vswitch.interface(name)) and mark not in found.external_ids:
+        raise HostError(f"an Open vSwitch port named {name} exists, and is not ours")
+
+
+def plug(
+    vswitch: Vswitch, bridge: str, plugs: Mapping[str, Plug], *columns: Mapping[str, object]
+) -> set[str]:
+    """Make ports match, by name, and return those that did not.
+
+    `columns` are those of a new Interface row, and then of its Port row.
+    """
+    dead, differing = [], {}
+    for name, (ids, anew) in plugs.items():
+        if found := vswitch.interface(name):
+            is_remade = found.external_ids.get(IFINDEX) not in (None, ids.get(IFINDEX))
+            if anew or is_remade or found.bridge != bridge or found.ofport == -1:
+                dead.append(name)
+            elif ids.items() <= found.external_ids.items():
+                continue
+        differing[name] = ids
+    vswitch.unplug(dead, wait=True)
+    vswitch.plug(bridge, differing, *columns)
+    return set(differing)
 
 
 class Localports:
-    """The OVS ports that have a network's id under the key `ovn-metadata:<datapath>`."""
+    """The ports of the integration bridge whose mark `ovn-metadata:<datapath>` is a network."""
 
     def __init__(self, vswitch: Vswitch, datapath: str, on_drift: Callable[[str], None]) -> None:
-        self._vswitch, self._mark, self._on_drift = vswitch, f"ovn-metadata:{datapath}", on_drift
-        self._links: dict[str, frozenset[str]] = {}  # by network
-        self._with_flows: dict[str, tuple[str, int | None]] = {}  # by network: row and ofport
-        vswitch.subscribe(self._follow)
+        self._vswitch, self._mark = vswitch, f"ovn-metadata:{datapath}"
+        self._with_flows: dict[str, tuple[str, int]] = {}  # by network: row and ofport
+        follow(vswitch, self._mark, on_drift)
 
     def resync(self) -> set[str]:
         """Return the networks that have a port."""
         self._vswitch.wait_until_loaded()
         self._with_flows.clear()
-        return {
-            network
-            for interface in self._vswitch.interfaces()
-            if is_uuid(network := interface.external_ids.get(self._mark, ""))
-        }
+        return {network for network, _ in marked(self._vswitch, self._mark) if is_uuid(network)}
 
     def is_taken(self, link: str, localport: str) -> bool:
         """Whether somebody else's OVS port has that name."""
         interface = self._vswitch.interface(link)
         return bool(interface and interface.iface_id != localport)
 
-    def plug(self, plugs: Mapping[str, Plug]) -> set[str]:
-        """Make each network's port match, and return the networks whose port did not."""
-        bridge = self._vswitch.integration_bridge
-        dead: set[str] = set()
-        wanted = {}
-        for network, plug in plugs.items():
-            ids = {"iface-id": plug.localport, self._mark: network, IFINDEX: str(plug.ifindex)}
-            dead |= self._links.get(network, frozenset()) - {plug.link}
-            found = self._vswitch.interface(plug.link)
-            if found and (plug.is_new or is_dead(found, bridge, plug.ifindex)):
-                dead.add(plug.link)
-            elif found and ids.items() <= found.external_ids.items():
-                continue
-            wanted[network] = ids
-            self._with_flows.pop(network, None)
-        self._vswitch.unplug(dead, wait=True)
-        self._vswitch.plug(bridge, {plugs[network].link: ids for network, ids in wanted.items()})
-        return set(wanted)
+    def wanted(self, network: str, localport: str, ifindex: int, anew: bool) -> Plug:
+        return Plug({"iface-id": localport, self._mark: network, IFINDEX: str(ifindex)}, anew)
 
-    def unplug(self, networks: Collection[str], unmarked: Iterable[str] = ()) -> None:
-        """Remove networks' ports. `unmarked` are links that the caller has proved to be ours."""
-        names = set(filter(self._vswitch.interface, unmarked))
+    def plug(self, plugs: Mapping[str, Plug]) -> set[str]:
+        """Make these links their networks' only ports. Return the networks whose port differed."""
+        networks = {name: each.external_ids[self._mark] for name, each in plugs.items()}
+        self._vswitch.unplug(self._names(set(networks.values())) - plugs.keys(), wait=True)
+        differed = plug(self._vswitch, self._vswitch.integration_bridge, plugs)
+        for name in differed:
+            self._with_flows.pop(networks[name], None)
+        return {networks[name] for name in differed}
+
+    def unplug(self, networks: Collection[str], others: Iterable[str] = ()) -> None:
+        """Remove networks' ports, and `others` that the caller has proved to be ours."""
         for network in networks:
             self._with_flows.pop(network, None)
-            names.update(self._links.get(network, ()))
-        self._vswitch.unplug(names)
+        self._vswitch.unplug({*self._names(networks), *filter(self._vswitch.interface, others)})
+
+    def _names(self, networks: Collection[str]) -> set[str]:
+        ports = marked(self._vswitch, self._mark)
+        return {port.name for network, port in ports if network in networks}
 
     def with_flows(self, networks: Collection[str]) -> set[str]:
         """Return the networks whose localport ovn-controller has connected.
@@ -79,12 +120,12 @@ class Localports:
         A localport never gets `up` or `ovn-installed`; its flow is the only sign.
         """
         current = {
-            network: (interface.uuid, interface.ofport)
-            for network in networks
-            if (interface := self._interface(network)) and (interface.ofport or 0) > 0
+            network: (port.uuid, ofport)
+            for network, port in marked(self._vswitch, self._mark)
+            if network in networks and (ofport := port.ofport or 0) > 0
         }
         unknown = [each for each in current if self._with_flows.get(each) != current[each]]
-        counts = self._count_flows([current[network][1] or 0 for network in unknown])
+        counts = self._count_flows([current[network][1] for network in unknown])
         for network in itertools.compress(unknown, counts):
             self._with_flows[network] = current[network]
         return {network for network in current if self._with_flows.get(network) == current[network]}
@@ -98,7 +139,8 @@ class Localports:
         raise HostError(f"cannot read the flows of {bridge}; is ovs-vswitchd running?")
 
     def inspect(self, network: str, localport: str) -> list[Finding]:
-        bridge, interface = self._vswitch.integration_bridge, self._interface(network)
+        bridge = self._vswitch.integration_bridge
+        interface = dict(marked(self._vswitch, self._mark)).get(network)
         if not interface or (interface.bridge, interface.iface_id) != (bridge, localport):
             return [Finding("OVS port", False, f"no port on {bridge} has iface-id {localport}")]
         if not interface.ofport or interface.ofport < 0:
@@ -112,43 +154,3 @@ class Localports:
             Finding("OVS port", True, f"{interface.name} is port {interface.ofport} of {bridge}"),
             Finding("flows", connected, detail),
         ]
-
-    def _interface(self, network: str) -> Interface | None:
-        return next(filter(None, map(self._vswitch.interface, self._links.get(network, ()))), None)
-
-    def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
-        for before, _ in changed:
-            if before and (network := before.external_ids.get(self._mark)):
-                if remaining := self._links.get(network, frozenset()) - {before.name}:
-                    self._links[network] = remaining
-                else:
-                    self._links.pop(network, None)
-        for before, after in changed:
-            if after and (network := after.external_ids.get(self._mark)):
-                self._links[network] = self._links.get(network, frozenset()) | {after.name}
-            if (
-                before
-                and (network := before.external_ids.get(self._mark))
-                and not (after and is_intact(before, after, self._mark))
-            ):
-                self._on_drift(network)
-
-
-def is_dead(port: Interface, bridge: str, ifindex: int) -> bool:
-    """Whether a port must be plugged in anew. A link made again under its name stays dead."""
-    return (
-        port.bridge != bridge
-        or port.ofport == -1
-        or port.external_ids.get(IFINDEX, str(ifindex)) != str(ifindex)
-    )
-
-
-def is_intact(before: Interface, after: Interface, mark: str) -> bool:
-    """Whether a change leaves a port of ours working. One that never opened counts as intact."""
-    if after.is_down and not before.is_down:
-        return False
-    return (before.bridge, before.iface_id, before.external_ids[mark]) == (
-        after.bridge,
-        after.iface_id,
-        after.external_ids.get(mark),
-    ) and (before.ofport in (None, -1) or before.ofport == after.ofport)

@@ -6,19 +6,18 @@ An attachment is one ofport of one bridge, with the one port that has it.
 from __future__ import annotations
 
 import logging
-import threading
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from ovn_metadata import model
-from ovn_metadata.config import Config
 from ovn_metadata.datapath.br_meta.fence import has_guest_keys
 from ovn_metadata.datapath.br_meta.plain_bridge import attachment_id
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.host.openflow import HIGHEST_OFPORT
 from ovn_metadata.model import Attachment, Port
-from ovn_metadata.ovs.vswitch import Interface, Vswitch
+from ovn_metadata.ovs.vswitch import Interface
 from ovn_metadata.source.base import View
-from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Instance, fold_uuid
 
 LOG = logging.getLogger(__name__)
@@ -98,89 +97,95 @@ def rival_of(holder: Interface, claimants: Iterable[Interface]) -> str:
     return ""
 
 
+class _Holder(NamedTuple):
+    """The guest's interface that has an ofport, with all else in the database that bears on it."""
+
+    interface: Interface
+    twins: list[Interface]
+    rival: str
+
+
+def _holders(interfaces: Iterable[Interface]) -> dict[str, _Holder]:
+    """Return each guest's interface that has an ofport, by attachment."""
+    holding: dict[str, Interface] = {}
+    by_iface_id: dict[str, list[Interface]] = defaultdict(list)
+    requests: dict[tuple[str, int | None], list[Interface]] = defaultdict(list)
+    for each in interfaces:
+        requests[each.bridge, each.requested_ofport].append(each)
+        if 0 < (ofport := each.ofport or 0) <= HIGHEST_OFPORT and has_guest_keys(each):
+            holding[attachment_id(each.bridge, ofport)] = each
+            by_iface_id[fold_uuid(each.iface_id)].append(each)
+    return {
+        attachment: _Holder(
+            each,
+            [it for it in by_iface_id[fold_uuid(each.iface_id)] if it.iface_id and it is not each],
+            rival_of(each, requests.get((each.bridge, each.ofport), ())),
+        )
+        for attachment, each in holding.items()
+    }
+
+
 class Interfaces:
     """The `Source` for `bridge`."""
 
-    def __init__(
-        self,
-        config: Config,
-        vswitch: Vswitch,
-        instances: InstanceDirectory,
-        wake: Callable[[], None],
-    ) -> None:
-        self._bridges: Collection[str] = config.flow.bridges
-        self._needs_project = config.has_remote_backend
-        self._vswitch, self._instances, self._wake = vswitch, instances, wake
-        self._lock = threading.Lock()
-        # By attachment, and then by row: the interfaces that have that ofport, or request it.
-        self._claims: dict[str, dict[str, Interface]] = {}
-        self._by_iface_id: dict[str, dict[str, Interface]] = {}  # and then by row
-        self._unopened: set[str] = set()  # rows of guests that have no ofport yet
-        self._dirty: set[str] = set()
+    def __init__(self, parts: Parts) -> None:
+        self._bridges, self._needs_project = (
+            parts.config.flow.bridges,
+            parts.config.has_remote_backend,
+        )
+        self._vswitch, self._instances, self._wake = parts.vswitch, parts.instances, parts.wake
+        self._holders: dict[str, _Holder] = {}
         self._missing: set[str] = set()  # bridges
-        self._has_warned = False
-        vswitch.subscribe(self._follow)
+        self._is_outdated = self._have_files_changed = self._is_expecting = self._is_live = False
+        self._vswitch.subscribe(self._ports_changed)
+        self._instances.subscribe(self._files_changed)
 
-    def instance_files_changed(self) -> None:
-        with self._lock:
-            self._dirty.update(self._claims)
+    def _ports_changed(self, changed: Collection[object]) -> None:
+        if changed:
+            self._is_outdated = True
+        if changed or self._is_live != self._vswitch.database.live:  # and not for each barrier
+            self._wake()
+
+    def _files_changed(self, _: object) -> None:
+        self._is_outdated = self._have_files_changed = True
         self._wake()
 
     def poll(self) -> View:
         if not self._vswitch.loaded:
             return View({}, loaded=False, complete=False)
+        self._is_live = self._vswitch.database.live
         self._report_missing_bridges()
-        with self._lock:
-            changed = {attachment: self._attachment(attachment) for attachment in self._dirty}
-            self._dirty, expecting = set(), bool(self._unopened)
+        changed = self._look_again() if self._is_outdated else {}
         self._report_missing_project(filter(None, changed.values()))
-        return View(changed, complete=self._vswitch.database.live, expecting=expecting)
+        return View(changed, complete=self._is_live, expecting=self._is_expecting)
 
-    def _attachment(self, attachment: str) -> Attachment | None:
-        claimants = self._claims.get(attachment, {}).values()
-        holders = [each for each in claimants if _attachment_at(each, each.ofport) == attachment]
-        if not (holder := next(filter(has_guest_keys, holders), None)):
-            return None
-        same_id = self._by_iface_id.get(fold_uuid(holder.iface_id), {}).values()
-        named_by = self._instances.by_port(holder.iface_id) if holder.iface_id else None
-        domain = self._instances.ask_libvirt and fold_uuid(holder.external_ids.get("vm-id", ""))
+    def _look_again(self) -> dict[str, Attachment | None]:
+        """Return the attachments that may have changed."""
+        self._is_outdated = False  # before reading, so that a change meanwhile is not lost
+        if is_all := self._have_files_changed:
+            self._have_files_changed = False
+        ours = [each for each in self._vswitch.interfaces() if each.bridge in self._bridges]
+        self._is_expecting = any(each.ofport is None and has_guest_keys(each) for each in ours)
+        before, self._holders = self._holders, _holders(ours)
+        return dict.fromkeys(before.keys() - self._holders) | {
+            attachment: self._attachment(attachment, *holder)
+            for attachment, holder in self._holders.items()
+            if is_all or holder != before.get(attachment)
+        }
+
+    def _attachment(
+        self, attachment: str, holder: Interface, twins: list[Interface], rival: str
+    ) -> Attachment | None:
+        files = self._instances
+        named_by = files.by_port(holder.iface_id) if holder.iface_id else None
+        domain = files.ask_libvirt and fold_uuid(holder.external_ids.get("vm-id", ""))
         if named_by and domain and domain != named_by.domain_id:
             named_by = None  # the file may be a deleted domain's, and libvirt not heard yet
         port = port_of(
-            holder,
-            named_by,
-            self._instances.get,
-            twins=[each for each in same_id if each.uuid != holder.uuid],
-            rival=rival_of(holder, claimants),
-            not_yet=self._instances.why_pending,
+            holder, named_by, files.get, twins=twins, rival=rival, not_yet=files.why_pending
         )
         is_hosts_own = holder.is_internal and not (port.instance or port.is_pending)
         return None if is_hosts_own else Attachment(attachment, (port,))
-
-    def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
-        with self._lock:
-            for before, after in changed:
-                if before and before.bridge in self._bridges:
-                    self._index(before, is_present=False)
-                if after and after.bridge in self._bridges:
-                    self._index(after, is_present=True)
-        self._wake()
-
-    def _index(self, interface: Interface, *, is_present: bool) -> None:
-        row, held = interface.uuid, _attachment_at(interface, interface.ofport)
-        for attachment in filter(
-            None, {held, _attachment_at(interface, interface.requested_ofport)}
-        ):
-            _put(self._claims, attachment, row, interface if is_present else None)
-            self._dirty.add(attachment)
-        if held and (iface_id := fold_uuid(interface.iface_id)):
-            _put(self._by_iface_id, iface_id, row, interface if is_present else None)
-            twins = self._by_iface_id.get(iface_id, {}).values()
-            self._dirty.update(_attachment_at(twin, twin.ofport) for twin in twins)
-        if is_present and interface.ofport is None and has_guest_keys(interface):
-            self._unopened.add(row)
-        else:
-            self._unopened.discard(row)
 
     def _report_missing_bridges(self) -> None:
         missing = {name for name in self._bridges if not self._vswitch.bridge(name)}
@@ -189,11 +194,9 @@ class Interfaces:
         self._missing = missing
 
     def _report_missing_project(self, attachments: Iterable[Attachment]) -> None:
-        if not self._needs_project or self._has_warned:
-            return
         for port in (attachment.ports[0] for attachment in attachments):
-            if not (port.project or port.refusal or self._has_warned):
-                self._has_warned = True
+            if self._needs_project and not (port.project or port.refusal):
+                self._needs_project = False
                 LOG.warning(
                     "no instance file gives the project of instance %s, on port %r. Nova and "
                     "'ovn-metadata serve' refuse such guests; give this host a file with its id. "
@@ -203,23 +206,5 @@ class Interfaces:
                 )
 
 
-def _attachment_at(interface: Interface, ofport: int | None) -> str:
-    is_usable = ofport is not None and 0 < ofport <= HIGHEST_OFPORT
-    return attachment_id(interface.bridge, ofport or 0) if is_usable else ""
-
-
-def _put(
-    index: dict[str, dict[str, Interface]], key: str, row: str, value: Interface | None
-) -> None:
-    if value is not None:
-        index.setdefault(key, {})[row] = value
-        return
-    index.get(key, {}).pop(row, None)
-    if not index.get(key):
-        index.pop(key, None)
-
-
 def make(parts: Parts) -> Interfaces:
-    source = Interfaces(parts.config, parts.vswitch, parts.instances, parts.wake)
-    parts.instances.subscribe(lambda _: source.instance_files_changed())
-    return source
+    return Interfaces(parts)

@@ -9,15 +9,18 @@ from ovn_metadata.datapath.br_meta import listener
 from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, LISTENER_OFPORT
 from ovn_metadata.datapath.br_meta.listener import NAMESPACE, OUTER
+from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import HostError, InputError
-from ovn_metadata.host import checks, drift, localports, namespaces
+from ovn_metadata.host import checks, localports, namespaces
 from ovn_metadata.host.haproxy.haproxies import Haproxies
 from ovn_metadata.host.kernel import netns
+from ovn_metadata.host.localports import Plug
 from ovn_metadata.model import Finding
-from ovn_metadata.ovs.vswitch import Interface, Vswitch
+from ovn_metadata.ovs.vswitch import Interface
 
 SCOPE = "flow"
 MARK = "ovn-metadata:meta"  # on br-meta and its ports. On a link, its value says where that leads.
+_LISTENER = "listener"  # that value on the listener's port
 
 # Open vSwitch forwards nothing between two protected ports, even if it is given a NORMAL flow.
 _PROTECTED = {"protected": True}
@@ -46,20 +49,18 @@ def is_open(port: Interface | None) -> bool:
 class MetaBridge:
     """Builds and removes br-meta, in one thread at a time. `on_drift` means: call `build`."""
 
-    def __init__(
-        self,
-        config: Config,
-        vswitch: Vswitch,
-        drift_watch: drift.Watch,
-        on_drift: Callable[[], None],
-    ) -> None:
+    def __init__(self, parts: Parts, on_drift: Callable[[], None]) -> None:
         self.is_trusted = False  # nothing has touched it since it was built
-        self.links: dict[str, Interface] = {}  # by name: our ports on it, except the listener's
-        self._config, self._vswitch, self._on_drift = config, vswitch, on_drift
-        self._haproxies = Haproxies(config, NAMESPACE.__eq__, self._namespace_drifted)
-        self._drift = drift_watch
-        drift_watch.subscribe(self._namespace_drifted)
-        vswitch.subscribe(self._follow)
+        self._config, self._vswitch, self._drift = parts.config, parts.vswitch, parts.drift
+        self._on_drift = on_drift
+        self._haproxies = Haproxies(parts.config, NAMESPACE.__eq__, self._namespace_drifted)
+        parts.drift.subscribe(self._namespace_drifted)
+        localports.follow(parts.vswitch, MARK, self._port_drifted)
+        parts.vswitch.subscribe(self._check_bridge)
+
+    def links(self) -> dict[str, Interface]:
+        """Return our ports on it, except the listener's, by the network or bridge they lead to."""
+        return {use: it for use, it in localports.marked(self._vswitch, MARK) if use != _LISTENER}
 
     @property
     def exists(self) -> bool:
@@ -119,29 +120,20 @@ class MetaBridge:
         return [BRIDGE]
 
     def _plug_listener(self, ifindex: int, labels: Mapping[str, str]) -> list[str]:
+        localports.refuse_if_foreign(self._vswitch, OUTER, MARK)
         found = self._vswitch.interface(OUTER)
-        if found and MARK not in found.external_ids:
-            raise HostError(f"an Open vSwitch port named {OUTER} exists, and is not ours")
-        if found and (
-            localports.is_dead(found, BRIDGE, ifindex) or found.requested_ofport != LISTENER_OFPORT
-        ):
-            self._vswitch.unplug([OUTER], wait=True)
-            found = None
-        if not found:
-            ids = {**labels, MARK: "listener", localports.IFINDEX: str(ifindex)}
-            self._vswitch.plug(
-                BRIDGE, {OUTER: ids}, {"ofport_request": LISTENER_OFPORT}, NOT_SWITCHED
-            )
+        ids = {**labels, MARK: _LISTENER, localports.IFINDEX: str(ifindex)}
+        plugs = {OUTER: Plug(ids, anew=bool(found and found.requested_ofport != LISTENER_OFPORT))}
+        columns = {"ofport_request": LISTENER_OFPORT}
+        differed = localports.plug(self._vswitch, BRIDGE, plugs, columns, NOT_SWITCHED)
         self._vswitch.wait_until_opened([OUTER])
         if not (port := self._vswitch.interface(OUTER)) or port.ofport != LISTENER_OFPORT:
             raise HostError(f"ovs-vswitchd has not made {OUTER} port {LISTENER_OFPORT} of {BRIDGE}")
-        return [] if found else [f"OVS port {OUTER}"]
+        return [f"OVS port {name}" for name in differed]
 
-    def plug(
-        self, links: Mapping[str, Mapping[str, str]], columns: Mapping[str, object] | None = None
-    ) -> None:
-        """Add links, by name with their external ids. Each must have `MARK` among those."""
-        self._vswitch.plug(BRIDGE, links, columns, _PROTECTED)
+    def plug(self, links: Mapping[str, Plug], **columns: object) -> set[str]:
+        """Make links match, each with `MARK` among its ids. Return those that did not."""
+        return localports.plug(self._vswitch, BRIDGE, links, columns, _PROTECTED)
 
     def steps_to_remove(self) -> list[Callable[[], None]]:
         """Return the steps of a teardown. `build` repairs whatever the first few leave."""
@@ -177,15 +169,10 @@ class MetaBridge:
         if namespace in (None, NAMESPACE):
             self._drifted()
 
-    def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
-        for before, after in changed:
-            if before and before.name == OUTER and MARK in before.external_ids:
-                if not (after and localports.is_intact(before, after, MARK)):
-                    self._drifted()
-            elif before:
-                self.links.pop(before.name, None)
-        for _, after in changed:
-            if after and after.name != OUTER and MARK in after.external_ids:
-                self.links[after.name] = after
+    def _port_drifted(self, use: str) -> None:
+        if use == _LISTENER:
+            self._drifted()
+
+    def _check_bridge(self, _: object) -> None:
         if self.is_trusted and not self._bridge_is_right():
             self._drifted()

@@ -12,13 +12,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ovn_metadata import model
-from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.br_meta import veths
 from ovn_metadata.datapath.br_meta.bridge import MARK, is_open
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, OvnPort
 from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, MetaSwitch, Nic, Plan
-from ovn_metadata.datapath.br_meta.switch import make as make_switch
 from ovn_metadata.datapath.br_meta.veths import pair_of
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import HostError
@@ -26,7 +24,6 @@ from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.host import localports
 from ovn_metadata.host.localports import IFINDEX, Localports, Plug
 from ovn_metadata.model import Finding, Network, Port
-from ovn_metadata.ovs.vswitch import Interface, Vswitch
 
 
 def _addresses(network: Network) -> set[str]:
@@ -71,15 +68,13 @@ class FlowDatapath:
 
     batch_size = 256  # ovs-vswitchd looks at all its ports for each transaction
 
-    def __init__(
-        self, config: Config, vswitch: Vswitch, switch: MetaSwitch, request_resync: RequestResync
-    ) -> None:
-        self._next_hops, self._vswitch = config.flow.next_hops, vswitch
-        self._switch, self._request_resync = switch, request_resync
+    def __init__(self, parts: Parts, request_resync: RequestResync) -> None:
+        self._next_hops, self._vswitch = parts.config.flow.next_hops, parts.vswitch
+        self._switch, self._request_resync = parts.shared(MetaSwitch), request_resync
         self._served: dict[str, _Served] = {}
         self._trusted: set[str] = set()  # nothing has touched them since they were served
-        self._localports = Localports(vswitch, "flow", self._drifted)
-        vswitch.subscribe(self._follow)
+        self._localports = Localports(parts.vswitch, "flow", self._drifted)
+        localports.follow(parts.vswitch, MARK, self._drifted)
 
     def _drifted(self, network: str | None) -> None:
         if network is None:
@@ -88,21 +83,11 @@ class FlowDatapath:
             self._trusted.discard(network)
         self._request_resync(network)
 
-    def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
-        for before, after in changed:
-            if (
-                before
-                and model.is_uuid(network := before.external_ids.get(MARK, ""))
-                and not (after and localports.is_intact(before, after, MARK))
-            ):
-                self._drifted(network)
-
     def resync(self) -> set[str]:
         self._trusted.clear()
-        found = self._localports.resync()
-        links = list(self._switch.bridge.links.values())
-        found.update(filter(model.is_uuid, (link.external_ids[MARK] for link in links)))
-        return self._switch.resync(model.is_uuid, found | veths.networks())
+        found = self._localports.resync() | veths.networks()
+        found.update(filter(model.is_uuid, self._switch.bridge.links()))
+        return self._switch.resync(model.is_uuid, found)
 
     def provision(self, attachments: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
         changes: dict[str, list[str]] = {network.id: [] for network in attachments}
@@ -168,29 +153,22 @@ class FlowDatapath:
         return failed
 
     def _plug(self, networks: Sequence[Network], changes: Mapping[str, list[str]]) -> None:
-        plugs, dead, missing = {}, [], {}
+        ovn_ends, meta_ends = {}, {}
         for network in networks:
-            pair, is_new = pair_of(network.id), veths.NEW in changes[network.id]
-            plugs[network.id] = Plug(
-                pair.ovn_end, veths.ifindex(pair.ovn_end), network.localport.name, is_new
+            (ovn_end, meta_end, _), is_new = pair_of(network.id), veths.NEW in changes[network.id]
+            ovn_ends[ovn_end] = self._localports.wanted(
+                network.id, network.localport.name, veths.ifindex(ovn_end), is_new
             )
-            ifindex, found = (
-                veths.ifindex(pair.meta_end),
-                self._vswitch.interface(pair.meta_end),
-            )
-            if found:
-                is_marked = found.external_ids.get(MARK) == network.id
-                if is_marked and not is_new and not localports.is_dead(found, BRIDGE, ifindex):
-                    continue
-                dead.append(pair.meta_end)
-            missing[pair.meta_end] = {MARK: network.id, IFINDEX: str(ifindex)}
-            changes[network.id].append(f"port on {BRIDGE}")
+            found = self._vswitch.interface(meta_end)
+            is_unmarked = bool(found and found.external_ids.get(MARK) != network.id)
+            ids = {MARK: network.id, IFINDEX: str(veths.ifindex(meta_end))}
+            meta_ends[meta_end] = Plug(ids, anew=is_new or is_unmarked)
         # br-int goes first: ovn-controller then works on its flows while we work on ours.
-        for network_id in self._localports.plug(plugs):
+        for network_id in self._localports.plug(ovn_ends):
             changes[network_id].append("OVS port")
-        self._vswitch.unplug(dead, wait=True)
-        self._switch.bridge.plug(missing)
-        self._vswitch.wait_until_opened([pair_of(network.id).meta_end for network in networks])
+        for name in self._switch.bridge.plug(meta_ends):
+            changes[meta_ends[name].external_ids[MARK]].append(f"port on {BRIDGE}")
+        self._vswitch.wait_until_opened(meta_ends)
 
     def ready(self, attachments: Collection[str]) -> set[str]:
         return (
@@ -203,7 +181,7 @@ class FlowDatapath:
             for network in links:
                 self._served.pop(network, None)
             self._switch.release(links)
-            ours = [link for link in links.values() if link in self._switch.bridge.links]
+            ours = [it.name for use, it in self._switch.bridge.links().items() if use in links]
             self._localports.unplug(links, ours)
             veths.change_veths(remove=list(links))
         self._switch.leave(attachments)
@@ -220,4 +198,4 @@ class FlowDatapath:
 
 
 def make(parts: Parts, request_resync: RequestResync) -> FlowDatapath:
-    return FlowDatapath(parts.config, parts.vswitch, parts.shared(make_switch), request_resync)
+    return FlowDatapath(parts, request_resync)

@@ -67,16 +67,21 @@ def abort_connections(keys: Iterable[int]) -> None:
             netlink.abort_connections([ip for key in keys for ip in meta.ips(key)])
 
 
+def _link(which: int | str) -> links.Link | None:
+    with netlink.Socket() as kernel:
+        return kernel.link(which)
+
+
 def _outer() -> links.Link | None:
     pairs = namespaces.pairs_into(NAMESPACE)
     return next((end for end, inner in pairs if (end.name, inner.name) == (OUTER, INNER)), None)
 
 
 def _add_veth(route: Any, meta: MetaRange) -> links.Link:
-    if holder := links.get(route, OUTER):
+    if holder := _link(OUTER):
         if holder.alias != NAMESPACE:
             raise HostError(f"a link named {OUTER} exists, and is not ours; remove it")
-        links.delete(route, holder)  # it leads to a namespace that has lost its name
+        route.link("del", index=holder.ifindex)  # it leads to a namespace that has lost its name
     with open(netns.path(NAMESPACE)) as home:
         peer = {"ifname": INNER, "net_ns_fd": home.fileno(), "address": meta.listener_mac}
         route.link("add", ifname=OUTER, kind="veth", peer=peer)
@@ -98,7 +103,7 @@ def _has_rule(route: Any, family: int) -> bool:
 
 def _configure(route: Any, meta: MetaRange) -> bool:
     changed = links.ensure_sysctls(_SYSCTLS) | links.ensure_own_checksums(INNER)
-    if not _fault(route, meta) or not (link := links.get(route, INNER)):
+    if not _fault(route, meta) or not (link := _link(INNER)):
         return changed
     index = link.ifindex
     route.link("set", index=links.LOOPBACK, state="up")
@@ -121,7 +126,7 @@ def _configure(route: Any, meta: MetaRange) -> bool:
 
 
 def _fault(route: Any, meta: MetaRange) -> str:
-    link, loopback = links.get(route, INNER), links.get(route, links.LOOPBACK)
+    link, loopback = _link(INNER), _link(links.LOOPBACK)
     if not link or not loopback or not (link.up and loopback.up):
         return f"{INNER} or lo is down"
     if (link.mac, link.mtu) != (meta.listener_mac, _MTU):

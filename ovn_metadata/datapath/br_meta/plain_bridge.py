@@ -7,10 +7,9 @@ ofport of one bridge, so a guest that takes over an ofport changes it, and ends 
 from __future__ import annotations
 
 import collections
-import contextlib
 import re
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.br_meta.bridge import MARK, NOT_SWITCHED, is_open
@@ -22,30 +21,30 @@ from ovn_metadata.datapath.br_meta.flow_tables import (
     Guard,
     PlainPort,
 )
-from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, Nic, Plan
-from ovn_metadata.datapath.br_meta.switch import make as make_switch
+from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, MetaSwitch, Nic, Plan
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error, HostError
 from ovn_metadata.host import localports
+from ovn_metadata.host.localports import Plug
 from ovn_metadata.model import Attachment, Finding
-from ovn_metadata.ovs.vswitch import Interface
 
 _THEIR_MARK = "ovn-metadata:bridge"  # on the end of a patch pair that is on the operator's bridge
 _NO_OFPORT = 0  # its attachment stands for a patch pair, when no guest of that bridge is left
 # Spanning tree would block a new port for half a minute.
 _THEIR_PORT = {**NOT_SWITCHED, "other_config": {"stp-enable": "false", "rstp-enable": "false"}}
 _FENCE = ":fence"  # after a bridge's name: the attachment that stands for an unwanted fence
-_ATTACHMENT = re.compile(r"(.+):(\d{1,5})", re.ASCII)
+
+is_plain = re.compile(r".+:\d{1,5}", re.ASCII).fullmatch  # whether an attachment is one of these
 
 
 def attachment_id(bridge: str, ofport: int) -> str:
     return f"{bridge}:{ofport}"
 
 
-def place_of(attachment: str) -> tuple[str, int] | None:
-    """Return the bridge and the ofport of an attachment, if it is a port of a plain bridge."""
-    found = _ATTACHMENT.fullmatch(attachment)
-    return (found[1], int(found[2])) if found else None
+def place_of(attachment: str) -> tuple[str, int]:
+    """Return the bridge and the ofport of an attachment."""
+    bridge, _, ofport = attachment.rpartition(":")
+    return bridge, int(ofport)
 
 
 def our_end(bridge: str) -> str:
@@ -56,15 +55,9 @@ def their_end(bridge: str) -> str:
     return f"{bridge}-to-meta"
 
 
-def _place(attachment: str) -> tuple[str, int]:
-    place = place_of(attachment)
-    assert place, attachment
-    return place
-
-
 def plan(attachment: Attachment, ends: tuple[int, int], next_hops: tuple[str, ...]) -> Plan:
     """Return a port's flows. `ends` are the patch pair's ofports, on br-meta and on its bridge."""
-    [port], (bridge, ofport) = attachment.ports, _place(attachment.id)
+    [port], (bridge, ofport) = attachment.ports, place_of(attachment.id)
 
     def groups(key: int) -> Groups:
         return {
@@ -72,8 +65,10 @@ def plan(attachment: Attachment, ends: tuple[int, int], next_hops: tuple[str, ..
             bridge: Diversion(key, ends[1], ofport, next_hops),
         }
 
+    # Without a MAC not even a refusal can be sent, and the port is left to the fence.
+    nics = [Nic(port, mac, groups) for mac in port.macs]
     # A guest that waits for us to learn whose it is must keep its connection when we do.
-    return Plan(attachment, our_end(bridge), [Nic(port, port.macs[0], groups)], by_owner=False)
+    return Plan(attachment, our_end(bridge), nics, by_owner=False)
 
 
 class BridgeDatapath:
@@ -83,73 +78,53 @@ class BridgeDatapath:
 
     def __init__(self, parts: Parts, request_resync: RequestResync) -> None:
         self._config, self._vswitch, self._fences = parts.config, parts.vswitch, Fences(parts)
-        self._switch, self._request_resync = parts.shared(make_switch), request_resync
+        self._switch, self._request_resync = parts.shared(MetaSwitch), request_resync
         if "bridge" in parts.config.datapaths:
             parts.at_start.append(self._fences.start)
         self._lock = threading.Lock()  # held to change `_attachments`
         # By bridge: held while its patch pair goes, so that no set-up there counts on it.
         self._unpatching: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
         self._attachments: dict[str, set[str]] = {}  # by bridge, those that need its patch pair
-        self._refused: set[str] = set()
-        self._vswitch.subscribe(self._follow)
+        for mark in (MARK, _THEIR_MARK):
+            localports.follow(self._vswitch, mark, self._patch_drifted)
 
-    def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
-        for before, after in changed:
-            for mark in (MARK, _THEIR_MARK):
-                if (
-                    before
-                    and self._attachments.get(before.external_ids.get(mark, ""))
-                    and not (after and localports.is_intact(before, after, mark))
-                ):
-                    self._request_resync(None)
+    def _patch_drifted(self, bridge: str) -> None:
+        if self._attachments.get(bridge):
+            self._request_resync(None)
+
+    def _patch_ends(self) -> list[tuple[str, str]]:
+        """Return the bridge and the name of each end of a patch pair of ours."""
+        return [
+            (bridge, port.name)
+            for mark, end in [(MARK, our_end), (_THEIR_MARK, their_end)]
+            for bridge, port in localports.marked(self._vswitch, mark)
+            if port.name == end(bridge)
+        ]
 
     def resync(self) -> set[str]:
         self._vswitch.wait_until_loaded()
-        patched = {
-            bridge
-            for port in self._vswitch.interfaces()
-            for mark, end in [(MARK, our_end), (_THEIR_MARK, their_end)]
-            if port.name == end(bridge := port.external_ids.get(mark, ""))
-        }
+        patched = {bridge for bridge, _ in self._patch_ends()}
         with self._lock:
-            attachments = self._switch.resync(place_of, ()) - {COMMON}
+            attachments = self._switch.resync(is_plain, ()) - {COMMON}
             for attachment in attachments:
-                self._attachments.setdefault(_place(attachment)[0], set()).add(attachment)
+                self._attachments.setdefault(place_of(attachment)[0], set()).add(attachment)
             idle = {
                 attachment_id(bridge, _NO_OFPORT) for bridge in patched - self._attachments.keys()
             }
         fences = {bridge + _FENCE for bridge in self._fences.left_over()}
-        return fences | (attachments | idle or self._switch.resync(place_of, ()))
+        return fences | (attachments | idle or self._switch.resync(is_plain, ()))
 
     def provision(self, attachments: Sequence[Attachment]) -> Mapping[str, Provisioned | Exception]:
         batches: dict[str, list[Attachment]] = {}
+        for attachment in attachments:
+            batches.setdefault(place_of(attachment.id)[0], []).append(attachment)
         results: dict[str, Provisioned | Exception] = {}
-
-        @contextlib.contextmanager
-        def failing(batch: Sequence[Attachment]) -> Iterator[None]:
-            try:
-                yield
-            except (Error, OSError) as error:
-                results.update({attachment.id: error for attachment in batch})
-
-        for attachment in attachments:
-            if attachment.ports[0].macs:
-                batches.setdefault(_place(attachment.id)[0], []).append(attachment)
         for bridge, batch in batches.items():
-            with failing(batch):
-                results.update(self._serve(bridge, batch))
-        for attachment in attachments:
-            if not attachment.ports[0].macs:
-                with failing([attachment]):
-                    results[attachment.id] = self._refuse(attachment.id)
+            try:
+                results |= self._serve(bridge, batch)
+            except (Error, OSError) as error:
+                results |= {attachment.id: error for attachment in batch}
         return results
-
-    def _refuse(self, attachment: str) -> Provisioned:
-        """Leave a port to the fence: without its MAC, not even a refusal can be sent to it."""
-        if attachment in self._attachments.get(_place(attachment)[0], ()):
-            self.remove(attachment)
-        self._refused.add(attachment)
-        return Provisioned({})
 
     def _serve(
         self, bridge: str, attachments: Sequence[Attachment]
@@ -160,7 +135,6 @@ class BridgeDatapath:
                 "use the flow or namespace datapath for it"
             )
         ids = [attachment.id for attachment in attachments]
-        self._refused.difference_update(ids)
         with self._unpatching[bridge], self._lock:
             self._attachments.setdefault(bridge, set()).update(ids)
         changes: dict[str, list[str]] = {attachment: [] for attachment in ids}
@@ -178,25 +152,13 @@ class BridgeDatapath:
                 f"{ours.datapath_type}; all of [flow] bridges must have the same"
             )
         near, far = our_end(bridge), their_end(bridge)
-        changed = False
-        if self._make_room(near, BRIDGE, MARK):
-            self._switch.bridge.plug({near: {MARK: bridge}}, _patch_to(far))
-            changed = True
-        if self._make_room(far, bridge, _THEIR_MARK):
-            self._vswitch.plug(bridge, {far: {_THEIR_MARK: bridge}}, _patch_to(near), _THEIR_PORT)
-            changed = True
+        localports.refuse_if_foreign(self._vswitch, near, MARK)
+        localports.refuse_if_foreign(self._vswitch, far, _THEIR_MARK)
+        differed = self._switch.bridge.plug({near: Plug({MARK: bridge})}, **_patch_to(far))
+        plugs = {far: Plug({_THEIR_MARK: bridge})}
+        differed |= localports.plug(self._vswitch, bridge, plugs, _patch_to(near), _THEIR_PORT)
         self._vswitch.wait_until_opened([near, far])
-        return ["patch pair"] if changed else []
-
-    def _make_room(self, name: str, bridge: str, mark: str) -> bool:
-        """Return whether one end of a patch pair has to be plugged in."""
-        if not (found := self._vswitch.interface(name)):
-            return True
-        if mark not in found.external_ids:
-            raise HostError(f"an Open vSwitch port named {name} exists, and is not ours")
-        if is_dead := found.bridge != bridge or found.ofport == -1:
-            self._vswitch.unplug([name], wait=True)
-        return is_dead
+        return ["patch pair"] if differed else []
 
     def _ends(self, bridge: str) -> tuple[int, int] | None:
         near, far = map(self._vswitch.interface, (our_end(bridge), their_end(bridge)))
@@ -205,20 +167,15 @@ class BridgeDatapath:
         return None
 
     def ready(self, attachments: Collection[str]) -> set[str]:
-        return (
-            set(attachments)
-            if self._switch.bridge.is_listening
-            else self._refused & set(attachments)
-        )
+        return set(attachments if self._switch.bridge.is_listening else ())
 
     def remove(self, *attachments: str) -> None:
-        self._refused.difference_update(attachments)
         by_bridge: dict[str, set[str]] = {}
         for attachment in set(attachments) - {COMMON}:
             if attachment.endswith(_FENCE):
                 self._fences.remove(attachment.removesuffix(_FENCE))
             else:
-                by_bridge.setdefault(_place(attachment)[0], set()).add(attachment)
+                by_bridge.setdefault(place_of(attachment)[0], set()).add(attachment)
         for bridge, leaving in by_bridge.items():
             has_flows = [bridge] if self._vswitch.bridge(bridge) else []
             self._switch.release(dict.fromkeys(leaving, our_end(bridge)), has_flows)
@@ -227,21 +184,13 @@ class BridgeDatapath:
                     if others := self._attachments.pop(bridge, set()) - leaving:
                         self._attachments[bridge] = others
                 if not others:
-                    self._unpatch(bridge)
+                    # The flows go first: the pair is how a later resync would know of them.
+                    self._switch.clear(bridge)
+                    self._vswitch.unplug([name for of, name in self._patch_ends() if of == bridge])
         self._switch.leave(attachments)
 
-    def _unpatch(self, bridge: str) -> None:
-        ends = [
-            name
-            for name, mark in [(our_end(bridge), MARK), (their_end(bridge), _THEIR_MARK)]
-            if (port := self._vswitch.interface(name)) and mark in port.external_ids
-        ]
-        # The flows go first: the pair is how a later resync would know of them.
-        self._switch.clear(bridge)
-        self._vswitch.unplug(ends)
-
     def inspect(self, attachment: Attachment) -> list[Finding]:
-        [port], (bridge, ofport) = attachment.ports, _place(attachment.id)
+        [port], (bridge, ofport) = attachment.ports, place_of(attachment.id)
         findings = [Finding("OVS port", True, f"{port.name} is port {ofport} of {bridge}")]
         if not port.macs:
             return [*findings, Finding("flows", False, f"it has none: {port.refusal}")]

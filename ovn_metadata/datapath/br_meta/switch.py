@@ -13,7 +13,6 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.br_meta import flow_mods, flow_tables, lease_store, listener
 from ovn_metadata.datapath.br_meta.addresses import MetaRange
@@ -24,9 +23,8 @@ from ovn_metadata.datapath.br_meta.pool import QUARANTINE_S, Lease, MetaPool, le
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
-from ovn_metadata.host import drift, namespaces, openflow
+from ovn_metadata.host import namespaces, openflow
 from ovn_metadata.model import Attachment, Finding, Port
-from ovn_metadata.ovs.vswitch import Vswitch
 from ovn_metadata.system import watcher
 
 LOG = logging.getLogger(__name__)
@@ -65,12 +63,12 @@ class MetaSwitch:
     Set-up holds the lock throughout; teardown, only to keep the books.
     """
 
-    def __init__(self, config: Config, vswitch: Vswitch, drift_watch: drift.Watch) -> None:
-        self.range = MetaRange(config.flow)
-        self._vswitch = vswitch
+    def __init__(self, parts: Parts) -> None:
+        self.range = MetaRange(parts.config.flow)
+        self._vswitch = parts.vswitch
         self._lock = threading.RLock()
         self._watch = watcher.Task(self._check)
-        self.bridge = MetaBridge(config, vswitch, drift_watch, self._watch.wake)
+        self.bridge = MetaBridge(parts, self._watch.wake)
         self._pool = MetaPool(self.range.keys, self._connected_keys)
         self._flows: dict[str, BridgeFlows] = {}
         self._users: dict[str, RequestResync] = {}  # by attachment, from `enter` until `leave`
@@ -78,6 +76,8 @@ class MetaSwitch:
         self._is_loaded = False
         self._leaving: set[int] = set()  # keys whose flows a teardown is deleting
         self._is_inherited = False  # what is on the host was made for leases that we do not have
+        # The helper then imports pyroute2 while the databases load, and not while a guest waits.
+        parts.at_start.append(lambda: watcher.Pool().submit(listener.build_listener, dry_run=True))
 
     def resync(self, is_mine: Callable[[str], object], found: Collection[str]) -> set[str]:
         """Return the attachments that the caller has `found`, and those of its that have leases."""
@@ -98,7 +98,7 @@ class MetaSwitch:
         port = self._vswitch.interface(listener.OUTER)
         issued = lease_store.read_issued(self.range, port.external_ids if port else {})
         if issued is not None:
-            links = [link.external_ids for link in list(self.bridge.links.values())]
+            links = [link.external_ids for link in self.bridge.links().values()]
             self._pool.restore(lease_store.read_leases(self.range, links), issued)
         self._is_inherited = has_common and issued is None
         self._is_loaded = True
@@ -109,7 +109,7 @@ class MetaSwitch:
         return set(filter(None, map(self.range.key_of, found["connected"] if found else ())))
 
     def _is_in_use(self) -> bool:
-        return bool(self._users or self.bridge.links)
+        return bool(self._users or self.bridge.links())
 
     def enter(self, attachments: Iterable[str], request_resync: RequestResync) -> list[str]:
         """Make br-meta and the listener match, for these attachments. Return what did not."""
@@ -306,9 +306,3 @@ def _inspect_flows(bridge: str, groups: Sequence[Group]) -> Finding:
     cookies = ", ".join(f"{flow_tables.COOKIE | key:#x}" for key in wrong[:4])
     detail = f"those with cookie {cookies} are missing or changed" if wrong else "all are in place"
     return Finding(f"flows on {bridge}", not wrong, detail)
-
-
-def make(parts: Parts) -> MetaSwitch:
-    # The helper then imports pyroute2 while the databases load, and not while a guest waits.
-    parts.at_start.append(lambda: watcher.Pool().submit(listener.build_listener, dry_run=True))
-    return MetaSwitch(parts.config, parts.vswitch, parts.drift)

@@ -12,18 +12,16 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ovn_metadata import model
-from ovn_metadata.config import Config
 from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.namespace import wiring
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error
 from ovn_metadata.guest_table import Entry, Key
-from ovn_metadata.host import drift, namespaces
+from ovn_metadata.host import namespaces
 from ovn_metadata.host.haproxy.haproxies import Haproxies
 from ovn_metadata.host.kernel import netns
 from ovn_metadata.host.localports import Localports, Plug
 from ovn_metadata.model import Finding, Network
-from ovn_metadata.ovs.vswitch import Vswitch
 
 DEFAULT_MTU = 1500
 
@@ -85,19 +83,13 @@ class NamespaceDatapath:
 
     batch_size = 128  # ovs-vswitchd looks at every port again after each transaction
 
-    def __init__(
-        self,
-        config: Config,
-        vswitch: Vswitch,
-        drift_watch: drift.Watch,
-        request_resync: RequestResync,
-    ) -> None:
-        self._drift, self._request_resync = drift_watch, request_resync
+    def __init__(self, parts: Parts, request_resync: RequestResync) -> None:
+        self._drift, self._request_resync = parts.drift, request_resync
         self._built: dict[str, Layout] = {}
         self._trusted: set[str] = set()  # nothing has touched them since they were built
-        self._localports = Localports(vswitch, "namespace", self._drifted)
-        self._haproxies = Haproxies(config, model.network_of, self._namespace_drifted)
-        drift_watch.subscribe(self._namespace_drifted)
+        self._localports = Localports(parts.vswitch, "namespace", self._drifted)
+        self._haproxies = Haproxies(parts.config, model.network_of, self._namespace_drifted)
+        parts.drift.subscribe(self._namespace_drifted)
 
     def _drifted(self, network: str) -> None:
         self._trusted.discard(network)
@@ -117,7 +109,7 @@ class NamespaceDatapath:
     def provision(self, attachments: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
         failed: dict[str, Exception] = {}
         changes: dict[str, list[str]] = {network.id: [] for network in attachments}
-        plugs: dict[str, Plug] = {}
+        plugs: dict[str, tuple[str, Plug]] = {}  # each after its link
 
         @contextlib.contextmanager
         def failing(*networks: str) -> Iterator[None]:
@@ -133,7 +125,7 @@ class NamespaceDatapath:
                     plugs[network.id] = plug
         # The ports go first: ovn-controller then works on them while the haproxies start.
         with failing(*plugs):
-            for network_id in self._localports.plug(plugs):
+            for network_id in self._localports.plug(dict(plugs.values())):
                 changes[network_id].append("OVS port")
         for network_id in plugs.keys() - failed.keys():
             with failing(network_id):
@@ -149,7 +141,7 @@ class NamespaceDatapath:
             for network_id, done in changes.items()
         }
 
-    def _build(self, network: Network, changes: list[str]) -> Plug | None:
+    def _build(self, network: Network, changes: list[str]) -> tuple[str, Plug] | None:
         """Make the namespace match. Return its plug, unless only the ports have changed."""
         built = self._built.get(network.id)
         layout = plan(network, built)
@@ -177,7 +169,10 @@ class NamespaceDatapath:
         made = wiring.build_namespace(network.id, neighbours, lost, settings)
         self._built[network.id] = layout
         changes += made["changes"]
-        return Plug(made["outer"], made["ifindex"], localport.name, is_new="veth" in changes)
+        plug = self._localports.wanted(
+            network.id, localport.name, made["ifindex"], "veth" in changes
+        )
+        return made["outer"], plug
 
     def ready(self, attachments: Collection[str]) -> set[str]:
         return self._localports.with_flows(attachments)
@@ -221,4 +216,4 @@ class NamespaceDatapath:
 
 
 def make(parts: Parts, request_resync: RequestResync) -> NamespaceDatapath:
-    return NamespaceDatapath(parts.config, parts.vswitch, parts.drift, request_resync)
+    return NamespaceDatapath(parts, request_resync)

@@ -2,17 +2,9 @@
 
 from __future__ import annotations
 
-from ovn_metadata.ovn.northbound import dhcp, localports, routers, switches
+from ovn_metadata.ovn.northbound import dhcp, localports, routers, rows, switches
 from ovn_metadata.ovn.northbound.changes import Plan
 from ovn_metadata.ovn.northbound.facts import Facts, Kind, Steps
-from ovn_metadata.ovn.northbound.rows import (
-    Claimant,
-    DhcpOptions,
-    Router,
-    RouterPort,
-    Rule,
-    Switch,
-)
 
 _IS_SERVING: Kind[bool] = Kind()
 
@@ -29,7 +21,7 @@ def remove(facts: Facts) -> Plan:
     return facts.plan()
 
 
-def _converge_switch(switch: Switch, facts: Facts, plan: Plan) -> None:
+def _converge_switch(switch: rows.Switch, facts: Facts, plan: Plan) -> None:
     in_scope = all(facts.get(_IS_SERVING)) and switches.is_in_scope(switch, plan)
     wanted = None
     if in_scope and switches.may_have_localport(switch, facts, plan):
@@ -42,14 +34,15 @@ def _converge_switch(switch: Switch, facts: Facts, plan: Plan) -> None:
 
 # A step gets only the facts of those above it.
 STEPS: Steps = [
-    (Claimant, switches.note_claims),
-    (Switch, switches.note_switch),
-    (RouterPort, switches.note_router_port),
-    (RouterPort, routers.note_subnets),
-    (Rule, routers.note_rule),
-    (Switch, _converge_switch),
-    (DhcpOptions, dhcp.converge),
-    (RouterPort, routers.converge_port),
-    (Router, routers.converge),
-    (Rule, routers.remove_if_unwanted),
+    (rows.Claimant, switches.note_claims),
+    (rows.Balancer, switches.note_health_checks),
+    (rows.Switch, switches.note_switch),
+    (rows.RouterPort, switches.note_router_port),
+    (rows.RouterPort, routers.note_subnets),
+    (rows.Rule, routers.note_rule),
+    (rows.Switch, _converge_switch),
+    (rows.DhcpOptions, dhcp.converge),
+    (rows.RouterPort, routers.converge_port),
+    (rows.Router, routers.converge),
+    (rows.Rule, routers.remove_if_unwanted),
 ]

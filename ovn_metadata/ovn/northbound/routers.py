@@ -36,7 +36,7 @@ DROP_PRIORITY = 32766
 _TABLE, _POLICIES = "Logical_Router", "Logical_Router_Policy"
 _TO_METADATA = f"ip4.dst == {METADATA_IPV4}"
 _DESTINATION = re.compile(r"ip4\.dst\s*==\s*(\{[\d./,\s]+\}|[\d./]+)")
-_DROP = Policy(uuid="", priority=DROP_PRIORITY, action="drop", match=_TO_METADATA)
+_DROP = Policy(priority=DROP_PRIORITY, action="drop", match=_TO_METADATA)
 
 _ADDRESSES: Kind[list[IPv4Address]] = Kind()  # by router port's UUID, the localport's
 _WITH_MATCH: Kind[Policy] = Kind()  # by match, on any router
@@ -86,22 +86,21 @@ def converge_port(port: RouterPort, facts: Facts, plan: Plan) -> None:
         return
     router: Router = facts.row(port.parents[0])
     facts.state(_HAS_LOCALPORT, router.uuid, True)
-    if router.is_neutrons or facts.get(_OBSTACLE, router.uuid):
+    if router.has_neutron_keys or facts.get(_OBSTACLE, router.uuid):
         return
     if not (hop := _next_hop(router, port, max(found), facts, plan)):
         return
-    if port.is_gateway:
+    if port.gateway_chassis or port.ha_chassis_group:
         plan.warn(
             Subject.of("router", router),
             f"{port.label} is a gateway port, so on its switch the metadata route serves only "
             "guests on the gateway chassis; the others need the DHCP route",
         )
-    facts.state(_HOP, router.uuid, (port.route_table, hop))
+    table = port.options.get("route_table", "") if router.has_route_tables else ""
+    facts.state(_HOP, router.uuid, (table, hop))
     # A string in a match has JSON's syntax, so no port name can end it early.
     match = f"inport == {json.dumps(port.name, ensure_ascii=False)} && {_TO_METADATA}"
-    rule = Policy(
-        uuid="", priority=REROUTE_PRIORITY, action="reroute", nexthops=(hop,), match=match
-    )
+    rule = Policy(priority=REROUTE_PRIORITY, action="reroute", nexthops=(hop,), match=match)
     _want(router, rule, facts, plan)
 
 
@@ -127,22 +126,22 @@ def _next_hop(
 def converge(router: Router, facts: Facts, plan: Plan) -> None:
     """Give a router that reroutes anything the last policy, and a route in each table in use."""
     obstacles = facts.get(_OBSTACLE, router.uuid)
-    if obstacles and not router.is_neutrons and any(facts.get(_HAS_LOCALPORT, router.uuid)):
+    if obstacles and not router.has_neutron_keys and any(facts.get(_HAS_LOCALPORT, router.uuid)):
         plan.problems.append(min(obstacles, key=str))
     if not (hops := facts.get(_HOP, router.uuid)):
         return
-    if router.chassis:
+    if chassis := router.options.get("chassis"):
         plan.warn(
             Subject.of("router", router),
             f"it is a gateway router, so its metadata route serves only guests on "
-            f"chassis {router.chassis!r}; the others need the DHCP route",
+            f"chassis {chassis!r}; the others need the DHCP route",
         )
     _want(router, _DROP, facts, plan)
     present = [(route.route_table, route.nexthop) for route in facts.get(_OUR_ROUTE, router.uuid)]
     still_good = dict(sorted(hop for hop in present if hop in hops))
     for table in sorted(dict(hops)):
         hop = still_good.get(table) or min(hop for each, hop in hops if each == table)
-        route = StaticRoute(uuid="", ip_prefix=str(METADATA), route_table=table, nexthop=hop)
+        route = StaticRoute(ip_prefix=str(METADATA), route_table=table, nexthop=hop)
         _want(router, route, facts, plan)
 
 
@@ -194,7 +193,7 @@ def _note_change(router: Router, action: Action, rule: Rule, facts: Facts, plan:
 
 def _obstacle(rule: Rule, router: Subject) -> Problem | None:
     if isinstance(rule, StaticRoute):
-        if not rule.by_source and addresses.subnet_of(rule.ip_prefix) == METADATA:
+        if rule.policy != "src-ip" and addresses.subnet_of(rule.ip_prefix) == METADATA:
             return Problem(router, "warning", f"left alone: it has its own route {_describe(rule)}")
     elif any(METADATA in _subnets(found) for found in _DESTINATION.findall(rule.match)):
         return Problem(router, "warning", f"left alone: it has its own policy {_describe(rule)}")
@@ -228,6 +227,8 @@ def _may_match_requests(match: str) -> bool:
 
 def _describe(rule: Rule) -> str:
     if isinstance(rule, Policy):
-        return " ".join([str(rule.priority), repr(rule.match), rule.action, *rule.nexthops])
+        return " ".join(
+            [str(rule.priority), repr(rule.match), rule.action, *rule.nexthop, *rule.nexthops]
+        )
     table = f" in table {rule.route_table!r}" if rule.route_table else ""
     return f"{rule.ip_prefix} via {rule.nexthop}{table}"

@@ -1,9 +1,14 @@
-"""The northbound as frozen values: only the columns that a plan depends on."""
+"""The northbound as frozen values. Their fields are named after the columns that a plan needs.
+
+A port's `up` is not among them, so guests that start and stop cause no work.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from ovn_metadata.model import METADATA_IPV4
 
 # Every row that we create has this key in its external_ids. The value is the version of what
 # we write; a row that a later version marked is not ours to change.
@@ -17,7 +22,7 @@ Map = Mapping[str, str]
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    uuid: str
+    uuid: str = ""
     name: str = ""
     external_ids: Map = field(default_factory=dict)
     parents: tuple[str, ...] = ()  # the UUIDs of the rows that refer to it
@@ -43,7 +48,8 @@ class SwitchPort(Row):
     dynamic_addresses: str = ""
     port_security: tuple[str, ...] = ()
     options: Map = field(default_factory=dict)
-    dhcp: tuple[str, ...] = ()  # the UUIDs of its DHCPv4 and DHCPv6 options
+    dhcpv4_options: tuple[str, ...] = ()
+    dhcpv6_options: tuple[str, ...] = ()
 
     @property
     def is_guest(self) -> bool:
@@ -54,7 +60,7 @@ class SwitchPort(Row):
 class Switch(Row):
     other_config: Map = field(default_factory=dict)
     ports: tuple[SwitchPort, ...] = ()
-    balancer_groups: tuple[str, ...] = ()
+    load_balancer_group: tuple[str, ...] = ()
 
     @property
     def is_physical(self) -> bool:
@@ -69,54 +75,81 @@ class DhcpOptions(Row):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Router(Row):
+    """A router, without its ports and rules, or each new one would have them all planned again."""
+
+    options: Map = field(default_factory=dict)
+    load_balancer_group: tuple[str, ...] = ()
+    has_nexthops: bool = True  # its policies have that column, since OVN 21.03
+    has_route_tables: bool = True  # since OVN 21.12
+
+
+@dataclass(frozen=True, kw_only=True)
 class RouterPort(Row):
     mac: str = ""
     networks: tuple[str, ...] = ()
-    route_table: str = ""
+    options: Map = field(default_factory=dict)
     enabled: bool = True
-    is_gateway: bool = False  # a distributed gateway port, which lives on one chassis
+    # Either makes it a distributed gateway port, which lives on one chassis.
+    gateway_chassis: tuple[str, ...] = ()
+    ha_chassis_group: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Claimant(Row):
-    """A NAT rule, load balancer, route or policy: it names addresses that somebody has."""
+class Nat(Row):
+    external_ip: str = ""
 
-    claims: tuple[str, ...] = ()
-    health_checks: tuple[tuple[str, str], ...] = ()  # each a port's name, and the source used
+    @property
+    def claims(self) -> str:
+        return self.external_ip
 
 
 @dataclass(frozen=True, kw_only=True)
-class StaticRoute(Claimant):
-    ip_prefix: str
-    nexthop: str
+class Balancer(Row):
+    vips: Map = field(default_factory=dict)
+    ip_port_mappings: Map = field(
+        default_factory=dict
+    )  # each value is a health check's PORT:SOURCE
+
+    @property
+    def claims(self) -> str:
+        sources = (check.partition(":")[2] for check in self.ip_port_mappings.values())
+        return " ".join([*self.vips, *sources])
+
+
+@dataclass(frozen=True, kw_only=True)
+class StaticRoute(Row):
+    ip_prefix: str = ""
+    nexthop: str = ""
     route_table: str = ""
-    by_source: bool = False
+    policy: str = "dst-ip"
 
     @property
     def content(self) -> tuple[object, ...]:
-        return self.ip_prefix, self.nexthop, self.route_table, self.by_source
+        return self.ip_prefix, self.nexthop, self.route_table, self.policy
+
+    @property
+    def claims(self) -> str:
+        """Its next hop; but one for the metadata address may be the localport, whoever wrote it."""
+        return "" if self.ip_prefix.strip().removesuffix("/32") == METADATA_IPV4 else self.nexthop
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy(Claimant):
-    priority: int
-    match: str
-    action: str
+class Policy(Row):
+    priority: int = 0
+    match: str = ""
+    action: str = ""
+    nexthop: tuple[str, ...] = ()  # the older of the two columns
     nexthops: tuple[str, ...] = ()
 
     @property
     def content(self) -> tuple[object, ...]:
-        return self.priority, self.match, self.action, self.nexthops
+        return self.priority, self.match, self.action, *self.nexthop, *self.nexthops
+
+    @property
+    def claims(self) -> str:
+        return "" if METADATA_IPV4 in self.match else " ".join(self.nexthop + self.nexthops)
 
 
 Rule = StaticRoute | Policy  # two with the same `content` are the same rule
-
-
-@dataclass(frozen=True, kw_only=True)
-class Router(Row):
-    """Without its ports and rules, or each new one would have them all planned again."""
-
-    is_neutrons: bool = False
-    chassis: str = ""  # of a gateway router
-    balancer_groups: tuple[str, ...] = ()
-    has_nexthops: bool = True  # its policies have that column, since OVN 21.03
+Claimant = Rule | Nat | Balancer  # its `claims` hold addresses that somebody has

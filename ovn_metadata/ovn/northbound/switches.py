@@ -13,6 +13,7 @@ from ovn_metadata.ovn.northbound.changes import Plan, Subject
 from ovn_metadata.ovn.northbound.classless_routes import METADATA, OPTION
 from ovn_metadata.ovn.northbound.facts import Facts, Kind
 from ovn_metadata.ovn.northbound.rows import (
+    Balancer,
     Claimant,
     DhcpOptions,
     RouterPort,
@@ -51,12 +52,15 @@ _NAME_TAKEN: Kind[bool] = Kind()  # by the name of a switch port that is not our
 
 
 def note_claims(row: Claimant, facts: Facts, plan: Plan) -> None:
-    for ip in addresses.ips_in(" ".join(row.claims)):
+    for ip in addresses.ips_in(row.claims):
         for parent in row.parents:
             facts.state(_CLAIM, (parent, ip), True)
-    # A check is sent on its port's switch, to which the load balancer need not be attached.
+
+
+def note_health_checks(row: Balancer, facts: Facts, plan: Plan) -> None:
+    """A check is sent on its port's switch, to which the load balancer need not be attached."""
     checked: dict[Ip, set[str]] = {}
-    for port, source in row.health_checks:
+    for port, _, source in (check.partition(":") for check in row.ip_port_mappings.values()):
         for ip in addresses.ips_in(source):
             checked.setdefault(ip, set()).add(port)
             facts.state(_HEALTH_CHECKED, ip, checked[ip])
@@ -213,7 +217,7 @@ def surroundings(switch: Switch, facts: Facts) -> Surroundings:
     peers = (port.options.get("router-port") for port in switch.ports if port.type == "router")
     router_ports = tuple(port for peer in peers for port in facts.get(_ROUTER_PORT, peer))
     owners = [switch, *(facts.row(router) for port in router_ports for router in port.parents)]
-    parents = [uuid for owner in owners for uuid in (owner.uuid, *owner.balancer_groups)]
+    parents = [uuid for owner in owners for uuid in (owner.uuid, *owner.load_balancer_group)]
 
     def is_claimed(ip: Ip) -> bool:
         checked = facts.get(_HEALTH_CHECKED, ip)
@@ -225,5 +229,7 @@ def surroundings(switch: Switch, facts: Facts) -> Surroundings:
 
 
 def dhcp_of(switch: Switch, facts: Facts) -> tuple[DhcpOptions, ...]:
-    used = sorted({uuid for port in switch.ports for uuid in port.dhcp})
+    used = sorted(
+        {uuid for port in switch.ports for uuid in port.dhcpv4_options + port.dhcpv6_options}
+    )
     return tuple(filter(None, map(facts.row, used)))

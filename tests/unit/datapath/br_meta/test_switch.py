@@ -22,7 +22,7 @@ class Host:
 
     def __init__(self):
         self.ports = {name: SimpleNamespace(external_ids={}) for name in (OUTER, LINK)}
-        self.links = {LINK: self.ports[LINK]}
+        self.links = lambda: {"br0": self.ports[LINK]}
         self.flows = {BRIDGE: {}, "br0": {}}  # by key
         self.exists = self.is_trusted = False
         self.steps, self.fails_at, self.resyncs = 0, None, []
@@ -30,8 +30,8 @@ class Host:
 
     def start_agent(self, cidr="100.100.0.0/16"):
         config = SimpleNamespace(flow=Flow(cidr, "fa:16:ee:00:00:00", (), ()))
-        self.switch = switch.MetaSwitch(config, self, None)
-        return self.switch.resync(plain_bridge.place_of, ())
+        self.switch = switch.MetaSwitch(SimpleNamespace(config=config, vswitch=self, at_start=[]))
+        return self.switch.resync(plain_bridge.is_plain, ())
 
     def serve(self, port, ofport=5, **changes):
         attachment = Attachment(f"br0:{ofport}", (port,))
