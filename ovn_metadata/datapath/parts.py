@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ovn_metadata.host.drift import Watch
     from ovn_metadata.libvirt.following import Follower
     from ovn_metadata.ovs.database import Database
+    from ovn_metadata.ovs.port_probe import PortProbe
     from ovn_metadata.ovs.vswitch import Vswitch
     from ovn_metadata.store.directory.instances import InstanceDirectory
 
@@ -36,7 +37,7 @@ class Parts:
     def catch_up(self, barrier: Barrier) -> None:
         """Return once the sources have been told of all that `barrier` covers."""
         if barrier is Barrier.OFPORTS:
-            self.vswitch.database.catch_up_with_server()
+            self._port_probe.catch_up()
             return
         for database in self.databases.values():
             database.catch_up()
@@ -78,3 +79,9 @@ class Parts:
         vswitch = Vswitch(self.config.vswitch)
         self.databases["vswitch"] = vswitch.database
         return vswitch
+
+    @functools.cached_property
+    def _port_probe(self) -> PortProbe:
+        from ovn_metadata.ovs.port_probe import PortProbe
+
+        return PortProbe(self.vswitch.database)
