@@ -7,6 +7,7 @@ and `run(args) -> int`; its docstring is its help. `args.config_flags` selects t
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import os
 import signal
@@ -16,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 import ovn_metadata
-from ovn_metadata.cmd import output
+from ovn_metadata.cmd import arguments, output
 from ovn_metadata.errors import Error
 
 COMMANDS = {
@@ -65,24 +66,13 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 fine, 1 what was asked about is not fine, 2 wrong usage or input.",
     )
     parser.add_argument("--version", action="version", version=ovn_metadata.__version__)
-    for flag, name, what in [
-        (
-            "--config-file",
-            "FILE",
-            "the agent's config file; may be repeated, and later ones win "
-            "(default: /etc/ovn-metadata/ovn-metadata-agent.conf)",
-        ),
-        ("--config-dir", "DIR", "a directory of *.conf files"),
-    ]:
-        parser.add_argument(
-            flag,
-            dest="config_flags",
-            action="append",
-            default=[],
-            metavar=name,
-            type=f"{flag}={{}}".format,
-            help=what,
-        )
+    add = functools.partial(arguments.adder(parser), dest="config_flags")
+    what = (
+        "the agent's config file; may be repeated, and later ones win "
+        "(default: /etc/ovn-metadata/ovn-metadata-agent.conf)"
+    )
+    add("--config-file FILE...", what, type="--config-file={}".format)
+    add("--config-dir DIR...", "a directory of *.conf files", type="--config-dir={}".format)
     commands = parser.add_subparsers(
         title="commands", metavar="COMMAND", required=True, parser_class=_Command
     )
