@@ -18,6 +18,8 @@ def identify(user_agent: str, path: str) -> str:
     """Return the client that sends such a request, if it is one that never reports its boot."""
     if user_agent.startswith("Ignition/"):
         return IGNITION
+    if user_agent.startswith("Cloud-Init/") and path.endswith("/user-data"):
+        return "cloud-init's Ec2 source"  # it reads no vendor data
     # cloudbase-init does not name itself, but no other client asks for this old version.
     is_windows = user_agent.startswith("python-requests/") and "/2013-04-04/" in path
     return CLOUDBASE_INIT if is_windows else ""

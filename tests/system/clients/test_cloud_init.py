@@ -79,6 +79,7 @@ def test_a_boot_is_clean_and_reports_last_beside_the_operators_own_phone_home(gu
     )
     assert [line for line in boot() if "can not phone home that data" not in line] == []  # no RSA
     assert authorized(guest) == KEY and has_reported(guest)
+    assert guest.agent.tool("instance", "wait", guest.name).stdout == "10.0.0.10\n"
     assert guest.get("/openstack/latest/password").body.startswith(b"hostname=")
     assert (guest.root / "tmp/vendor").exists() and (guest.root / "tmp/still-to-report").exists()
     assert not list((guest.root / "var/lib/cloud/scripts/per-boot").iterdir())
@@ -105,8 +106,10 @@ def test_what_validate_warns_of_is_what_cloud_init_does(guest, boot):
     assert "leaves out the default user" in done.stdout + done.stderr
 
 
-def test_the_ec2_source_gets_keys_and_user_data(guest, boot):
+def test_the_ec2_source_gets_keys_and_user_data_and_nobody_waits_for_its_report(guest, boot):
     guest.serve(PROFILE, user_data="#!/bin/sh\ntouch /tmp/user")
     (warning,) = boot("Ec2")
     assert "'network' key not valid" in warning  # as with Nova, whose EC2 tree has none either
     assert authorized(guest) == KEY and (guest.root / "tmp/user").exists()
+    done = guest.agent.tool("instance", "wait", guest.name, "--timeout", "20")
+    assert "it runs cloud-init's Ec2 source, which sends no boot report" in done.stderr
