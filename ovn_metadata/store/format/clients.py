@@ -18,11 +18,13 @@ def identify(user_agent: str, path: str) -> str:
     """Return the client that sends such a request, if it is one that never reports its boot."""
     if user_agent.startswith("Ignition/"):
         return IGNITION
-    if user_agent.startswith("Cloud-Init/") and path.endswith("/user-data"):
-        return "cloud-init's Ec2 source"  # it reads no vendor data
-    # cloudbase-init does not name itself, but no other client asks for this old version.
-    is_windows = user_agent.startswith("python-requests/") and "/2013-04-04/" in path
-    return CLOUDBASE_INIT if is_windows else ""
+    # cloudbase-init does not name itself, and nor do older Ec2 sources. Few use these old versions.
+    if user_agent.startswith(("Cloud-Init/", "python-requests/")):
+        if path == "/2009-04-04/user-data":
+            return "cloud-init's Ec2 source"  # it reads no vendor data
+        if user_agent.startswith("python") and "/2013-04-04/" in path:
+            return CLOUDBASE_INIT
+    return ""
 
 
 def why_fatal(instance: Instance, client: str = "") -> str:
