@@ -54,7 +54,7 @@ class Setup:
             self.advice.append("\n    ".join([f"{path} is yours, so add this to it:", *lines]))
 
 
-def _keys_in(path: str) -> list[str]:
+def _keys_in(path: str) -> Sequence[str]:
     try:
         with open(path, "rb") as file:  # may be a pipe
             content = file.read(instance_file.MAX_FILE_BYTES + 1)
