@@ -44,6 +44,8 @@ def stand_in(name, mac, network):
     fcntl.ioctl(ours, _TUNSETVNETHDRSZ, fcntl.ioctl(theirs, _TUNGETVNETHDRSZ, struct.pack("i", 0)))
     threading.Thread(target=relay, args=[[ours, theirs]], daemon=True).start()
     boot(name, mac, offloads=True)
+    # libvirt brings a macvtap up only when its domain runs.
+    sh(f"ip link set $(virsh domiflist {name} | awk 'NR == 3 {{ print $1 }}') up")
     sh(f"""ip -n {name} address add {network}.9/24 dev eth0
         ip netns exec {name} busybox httpd -p 8080 -h /run/www >/dev/null""")
 
