@@ -13,8 +13,6 @@ from ovn_metadata.host import accounts
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.system import programs
 
-Check = Callable[[Config], None]
-
 
 def check(config: Config) -> None:
     check_options(config)
@@ -29,11 +27,12 @@ def check_options(config: Config) -> None:
         raise InputError("[flow] bridges: empty, but the bridge datapath needs at least one")
 
 
-def checks(config: Config) -> dict[str, Check]:
+def checks(config: Config) -> dict[str, Callable[[Config], object]]:
+    """Return the checks that apply, by the names that `check-config` prints."""
     return {
         "programs": check_programs,
         **({"flow options": check_flow_options} if "br_meta" in config.mechanisms else {}),
-        "proxy's user": check_account,
+        "proxy's user": lambda config: accounts.guest_facing(config, os.geteuid()),
         "backend's files": check_backend_files,
         **({"identity's files": check_identity_files} if config.identity else {}),
         "databases' files": check_database_files,
@@ -52,10 +51,6 @@ def check_flow_options(config: Config) -> None:
     from ovn_metadata.datapath.br_meta import bridge
 
     bridge.check_options(config)
-
-
-def check_account(config: Config) -> None:
-    accounts.guest_facing(config, os.geteuid())
 
 
 def check_backend_files(config: Config) -> None:
@@ -86,9 +81,8 @@ def _check_tls_files(remote: Remote, prefix: str) -> None:
         try:
             open(path, "rb").close()
         except OSError as error:
-            raise InputError(
-                f"[ovn] {prefix}_{name}: cannot read {path}: {error.strerror}"
-            ) from None
+            detail = f"cannot read {path}: {error.strerror}"
+            raise InputError(f"[ovn] {prefix}_{name}: {detail}") from None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         options = f"{prefix}_ca_cert"

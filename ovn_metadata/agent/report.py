@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import ovn_metadata
 from ovn_metadata.guest_table import Key
-from ovn_metadata.model import Port, Unservable
+from ovn_metadata.model import Finding, Port, Unservable
 from ovn_metadata.sync.progress import Progress
 from ovn_metadata.sync.reconciler import Reconciler
 from ovn_metadata.system import conditions
@@ -60,13 +60,6 @@ class Connection:
 
 
 @dataclass(frozen=True)
-class Northbound:
-    connected: bool
-    problems: list[str]
-    warnings: list[str]
-
-
-@dataclass(frozen=True)
 class Process:
     pid: int | None
     restarts: int
@@ -92,7 +85,7 @@ class Status:
     datapaths: list[str]
     connections: dict[str, Connection]
     loaded: bool  # every source has had its first look
-    northbound: Northbound | None
+    northbound_problems: list[str]
     proxy: Process
     helper: Process
     log: dict[str, int]
@@ -114,26 +107,25 @@ class Reporter:
     northbound: Watcher | None
 
     def in_use(self) -> list[Reconciler]:
-        return [
-            reconciler
-            for reconciler in self.loop.reconcilers
-            if reconciler.name in self.parts.config.datapaths
-        ]
+        datapaths = self.parts.config.datapaths
+        return [each for each in self.loop.reconcilers if each.name in datapaths]
 
     def status(self) -> dict[str, Any]:
-        status = asdict(self.snapshot())
-        return {**status, "sites": status["attachments"]}
+        return asdict(self.snapshot())
 
     def snapshot(self) -> Status:
         config, instances = self.parts.config, self.parts.instances
-        _check_state_directory(config.state.private)
+        if problem := _disk_problem(path := config.state.private):  # the next start would fail
+            conditions.set("state_directory", f"nothing can be stored in {path}: {problem}")
+        else:
+            conditions.clear("state_directory")
         connections = {
             name: Connection(str(each.remote), each.live, each.problem, each.server)
             for name, each in self.parts.databases.items()
         }
-        northbound = Northbound(**self.northbound.status()) if self.northbound else None
+        northbound = self.northbound.status() if self.northbound else {}
         if northbound:
-            problem = "" if northbound.connected else "not connected"
+            problem = "" if northbound["connected"] else "not connected"
             connections["northbound"] = Connection(str(config.northbound), not problem, problem)
         instances.catch_up()  # a file that was just saved
         names = {instance.id: instance.name for instance in instances.instances()}
@@ -145,7 +137,7 @@ class Reporter:
                 datapaths=list(config.datapaths),
                 connections=connections,
                 loaded=all(reconciler.view.loaded for reconciler in self.in_use()),
-                northbound=northbound,
+                northbound_problems=northbound.get("problems", []),
                 proxy=Process(self.proxy.pid, self.proxy.restarts),
                 helper=Process(self.helper.pid, self.helper.restarts),
                 log={"dropped": self.log.dropped},
@@ -159,7 +151,8 @@ class Reporter:
                 ],
             )
 
-    def inspect(self, datapath: str, attachment: str) -> list[dict[str, Any]]:
+    def inspect(self, datapath: str, attachment: str) -> list[Finding]:
+        """Have the datapath look at an attachment's hops on the host."""
         with self.loop.paused():
             found = [
                 (reconciler.datapath, progress.wanted)
@@ -168,7 +161,7 @@ class Reporter:
                 and (progress := reconciler.attachments.get(attachment))
                 and progress.wanted
             ]
-        return [finding._asdict() for owner, wanted in found for finding in owner.inspect(wanted)]
+        return [finding for owner, wanted in found for finding in owner.inspect(wanted)]
 
 
 def _state(progress: Progress) -> tuple[str, str]:
@@ -215,14 +208,6 @@ def _port(port: Port, instance_name: str, keys: list[Key], state: str, error: st
         state=state,
         error=error,
     )
-
-
-def _check_state_directory(path: Path) -> None:
-    """Serving does without it; the next start does not."""
-    if problem := _disk_problem(path):
-        conditions.set("state_directory", f"nothing can be stored in {path}: {problem}")
-    else:
-        conditions.clear("state_directory")
 
 
 def _disk_problem(path: Path) -> str:

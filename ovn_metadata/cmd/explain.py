@@ -14,27 +14,22 @@ from typing import Any
 
 from ovn_metadata.cmd import output
 from ovn_metadata.config import reading
-from ovn_metadata.diagnosis.datapath import Explanation
 from ovn_metadata.diagnosis.explanation import explain
 from ovn_metadata.diagnosis.hops import host_hops
 from ovn_metadata.diagnosis.query import Query
-from ovn_metadata.diagnosis.verdicts import first_fault
+from ovn_metadata.diagnosis.verdicts import Explanation, first_fault
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "port",
-        metavar="PORT",
-        help="a port or tap device, an instance's id or name, an IP or a MAC",
-    )
+    what = "a port or tap device, an instance's id or name, an IP or a MAC"
+    parser.add_argument("port", metavar="PORT", help=what)
     output.add_format(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     logging.getLogger().addHandler(logging.NullHandler())  # the result says what went wrong
-    query = Query(args.port)
-    config = reading.load(args.config_flags)
-    found = explain(config, query)
+    query = Query(reading.load(args.config_flags), args.port)
+    found = explain(query)
     is_fine = not any(first_fault(each.hops) for each in found)
     data = {"query": query.text, "ok": is_fine, "ports": [_as_data(each) for each in found]}
     output.report(args, data, [line for each in found for line in ("", *_lines(each))][1:])
@@ -51,12 +46,8 @@ def _as_data(explanation: Explanation) -> dict[str, Any]:
 
 
 def _lines(explanation: Explanation) -> Iterator[str]:
-    facts = [
-        f"{name} {value}"
-        for name, value in explanation._asdict().items()
-        if name != "hops" and value
-    ]
-    yield output.paint(", ".join(facts), "bold")
+    facts = explanation._replace(hops=[])._asdict().items()
+    yield output.paint(", ".join(f"{name} {text}" for name, text in facts if text), "bold")
     broken = first_fault(explanation.hops)
     # One next step is enough: a later fault often follows from the first.
     yield from output.verdicts(

@@ -20,37 +20,38 @@ from ovn_metadata.installation import layout, libvirt_host, placing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--root", default="/", metavar="DIR", help="write the files below DIR, for a package"
-    )
-    parser.add_argument(
-        "--user",
-        metavar="NAME",
-        help="the agent's user, such as neutron; made if missing "
-        f"(default: the one already installed for, or {layout.DEFAULT_USER})",
-    )
-    parser.add_argument(
-        "--bin-dir",
-        default=sysconfig.get_path("scripts"),
-        metavar="DIR",
-        help="where our programs are on the target host (default: where they are here)",
-    )
-    parser.add_argument(
-        "--libvirt",
-        action="store_true",
-        help="also write a config for a libvirt host, and a profile for all its guests",
-    )
-    parser.add_argument(
-        "--key",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="with --libvirt: SSH public keys for every guest; may be repeated",
-    )
-    parser.add_argument(
-        "--dry-run", action="store_true", help="print what would be written, and write nothing"
-    )
+    add = parser.add_argument
+    what = "the agent's user, such as neutron; made if missing "
+    what += f"(default: the one already installed for, or {layout.DEFAULT_USER})"
+    add("--user", metavar="NAME", help=what)
+    what = "where our programs are on the target host (default: where they are here)"
+    add("--bin-dir", default=sysconfig.get_path("scripts"), metavar="DIR", help=what)
+    what = "also write a config for a libvirt host, and a profile for all its guests"
+    add("--libvirt", action="store_true", help=what)
+    what = "with --libvirt: SSH public keys for every guest; may be repeated"
+    add("--key", action="append", default=[], metavar="FILE", help=what)
+    add_shared_arguments(parser)
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `uninstall` has too."""
+    what = "touch only the files below DIR, as for a package"
+    parser.add_argument("--root", default="/", metavar="DIR", help=what)
+    parser.add_argument("--dry-run", action="store_true", help="list the files, and change nothing")
     output.add_format(parser)
+
+
+def report(
+    args: argparse.Namespace, actions: dict[str, str], warnings: list[str], last: str, **more: str
+) -> None:
+    """Print what became of each file, the warnings, and a last line."""
+    root = chosen_root(args)
+    lines = [f"{action:<10}{root / path[1:]}" for path, action in actions.items()]
+    lines += [f"{output.paint('warning', 'yellow')}: {warning}" for warning in warnings]
+    lines.append("dry run: nothing was changed" if args.dry_run else last)
+    files = [{"path": path, "action": action} for path, action in actions.items()]
+    data = {"dry_run": args.dry_run, "root": str(root), "files": files, "warnings": warnings}
+    output.report(args, data | more, "\n".join(lines).strip())
 
 
 def chosen_root(args: argparse.Namespace) -> Path:
@@ -87,24 +88,7 @@ def run(args: argparse.Namespace) -> int:
         if setup and actions[str(setup.profile.path)] == "created":
             shutil.chown(setup.profile.path, group=user)
     warnings = [*(placing.hazards(bin_dir) if is_this_host else []), *advice]
-    lines = [
-        *(f"{action:<10}{root / path[1:]}" for path, action in actions.items()),
-        *(f"{output.paint('warning', 'yellow')}: {warning}" for warning in warnings),
-    ]
-    if args.dry_run:
-        lines.append("dry run: nothing was written")
-    elif is_this_host:
-        edit = "" if args.libvirt and not advice else f"edit {layout.CONFIG}, "
-        lines.append(
-            f"Next: {edit}run 'ovn-metadata check-config', "
-            "and then 'systemctl enable --now ovn-metadata-agent'."
-        )
-    data = {
-        "dry_run": args.dry_run,
-        "root": str(root),
-        "user": user,
-        "files": [{"path": path, "action": action} for path, action in actions.items()],
-        "warnings": warnings,
-    }
-    output.report(args, data, "\n".join(lines))
+    edit = "" if args.libvirt and not advice else f"edit {layout.CONFIG}, "
+    step = "run 'ovn-metadata check-config', and then 'systemctl enable --now ovn-metadata-agent'"
+    report(args, actions, warnings, f"Next: {edit}{step}." if is_this_host else "", user=user)
     return 0

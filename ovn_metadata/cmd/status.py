@@ -15,7 +15,7 @@ from typing import Any
 from ovn_metadata.cmd import output
 from ovn_metadata.config import Config, reading
 from ovn_metadata.config.datapaths import DATAPATHS
-from ovn_metadata.diagnosis import overview
+from ovn_metadata.diagnosis.overview import Json, gather
 from ovn_metadata.model import is_uuid
 
 _UNITS_S = {"d": 86400, "h": 3600, "min": 60, "s": 1}
@@ -31,9 +31,9 @@ def run(args: argparse.Namespace) -> int:
     config = reading.load(args.config_flags)
     if args.fleet:
         return _fleet(args, config)
-    found = overview.gather(config)
-    output.report(args, dataclasses.asdict(found), "\n\n".join(_paragraphs(found)))
-    return int(not found.ok)
+    found = gather(config)
+    output.report(args, found, "\n\n".join(_paragraphs(found)))
+    return int(not found["ok"])
 
 
 def _fleet(args: argparse.Namespace, config: Config) -> int:
@@ -48,19 +48,21 @@ def _fleet(args: argparse.Namespace, config: Config) -> int:
     return int(not is_fine)
 
 
-def _paragraphs(found: overview.Overview) -> Iterator[str]:
-    if found.agent:
-        yield _table(["part", "state", "detail"], list(_parts(found.agent, found)))
+def _paragraphs(found: Json) -> Iterator[str]:
+    if found["agent"]:
+        yield _table(["part", "state", "detail"], list(_parts(found)))
     # Without OVN each guest is a network of its own, which its row describes.
-    if networks := [each for each in found.networks if DATAPATHS[each.datapath].source == "ovn"]:
-        columns = ["network", "datapath", "state", "guests", "error"]
-        yield _table(columns, [list(dataclasses.astuple(each)) for each in networks])
-    if found.guests:
+    networks = [each for each in found["networks"] if DATAPATHS[each["datapath"]].source == "ovn"]
+    if networks:
+        columns = ["datapath", "state", "guests", "error"]
+        rows = [[each[key] for key in ["id", *columns]] for each in networks]
+        yield _table(["network", *columns], rows)
+    if found["guests"]:
         columns = ["port", "instance", "network", "address", "state", "last request", "last error"]
-        yield _table(columns, [_guest(guest) for guest in found.guests])
+        yield _table(columns, [_guest(guest) for guest in found["guests"]])
     label = output.paint("problem", "red")
-    problems = "\n".join(f"{label}: {output.printable(each)}" for each in found.problems)
-    fine = "Every guest is served." if found.guests else "No guest is plugged in here."
+    problems = "\n".join(f"{label}: {output.printable(each)}" for each in found["problems"])
+    fine = "Every guest is served." if found["guests"] else "No guest is plugged in here."
     yield problems or output.paint(fine, "green")
 
 
@@ -68,27 +70,27 @@ def _table(columns: list[str], rows: list[list[Any]]) -> str:
     return output.table(columns, [[str(cell) or "-" for cell in row] for row in rows])
 
 
-def _parts(agent: dict[str, Any], found: overview.Overview) -> Iterator[list[str]]:
-    datapaths = ",".join(agent["datapaths"])
+def _parts(found: Json) -> Iterator[list[str]]:
+    agent, datapaths = found["agent"], ",".join(found["agent"]["datapaths"])
     yield ["agent", "running", f"{agent['version']}, pid {agent['pid']}, datapaths {datapaths}"]
-    for name, connection in found.connections.items():
-        yield [name, "connected" if connection.connected else "away", connection.remote]
-    if backend := found.backend:
+    for name, connection in found["connections"].items():
+        yield [name, "connected" if connection["connected"] else "away", connection["remote"]]
+    if backend := found["backend"]:
         place = backend.get("url") or f"{backend['instances']} instances in {backend['directory']}"
         state = "faulty" if backend["problems"] or backend["failing_since"] else "answers"
         yield ["backend", state, f"{backend['name']}, {place}"]
 
 
-def _guest(guest: overview.Guest) -> list[str]:
-    request, failure = guest.last_request, guest.last_error
+def _guest(guest: Json) -> list[str]:
+    request, failure = guest["last_request"], guest["last_error"]
     return [
-        guest.port,
-        guest.name or guest.instance,
-        guest.network[:8] if is_uuid(guest.network) else guest.network,
-        " ".join(guest.addresses or guest.macs),
-        guest.state,
-        f"{request.status}, {_age(request.time)}" if request else "",
-        guest.error or (f"{failure.error}, {_age(failure.time)}" if failure else ""),
+        guest["port"],
+        guest["name"] or guest["instance"],
+        guest["network"][:8] if is_uuid(guest["network"]) else guest["network"],
+        " ".join(guest["addresses"] or guest["macs"]),
+        guest["state"],
+        f"{request['status']}, {_age(request['time'])}" if request else "",
+        guest["error"] or (f"{failure['error']}, {_age(failure['time'])}" if failure else ""),
     ]
 
 

@@ -3,52 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import re
 import socket
 import struct
-import types
 import typing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypedDict
 
 import ovn_metadata
 from ovn_metadata.agent import report
 from ovn_metadata.config import Config
-from ovn_metadata.diagnosis.verdicts import Verdict
+from ovn_metadata.diagnosis.verdicts import Verdict, fault
 from ovn_metadata.errors import Error
-from ovn_metadata.model import Finding
 from ovn_metadata.system import agent_lock, control, unix_socket
 
-T = TypeVar("T")
+_RESTART = "if that lasts, restart it"
 
 
-class Absent(Error):
-    """No agent answers on this config's control socket."""
-
-    def __init__(self, detail: str, next_step: str) -> None:
-        super().__init__(f"{detail}; {next_step}")
-        self.verdict = Verdict("agent", "fault", detail, next_step)
-
-
-@dataclass(frozen=True)
-class Request:
+class Request(TypedDict):
     time: float
     path: str
     status: int
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(TypedDict):
     time: float
     error: str
 
 
-@dataclass(frozen=True)
-class WaitingBoot:
+class WaitingBoot(TypedDict):
     instance: str
     port: str
     since: float
@@ -56,9 +42,8 @@ class WaitingBoot:
     cause: str
 
 
-@dataclass(frozen=True)
-class Boots:
-    waiting: list[WaitingBoot] = field(default_factory=list)
+class Boots(TypedDict):
+    waiting: list[WaitingBoot]
 
 
 @dataclass(frozen=True)
@@ -69,52 +54,39 @@ class ProxyStatus:
     last_requests: dict[str, Request]  # by port
     last_errors: dict[str, Failure]
     conditions: list[report.Condition]
-    boots: Boots = Boots()
-
-    @property
-    def failing_since(self) -> float | None:
-        return self.backend.get("failing_since")
+    boots: Boots
 
 
 _field_types = functools.cache(typing.get_type_hints)
 
 
-def _decode(kind: type[T], value: Any) -> T:
-    """Return JSON as the dataclass `kind`. Keys that it lacks are skipped."""
-
-    def convert(kind: Any, value: Any) -> Any:
-        origin, inner = typing.get_origin(kind), typing.get_args(kind)
-        if dataclasses.is_dataclass(kind):
-            fields = _field_types(kind).items()  # type: ignore[arg-type]
-            given = {name: convert(each, value[name]) for name, each in fields if name in value}
-            return kind(**given)  # type: ignore[operator]
-        if origin is types.UnionType and value is not None:
-            return convert(inner[0], value)
-        if origin is list:
-            return [convert(inner[0], each) for each in value]
-        if origin is dict:
-            return {key: convert(inner[1], each) for key, each in value.items()}
-        return value
-
-    return typing.cast(T, convert(kind, value))
+def _decode(kind: Any, value: Any) -> Any:
+    """Return JSON as the type `kind`. Keys that a dataclass lacks are skipped."""
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if origin is list:
+        return [_decode(inner[0], each) for each in value]
+    if origin is dict:
+        return {key: _decode(inner[1], each) for key, each in value.items()}
+    if hasattr(kind, "__dataclass_fields__"):
+        return kind(**{key: _decode(each, value[key]) for key, each in _field_types(kind).items()})
+    return value
 
 
-def ask(config: Config) -> report.Status:
-    """Return the agent's status, or raise Absent."""
+def ask(config: Config) -> report.Status | Verdict:
+    """Return the agent's status, or why there is none."""
     path = config.state.agent_control
     try:
         answer = control.status(path)
     except control.NotRunning:
-        raise _why_absent(config) from None
+        return fault("agent", *_why_absent(config))
     except Error as error:
         if not os.access(path, os.W_OK):
             raise
-        cause = _why_stuck(path) or error
-        raise Absent(f"the agent does not answer: {cause}", "if that lasts, restart it") from None
+        return fault("agent", f"the agent does not answer: {_why_stuck(path) or error}", _RESTART)
     if answer["version"] != ovn_metadata.__version__:
         detail = f"the agent is version {answer['version']}, and this is {ovn_metadata.__version__}"
-        raise Absent(detail, "restart it, to finish the upgrade")
-    return _decode(report.Status, answer)
+        return fault("agent", detail, "restart it, to finish the upgrade")
+    return typing.cast(report.Status, _decode(report.Status, answer))
 
 
 def _why_stuck(listener: Path) -> str:
@@ -130,34 +102,25 @@ def _why_stuck(listener: Path) -> str:
     return ""
 
 
-def _why_absent(config: Config) -> Absent:
+def _why_absent(config: Config) -> tuple[str, str]:
+    """Return why nothing listens on the control socket, and the next step."""
+    detail = f"the agent is not running on {config.state_path}"
     try:
         other = agent_lock.control_socket()
     except Error:
-        return Absent(
-            f"the agent is not running on {config.state_path}",
-            "start it, and if it does not stay up run 'ovn-metadata check-config'",
-        )
+        return detail, "start it, and if it does not stay up run 'ovn-metadata check-config'"
     if other == config.state.agent_control:
-        detail = f"the agent runs, but {other} is gone or not there yet"
-        return Absent(detail, "if that lasts, restart it")
-    return Absent(
-        f"the agent is not running on {config.state_path}, but on {other.parent.parent}",
-        "a host has one agent: give its --config-file, or restart it with this one",
-    )
-
-
-def inspect(config: Config, attachment: report.AttachmentStatus) -> list[Finding]:
-    """Have the agent look at an attachment's hops on the host."""
-    which = {"datapath": attachment.datapath, "attachment": attachment.id}
-    return [Finding(**each) for each in control.ask(config.state.agent_control, "inspect", **which)]
+        return f"the agent runs, but {other} is gone or not there yet", _RESTART
+    step = "a host has one agent: give its --config-file, or restart it with this one"
+    return f"{detail}, but on {other.parent.parent}", step
 
 
 def ask_proxy(config: Config, agent: report.Status) -> ProxyStatus | None:
     # The agent holds the socket open, so without a proxy a request would only wait.
     if agent.proxy.pid:
         with contextlib.suppress(Error):
-            return _decode(ProxyStatus, control.status(config.state.proxy_control))
+            answer = control.status(config.state.proxy_control)
+            return typing.cast(ProxyStatus, _decode(ProxyStatus, answer))
     return None
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 from ovn_metadata.agent.report import PortStatus
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok
 from ovn_metadata.errors import Error
 from ovn_metadata.model import Caller
+from ovn_metadata.proxy.backend import own_request
+from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.system import control
 
 TIMEOUT_S = 10
@@ -42,7 +42,7 @@ def probe(config: Config, port: PortStatus | None = None) -> list[Verdict]:
     except Error as error:
         answer = {"status": 504, "error": f"the proxy's probe did not finish: {error}"}
     if config.has_remote_backend:
-        return _judge_nova(caller, answer)
+        return _judge_nova(caller, answer["status"], answer["error"])
     if answer["status"] == 200:
         return [ok("backend", "the store has the instance")]
     missing = f"{config.instance_dir} has no valid file for {_describe(caller)}"
@@ -53,28 +53,26 @@ def probe_nova_directly(config: Config) -> list[Verdict]:
     """Without a proxy, ask Nova whether it is up and accepts our signature."""
     if not config.has_remote_backend:
         return []
-    from ovn_metadata.proxy import probe  # these are slow to import, and seldom needed
-    from ovn_metadata.proxy.backends.nova.client import NovaBackend
-    from ovn_metadata.proxy.settings import Settings
+    from ovn_metadata.proxy.backends.nova.client import NovaBackend  # slow to import
 
     try:
-        settings = dataclasses.replace(Settings.of(config), timeout_s=TIMEOUT_S)
-        return _judge_nova(_NOBODY, probe.ask(NovaBackend(settings), _NOBODY))
+        nova = NovaBackend(dataclasses.replace(Settings.of(config), timeout_s=TIMEOUT_S))
+        return _judge_nova(_NOBODY, nova.answer(own_request("/openstack"), _NOBODY).status_code)
     except Error as error:
-        return _judge_nova(_NOBODY, {"status": 503, "error": str(error)})
+        return _judge_nova(_NOBODY, 503, str(error))
 
 
 def _describe(caller: Caller) -> str:
     return f"instance {caller.instance}" + f" in project {caller.project}" * bool(caller.project)
 
 
-def _judge_nova(caller: Caller, answer: Mapping[str, Any]) -> list[Verdict]:
-    status, answers = answer["status"], ok("backend", "Nova answers")
+def _judge_nova(caller: Caller, status: int, error: str = "") -> list[Verdict]:
+    answers = ok("backend", "Nova answers")
     if status == 403:
         detail = "Nova refuses it with 403: the shared secrets differ"
         return [answers, fault("signature", detail, _SECRET)]
-    if answer["error"]:
-        return [fault("backend", f"Nova is unreachable: {answer['error']}", _REACH)]
+    if error:
+        return [fault("backend", f"Nova is unreachable: {error}", _REACH)]
     if status == 200 or (status == 404 and caller == _NOBODY):
         return [answers, ok("signature", "Nova accepts it")]
     if status == 404:

@@ -6,13 +6,20 @@ import contextlib
 import ipaddress
 from collections.abc import Iterable
 
-from ovn_metadata.agent.report import PortStatus
+from ovn_metadata.agent.report import AttachmentStatus, PortStatus
+from ovn_metadata.config import Config
+from ovn_metadata.diagnosis import agent
+from ovn_metadata.diagnosis.verdicts import Verdict
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import parse_mac
 from ovn_metadata.ovs.vswitch import Interface
+from ovn_metadata.store.addresses import Addresses
+from ovn_metadata.store.directory.instances import InstanceDirectory
 from ovn_metadata.store.instance import Instance, Nic, canonical_id, fold_uuid
+from ovn_metadata.store.records import Records
 
 MAX_LENGTH = 1024
+MOST_PORTS = 32  # an address such as 10.0.0.5 may be on thousands of networks
 
 
 def canonical_address(text: str) -> str:
@@ -23,10 +30,10 @@ def canonical_address(text: str) -> str:
 
 
 class Query:
-    """The text, and the other names that instance files and Open vSwitch have for it."""
+    """The text, and what the instance files, Open vSwitch and the agent have by that name."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text.strip()
+    def __init__(self, config: Config, text: str) -> None:
+        self.config, self.text = config, text.strip()
         if not self.text or not self.text.isprintable() or len(self.text) > MAX_LENGTH:
             raise InputError(f"{text[:80]!r} is not a port, an instance, an IP or a MAC")
         self.address = canonical_address(self.text)
@@ -34,14 +41,25 @@ class Query:
         self.instances = {self.text, canonical_id(self.text)}
         self.nics: list[tuple[Instance, Nic]] = []
         self.interfaces: list[Interface] = []
+        self.agent = agent.ask(config)
+        self.known: list[tuple[AttachmentStatus, PortStatus]] = []  # the agent's ports
+        self.obstacles: list[Verdict] = []  # what could not be looked at
 
-    def learn_from_files(self, instances: Iterable[Instance]) -> None:
-        for instance in instances:
-            if is_meant := instance.id in self.instances or instance.name == self.text:
+    def learn_from_files(self, files: InstanceDirectory) -> None:
+        """Also find an instance by an address that commands print: a lease's, or a report's."""
+        everyone = files.instances(even_refused=True) if self.address else []
+        printed = Addresses(Records(self.config.state.shared), everyone)
+        for instance in files.instances():
+            nics = [
+                nic
+                for nic in instance.nics
+                if nic.port in self.ports or self.is_among([nic.mac, *nic.addresses])
+            ]
+            is_named = instance.id in self.instances or instance.name == self.text
+            if is_named or (not nics and self.is_among(printed.of(instance))):
                 self.instances.add(instance.id)
-            for nic in instance.nics:
-                if is_meant or nic.port in self.ports or self.is_among([nic.mac, *nic.addresses]):
-                    self.nics.append((instance, nic))
+                nics = list(instance.nics)
+            self.nics += [(instance, nic) for nic in nics]
         self.ports.update(nic.port for _, nic in self.nics if nic.port)
 
     def learn_from_vswitch(self, interfaces: Iterable[Interface]) -> None:
@@ -58,10 +76,15 @@ class Query:
                 self.interfaces.append(interface)
         self.ports.update(each.iface_id or each.name for each in self.interfaces)
 
+    def learn_from_agent(self) -> None:
+        for each in [] if isinstance(self.agent, Verdict) else self.agent.attachments:
+            self.known += [(each, port) for port in each.ports if self._means(port)]
+        self.ports.update(port.name for _, port in self.known)
+
     def is_among(self, addresses: Iterable[str]) -> bool:
         return bool(self.address) and self.address in map(canonical_address, addresses)
 
-    def means(self, port: PortStatus) -> bool:
+    def _means(self, port: PortStatus) -> bool:
         return (
             port.name in self.ports
             or port.instance in self.instances

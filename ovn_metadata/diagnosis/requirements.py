@@ -21,21 +21,13 @@ _PYTHON_NEEDS = (
     *("ssl", "ctypes", "zlib"),
     *("os:pidfd_open", "os:memfd_create", "os:eventfd", "signal:pidfd_send_signal"),
 )
-# By datapath: the kernel's build options, each with its module if it has one.
-_EVERY_DATAPATH = {"VETH": "veth", "INET_DIAG": "inet_diag", "INET_DIAG_DESTROY": ""}
-_REDIRECT = {
-    "NET_SCH_INGRESS": "sch_ingress",
-    "NET_CLS_BPF": "cls_bpf",
-    "NET_ACT_MIRRED": "act_mirred",
-    "NF_TABLES": "nf_tables",
-    "NF_TABLES_INET": "",
-    "NF_TABLES_NETDEV": "",
-    "NFT_LIMIT": "nft_limit",
-    "NFT_FWD_NETDEV": "nft_fwd_netdev",
-}
+# The kernel's build options. The module of NET_CLS_BPF is cls_bpf, and so on.
+_EVERY_DATAPATH = ("VETH", "INET_DIAG", "INET_DIAG_DESTROY")
+_TC = ("NET_SCH_INGRESS", "NET_CLS_BPF", "NET_ACT_MIRRED")
+_NFTABLES = ("NF_TABLES", "NF_TABLES_INET", "NF_TABLES_NETDEV", "NFT_LIMIT", "NFT_FWD_NETDEV")
 _KERNEL_NEEDS = {
-    "tap": {**_REDIRECT, "NF_TABLES_BRIDGE": ""},
-    "macvtap": {**_REDIRECT, "NET_SCH_HTB": "sch_htb", "NETFILTER_EGRESS": ""},
+    "tap": (*_TC, *_NFTABLES, "NF_TABLES_BRIDGE"),
+    "macvtap": (*_TC, *_NFTABLES, "NET_SCH_HTB", "NETFILTER_EGRESS"),
 }
 
 
@@ -72,9 +64,8 @@ def kernel(config: Config, root: Path = Path("/")) -> Verdict:
     except OSError as error:
         step = "use Linux 5.3 or later; in a container, allow that system call"
         return fault("kernel", f"{release} refuses pidfd_open: {error.strerror}", step)
-    needs = dict(_EVERY_DATAPATH)
-    for name in config.datapaths:
-        needs |= _KERNEL_NEEDS.get(name, {})
+    further = (name for each in config.datapaths for name in _KERNEL_NEEDS.get(each, ()))
+    needs = sorted({*_EVERY_DATAPATH, *further})
     modules = root / "lib/modules" / release
     built = _read(root / "proc/config.gz", root / f"boot/config-{release}", modules / "config")
     if not built:
@@ -85,7 +76,8 @@ def kernel(config: Config, root: Path = Path("/")) -> Verdict:
         step = "use your distribution's kernel; macvtap needs Linux 5.16 or later"
         return fault("kernel", f"{release} was built without {', '.join(lacking)}", step)
     installed = _read(modules / "modules.dep")  # a container has none, and loads the host's
-    loadable = [module for name, module in needs.items() if module and options[name] == "m"]
+    options.pop("NF_TABLES_BRIDGE", None)  # it may be "m", but is part of nf_tables
+    loadable = [name.lower().removeprefix("net_") for name in needs if options.get(name) == "m"]
     if installed and (lacking := [name for name in loadable if f"/{name}.ko" not in installed]):
         step = "install this kernel's extra modules"
         return fault("kernel", f"{modules} lacks the module {', '.join(lacking)}", step)

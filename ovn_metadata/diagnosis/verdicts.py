@@ -12,6 +12,16 @@ class Verdict(NamedTuple):
     next_step: str = ""
 
 
+class Explanation(NamedTuple):
+    """The hops of one port's request, in order."""
+
+    port: str
+    hops: list[Verdict]
+    instance: str = ""
+    network: str = ""
+    datapath: str = ""
+
+
 def ok(name: str, detail: str) -> Verdict:
     return Verdict(name, "ok", detail)
 

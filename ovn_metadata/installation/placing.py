@@ -38,17 +38,13 @@ def place(file: layout.File, root: Path, *, replace: bool, dry_run: bool) -> str
     if not dry_run:
         try:
             if exists and not layout.is_ours(root, file.path):
-                _keep_copy(root, file.path)
+                _make_directory(copies := layout.below(root, layout.REPLACED))
+                shutil.copy(target, copies / f"{target.parent.name}-{target.name}")
             _make_directory(target.parent)
             files.replace(target, file.content, file.mode, durable=True)
         except OSError as error:
             raise Error(f"cannot write {target}: {error.strerror}") from None
     return "replaced" if exists else "created"
-
-
-def _keep_copy(root: Path, path: Path) -> None:
-    _make_directory(directory := layout.below(root, layout.REPLACED))
-    shutil.copy(layout.below(root, path), directory / f"{path.parent.name}-{path.name}")
 
 
 def _make_directory(path: Path) -> None:
@@ -69,8 +65,7 @@ def activate() -> None:
             programs.run("chown", "-RhP", f"--from=:{old}", f":{new}", str(layout.INSTANCES))
         programs.run("find", str(layout.INSTANCES), *_INHERIT_GROUP)
     programs.run("systemd-tmpfiles", "--create", layout.TMPFILES.name)
-    if units.is_running():
-        programs.run("systemctl", "daemon-reload")
+    units.reload()
 
 
 def hazards(bin_dir: str) -> list[str]:

@@ -7,7 +7,6 @@ import os
 import pwd
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from ovn_metadata.config import reading
@@ -15,22 +14,20 @@ from ovn_metadata.errors import Error
 from ovn_metadata.installation import layout
 from ovn_metadata.system import programs, units
 
-Step = tuple[str, str]  # "removed" or "kept", and what
-
 
 def is_packaged(root: Path) -> bool:
     return layout.below(root, layout.packaged(layout.UNIT)).exists()
 
 
 def stop_service() -> None:
-    if units.settings(units.NAME):
+    if units.settings():
         now = ["--now"] if units.is_running() else []
         programs.run("systemctl", "disable", *now, units.NAME)
 
 
 def clean_up() -> None:
     """Run `cleanup` on the unit's config files, if an agent ever ran on them."""
-    flags = [word for pair in units.config_flags() for word in pair]
+    flags = [word for pair in units.config_flags(units.settings()) for word in pair]
     try:
         if flags and reading.load(flags).state.private.exists():
             command = [sys.executable, "-m", "ovn_metadata.cmd.main", *flags, "cleanup"]
@@ -43,16 +40,16 @@ def clean_up() -> None:
         ) from None
 
 
-def remove_files(root: Path, *, dry_run: bool) -> list[Step]:
-    """A package's own files are its manager's to remove."""
+def remove_files(root: Path, *, dry_run: bool) -> dict[str, str]:
+    """Return "removed" or "kept" by path. A package's own files are its manager's to remove."""
     paths = [file.path for file in layout.files(layout.Target())]
     if is_packaged(root):
         paths = [layout.UNIT, layout.SYSUSERS, layout.TMPFILES]
-    steps = []
+    steps = {}
     for path in paths:
         if os.path.lexists(there := layout.below(root, path)):
             is_ours = layout.is_ours(root, path)
-            steps.append(("removed" if is_ours else "kept", str(path)))
+            steps[str(path)] = "removed" if is_ours else "kept"
             if is_ours and not dry_run:
                 there.unlink()
     for top in () if dry_run or is_packaged(root) else (layout.CONFIG.parent, layout.STATE):
@@ -60,24 +57,21 @@ def remove_files(root: Path, *, dry_run: bool) -> list[Step]:
             with contextlib.suppress(OSError):  # it is not empty
                 os.rmdir(directory)
         if layout.below(root, top).exists():
-            steps.append(("kept", str(top)))
+            steps[str(top)] = "kept"
     return steps
-
-
-def _leftovers() -> Iterator[Path]:
-    for top in filter(Path.exists, [layout.CONFIG.parent, layout.STATE]):
-        yield from (top, *top.rglob("*"))
 
 
 def remove_users() -> dict[str, str]:
     """Remove the two users of our own. Return those that must stay, each with the reason."""
     users = [each for each in pwd.getpwall() if each.pw_name in layout.USERS]
     uids, gids = {user.pw_uid for user in users}, {user.pw_gid for user in users}
-    owned = [path for path in _leftovers() if path.lstat().st_uid in uids and not path.is_dir()]
+    tops = filter(Path.exists, [layout.CONFIG.parent, layout.STATE])
+    left = [path for top in tops for path in (top, *top.rglob("*"))]
+    owned = [path for path in left if path.lstat().st_uid in uids and not path.is_dir()]
     if owned:
         return {user.pw_name: f"it owns {owned[0]}" for user in users}
     # Or whoever gets those numbers next could read the secret and the instance files.
-    for path in list(_leftovers()):
+    for path in left:
         found = path.lstat()
         os.lchown(path, 0 if found.st_uid in uids else -1, 0 if found.st_gid in gids else -1)
     kept = {}

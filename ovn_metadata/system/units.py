@@ -3,57 +3,35 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
+from ovn_metadata.errors import HostError
+from ovn_metadata.system import programs
+
 NAME = "ovn-metadata-agent.service"
-# The first that has a file of some name hides the others'.
-DIRECTORIES = [Path(top, "systemd/system") for top in ("/etc", "/run", "/usr/lib", "/lib")]
 
 
-def _files(pattern: str) -> list[Path]:
-    found = {
-        path.relative_to(directory): path
-        for directory in reversed(DIRECTORIES)
-        for path in directory.glob(pattern)
-    }
-    return [found[name] for name in sorted(found)]
-
-
-def _assignments(path: Path) -> Iterator[tuple[str, str]]:
+def settings(root: Path = Path("/")) -> dict[str, str]:
+    """Return the last value of each of its settings; none if it is not installed."""
     try:
-        text = path.read_text("utf-8", "replace")
-    except OSError:  # a dangling link, or a file that only root may read
-        return
-    lines = [line.strip() for line in text.splitlines() if not line.lstrip().startswith(("#", ";"))]
-    yield from re.findall(r"^(\w+) *= *(.*)", "\n".join(lines).replace("\\\n", " "), re.MULTILINE)
-
-
-def settings(unit: str) -> dict[str, str]:
-    """Return the last value of each setting of a unit and its drop-ins; none if it is missing."""
-    if not (main := _files(unit)):
+        text = programs.run(
+            "systemd-analyze", f"--root={root}", "cat-config", f"systemd/system/{NAME}"
+        )
+    except HostError:  # as in a container
         return {}
-    paths = [*main, *_files(f"{unit}.d/*.conf")]
-    return dict(each for path in paths for each in _assignments(path))
+    lines = [line.strip() for line in text.splitlines() if not line.lstrip().startswith(("#", ";"))]
+    return dict(re.findall(r"^(\w+) *= *(.*)", "\n".join(lines).replace("\\\n", " "), re.MULTILINE))
 
 
-def drop_ins(setting: str, pattern: str) -> list[Path]:
-    """Return the drop-ins of any service in which a value of `setting` matches."""
-    return [
-        path
-        for path in _files("*.service.d/*.conf")
-        if any(name == setting and re.search(pattern, value) for name, value in _assignments(path))
-    ]
-
-
-def user() -> str:
-    return settings(NAME).get("User") or "root"
-
-
-def config_flags() -> list[tuple[str, str]]:
+def config_flags(unit: dict[str, str]) -> list[tuple[str, str]]:
     """Return each flag of the unit's command that selects config files, with its path."""
-    command = settings(NAME).get("ExecStart", "")
-    return re.findall(r"""(--config-(?:file|dir))[= ]+["']?([^\s"']+)""", command)
+    return re.findall(r"""(--config-(?:file|dir))[= ]+["']?([^\s"']+)""", unit.get("ExecStart", ""))
+
+
+def reload() -> None:
+    """Have systemd, if it runs, read its files again."""
+    if is_running():
+        programs.run("systemctl", "daemon-reload")
 
 
 def is_running() -> bool:

@@ -6,8 +6,8 @@ would first copy the whole southbound. A flow's cookie leads to its logical flow
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,8 +54,8 @@ def judge(
     guest = _End(theirs, mac, ip, _GUESTS_TCP_PORT, southbound.vlan(port) if port.parent else 0)
     service = _End(ours, our_macs[0], model.METADATA_IPV6 if ":" in ip else model.METADATA_IPV4, 80)
     try:
-        tracer = _Tracer(remote, vswitch.integration_bridge)
-        request = tracer.trace(guest, service, "syn")
+        trace = functools.partial(_trace, _vswitchd(remote), vswitch.integration_bridge)
+        request = trace(guest, service, "syn")
         if not _reaches(request, service):
             rule = f"an egress rule that allows TCP to {service.ip} port 80"
             return _blame("request", request, southbound.flows_of(port.datapath), rule)
@@ -63,7 +63,7 @@ def judge(
         committed = re.findall(r"ct\(commit,zone=(\d+)", request)
         states: list[str] = []
         while True:
-            reply = tracer.trace(service, guest, "syn|ack", states)
+            reply = trace(service, guest, "syn|ack", *states)
             zones = re.findall(r"ct\(zone=(\d+)[^ ]*recirc", reply)
             if len(zones) <= len(states):
                 break
@@ -76,29 +76,25 @@ def judge(
     return ok(HOP, f"a request from {ip} and its reply both pass")
 
 
-class _Tracer:
-    def __init__(self, remote: Remote, bridge: str) -> None:
-        kind, _, database = remote.addresses[0].partition(":")
-        pid_file = Path(database).with_name("ovs-vswitchd.pid")
-        self._bridge, self._target = bridge, "ovs-vswitchd"
-        # ovs-appctl refuses a pid file from another container, though the socket works.
-        if kind == "unix" and pid_file.exists():
-            self._target = str(pid_file.with_suffix(f".{pid_file.read_text().strip()}.ctl"))
+def _vswitchd(remote: Remote) -> str:
+    """Return ovs-appctl's target. It refuses a pid file from another container, not the socket."""
+    kind, _, database = remote.addresses[0].partition(":")
+    if kind == "unix" and (pid_file := Path(database).with_name("ovs-vswitchd.pid")).exists():
+        return str(pid_file.with_suffix(f".{pid_file.read_text().strip()}.ctl"))
+    return "ovs-vswitchd"
 
-    def trace(self, source: _End, to: _End, flags: str, states: Sequence[str] = ()) -> str:
-        """`states` are what conntrack says, each time that it is asked; after them, "new"."""
-        protocol, ip = ("tcp6", "ipv6") if ":" in to.ip else ("tcp", "nw")
-        packet = (
-            f"in_port={source.ofport},{protocol},dl_src={source.mac},dl_dst={to.mac},"
-            f"{ip}_src={source.ip},{ip}_dst={to.ip},nw_ttl=64,"
-            f"tp_src={source.tcp_port},tp_dst={to.tcp_port},tcp_flags={flags}"
-        ) + (f",dl_vlan={source.vlan}" if source.vlan else "")
-        return programs.run(
-            "ovs-appctl",
-            *(f"--timeout={TIMEOUT_S}", f"--target={self._target}", "--", "ofproto/trace"),
-            *(word for state in states for word in ("--ct-next", state)),
-            *(self._bridge, packet),
-        )
+
+def _trace(target: str, bridge: str, source: _End, to: _End, flags: str, *states: str) -> str:
+    """Trace a segment. `states` are conntrack's answers, in turn; after them it says "new"."""
+    protocol, ip = ("tcp6", "ipv6") if ":" in to.ip else ("tcp", "nw")
+    packet = (
+        f"in_port={source.ofport},{protocol},dl_src={source.mac},dl_dst={to.mac},"
+        f"{ip}_src={source.ip},{ip}_dst={to.ip},nw_ttl=64,"
+        f"tp_src={source.tcp_port},tp_dst={to.tcp_port},tcp_flags={flags}"
+    ) + (f",dl_vlan={source.vlan}" if source.vlan else "")
+    command = [f"--timeout={TIMEOUT_S}", f"--target={target}", "--", "ofproto/trace"]
+    command += [word for state in states for word in ("--ct-next", state)]
+    return programs.run("ovs-appctl", *command, bridge, packet)
 
 
 def _reaches(trace: str, end: _End) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ovn_metadata.agent.report import AttachmentStatus, PortStatus
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import agent, backend, overview
-from ovn_metadata.diagnosis.datapath import Diagnosis, Search
+from ovn_metadata.diagnosis.query import Query
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
 from ovn_metadata.system import control
@@ -18,21 +18,23 @@ _REPAIR = "the agent repairs this within seconds; if it lasts, the agent's log s
 _STEPS = {
     "flows": "check that ovs-vswitchd and, with OVN, ovn-controller run; then read the agent's log",
     "OVS port": f"check that ovs-vswitchd runs; {_REPAIR}",
+    "tap link": "bring the tap up, and start the guest on it",
+    "macvtap link": "bring the link and its lower link up",
 }
 
 
-def of_port(owner: Diagnosis, attachment: AttachmentStatus, port: PortStatus) -> Iterator[Verdict]:
+def of_port(query: Query, attachment: AttachmentStatus, port: PortStatus) -> Iterator[Verdict]:
     yield _identity(attachment, port)
-    yield from _resources(owner, attachment)
-    yield from _service(owner.search, port)
+    yield from _resources(query.config, attachment)
+    yield from _service(query, port)
 
 
-def of_unseen_port(search: Search) -> Iterator[Verdict]:
+def of_unseen_port(query: Query) -> Iterator[Verdict]:
     """Explain a port that should be here, and that no agent has."""
-    yield from search.obstacles
-    if not isinstance(search.agent, Verdict):
+    yield from query.obstacles
+    if not isinstance(query.agent, Verdict):
         yield fault("agent", "it has not seen this port", "see 'ovn-metadata status'")
-    yield from _service(search, None)
+    yield from _service(query, None)
 
 
 def _identity(attachment: AttachmentStatus, port: PortStatus) -> Verdict:
@@ -59,22 +61,22 @@ def _identity(attachment: AttachmentStatus, port: PortStatus) -> Verdict:
     )
 
 
-def _resources(owner: Diagnosis, attachment: AttachmentStatus) -> Iterator[Verdict]:
+def _resources(config: Config, attachment: AttachmentStatus) -> Iterator[Verdict]:
     if attachment.error:
         yield fault("set-up", attachment.error, "fix that; the agent then follows by itself")
+    which = {"datapath": attachment.datapath, "attachment": attachment.id}
     try:
-        findings = agent.inspect(owner.config, attachment)
+        findings = control.ask(config.state.agent_control, "inspect", **which)
     except Error as error:
         yield fault("host", f"cannot inspect it: {error}", "read the agent's log")
         return
-    steps = {**_STEPS, **owner.next_steps}
     for hop, is_fine, detail in findings:
-        yield ok(hop, detail) if is_fine else fault(hop, detail, steps.get(hop, _REPAIR))
+        yield ok(hop, detail) if is_fine else fault(hop, detail, _STEPS.get(hop, _REPAIR))
 
 
-def _service(search: Search, port: PortStatus | None) -> Iterator[Verdict]:
+def _service(query: Query, port: PortStatus | None) -> Iterator[Verdict]:
     """Yield the hops from the proxy on."""
-    config, status = search.config, search.agent
+    config, status = query.config, query.agent
     if isinstance(status, Verdict):
         yield status
         yield from backend.probe_nova_directly(config)
@@ -89,15 +91,11 @@ def _service(search: Search, port: PortStatus | None) -> Iterator[Verdict]:
     if proxy and port and port.instance:
         yield _guest_table(config, port)
         yield from backend.probe(config, port)
-        yield from _outage(agent.ask_proxy(config, status) or proxy, port.name)
+        proxy_now = agent.ask_proxy(config, status) or proxy  # the probe may have ended an outage
+        if detail := "; ".join(overview.describe_outage(proxy_now, port.name)):
+            step = "fix the backend; a boot that is kept waiting then goes on by itself"
+            yield fault("outage", detail, step)
         yield _last_request(proxy, port.name)
-
-
-def _outage(proxy: agent.ProxyStatus, port: str) -> Iterator[Verdict]:
-    waiting = [boot for boot in proxy.boots.waiting if boot.port == port]
-    if detail := "; ".join(overview.describe_outage(proxy.failing_since, waiting)):
-        step = "fix the backend; a boot that is kept waiting then goes on by itself"
-        yield fault("outage", detail, step)
 
 
 def _guest_table(config: Config, port: PortStatus) -> Verdict:
@@ -117,8 +115,8 @@ def _last_request(proxy: agent.ProxyStatus, port: str) -> Verdict:
     if not request:
         step = "if the guest has asked, look at its address, routes and firewall"
         return remark("last request", _NO_REQUEST, step)
-    age_s = max(0, time.time() - request.time)
-    detail = f"{request.path!a} was answered {request.status}, {age_s:.0f} s ago"
-    if failure and failure.time == request.time:
-        return remark("last request", f"{detail}: {failure.error}")
+    age_s = max(0, time.time() - request["time"])
+    detail = f"{request['path']!a} was answered {request['status']}, {age_s:.0f} s ago"
+    if failure and failure["time"] == request["time"]:
+        return remark("last request", f"{detail}: {failure['error']}")
     return ok("last request", detail)

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from defusedxml import ElementTree
 
-from ovn_metadata.diagnosis.datapath import Diagnosis, Explanation, Search
 from ovn_metadata.diagnosis.hops import host_hops
-from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
+from ovn_metadata.diagnosis.query import Query
+from ovn_metadata.diagnosis.verdicts import Explanation, Verdict, fault, ok, remark
 from ovn_metadata.errors import InputError
 from ovn_metadata.libvirt import domain as domain_xml
-from ovn_metadata.libvirt import following, live
+from ovn_metadata.libvirt import live
 from ovn_metadata.libvirt.connection import Connection
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.store.directory.instances import InstanceDirectory
+from ovn_metadata.store.instance import Domain
+
+_DATAPATHS = {"openvswitch": "bridge", "direct": "macvtap"}  # by the type of an interface
+_DATAPATHS |= dict.fromkeys(["network", "bridge", "ethernet"], "tap")
 
 
 class _Nic(NamedTuple):
@@ -34,89 +37,78 @@ class _Domain(NamedTuple):
     nics: list[_Nic]  # those that the query means
 
 
-class Domains:
-    """The domains that a query means. Tells `files` and the query of them, or raises Error."""
+def domains(query: Query, files: InstanceDirectory) -> list[_Domain]:
+    """Return the domains that a query means, and tell the query of their ports."""
+    with contextlib.closing(Connection(query.config.libvirt_uri, lambda _: None)) as connection:
+        found = [_if_meant(query, files, connection, uuid) for uuid in connection.uuids()]
+    query.ports.update(*(nic.names for domain in filter(None, found) for nic in domain.nics))
+    return list(filter(None, found))
 
-    def __init__(self, search: Search, files: InstanceDirectory) -> None:
-        uri, query = search.config.libvirt_uri, search.query
-        following.read_once(uri, files)
-        self._files, self._query, self._answers_dhcp = files, query, search.config.answer_dhcp
-        with contextlib.closing(Connection(uri, lambda _: None)) as connection:
-            found = [self._if_meant(connection, uuid) for uuid in connection.uuids()]
-        self._meant = list(filter(None, found))
-        query.ports.update(*(nic.names for domain in self._meant for nic in domain.nics))
 
-    def _if_meant(self, connection: Connection, uuid: str) -> _Domain | None:
-        query, instance = self._query, self._files.by_domain(uuid)
-        if not (content := connection.xml(uuid)):
-            return None
-        domain, interfaces = live.read(uuid, content)
-        ids = {uuid, instance.id} if instance else {uuid}
-        is_meant = query.text in (domain.name, instance and instance.name) or ids & query.instances
-        if is_meant:
-            query.instances |= ids
-        own_nics = {nic.mac: nic for nic in (instance.nics if instance else domain.nics)}
-        nics = []
-        for each in interfaces:
-            nic = own_nics.get(each.mac)
-            names = frozenset(filter(None, [each.link, each.mac, nic.port if nic else ""]))
-            if (
-                is_meant
-                or names & query.ports
-                or query.is_among([each.mac, *(nic.addresses if nic else ())])
-            ):
-                is_static = nic and any("." in ip and "/" in ip for ip in nic.addresses)
-                is_leased = self._answers_dhcp and is_static and each.type != "openvswitch"
-                route = None if is_leased else _route(connection, each.network)
-                nics.append(_Nic(each, names, route))
-        if not (is_meant or nics):
-            return None
-        asks = True  # XML that cannot be parsed is the domain's problem already
-        with contextlib.suppress(InputError):
-            asks = domain_xml.parse(content, uuid).asks_for_metadata
-        name = shlex.quote(domain.name)
-        if not domain.is_running:
-            state = fault("domain", f"{domain.name} is shut off", f"run 'virsh start {name}'")
-        elif not interfaces:
-            step = f"add one with 'virsh attach-interface {name} network default --persistent'"
-            state = fault("domain", f"{domain.name} has no network interface", step)
-        elif not instance:
-            problem = domain.problem or self._files.why_pending(("id", uuid))
-            step = "fix that file; 'ovn-metadata instance validate' lists every fault"
-            if "<metadata>" in problem:  # 'virsh edit' would not change the running domain
-                step = (
-                    f"run: virsh metadata {name} {live.NAMESPACE} --live --config --key ovn "
-                    "--set '<instance>THE CORRECTED KEYS</instance>'"
-                )
-            state = fault("domain", f"{domain.name} is refused: {problem}", step)
-        else:
-            state = ok("domain", f"libvirt runs {domain.name}")
-        return _Domain(domain.name, instance.id if instance else uuid, state, asks, nics)
+def _if_meant(
+    query: Query, files: InstanceDirectory, connection: Connection, uuid: str
+) -> _Domain | None:
+    if not (content := connection.xml(uuid)):
+        return None
+    (domain, interfaces), instance = live.read(uuid, content), files.by_domain(uuid)
+    ids = {uuid, instance.id} if instance else {uuid}
+    if is_meant := query.text == domain.name or ids & query.instances:
+        query.instances |= ids
+    own_nics, nics = {nic.mac: nic for nic in (instance or domain).nics}, []
+    for each in interfaces:
+        port, addresses = (nic.port, nic.addresses) if (nic := own_nics.get(each.mac)) else ("", ())
+        names = frozenset(filter(None, [each.link, each.mac, port]))
+        if is_meant or names & query.ports or query.is_among([each.mac, *addresses]):
+            is_static = any("." in address and "/" in address for address in addresses)
+            is_leased = query.config.answer_dhcp and is_static and each.type != "openvswitch"
+            nics.append(_Nic(each, names, None if is_leased else _route(connection, each.network)))
+    if not (is_meant or nics):
+        return None
+    asks = True  # XML that cannot be parsed is the domain's problem already
+    with contextlib.suppress(InputError):
+        asks = domain_xml.parse(content, uuid).asks_for_metadata
+    refusal = None if instance else domain.problem or files.why_pending(("id", uuid))
+    state = _state(domain, bool(interfaces), refusal)
+    return _Domain(domain.name, instance.id if instance else uuid, state, asks, nics)
 
-    def complete(self, found: list[Explanation], owners: Iterable[Diagnosis]) -> list[Explanation]:
-        """Put libvirt's hops before those of the domains' ports, and add the NICs with none."""
-        by_port, completed = {each.port: each for each in found}, []
-        for domain in self._meant:
-            ports = [
-                next((by_port.pop(name) for name in nic.names if name in by_port), None)
-                for nic in domain.nics
-            ]
-            # A request is proof that the image asks anyway, and has a route.
-            has_asked = [bool(port and host_hops.has_asked(port.hops)) for port in ports]
-            first = [domain.state, _smbios(domain, any(has_asked))]
-            bare = Explanation(domain.name, domain.instance, "", "", first)
-            if not any(nic.interface.link for nic in domain.nics) and domain.state.state != "ok":
-                completed.append(bare)
-                continue
-            for nic, port, asked in zip(domain.nics, ports, has_asked, strict=True):
-                port = port or bare._replace(
-                    port=nic.interface.link or nic.interface.mac,
-                    hops=_unserved(nic.interface, owners),
-                )
-                route = [nic.route] if nic.route and (nic.route.state == "ok" or not asked) else []
-                route = [] if any(hop.name == "route" for hop in port.hops) else route
-                completed.append(port._replace(hops=[*first, *route, *port.hops]))
-        return [*completed, *by_port.values()]
+
+def _state(domain: Domain, has_interface: bool, refusal: str | None) -> Verdict:
+    name = shlex.quote(domain.name)
+    if not domain.is_running:
+        return fault("domain", f"{domain.name} is shut off", f"run 'virsh start {name}'")
+    if not has_interface:
+        step = f"add one with 'virsh attach-interface {name} network default --persistent'"
+        return fault("domain", f"{domain.name} has no network interface", step)
+    if refusal is None:
+        return ok("domain", f"libvirt runs {domain.name}")
+    step = "fix that file; 'ovn-metadata instance validate' lists every fault"
+    if "<metadata>" in refusal:  # 'virsh edit' would not change the running domain
+        step = (
+            f"run: virsh metadata {name} {live.NAMESPACE} --live --config --key ovn "
+            "--set '<instance>THE CORRECTED KEYS</instance>'"
+        )
+    return fault("domain", f"{domain.name} is refused: {refusal}", step)
+
+
+def complete(query: Query, meant: list[_Domain], found: list[Explanation]) -> list[Explanation]:
+    """Put libvirt's hops before those of the domains' ports, and add the NICs with none."""
+    rest, completed = list(found), []
+    for domain in meant:
+        ports = [next((it for it in rest if it.port in nic.names), None) for nic in domain.nics]
+        rest = [each for each in rest if each not in ports]
+        # A request is proof that the image asks anyway, and has a route.
+        has_asked = [bool(port and host_hops.has_asked(port.hops)) for port in ports]
+        first = [domain.state, _smbios(domain, any(has_asked))]
+        if not any(nic.interface.link for nic in domain.nics) and domain.state.state != "ok":
+            completed.append(Explanation(domain.name, first, domain.instance))
+            continue
+        for (interface, _, route), port, asked in zip(domain.nics, ports, has_asked, strict=True):
+            name = interface.link or interface.mac
+            port = port or Explanation(name, _unserved(query, interface), domain.instance)
+            is_ovn = any(hop.name == "route" for hop in port.hops)
+            own = [route] if route and (route.state == "ok" or not asked) and not is_ovn else []
+            completed.append(port._replace(hops=[*first, *own, *port.hops]))
+    return [*completed, *rest]
 
 
 def _smbios(domain: _Domain, has_asked: bool) -> Verdict:
@@ -159,16 +151,14 @@ def _route(connection: Connection, network: str) -> Verdict:
     )
 
 
-def _unserved(interface: live.Interface, owners: Iterable[Diagnosis]) -> list[Verdict]:
+def _unserved(query: Query, interface: live.Interface) -> list[Verdict]:
     what = f"its interface is of type {interface.type}"
     what += f", on {interface.source}" if interface.source else ""
-    owner = next((each for each in owners if interface.type in each.libvirt_types), None)
-    if not owner:
+    if not (datapath := _DATAPATHS.get(interface.type)):
         step = "put it on a network or a bridge, or give it a drive: 'ovn-metadata config-drive'"
-        return [
-            fault("binding", f"{what}, whose frames never pass through this host's kernel", step)
-        ]
-    if not owner.is_on:
-        step = f"add '{owner.name}' to [metadata] datapaths, and restart the agent"
-        return [fault("binding", f"{what}, and the {owner.name} datapath is off", step)]
-    return [ok("binding", what), *host_hops.of_unseen_port(owner.search)]
+        detail = f"{what}, whose frames never pass through this host's kernel"
+        return [fault("binding", detail, step)]
+    if datapath not in query.config.datapaths:
+        step = f"add '{datapath}' to [metadata] datapaths, and restart the agent"
+        return [fault("binding", f"{what}, and the {datapath} datapath is off", step)]
+    return [ok("binding", what), *host_hops.of_unseen_port(query)]

@@ -5,17 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from ovn_metadata.diagnosis.datapath import MOST_PORTS, Diagnosis, Explanation, Known
 from ovn_metadata.diagnosis.hops import acls, host_hops
-from ovn_metadata.diagnosis.query import canonical_address
+from ovn_metadata.diagnosis.query import MOST_PORTS, Query, canonical_address
 from ovn_metadata.diagnosis.southbound import Southbound
-from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
+from ovn_metadata.diagnosis.verdicts import Explanation, Verdict, fault, ok, remark
 from ovn_metadata.errors import DatabaseError
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.ovn.northbound import classless_routes
 from ovn_metadata.ovn.southbound.bindings import GUEST_TYPES, Binding
 from ovn_metadata.ovn.southbound.lookup import Bound
-from ovn_metadata.ovs.vswitch import Interface, Vswitch
+from ovn_metadata.ovs.vswitch import Vswitch
 
 _ADD_ROUTE = (
     "with Neutron, set [ovn] ovn_metadata_enabled and update the subnet; without, run "
@@ -23,65 +22,37 @@ _ADD_ROUTE = (
 )
 
 
-class OvnDiagnosis(Diagnosis):
-    def explanations(self) -> Iterator[Explanation]:
-        search = self.search
-        if not (self.is_on and (vswitch := search.vswitch)):
-            return
-        try:
-            southbound = Southbound(self.config.southbound)
-        except DatabaseError as error:
-            step = (
-                "check that it runs, and [ovn] ovn_sb_connection; no new guest is served until then"
-            )
-            search.obstacles.append(fault("southbound", str(error), step))
-            return
-        ours = {each[1].name: each for each in search.known if each[0].datapath == self.name}
-        local = {each.iface_id for each in vswitch.interfaces()}
-        for bound in southbound.find(search.query, local)[:MOST_PORTS]:
-            known = ours.get(name := bound.binding.name)
-            hops = list(self._hops(bound, southbound, vswitch, known))
-            instance = known[1].instance if known else bound.binding.device_id or ""
-            yield Explanation(name, instance, bound.network, self.name, hops)
-
-    def _hops(
-        self, bound: Bound, southbound: Southbound, vswitch: Vswitch, known: Known | None
-    ) -> Iterator[Verdict]:
-        yield (binding := _binding(bound, southbound, vswitch))
-        if binding.state == "fault":
-            return
-        localport = southbound.localport(bound)
-        yield _localport(bound, localport)
-        if localport:
-            next_hops = self.config.flow.next_hops if self.name == "flow" else ()
-            yield _route(bound.binding, localport, southbound, next_hops)
-            remote = self.config.vswitch
-            if traced := acls.judge(bound.binding, localport, southbound, vswitch, remote):
-                yield traced
-            yield from (
-                host_hops.of_port(self, *known) if known else host_hops.of_unseen_port(self.search)
-            )
-
-    def stray(self, interface: Interface) -> Verdict | None:
-        vswitch = self.search.vswitch
-        if not (self.is_on and vswitch and interface.bridge == vswitch.integration_bridge):
-            return None
-        return fault(
-            "binding",
-            f"{interface.name} is on bridge {interface.bridge}, but no port in the southbound has "
-            f"its iface-id, {interface.iface_id!r}",
-            "compare that with 'ovn-nbctl show', and check that ovn-northd runs",
-        )
+def explanations(query: Query, vswitch: Vswitch) -> Iterator[Explanation]:
+    """Explain the southbound's ports that the query means, whether the agent has them or not."""
+    try:
+        southbound = Southbound(query.config.southbound)
+    except DatabaseError as error:
+        step = "check that it runs, and [ovn] ovn_sb_connection; no new guest is served until then"
+        query.obstacles.append(fault("southbound", str(error), step))
+        return
+    datapath = "flow" if "flow" in query.config.datapaths else "namespace"
+    ours = {port.name: (each, port) for each, port in query.known if each.datapath == datapath}
+    local = {each.iface_id for each in vswitch.interfaces()}
+    for bound in southbound.find(query, local)[:MOST_PORTS]:
+        port, known = bound.binding, ours.get(bound.binding.name)
+        hops = [_binding(bound, southbound, vswitch)]
+        if hops[0].state != "fault":
+            hops.append(_localport(bound, localport := southbound.localport(bound)))
+        if hops[-1].state != "fault" and localport:
+            next_hops = query.config.flow.next_hops if datapath == "flow" else ()
+            hops.append(_route(port, localport, southbound, next_hops))
+            if traced := acls.judge(port, localport, southbound, vswitch, query.config.vswitch):
+                hops.append(traced)
+            hops += host_hops.of_port(query, *known) if known else host_hops.of_unseen_port(query)
+        instance = known[1].instance if known else port.device_id or ""
+        yield Explanation(port.name, hops, instance, bound.network, datapath)
 
 
 def _binding(bound: Bound, southbound: Southbound, vswitch: Vswitch) -> Verdict:
     port, bridge = bound.binding, vswitch.integration_bridge
     if port.type not in GUEST_TYPES:
-        return fault(
-            "binding",
-            f"its type is {port.type!r}, so it is no guest's port",
-            "name the guest's own",
-        )
+        detail = f"its type is {port.type!r}, so it is no guest's port"
+        return fault("binding", detail, "name the guest's own")
     iface_id = port.parent or port.name
     plugs = [each for each in vswitch.interfaces() if each.iface_id == iface_id]
     plug = next((each for each in plugs if each.bridge == bridge), None)

@@ -137,19 +137,22 @@ def test_what_would_break_sudo_is_left_out_for_an_older_systemd(systemd, is_filt
     assert needed <= set(bounds)
 
 
-def test_the_unit_is_read_with_the_operators_drop_ins(install, tmp_path, monkeypatch):
+def test_the_unit_is_read_with_the_operators_drop_ins(install, tmp_path, need):
+    need("systemd-analyze")
     directory = layout.below(tmp_path, layout.UNIT).parent
-    monkeypatch.setattr(units, "DIRECTORIES", [directory])
+    assert units.settings(tmp_path) == {}
     install()
-    assert units.user() == "ovn-metadata"
-    assert units.config_flags() == [("--config-file", CONFIG)]
+    assert units.settings(tmp_path)["User"] == "ovn-metadata"
+    flags = units.config_flags(units.settings(tmp_path))
+    assert flags == [("--config-file", CONFIG)]
     (directory / f"{units.NAME}.d").mkdir()
     (directory / f"{units.NAME}.d/a.conf").write_text(
         "[Service]\nUser = neutron\r\nExecStart=\r\n#User=x\r\n"
         "ExecStart=/a --config-file=/etc/a \\\r\n  --config-dir '/etc/b'\r\n"
     )
-    assert units.user() == "neutron"
-    assert units.config_flags() == [("--config-file", "/etc/a"), ("--config-dir", "/etc/b")]
+    assert units.settings(tmp_path)["User"] == "neutron"
+    flags = units.config_flags(units.settings(tmp_path))
+    assert flags == [("--config-file", "/etc/a"), ("--config-dir", "/etc/b")]
 
 
 def ssh_key(tmp_path, name, ending="\n"):
