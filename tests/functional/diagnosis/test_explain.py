@@ -110,7 +110,7 @@ def test_faults_of_nova(agent, nova, guest):
 
     nova.secret = "another"
     assert_broken(agent, guest.ip, "signature", "metadata_proxy_shared_secret")
-    assert guest.get().status == 403
+    assert "age" in guest.get().headers  # its last good answer, as in any outage
     text = agent.tool("status")
     assert (text.returncode, "403" in text.stdout, guest.instance in text.stdout) == (1, True, True)
     status, found = report(agent, "check-config")

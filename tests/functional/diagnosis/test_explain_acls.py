@@ -50,7 +50,7 @@ def test_ipv6_a_rejection_and_a_trunks_subport(cloud, agent):
     guest = cloud.add_guest(cloud.add_network("fd00::/64"))
     assert_passes(agent, guest, v6=True)
     network = cloud.add_network()
-    subport = Port([network.cidr(10)], network)
+    subport = Port([network.cidr(10)], network, instance=guest.instance)
     cloud.add_ports(subport, parent_name=guest.port.name, tag_request=7)
     cloud.nbctl("pg-add", GROUP, guest.port.name, "--", "pg-add", "sub", subport.name)
     acl = add_acl(cloud, "from-lport", 5, "ip6 && tcp.dst == 80", "reject")

@@ -1,8 +1,8 @@
 """`explain` on a libvirt host. The library is real, and its test driver stands in for QEMU."""
 
+from ovn_metadata.sandbox.lan import TapGuest
 from ovn_metadata.sandbox.ports import Port
-from ovn_metadata.sandbox.tap import TapGuest
-from tests.functional.reports import assert_broken, explain, hop
+from tests.functional.reports import assert_broken, explain, hop, report
 
 ASKS = (
     "<sysinfo type='smbios'><system><entry name='product'>OpenStack Nova</entry></system></sysinfo>"
@@ -69,3 +69,26 @@ def test_it_says_what_each_domain_lacks(host, agent, need):
     port = assert_broken(agent, guest.tap, "SMBIOS")
     assert hop(port, "agent")["state"] == "fault"
     guest.close()
+
+
+def test_it_shows_the_lease_and_takes_the_address_that_wait_printed(host, agent, need):
+    need("nft")
+    static, roaming = (TapGuest(Port([f"10.0.0.{number}/24"])) for number in (10, 11))
+    for name, guest, addresses in [("web1", static, ["10.0.0.10/24"]), ("web2", roaming, [])]:
+        guest.attach(host)
+        nics = [{"mac": guest.mac, "tap": guest.tap, "addresses": addresses}]
+        agent.write_instance(
+            {"id": guest.instance, "name": name, "nics": nics, "report_boot": True}
+        )
+    agent.start({"metadata.datapaths": "tap", "metadata.backend": "local"})
+    roaming.wait_served()
+    assert "10.0.0.10" in hop(explain(agent, "web1"), "DHCP lease")["detail"]
+    assert "no request of this guest has arrived" in agent.tool("explain", "web1").stdout
+
+    form = f"instance_id={roaming.instance}".encode()
+    assert roaming.get("/ovn-metadata/boot", method="POST", body=form).status == 200
+    address = agent.tool("instance", "wait", "web2").stdout.strip()
+    assert (address, explain(agent, address)["instance"]) == (roaming.ip, roaming.instance)
+    assert {each["name"] for each in report(agent, "status")[1]["guests"]} == {"web1", "web2"}
+    static.close()
+    roaming.close()

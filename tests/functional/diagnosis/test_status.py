@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import ovn_metadata
 from ovn_metadata.sandbox.machine import wait
+from ovn_metadata.system import unix_socket
 from tests.functional.reports import explain, hop, report, scrape, wait_fine
 
 METRICS = "192.0.2.7:9469"
@@ -66,7 +68,9 @@ def test_troubles_of_the_agents_surroundings(cloud, host, agent, guest):
     assert_names(agent, f"but on {disk}")
     agent.configure({"state_path": disk})
 
-    with agent.out_of_descriptors():
+    with agent.out_of_descriptors(), contextlib.ExitStack() as idle:
+        for _ in range(3):  # these take any descriptor that is free below the limit
+            idle.enter_context(unix_socket.connect(agent.state.agent_control, 1))
         assert_names(agent, "run out of file descriptors")
 
     nameless = cloud.add_guest(cloud.add_network(), instance="")
@@ -133,3 +137,13 @@ def test_an_outage_and_who_waits_for_its_end(cloud, host, agent, nova, guest):
         assert held.result().instance == booting.instance
     wait_fine(agent)
     assert not scrape(METRICS)["backend_failing",]
+
+
+def test_the_fleet_is_shown_from_the_southbound_alone(cloud, host, agent):
+    agent.start()
+    wait(lambda: report(agent, "status", "--fleet")[0] == 0, "a fine fleet")
+    agent.stop()
+    status, found = report(agent, "status", "--fleet")
+    [row] = found["hosts"]
+    assert (status, row["chassis"], row["version"]) == (1, host.chassis, ovn_metadata.__version__)
+    assert row["problems"][0] in agent.tool("status", "--fleet").stdout
