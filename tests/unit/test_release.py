@@ -33,6 +33,11 @@ def test_a_release_needs_a_clean_tree_and_a_changelog(tmp_path, heading, is_dirt
     assert not (tmp_path / "dist").exists()
 
 
+def test_the_reference_of_commands_is_current():
+    done = run(sys.executable, ROOT / "tools/describe-commands", "--check")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.fixture(scope="module")
 def share(tmp_path_factory):
     root = tmp_path_factory.mktemp("root")
