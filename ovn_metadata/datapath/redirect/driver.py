@@ -10,7 +10,6 @@ import logging
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.parts import Parts
@@ -18,7 +17,7 @@ from ovn_metadata.datapath.redirect import fence, link_types, nft, wiring
 from ovn_metadata.datapath.redirect.link_types import (
     LIBVIRT_SETTLES_S,
     GuestLink,
-    LinkType,
+    Wired,
     attachment_id,
     ifindex,
 )
@@ -42,18 +41,13 @@ AUDIT_SHARE = 0.05  # of one core at most, however many NICs there are
 _COMMON, _FENCE = "common", "fence"
 
 
-class _Wired(NamedTuple):
-    nic: Nic
-    outer: int  # the index of its veth
-
-
 def _nic(attachment: GuestLink) -> Nic:
     return Nic(ifindex(attachment.id), attachment.ports[0].macs[0], attachment.lease)
 
 
-def _link(attachment: GuestLink) -> Link | None:
+def _link(index: int) -> Link | None:
     with netlink.Socket() as route:
-        return route.link(ifindex(attachment.id))
+        return route.link(index)
 
 
 def _identities(attachment: GuestLink) -> list[str]:
@@ -75,20 +69,23 @@ class RedirectDatapath:
 
     batch_size = 32
 
-    def __init__(self, link_type: LinkType, parts: Parts, request_resync: RequestResync) -> None:
-        self._name, self._namespace = link_type.datapath, link_type.namespace
+    def __init__(self, name: str, parts: Parts, request_resync: RequestResync) -> None:
+        link_type = link_types.named(name)
+        self._name, self._namespace = name, link_type.namespace
         self._drift, self._request_resync = parts.drift, request_resync
         self._lock = threading.Lock()  # held to change `_on_host`, and while its last one goes
         self._on_host: set[str] = set()
-        self._wired: dict[str, _Wired] = {}
-        self._by_link: dict[int, str] = {}  # the attachment of a guest's link, or of our veth
+        self._wired: dict[str, Wired] = {}
         self._settling: dict[str, float] = {}  # until when libvirt may be replacing its qdiscs
         self._has_drifted = False
         self._audited: int | None = None  # `Survey.foreign_changes` at the last audit
         self._haproxies = Haproxies(
             parts.config, self._namespace.__eq__, lambda _: self._resync_all()
         )
-        self._fence, self._auditor = fence.Fence(link_type, parts), watcher.Task(self._audit)
+        self._fence, self._auditor = (
+            fence.Fence(link_type, parts, self._wired),
+            watcher.Task(self._audit),
+        )
         self._dhcp_pid, self._dhcp = 0, Supervisor("dhcp", self._ping_dhcp, self._replace_dhcp)
         if self._name in parts.config.datapaths:
             self._events = netlink.Events(tc=True)
@@ -122,41 +119,40 @@ class RedirectDatapath:
         results: dict[str, Provisioned | Exception] = {}
         for attachment, outcome in zip(attachments, outcomes, strict=True):
             [port] = attachment.ports
-            self._forget(attachment.id)
-            self._fence.cover(attachment, link := _link(attachment))
-            if "error" in outcome:
-                error = HostError(f"{port.name}: {outcome['error']}")
+            link = _link(ifindex(attachment.id))
+            self._wired.pop(attachment.id, None)
+            if not link or "error" in outcome:
                 # A link's filters go just before it does, which looks like drift, and is no fault.
+                error = HostError(f"{port.name}: {outcome.get('error')}")
                 results[attachment.id] = error if link else Provisioned({})
                 continue
-            self._wired[attachment.id] = wired = _Wired(_nic(attachment), outcome["outer"])
-            self._by_link |= dict.fromkeys([wired.nic.ifindex, wired.outer], attachment.id)
+            self._wired[attachment.id] = Wired(attachment, link, outcome["outer"])
             entries = {Key(self._name, address): Entry(port) for address in _identities(attachment)}
             is_lacking = attachment.lease and attachment.lease.address and not dhcp_pid
             failure = HostError("the DHCP server cannot be started") if is_lacking else None
             results[attachment.id] = Provisioned(entries, [*outcome["changes"], *started], failure)
+        self._fence.refresh()
         return results
 
     def ready(self, attachments: Collection[str]) -> set[str]:
         if not self._haproxies.is_running(self._namespace):
             return set()
-        with netlink.Socket() as route:
-            return {
-                attachment
-                for attachment in attachments
-                if (wired := self._wired.get(attachment))
-                and all(
-                    (link := route.link(index)) and link.has_carrier
-                    for index in (wired.nic.ifindex, wired.outer)
-                )
-            }
+        return {
+            attachment
+            for attachment in attachments
+            if (wired := self._wired.get(attachment))
+            and all(
+                (link := _link(index)) and link.has_carrier
+                for index in (wired.link.ifindex, wired.outer)
+            )
+        }
 
     def remove(self, *attachments: str) -> None:
         if _FENCE in attachments:
             self._fence.remove()
         for attachment in attachments:
-            self._forget(attachment)
-            self._fence.uncover(attachment)
+            self._wired.pop(attachment, None)
+        self._fence.refresh()
         if links := set(attachments) - {_COMMON, _FENCE}:
             wiring.unwire(self._name, list(map(ifindex, links)))
         with self._lock:
@@ -168,7 +164,7 @@ class RedirectDatapath:
                 namespaces.remove_namespaces([self._namespace])
 
     def inspect(self, attachment: GuestLink) -> list[Finding]:
-        nic, name, link = _nic(attachment), attachment.ports[0].name, _link(attachment)
+        nic, name, link = _nic(attachment), attachment.ports[0].name, _link(ifindex(attachment.id))
         fault = f"{name} is down or gone"
         if link and link.up:
             fault = "" if link.has_carrier else f"{name} has no carrier"
@@ -203,13 +199,8 @@ class RedirectDatapath:
         if is_hung:
             wiring.unwire(self._name, None)
         for attachment, wired in self._wired.copy().items():
-            if wired.nic.lease:
+            if wired.attachment.lease:
                 self._request_resync(attachment)
-
-    def _forget(self, attachment: str) -> None:
-        if wired := self._wired.pop(attachment, None):
-            for index in (wired.nic.ifindex, wired.outer):
-                self._by_link.pop(index, None)
 
     def _resync_all(self) -> None:
         for attachment in list(self._wired):
@@ -219,8 +210,10 @@ class RedirectDatapath:
         if (events := self._events.take()) is None:
             self._fence.refresh()
             self._resync_all()
+        wired = self._wired.copy().items()
+        by_link = {index: key for key, each in wired for index in (each.link.ifindex, each.outer)}
         for kind, index, link in events or ():
-            if not (attachment := self._by_link.get(index)):
+            if not (attachment := by_link.get(index)):
                 self._fence.refresh()  # it may be a lower link, or have a MAC of the host's
             elif kind == netlink.DELETE_QDISC and index == ifindex(attachment):
                 self._settling[attachment] = time.monotonic() + LIBVIRT_SETTLES_S
@@ -246,7 +239,7 @@ class RedirectDatapath:
             if self._has_drifted or survey.foreign_changes != self._audited:
                 self._has_drifted, self._audited = False, survey.foreign_changes
                 wired = self._wired.copy()
-                faults = self._survey([each.nic for each in wired.values()]).faults
+                faults = self._survey([_nic(each.attachment) for each in wired.values()]).faults
                 for attachment, (_, in_namespace) in zip(wired, faults, strict=True):
                     if in_namespace:
                         self._request_resync(attachment)
@@ -258,5 +251,4 @@ class RedirectDatapath:
         return min([pause_s, *(until - now for until in self._settling.copy().values())])
 
 
-def make(name: str, parts: Parts, request_resync: RequestResync) -> RedirectDatapath:
-    return RedirectDatapath(link_types.named(name), parts, request_resync)
+make = RedirectDatapath

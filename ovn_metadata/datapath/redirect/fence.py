@@ -20,13 +20,12 @@ from typing import Any, NamedTuple
 
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.datapath.redirect import link_types, nft
-from ovn_metadata.datapath.redirect.link_types import TAP, GuestLink, LinkType
+from ovn_metadata.datapath.redirect.link_types import TAP, LinkType, Wired
 from ovn_metadata.dhcp import lease
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.kernel import netlink
-from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 from ovn_metadata.store.instance import Instance
 from ovn_metadata.system import conditions, watcher
@@ -61,12 +60,12 @@ class Guests(NamedTuple):
 class Fence:
     """In the agent: keeps a datapath's fence up to date with the instances and the wired links."""
 
-    def __init__(self, link_type: LinkType, parts: Parts) -> None:
+    def __init__(self, link_type: LinkType, parts: Parts, wired: dict[str, Wired]) -> None:
         self._link_type, self._parts, self._name = link_type, parts, link_type.datapath
         self._is_wanted = False
         # It tells an agent that no longer has this datapath, and `cleanup`, to look for the fence.
         self._marker = parts.config.state.private / f"{self._name}-fence"
-        self._wired: dict[str, tuple[GuestLink, Link]] = {}  # by attachment
+        self._wired = wired  # the driver's, by attachment
         self._lowers: set[int] = set()  # every link that has had a guest's macvtap
         self._loaded: Guests | None = None
         self._digest = ""
@@ -84,15 +83,6 @@ class Fence:
 
     def refresh(self) -> None:
         self._task.wake(REFRESH_S)
-
-    def cover(self, attachment: GuestLink, link: Link | None) -> None:
-        if link:
-            self._wired[attachment.id] = attachment, link
-            self.refresh()
-
-    def uncover(self, attachment: str) -> None:
-        self._wired.pop(attachment, None)
-        self.refresh()
 
     def verify(self, digest: str) -> None:
         """Load it again if the kernel's differs, as after a reload of the host's firewall."""
@@ -120,7 +110,7 @@ class Fence:
         return None
 
     def _guests(self) -> Guests:
-        parts, wired = self._parts, [link for _, link in self._wired.copy().values()]
+        parts, wired = self._parts, [each.link for each in self._wired.copy().values()]
         is_complete = parts.instances.is_loaded
         instances = parts.instances.instances(even_refused=True)
         nics = [nic for each in instances for nic in each.nics if nic.mac and not nic.port]
@@ -159,8 +149,10 @@ class Fence:
             # A deleted domain's file does not count, for its MAC may be another's by now.
             if each.domain_id or nic.tap or nic.macvtap or not self._parts.libvirt
         }
-        wired = [each for each, _ in self._wired.copy().values() if not each.ports[0].is_pending]
-        return leased - {each.ports[0].macs[0] for each in wired if not each.lease}
+        for wired, _, _ in self._wired.copy().values():
+            if not (wired.lease or wired.ports[0].is_pending):
+                leased.discard(wired.ports[0].macs[0])
+        return leased
 
 
 @privileged

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ovn_metadata.datapath.redirect import bpf
 from ovn_metadata.dhcp.lease import Lease
 from ovn_metadata.errors import HostError
+from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.host.kernel.netlink import Filter
 from ovn_metadata.model import Attachment
 
@@ -19,7 +20,17 @@ class GuestLink(Attachment):
     lease: Lease | None = None  # with one, the link's DHCP comes to us
 
 
+class Wired(NamedTuple):
+    """An attachment that the driver has connected."""
+
+    attachment: GuestLink
+    link: Link
+    outer: int  # the index of its veth
+
+
 class LinkType(NamedTuple):
+    """What the datapath of one kind of link needs to know of it."""
+
     datapath: str
     kind: str  # as the kernel calls it
     from_guest: str  # tc's hooks
@@ -31,12 +42,12 @@ class LinkType(NamedTuple):
     def namespace(self) -> str:
         return f"ovn-metadata-{self.datapath}"
 
-    def link_filters(self, veth: int, has_lease: bool) -> list[Filter]:
-        requests = bpf.REQUESTS_AND_DHCP if has_lease else bpf.REQUESTS
-        return [*self.drops, Filter(self.from_guest, 169, requests, ("egress", veth))]
-
-    def veth_filters(self, link: int) -> list[Filter]:
-        return [Filter("ingress", 169, bpf.EVERYTHING, (self.to_guest, link))]
+    def filters(self, link: int, veth: int, has_lease: bool) -> list[tuple[int, list[Filter], str]]:
+        """Return for our veth, and then for the guest's link: its index, filters and qdisc."""
+        program = bpf.REQUESTS_AND_DHCP if has_lease else bpf.REQUESTS
+        requests = Filter(self.from_guest, 169, program, ("egress", veth))
+        replies = Filter("ingress", 169, bpf.EVERYTHING, (self.to_guest, link))
+        return [(veth, [replies], "clsact"), (link, [*self.drops, requests], self.qdisc)]
 
 
 MACVTAP = LinkType(

@@ -63,17 +63,17 @@ class Namespace:
         """Set up what all NICs use, and return whether any of it was missing."""
         with netns.inside(self.name):
             changed = links.ensure_sysctls(_SYSCTLS)
-            if tables := nft.faulty_tables(self.rules):
-                nft.load(tables)
+            if table := nft.faulty_table(self.rules):
+                nft.load()
         self._read_families()
         if is_faulty := bool(self.common_fault()):
             self.route.set_link(links.LOOPBACK, up=True)
             self._ensure_local_routes(dry_run=False)
-        return changed or bool(tables) or is_faulty
+        return changed or bool(table) or is_faulty
 
     def common_fault(self) -> str:
-        if tables := nft.faulty_tables(self.rules):
-            return f"the nftables table {tables[0].name} is missing or changed"
+        if table := nft.faulty_table(self.rules):
+            return f"the nftables table {table} is missing or changed"
         if self._ensure_local_routes(dry_run=True):
             return f"the route in table {_TABLE}, or a rule that leads there, is missing"
         loopback = self.route.link(links.LOOPBACK)
@@ -96,10 +96,12 @@ class Namespace:
             if route.ip:
                 self.route.put_neighbour(link, route.ip, nic.mac)
 
-    def link_fault(self, nic: Nic) -> str:
+    def nic_fault(self, nic: Nic) -> str:
         link = self.route.link(nic.inner)
         if not link or not link.up or link.mac != nft.SERVER_MAC:
             return f"{nic.inner} is missing, down or has another MAC"
+        if not self.rules.has_link(nft.REQUESTS, nic.inner, nft.map_values(nic.ifindex)):
+            return f"the nftables chain or identities of {nic.inner} are missing"
         for route in self._routes(nic, link.ifindex):
             if self.route.ensure_route(route, dry_run=True):
                 return f"{nic.inner} lacks its route in table {route.table}"
@@ -120,12 +122,11 @@ class Namespace:
                 yield Route(family, _TABLE, link, metric=nic.ifindex)
 
     def set_rules(self, nic: Nic, *, is_wanted: bool = True) -> None:
-        wrote = nft.set_nic(self.rules, nic.inner, nic.ifindex, is_wanted=is_wanted)
-        _own_transactions[self.name] += wrote
-
-    def rules_fault(self, nic: Nic) -> str:
-        is_whole = nft.has_nic(self.rules, nic.inner, nic.ifindex)
-        return "" if is_whole else f"the nftables chain or identities of {nic.inner} are missing"
+        """Give the frames of a NIC's link its identities, or remove what does that."""
+        values, goto = nft.map_values(nic.ifindex), nft.CHAIN if is_wanted else None
+        _own_transactions[self.name] += self.rules.set_link_chain(
+            nft.REQUESTS, nic.inner, values, goto
+        )
 
     def foreign_changes(self) -> int:
         """Return a number that changes when another program edits the rules."""

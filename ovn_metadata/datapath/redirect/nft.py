@@ -12,7 +12,6 @@ from __future__ import annotations
 import hashlib
 import ipaddress
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from ovn_metadata.host.kernel.netlink import Nftables
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
@@ -27,7 +26,7 @@ _IPV4_IDENTITIES = ipaddress.IPv4Network("240.0.0.0/4")
 _IPV6_IDENTITIES = ipaddress.IPv6Network("fe80:ffff:a9fe:a9fe::/64")
 MAX_INDEX = _IPV4_IDENTITIES.num_addresses - 2
 
-_CHAIN = "metadata"
+REQUESTS, CHAIN = "requests", "metadata"  # the table that NICs add to, and each table's chain
 
 Identity = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -37,21 +36,8 @@ def identities(index: int) -> tuple[Identity, ...]:
     return _IPV4_IDENTITIES[index], _IPV6_IDENTITIES[index]
 
 
-class Table(NamedTuple):
-    """A table that all NICs share, with its one chain."""
-
-    family: str
-    name: str
-    sets: tuple[str, ...]
-    hook: str
-    rules: tuple[str, ...]
-
-    @property
-    def labels(self) -> list[str]:
-        """nft does not print a rule as it was given, so each is known again by its comment."""
-        return [
-            hashlib.sha256(f"{self.hook} {rule}".encode()).hexdigest()[:12] for rule in self.rules
-        ]
+def map_values(index: int) -> dict[str, bytes]:
+    return {f"identities{each.version}": each.packed for each in identities(index)}
 
 
 def _request_rules() -> tuple[str, ...]:
@@ -79,54 +65,49 @@ def _request_rules() -> tuple[str, ...]:
     )
 
 
-_REQUESTS = Table(
-    "netdev",
-    "requests",
-    (
-        "map identities4 { type ifname : ipv4_addr; }",
-        "map identities6 { type ifname : ipv6_addr; }",
-        "set solicitors { type ifname; flags dynamic, timeout; timeout 1m; size 65535; }",
-        "set dhcp_clients { type ifname; flags dynamic, timeout; timeout 1m; size 65535; }",
-    ),
-    "",
-    _request_rules(),
-)
-_REPLIES = Table(
-    "inet",
-    "replies",
-    (),
-    "postrouting priority 0",
-    (
-        *(
-            f"{ip} daddr {block} tcp sport 80 {ip} daddr set {ip} saddr {ip} saddr set {address}"
-            for ip, block, address in [
-                ("ip", _IPV4_IDENTITIES, METADATA_IPV4),
-                ("ip6", _IPV6_IDENTITIES, METADATA_IPV6),
-            ]
-        ),
+def _reply_rules() -> tuple[str, ...]:
+    unswap = "{0} daddr {1} tcp sport 80 {0} daddr set {0} saddr {0} saddr set {2}".format
+    return (
+        unswap("ip", _IPV4_IDENTITIES, METADATA_IPV4),
+        unswap("ip6", _IPV6_IDENTITIES, METADATA_IPV6),
         # A DHCP reply goes to the client's address that it names, or else to all.
         f"udp sport 67 ip saddr set {METADATA_IPV4} ip daddr set @th,160,32",
         "udp sport 67 ip daddr 0.0.0.0 ip daddr set 255.255.255.255",
-    ),
-)
+    )
 
 
-def faulty_tables(kernel: Nftables) -> list[Table]:
-    return [
-        each
-        for each in (_REQUESTS, _REPLIES)
-        if [comment for comment, _ in kernel.rules(each.family, each.name, _CHAIN)] != each.labels
-    ]
+_SETS = f"""table netdev {REQUESTS} {{
+    map identities4 {{ type ifname : ipv4_addr; }}
+    map identities6 {{ type ifname : ipv6_addr; }}
+    set solicitors {{ type ifname; flags dynamic, timeout; timeout 1m; size 65535; }}
+    set dhcp_clients {{ type ifname; flags dynamic, timeout; timeout 1m; size 65535; }}
+}}"""
+# The family and name of each table that all NICs share, and the hook and rules of its chain.
+_TABLES = [
+    ("netdev", REQUESTS, "", _request_rules()),
+    ("inet", "replies", "postrouting priority 0", _reply_rules()),
+]
 
 
-def load(tables: list[Table]) -> None:
-    """Make or repair tables in this thread's namespace. What the NICs have in them stays."""
-    lines = []
-    for table in tables:
-        name, labelled = f"{table.family} {table.name}", zip(table.rules, table.labels, strict=True)
-        lines += [f"table {name} {{", *table.sets, "}"]
-        commented = [f'{rule} comment "{label}"' for rule, label in labelled]
-        lines += chain(name, _CHAIN, commented, table.hook)
+def _label(rule: str) -> str:
+    """Return a rule's comment. nft does not print a rule as it was given, so that identifies it."""
+    return hashlib.sha256(rule.encode()).hexdigest()[:12]
+
+
+def faulty_table(kernel: Nftables) -> str:
+    """Return the name of a shared table that is missing or changed, or ""."""
+    for family, name, _, rules in _TABLES:
+        if [label for label, _ in kernel.rules(family, name, CHAIN)] != list(map(_label, rules)):
+            return name
+    return ""
+
+
+def load() -> None:
+    """Make or repair the tables in this thread's namespace. What the NICs have in them stays."""
+    lines = [_SETS]
+    for family, name, hook, rules in _TABLES:
+        labelled = [f'{rule} comment "{_label(rule)}"' for rule in rules]
+        lines += [f"add table {family} {name}", *chain(f"{family} {name}", CHAIN, labelled, hook)]
     run(lines)
 
 
@@ -140,18 +121,3 @@ def chain(table: str, name: str, rules: Iterable[str], hook: str = "") -> Iterat
 def run(commands: Iterable[str]) -> None:
     """Have `nft` run these in one transaction."""
     programs.run("nft", "-f", "-", stdin="\n".join([*commands, ""]))
-
-
-def has_nic(kernel: Nftables, link: str, index: int) -> bool:
-    return kernel.has_link(_REQUESTS.name, link, _values(index))
-
-
-def set_nic(kernel: Nftables, link: str, index: int, *, is_wanted: bool) -> bool:
-    """Give the frames of `link` the identities for `index`, or stop that. Return if it wrote."""
-    return kernel.set_link_chain(
-        _REQUESTS.name, link, _values(index), _CHAIN if is_wanted else None
-    )
-
-
-def _values(index: int) -> dict[str, bytes]:
-    return {f"identities{each.version}": each.packed for each in identities(index)}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ovn_metadata.datapath.redirect import fence, link_types, namespace, nft, tc
@@ -52,24 +53,17 @@ def _outer(host: netlink.Socket, link_type: LinkType, index: int) -> Link | None
     return link if link and link.veth_peer and link.alias == _mark(link_type, index) else None
 
 
-def _numbers(prefix: str, texts: Iterable[str]) -> set[int]:
-    return {
-        int(number)
-        for text in texts
-        if text.startswith(prefix) and (number := text[len(prefix) :]).isdecimal()
-    }
-
-
 def _find_wired(link_type: LinkType) -> list[int]:
     """Return the indices of the links, present or past, for which we have made anything."""
-    found = set[int]()
+    names = []
     if netns.identity(link_type.namespace):
         with namespace.opened(link_type.namespace) as inside:
             names = [link.name for link in inside.route.links()] + inside.rules.chains()
-        found |= _numbers(LINK_PREFIX, names)
     with netlink.Socket() as host:
         present = host.links()
-        found |= _numbers(_mark(link_type, ""), (link.alias for link in present if link.veth_peer))
+        names += [link.alias for link in present if link.veth_peer]
+        ours = re.compile(f"(?:{LINK_PREFIX}|{_mark(link_type, '')})([0-9]+)")
+        found = {int(match[1]) for match in map(ours.fullmatch, names) if match}
         others = {link.ifindex for link in present if link.kind == link_type.kind} - found
         return sorted(found | {index for index in others if tc.ours(host, index)})
 
@@ -106,15 +100,11 @@ def _wire(
     changes = []
     outer, inner = _outer(host, link_type, nic.ifindex), inside.route.link(nic.inner)
     is_pair = outer and inner and (outer.lower, inner.lower) == (inner.ifindex, outer.ifindex)
-    if not outer or not is_pair or not outer.up or inside.link_fault(nic):
+    if not outer or not is_pair or not outer.up or inside.nic_fault(nic):
         tc.ensure(host, nic.ifindex, link_type.drops, link_type.qdisc)
         outer, changes = _replace_veth(host, inside, link_type, nic), ["veth"]
-    elif inside.rules_fault(nic):
-        inside.set_rules(nic)
-        changes = ["nftables rules"]
-    if tc.ensure(host, outer.ifindex, link_type.veth_filters(nic.ifindex), "clsact") | tc.ensure(
-        host, nic.ifindex, link_type.link_filters(outer.ifindex, bool(nic.lease)), link_type.qdisc
-    ):
+    filters = link_type.filters(nic.ifindex, outer.ifindex, bool(nic.lease))
+    if sum(tc.ensure(host, *each) for each in filters):
         changes.append("tc filters")
     return outer, changes
 
@@ -194,11 +184,7 @@ def survey(datapath: str, nics: Sequence[Sequence[Any]] | None) -> Sequence[Any]
         return found._replace(
             foreign_changes=inside.foreign_changes(),
             faults=[
-                (
-                    _filter_fault(host, link_type, nic),
-                    common or inside.link_fault(nic) or inside.rules_fault(nic),
-                )
-                for nic in checked
+                (_filter_fault(host, link_type, n), common or inside.nic_fault(n)) for n in checked
             ],
         )
 
@@ -207,10 +193,8 @@ def _filter_fault(host: netlink.Socket, link_type: LinkType, nic: Nic) -> str:
     link, outer = _guest_link(host, link_type, nic.ifindex), _outer(host, link_type, nic.ifindex)
     if not link or not outer or not outer.up:
         return f"the link or its veth {_outer_name(nic.ifindex)} is missing or down"
-    for each, wanted in [
-        (link, link_type.link_filters(outer.ifindex, bool(nic.lease))),
-        (outer, link_type.veth_filters(nic.ifindex)),
-    ]:
-        if not tc.ours(host, each.ifindex).issuperset(wanted):
-            return f"a tc filter on {each.name} is missing or changed"
+    for index, wanted, _ in link_type.filters(nic.ifindex, outer.ifindex, bool(nic.lease)):
+        if not tc.ours(host, index).issuperset(wanted):
+            name = link.name if index == nic.ifindex else outer.name
+            return f"a tc filter on {name} is missing or changed"
     return ""

@@ -6,12 +6,11 @@ to a link, an instance or a domain has only the links that it concerns looked at
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import heapq
 import math
 import queue
 import re
-import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -32,7 +31,6 @@ from ovn_metadata.system.boot_state import BootState
 
 # The ages between which the guest of a link that libvirt made is kept waiting for an owner.
 WAITS_FROM_S, WAITS_UNTIL_S = 1, 120
-GUESS_EVERY_S = 0.9  # the loop polls at least once a second
 
 _UNANSWERED = "no instance"  # a key; no link's name has a space
 
@@ -72,25 +70,18 @@ class Links:
         self._state = BootState(parts.config.state.private / f"{name}-macs.json")
         self._first_macs, self._served = self._state.load(_parse_state) or ({}, {})
         self._saved: object = None
-        self._listener = netlink.Events()
-        self._lock = threading.Lock()
-        self._events: list[tuple[int, int, Link | None]] | None = None  # None: read all links
+        self._events, self._listener = netlink.Events(), watcher.Task(self._on_events)
         self._is_loaded = self._had_libvirt = False
         self._links: dict[int, Link] = {}
         self._attachments: dict[int, Attachment] = {}
         self._new_since: dict[int, float] = {}  # when a link appeared, or first came up
-        self._deadlines: list[tuple[float, int]] = []  # a heap: when a link's age matters next
-        self._waiting: set[int] = set()  # links whose guest's MAC is a guess, made again and again
-        self._guessed_at = 0.0
-        self._timer = watcher.Task(self._wake)
-        # A key is a link's name, its MAC's ending, its instance's id, or _UNANSWERED.
-        self._keys: dict[int, set[str]] = {}
-        self._by_key: dict[str, set[int]] = {}
-        self._stale: queue.SimpleQueue[int | str] = queue.SimpleQueue()  # links, and keys
+        self._undecided: set[int] = set()  # links that are new or wait, and so change with time
+        self._timer = watcher.Task(lambda: self._invalidate(self._undecided.copy()))
+        # What to identify again: links by index, name, MAC ending or instance, or _UNANSWERED.
+        self._stale: queue.SimpleQueue[int | str] = queue.SimpleQueue()
         self._directory.subscribe(self._instances_changed)
         if self._libvirt:
             self._libvirt.subscribe(self._invalidate)
-        parts.at_start.append(lambda: watcher.Task(self._on_events).follow(self._listener.fileno()))
 
     def _instances_changed(self, instances: list[Instance]) -> None:
         nics = [nic for instance in instances for nic in instance.nics]
@@ -103,54 +94,56 @@ class Links:
         self._wake()
 
     def _on_events(self) -> None:
-        self._take_events()
+        with contextlib.suppress(KeyError):  # an earlier run has done it
+            self._listener.unfollow(self._events.fileno())  # until `poll` has taken them
         self._wake()
-
-    def _take_events(self) -> None:
-        with self._lock:
-            new = self._listener.take()
-            self._events = None if new is None or self._events is None else self._events + new
 
     def poll(self) -> View:
         """Return what changed. This takes the kernel's events itself, so it is never behind."""
         has_libvirt = not self._libvirt or self._libvirt.has_answered
         self._read_links()
-        stale = set() if has_libvirt == self._had_libvirt else set(self._links)
+        keys = {self._stale.get() for _ in range(self._stale.qsize())}
+        keys.update(() if has_libvirt == self._had_libvirt else self._links)
         self._had_libvirt = has_libvirt
-        while self._deadlines and self._deadlines[0][0] <= time.monotonic():
-            stale.add(heapq.heappop(self._deadlines)[1])
-        if self._waiting and time.monotonic() > self._guessed_at + GUESS_EVERY_S:
-            stale, self._waiting, self._guessed_at = stale | self._waiting, set(), time.monotonic()
-        if self._deadlines:
-            self._timer.wake(self._deadlines[0][0] - time.monotonic())
-        while not self._stale.empty():
-            each = self._stale.get()
-            stale |= self._by_key.get(each, set()) if isinstance(each, str) else {each}
-        changed = {}
+        changed = self._update(keys) if keys else {}
+        return View(changed, loaded=has_libvirt, complete=has_libvirt, expecting=not has_libvirt)
+
+    def _update(self, keys: set[int | str]) -> dict[str, Attachment | None]:
+        changed, by_mac = dict[str, Attachment | None](), collections.defaultdict(list)
+        stale = {key for key in keys if isinstance(key, int)}
+        for index, link in self._links.items():
+            by_mac[link.mac].append(link)
+            port = self._attachments[index].ports[0] if index in self._attachments else None
+            owner = port.instance if port and not port.refusal else _UNANSWERED
+            if not keys.isdisjoint([link.name, _ending(link.mac), owner]):
+                stale.add(index)
+        self._undecided -= stale
         for index in stale:
-            attachment = self._identify(self._links[index]) if index in self._links else None
+            found = self._links.get(index)
+            attachment = self._identify(found, by_mac[found.mac]) if found else None
             if attachment != self._attachments.pop(index, None):
                 changed[link_types.attachment_id(index)] = attachment
             if attachment:
                 self._attachments[index] = attachment
-            self._index(index)
-        if stale and self._saved != (self._first_macs, self._served):
+        if self._undecided:
+            self._timer.wake(LIBVIRT_SETTLES_S)
+        if self._saved != (self._first_macs, self._served):
             self._saved = dict(self._first_macs), dict(self._served)
             self._state.save(macs=self._first_macs, served=self._served)
-        return View(changed, loaded=has_libvirt, complete=has_libvirt, expecting=not has_libvirt)
+        return changed
 
     def _read_links(self) -> None:
-        self._take_events()
-        with self._lock:
-            events, self._events = self._events, []
-        if events is None:
+        if (events := self._events.take()) is None or not self._is_loaded:
             with netlink.Socket() as route:
                 present = {link.ifindex: link for link in route.links()}
-            for index in {*self._links, *self._first_macs, *present}:
-                self._put(index, present.get(index))
-        for _, index, link in events or ():
+            events = [
+                (0, at, present.get(at)) for at in {*self._links, *self._first_macs, *present}
+            ]
+        for _, index, link in events:
             self._put(index, link)
         self._is_loaded = True
+        with contextlib.suppress(FileExistsError):  # it was not an event that woke us
+            self._listener.follow(self._events.fileno())
 
     def _put(self, index: int, link: Link | None) -> None:
         old = self._links.pop(index, None)
@@ -164,7 +157,6 @@ class Links:
             self._new_since.pop(index, None)
         if old == new:
             return
-        self._index(index)
         self._stale.put(index)
         for each in filter(None, [old, new]):
             self._stale.put(_ending(each.mac))
@@ -172,36 +164,21 @@ class Links:
         if self._libvirt and was_open and not (new and new.has_carrier):
             self._libvirt.invalidate(index)  # a tap that outlives its guest may pass to another
         if new and self._is_loaded and not (old and old.up) and index not in self._first_macs:
-            self._new_since[index] = now = time.monotonic()
-            for age_s in (LIBVIRT_SETTLES_S, WAITS_FROM_S, WAITS_UNTIL_S):
-                heapq.heappush(self._deadlines, (now + age_s, index))
+            self._new_since[index] = time.monotonic()
 
     def _age_s(self, link: Link) -> float:
         return time.monotonic() - self._new_since.get(link.ifindex, -math.inf)
 
-    def _index(self, index: int) -> None:
-        for key in self._keys.pop(index, ()):
-            self._by_key[key].remove(index)
-            if not self._by_key[key]:
-                del self._by_key[key]
-        if link := self._links.get(index):
-            port = self._attachments[index].ports[0] if index in self._attachments else None
-            owner = port.instance if port and not port.refusal else _UNANSWERED
-            self._keys[index] = {link.name, _ending(link.mac), owner}
-            for key in self._keys[index]:
-                self._by_key.setdefault(key, set()).add(index)
-
-    def _identify(self, link: Link) -> Attachment | None:
+    def _identify(self, link: Link, namesakes: list[Link]) -> Attachment | None:
+        if self._age_s(link) < WAITS_FROM_S and link.ifindex not in self._served:
+            self._undecided.add(link.ifindex)
         is_settled = self._age_s(link) >= LIBVIRT_SETTLES_S
         if link.up and is_settled:  # until then, whoever made it may yet give it its MAC
             self._first_macs.setdefault(link.ifindex, link.mac)
         if not (is_settled or self._libvirt) and _is_named_by_libvirt(link):
             return self._attachments.get(link.ifindex)
-        namesakes = (self._links[each] for each in self._by_key[_ending(link.mac)])
         claims = {
-            each: claim
-            for each in namesakes
-            if each.mac == link.mac and (claim := self._claim(each) or self._wait(each))
+            each: claim for each in namesakes if (claim := self._claim(each) or self._wait(each))
         }
         if link not in claims:
             return None
@@ -280,9 +257,8 @@ class Links:
         cause = "libvirt has not said whose it is" if self._libvirt else "no instance file has it"
         if not self._is_guests(link):
             return None
-        self._waiting.add(link.ifindex)
+        self._undecided.add(link.ifindex)
         return Claim(None, self._guest_mac(link), cause, True)
 
 
-def make(name: str, parts: Parts) -> Links:
-    return Links(name, parts)
+make = Links

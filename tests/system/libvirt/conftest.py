@@ -51,10 +51,15 @@ class Libvirt:
         self.host, self.consoles = host, []
         self.uri = f"qemu+unix:///system?socket={host.root / 'run/libvirt/libvirt-sock'}"
         (self._prepare_first if host.number == 1 else self._prepare_further)()
-        host.spawn("virtlogd", ["virtlogd"], (host.root / "run/libvirt/virtlogd-sock").exists)
+        host.spawn(
+            "virtlogd",
+            f"exec virtlogd -p {host.directory}/virtlogd.pid",
+            (host.root / "run/libvirt/virtlogd-sock").exists,
+        )
+        start = f"hostname {host.name}; exec libvirtd -p {host.directory}/libvirtd.pid"
         self.daemon = host.spawn(
             "libvirtd",
-            ["unshare", "--uts", "sh", "-ec", f"hostname {host.name}; exec libvirtd"],
+            ["unshare", "--uts", "sh", "-ec", start],
             lambda: not host.attempt(["virsh", "-c", URI, "uri"]).returncode,
         )
         if host.number == 1:

@@ -18,9 +18,8 @@ SET_UP, START, LOG_IN, STATIC = (
     text.replace("\n$ ", "\n").removeprefix("$ ") for text in manual.blocks(PAGE, "console")[:4]
 )
 CLOUD_IMAGE = IMAGES / "debian-12-genericcloud-amd64.qcow2"
-REPORT = (
-    "hostname; cat /var/lib/cloud/data/instance-id /proc/1/comm; cloud-init status --wait; ip r"
-)
+REPORT = """hostname; cat /var/lib/cloud/data/instance-id /proc/1/comm
+    sudo cloud-init status --wait --long 2>&1; ip route"""
 # The machine may have no KVM, and our disk has no boot loader.
 DIFFERENCES = f"""
     sudo() {{ "$@"; }}
@@ -60,7 +59,7 @@ def follow(libvirt, host, need):
 def assert_logged_in(lines, libvirt, name):
     start = lines.index(name)
     assert lines[start : start + 3] == [name, libvirt.virsh("domuuid", name), "systemd"]
-    assert "status: done" in lines
+    assert "status: done" in lines, "\n".join(lines)
     assert "ssh-ed25519" in Path("/run/home/.ssh/known_hosts").read_text()
 
 
