@@ -6,20 +6,16 @@ Each `ensure_` function changes only what differs, and returns whether anything 
 from __future__ import annotations
 
 import array
-import errno
 import fcntl
 import socket
 import struct
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-from ovn_metadata.host.kernel import rtnetlink
+from typing import NamedTuple
 
 # The alias of a macvtap link that we made, followed by its instance's id. 1 is the version.
 NIC_MARK = "ovn-metadata:1:instance:"
 
 LOOPBACK = 1  # its index in every namespace
-_SEQUENCE = 1  # below those that pyroute2 gives its own requests
 _SIOCETHTOOL, _ETHTOOL_GTXCSUM, _ETHTOOL_STXCSUM = 0x8946, 0x16, 0x17
 
 
@@ -54,60 +50,6 @@ class Link(NamedTuple):
 
     def is_on(self, other: Link) -> bool:
         return self.lower == other.ifindex != self.ifindex and not self.lower_is_elsewhere
-
-
-def _link(message: Any) -> Link:
-    attribute = message.get_attr
-    kind = message.get_nested("IFLA_LINKINFO", "IFLA_INFO_KIND") or ""
-    mode = ""
-    if kind in ("macvtap", "macvlan"):
-        details = message.get_nested("IFLA_LINKINFO", "IFLA_INFO_DATA")
-        mode = details.get_attr("IFLA_MACVTAP_MODE") or details.get_attr("IFLA_MACVLAN_MODE")
-    return Link(
-        ifindex=message["index"],
-        name=str(attribute("IFLA_IFNAME")),
-        kind=kind,
-        mac=attribute("IFLA_ADDRESS") or "",
-        mtu=attribute("IFLA_MTU"),
-        up=bool(message["flags"] & rtnetlink.IFF_UP),
-        has_carrier=bool(message["flags"] & rtnetlink.IFF_LOWER_UP),
-        alias=str(attribute("IFLA_IFALIAS") or ""),
-        group=attribute("IFLA_GROUP") or 0,
-        master=attribute("IFLA_MASTER") or 0,
-        lower=attribute("IFLA_LINK") or 0,
-        peer_nsid=attribute("IFLA_LINK_NETNSID"),
-        mode=str(mode),
-    )
-
-
-def get(route: Any, which: str | int) -> Link | None:
-    """Return a link by name or index."""
-    with rtnetlink.tolerating(errno.ENODEV):
-        [message] = route.link("get", **{"ifname" if isinstance(which, str) else "index": which})
-        return _link(message)
-    return None
-
-
-def every(route: Any) -> list[Link]:
-    return [_link(message) for message in route.get_links()]
-
-
-def of_kind(route: Any, kind: str) -> list[Link]:
-    """Have the kernel pick the links of one kind, since decoding the others is what costs."""
-    from pyroute2.netlink import NLM_F_DUMP, NLM_F_REQUEST
-    from pyroute2.netlink.rtnl import RTM_GETLINK
-    from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
-
-    request = ifinfmsg()
-    request["attrs"] = [["IFLA_LINKINFO", {"attrs": [["IFLA_INFO_KIND", kind]]}]]
-    route.put(request, RTM_GETLINK, NLM_F_REQUEST | NLM_F_DUMP, msg_seq=_SEQUENCE)
-    # It does not filter by a kind whose module is not loaded.
-    return [link for link in map(_link, route.get(msg_seq=_SEQUENCE)) if link.kind == kind]
-
-
-def delete(route: Any, link: Link) -> None:
-    with rtnetlink.tolerating(errno.ENODEV):
-        route.link("del", index=link.ifindex)
 
 
 def ensure_sysctls(values: Mapping[str, int]) -> bool:

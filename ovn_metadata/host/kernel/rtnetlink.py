@@ -5,10 +5,7 @@ pyroute2 is imported at first use, so a host that needs only what `netlink` pack
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from ovn_metadata.errors import HostError
@@ -29,39 +26,12 @@ def connect() -> Any:
     return pyroute2.IPRoute(groups=0)
 
 
-def refusal(error: Exception) -> int | None:
-    """Return the errno, if `error` is the kernel's refusal of a request on such a socket."""
-    import pyroute2
-
-    return error.code if isinstance(error, pyroute2.NetlinkError) else None
-
-
 def cause(error: Exception) -> str:
     """Describe a failure of the host. Any other exception is a bug, and is raised again."""
     if isinstance(error, HostError | OSError):
         return str(error)
-    if (code := refusal(error)) is None:
+    import pyroute2
+
+    if not isinstance(error, pyroute2.NetlinkError):
         raise error
-    return os.strerror(code)
-
-
-@contextlib.contextmanager
-def tolerating(*codes: int) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if refusal(error) not in codes:
-            raise
-
-
-@contextlib.contextmanager
-def session(action: str) -> Iterator[Any]:
-    """Yield a socket in this thread's namespace; a refusal becomes "cannot `action`: why"."""
-    try:
-        with connect() as route:
-            yield route
-    except Exception as error:
-        if (code := refusal(error)) is None:
-            raise
-        hint = "; run this as root" if code == errno.EPERM else ""
-        raise HostError(f"cannot {action}: {os.strerror(code)}{hint}") from error
+    return os.strerror(error.code)
