@@ -13,9 +13,11 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import re
 import socket
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ovn_metadata.datapath.parts import Parts
@@ -26,10 +28,11 @@ from ovn_metadata.errors import HostError
 from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.kernel import netlink
-from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
+from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6, is_mac
 from ovn_metadata.store.instance import Instance
-from ovn_metadata.system import conditions, watcher
+from ovn_metadata.system import conditions, files, watcher
 
+FORMAT = 1  # of the file that `remembered` reads
 COALESCE_S, REFRESH_S, RETRY_S = 0.1, 1, 5  # after a change of instances, of links, and a failure
 
 # cloud-init's Ec2 source also asks at the second. We do not answer there, and nor may another.
@@ -57,23 +60,36 @@ class Guests(NamedTuple):
     leased: Collection[str] = ()  # the MACs whose DHCP is ours to answer
 
 
+def remembered(path: Path) -> Guests:
+    """Return the guests that an agent last knew, even before the host's reboot.
+
+    They count until the files are read and libvirt answers, which it does only after its autostart.
+    """
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        if (saved := json.loads(path.read_bytes()))["format"] == FORMAT:
+            macs, leased = (list(filter(is_mac, saved[key])) for key in ("macs", "leased"))
+            return Guests(False, list(filter(_is_link_name, saved["links"])), macs, (), leased)
+    return Guests()
+
+
 class Fence:
     """In the agent: keeps a datapath's fence up to date with the instances and the wired links."""
 
     def __init__(self, link_type: LinkType, parts: Parts, wired: dict[str, Wired]) -> None:
         self._link_type, self._parts, self._name = link_type, parts, link_type.datapath
         self._is_wanted = False
-        # It tells an agent that no longer has this datapath, and `cleanup`, to look for the fence.
+        # It also tells `cleanup`, and an agent without this datapath, to look for the fence.
         self._marker = parts.config.state.private / f"{self._name}-fence"
         self._wired = wired  # the driver's, by attachment
         self._lowers: set[int] = set()  # every link that has had a guest's macvtap
         self._loaded: Guests | None = None
-        self._digest = ""
-        self._task = watcher.Task(self._update)
+        self._last, self._digest = Guests(), ""
+        self._task, self._saver = watcher.Task(self._update), watcher.Task(self._save)
 
     def start(self) -> None:
         """Return once it is up, so that systemd starts libvirt only then."""
         self._is_wanted = True
+        self._last = remembered(self._marker)
         with contextlib.suppress(OSError):
             self._marker.touch()
         self._update()
@@ -107,43 +123,50 @@ class Fence:
             conditions.set("fence", detail, self._name)
             return RETRY_S
         conditions.clear("fence", self._name)
+        if guests.is_complete:
+            self._last = guests
+            self._saver.wake()
         return None
+
+    def _save(self) -> float | None:
+        content = json.dumps({"format": FORMAT, **self._last._asdict()})
+        with contextlib.suppress(OSError):
+            files.replace(self._marker, content.encode())
+            return None
+        return RETRY_S
 
     def _guests(self) -> Guests:
         parts, wired = self._parts, [each.link for each in self._wired.copy().values()]
-        is_complete = parts.instances.is_loaded
+        last = Guests() if (is_complete := parts.instances.is_loaded) else self._last
         instances = parts.instances.instances(even_refused=True)
         nics = [nic for each in instances for nic in each.nics if nic.mac and not nic.port]
-        host_macs = set[str]()
+        macs, names, host_macs = set(last.macs), set(last.links), set[str]()
         if self._link_type is TAP:
-            macs = {nic.mac for nic in nics if not nic.macvtap}
-            names = {*(nic.tap for nic in nics), *(link.name for link in wired)}
+            macs |= {nic.mac for nic in nics if not nic.macvtap}
+            names |= {*(nic.tap for nic in nics), *(link.name for link in wired)}
             names = {name for name in names if not name.startswith("vnet")}
         else:
-            macs = {*(nic.mac for nic in nics if not nic.tap), *(link.mac for link in wired)}
+            macs |= {*(nic.mac for nic in nics if not nic.tap), *(link.mac for link in wired)}
             self._lowers |= {link.lower for link in wired if not link.lower_is_elsewhere}
-            named = {nic.macvtap.link for nic in nics if nic.macvtap}
-            named |= {
-                parts.config.macvtap.default_link,
-                *(parts.libvirt.lowers if parts.libvirt else ()),
-            }
+            names |= {nic.macvtap.link for nic in nics if nic.macvtap}
+            names |= parts.libvirt.lowers if parts.libvirt else set()
+            names.add(parts.config.macvtap.default_link)
             with netlink.Socket() as route:
                 present = route.links()
-            names = {
-                each.name for each in present if each.ifindex in self._lowers or each.name in named
-            }
+            names = {at.name for at in present if at.ifindex in self._lowers or at.name in names}
             # In passthru mode the lower link has the guest's MAC.
             host_macs = {
                 each.mac for each in present if each.mac in macs or each.mac.startswith(_QEMU)
             } - {each.mac for each in present if each.kind == "macvtap"}
-        links, leased = filter(_is_link_name, names), self._leased(instances)
-        return Guests(is_complete, sorted(links), sorted(macs), sorted(host_macs), sorted(leased))
+        leased = self._leased(instances, last.leased) if parts.config.answer_dhcp else set()
+        links = sorted(filter(_is_link_name, names))
+        return Guests(is_complete, links, sorted(macs), sorted(host_macs), sorted(leased))
 
-    def _leased(self, instances: Iterable[Instance]) -> set[str]:
+    def _leased(self, instances: Iterable[Instance], known: Iterable[str]) -> set[str]:
         """Return the MACs with a static address, less those that a link without one has too."""
-        leased = {
+        leased = set(known) | {
             nic.mac
-            for each in (instances if self._parts.config.answer_dhcp else ())
+            for each in instances
             for nic in each.nics
             if nic.mac and not nic.port and lease.static_address(nic)
             # A deleted domain's file does not count, for its MAC may be another's by now.

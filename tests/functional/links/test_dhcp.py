@@ -169,3 +169,18 @@ def test_with_answer_dhcp_off_no_dhcp_is_touched(rig):
     guest.wait_served()
     assert not lease(rig, guest, 1)
     assert dhcp_on_the_wire(rig, guest) and not servers(rig)
+
+
+def test_after_a_reboot_the_fence_knows_its_guests_before_libvirt_answers(rig):
+    """libvirtd accepts no client until it has started its last domain."""
+    guest = rig.new_guest(10)
+    start_agent(rig.agent, {"metadata.datapaths": rig.datapath})
+    saved = rig.agent.state.private / f"{rig.datapath}-fence"
+    wait(lambda: guest.mac in saved.read_text(), "the fence to be saved")
+    rig.agent.stop()
+    rig.host.run("nft flush ruleset")
+    silent = f"qemu+unix:///system?socket={rig.host.directory}/no-libvirtd"
+    start_agent(rig.agent, {"metadata.datapaths": rig.datapath, "libvirt.uri": silent})
+    rig.plug_unaided(guest)
+    assert not lease(rig, guest, 2)
+    assert not dhcp_on_the_wire(rig, guest)
