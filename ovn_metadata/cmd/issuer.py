@@ -12,14 +12,10 @@ import datetime
 import importlib.util
 import ssl
 import time
-from typing import TYPE_CHECKING
 
 from ovn_metadata.cmd import arguments, listening, output
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
-
-if TYPE_CHECKING:
-    from ovn_metadata.identity.keys import Key
 
 DAY_S, MOST_DAYS = 86400, 3650
 
@@ -47,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="publish a new key, and later sign with it",
         description="Publish a new key, and later sign with it. A running issuer follows.",
     )
-    rotate.set_defaults(action=_rotate)
+    rotate.set_defaults(action=_keys)
     rotate.add_argument(
         "--sign-after",
         type=arguments.seconds,
@@ -63,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_format(rotate)
     what = "list the signing keys, and which one signs"
     listing = actions.add_parser("keys", help=what, description=f"{what.capitalize()}.")
-    listing.set_defaults(action=_list_keys)
+    listing.set_defaults(action=_keys)
     output.add_format(listing)
 
 
@@ -90,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _serve(args: argparse.Namespace) -> None:
     from ovn_metadata.agent import preflight
-    from ovn_metadata.identity import issuer, keys, placement, southbound
+    from ovn_metadata.identity import issuer, keys, placement
     from ovn_metadata.store.directory.instances import InstanceDirectory
     from ovn_metadata.system import watcher
 
@@ -103,7 +99,7 @@ def _serve(args: argparse.Namespace) -> None:
     service = listening.Service(args, config.backlog, tls)
     places = placement.Placement(
         InstanceDirectory(config.instance_dir).watch(),
-        southbound.Southbound(config.southbound) if config.uses("southbound") else None,
+        placement.Southbound(config.southbound) if config.uses("southbound") else None,
     )
     application = issuer.Issuer(url, directory, places)
     watcher.Task(application.follow_schedule).wake()
@@ -111,24 +107,15 @@ def _serve(args: argparse.Namespace) -> None:
     application.audit.summarize()
 
 
-def _rotate(args: argparse.Namespace) -> None:
+def _keys(args: argparse.Namespace) -> None:
+    """List the keys, after a rotation if that is the action."""
     from ovn_metadata.identity import keys
 
-    directory = keys.KeyDirectory(reading.load(args.config_flags).state_path)
-    delay_s = keys.SIGN_AFTER_S if args.sign_after is None else args.sign_after
-    _report(args, directory.rotate(time.time(), delay_s, args.every and args.every * DAY_S))
-
-
-def _list_keys(args: argparse.Namespace) -> None:
-    from ovn_metadata.identity import keys
-
-    _report(args, keys.KeyDirectory(reading.load(args.config_flags).state_path).require())
-
-
-def _report(args: argparse.Namespace, found: list[Key]) -> None:
-    from ovn_metadata.identity import keys
-
-    now, newest = time.time(), found[-1]
+    directory, now = keys.KeyDirectory(reading.load(args.config_flags).state_path), time.time()
+    if "sign_after" in args:
+        delay_s = keys.SIGN_AFTER_S if args.sign_after is None else args.sign_after
+        directory.rotate(now, delay_s, args.every and args.every * DAY_S)
+    newest = (found := directory.require())[-1]
     current, published = found.index(keys.signer(found, now)), keys.published(found, now)
     states = ["retiring" if key in published else "retired" for key in found[:current]]
     states += ["signing", *("next" for _ in found[current + 1 :])]

@@ -11,7 +11,7 @@ from typing import Any
 
 import httptools
 
-from ovn_metadata.http.wire import MAX_BODY_BYTES
+from ovn_metadata.http.wire import MAX_BODY_BYTES, Refused
 
 MAX_HEADER_BYTES = 32 * 1024  # above what haproxy lets through, with its own additions
 
@@ -25,13 +25,6 @@ _LISTS = frozenset({"HTTP_HOST", "HTTP_TRANSFER_ENCODING", "HTTP_X_FORWARDED_FOR
 @functools.lru_cache(64)
 def _environ_key(name: bytes) -> str:
     return "" if b"_" in name else "HTTP_" + name.decode("latin-1").upper().replace("-", "_")
-
-
-class Refused(Exception):
-    """The connection ends with this status."""
-
-    def __init__(self, status: int) -> None:
-        self.status = status
 
 
 class Requests:

@@ -24,7 +24,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from ovn_metadata.http import timeouts
-from ovn_metadata.http.framing import Refused, Requests
+from ovn_metadata.http.framing import Requests
+from ovn_metadata.http.wire import Refused
 from ovn_metadata.system import threads
 
 if TYPE_CHECKING:

@@ -6,6 +6,8 @@ import logging
 import threading
 from collections import Counter
 
+import prometheus_client
+
 from ovn_metadata.system import watcher
 
 LOG = logging.getLogger(__name__)
@@ -17,27 +19,23 @@ LINES_A_HOST = 60  # refusals in a period, after which they are only counted
 class Audit:
     """Safe in any thread. Tokens need no limit here: each instance has one."""
 
-    def __init__(self) -> None:
+    def __init__(self, registry: prometheus_client.CollectorRegistry) -> None:
+        name, meaning = "ovn_metadata_issuer_requests", "Requests for a token, by HTTP status."
+        counter = prometheus_client.Counter(name, meaning, ["status"], registry=registry)
+        self._requests = {status: counter.labels(status) for status in (200, 400, 403, 429, 503)}
         self._lock = threading.Lock()
-        self._statuses = Counter(dict.fromkeys((200, 400, 403, 429, 503), 0))
         self._logged: Counter[str] = Counter()  # refusals in this period, by host
         self._unlogged: Counter[tuple[str, int]] = Counter()  # by host and status
         self._summary = watcher.Task(self.summarize)
 
-    def statuses(self) -> dict[int, int]:
-        """Return how many requests for a token have had each status."""
-        with self._lock:
-            return dict(self._statuses)
-
     def signed(self, address: str, what: str) -> None:
-        with self._lock:
-            self._statuses[200] += 1
+        self._requests[200].inc()
         LOG.info("signed token %s, from %s", what, address)
 
     def refused(self, host: str, address: str, status: int, why: str) -> None:
         """`host` is empty if the client has no good certificate."""
+        self._requests[status].inc()
         with self._lock:
-            self._statuses[status] += 1
             self._logged[host] += 1
             if is_too_many := self._logged[host] > LINES_A_HOST:
                 self._unlogged[host, status] += 1

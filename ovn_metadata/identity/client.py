@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import http.client
 import json
 import ssl
-import time
-import urllib.parse
-from collections import deque
 from collections.abc import Callable
+
+import urllib3
 
 from ovn_metadata.config import Identity
 from ovn_metadata.errors import InputError
 from ovn_metadata.guest_table import Guest, Key
-from ovn_metadata.identity import claim
-from ovn_metadata.identity.claim import Claim, Refused
+from ovn_metadata.http import wire
+from ovn_metadata.http.wire import Claim, Refused
 from ovn_metadata.system import conditions
 
 TIMEOUT_S = 4  # for each step of an exchange
 MAX_REPLY_BYTES = 64 * 1024
 MAX_IDLE_CONNECTIONS = 4
-LONGEST_IDLE_S = 30  # a firewall may have forgotten an older connection, without a word
+
+# The issuer, or a firewall, may have dropped a connection that we kept.
+_ONCE_MORE = urllib3.Retry(1, connect=0, redirect=False, allowed_methods=None)
 
 
 def tls_context(identity: Identity) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    """Return the client's context, or raise InputError with the option that is at fault."""
     try:
         what = f"ca_cert: cannot use {identity.ca_cert}"
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if identity.ca_cert:
             context.load_verify_locations(identity.ca_cert)
         else:
@@ -46,8 +47,7 @@ class Client:
 
     def __init__(self, identity: Identity, look_up: Callable[[Key], Guest | None]) -> None:
         self._identity, self._look_up = identity, look_up
-        self._url = urllib.parse.urlsplit(identity.issuer_url)
-        self._idle: deque[tuple[http.client.HTTPConnection, float]] = deque()
+        self._pool: urllib3.PoolManager | None = None
 
     def token(self, key: list[str], instance: str, project: str, audience: str) -> tuple[int, str]:
         """For the proxy: return 200 and a token, or the guest's status and the cause."""
@@ -55,50 +55,35 @@ class Client:
         if not guest or guest.refusal or (guest.instance, guest.project) != (instance, project):
             return 503, f"instance {instance!r} is not in the guest table at that address"
         try:
-            token = self._ask(Claim(instance, project, guest.port, audience))
+            status, text = 200, self._ask(Claim(instance, project, guest.port, audience))
         except Refused as refused:
-            if refused.status == 503:
-                conditions.set("issuer", str(refused))
-            else:
-                conditions.clear("issuer")
-            return refused.status, f"no token for instance {instance!r}: {refused}"
-        conditions.clear("issuer")
-        return 200, token
+            status, text = refused.status, str(refused)
+        if status == 503:
+            conditions.set("issuer", text)
+        else:
+            conditions.clear("issuer")
+        return status, text if status == 200 else f"no token for instance {instance!r}: {text}"
 
     def _ask(self, asked: Claim) -> str:
         issuer = f"the issuer at {self._identity.issuer_url}"
+        url = self._identity.issuer_url.rstrip("/") + wire.CLAIM_PATH
         try:
-            status, body = self._post(json.dumps(asked._asdict()).encode())
-        except (OSError, http.client.HTTPException, InputError) as error:
-            raise Refused(503, f"cannot ask {issuer}: {error!s:.300}") from None
-        with contextlib.suppress(ValueError, TypeError, KeyError):
-            reply = json.loads(body)
-            if status == 200:
-                return str(reply["token"])
-            raise Refused(
-                status if status in (403, 429) else 503, f"{issuer} says {reply['error']!r:.500}"
+            pool = self._pool = self._pool or urllib3.PoolManager(
+                headers={"Content-Type": "application/json"},
+                maxsize=MAX_IDLE_CONNECTIONS,
+                timeout=TIMEOUT_S,
+                retries=_ONCE_MORE,
+                ssl_context=tls_context(self._identity),
             )
+            body = json.dumps(asked._asdict()).encode()
+            with pool.request("POST", url, body=body, preload_content=False) as reply:
+                status, body = reply.status, reply.read(MAX_REPLY_BYTES)
+        except (urllib3.exceptions.HTTPError, InputError) as error:
+            cause = getattr(error, "reason", error)
+            raise Refused(503, f"cannot ask {issuer}: {cause!s:.300}") from None
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            if status == 200:
+                return str(json.loads(body)["token"])
+            cause = f"{issuer} says {json.loads(body)['error']!r:.500}"
+            raise Refused(status if status in (403, 429) else 503, cause)
         raise Refused(503, f"{issuer} answers {status}, and not as an issuer does")
-
-    def _post(self, body: bytes) -> tuple[int, bytes]:
-        with contextlib.suppress(IndexError, ConnectionError, ssl.SSLError):  # none, or closed
-            connection, since = self._idle.pop()
-            if time.monotonic() < since + LONGEST_IDLE_S:
-                return self._post_on(connection, body)
-            connection.close()
-        tls = tls_context(self._identity)  # anew, so that a renewed certificate needs no reload
-        return self._post_on(
-            http.client.HTTPSConnection(self._url.netloc, timeout=TIMEOUT_S, context=tls), body
-        )
-
-    def _post_on(self, connection: http.client.HTTPConnection, body: bytes) -> tuple[int, bytes]:
-        with contextlib.ExitStack() as unless_kept:
-            unless_kept.callback(connection.close)
-            path = self._url.path.rstrip("/") + claim.PATH
-            connection.request("POST", path, body, {"Content-Type": "application/json"})
-            reply = connection.getresponse()
-            content = reply.read(MAX_REPLY_BYTES)
-            if reply.isclosed() and len(self._idle) < MAX_IDLE_CONNECTIONS:
-                self._idle.append((connection, time.monotonic()))
-                unless_kept.pop_all()
-        return reply.status, content

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 import math
@@ -9,19 +10,18 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jwt
 import prometheus_client
 import webob
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ovn_metadata.errors import Error
 from ovn_metadata.http import wire
-from ovn_metadata.identity import claim, keys
+from ovn_metadata.http.wire import Claim, Refused
+from ovn_metadata.identity import keys
 from ovn_metadata.identity.audit import Audit
-from ovn_metadata.identity.claim import Claim, Refused
 from ovn_metadata.identity.placement import Owner, Placement
 from ovn_metadata.system import log_once
 
@@ -65,17 +65,23 @@ class Issuer:
 
     def __init__(self, url: str, directory: keys.KeyDirectory, placement: Placement) -> None:
         self._url, self._directory, self._placement = url, directory, placement
-        self.audit = Audit()
+        self._registry = prometheus_client.CollectorRegistry()
+        self.audit = Audit(self._registry)
+        gauge = functools.partial(
+            prometheus_client.Gauge, namespace="ovn_metadata_issuer", registry=self._registry
+        )
+        gauge("can_sign", "Whether /healthz is good.").set_function(self._is_well)
+        gauge("key_age_seconds", "How long the key has signed.").set_function(self._key_age_s)
         self._checking = threading.Lock()
         self._checked_at, self._can_sign = -math.inf, False
         self._warn = log_once.LogOnce(LOG, log_once.FLOOD_S).warn
         self._allowances = Allowances()
         self._routes = {
-            claim.PATH: (("POST",), self._token),
-            DISCOVERY_PATH: (("GET", "HEAD"), self._discovery),
-            KEYS_PATH: (("GET", "HEAD"), self._key_set),
-            "/healthz": (("GET", "HEAD"), self._health),
-            "/metrics": (("GET", "HEAD"), self._metrics),
+            wire.CLAIM_PATH: self._token,
+            DISCOVERY_PATH: self._discovery,
+            KEYS_PATH: self._key_set,
+            "/healthz": self._health,
+            "/metrics": self._metrics,
         }
 
     def follow_schedule(self) -> float:
@@ -90,22 +96,6 @@ class Issuer:
     def on_bad_certificate(self, address: str, cause: str) -> None:
         self.audit.refused("", address, 403, f"its certificate is bad: {cause}")
 
-    def collect(self) -> Iterator[Metric]:
-        """Return the metrics, as Prometheus' client asks of a collector."""
-        prefix, found = "ovn_metadata_issuer_", self._directory.read(lambda problem: None)
-        requests = CounterMetricFamily(
-            prefix + "requests_total", "Requests for a token, by HTTP status.", labels=["status"]
-        )
-        for status, count in self.audit.statuses().items():
-            requests.add_metric([str(status)], count)
-        yield requests
-        yield GaugeMetricFamily(prefix + "can_sign", "Whether /healthz is good.", self._is_well())
-        if found:
-            age_s = time.time() - keys.signer(found, time.time()).signs_from
-            yield GaugeMetricFamily(
-                prefix + "key_age_seconds", "How long the key has signed.", age_s
-            )
-
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         try:
             response = self._answer(webob.Request(environ))
@@ -114,9 +104,10 @@ class Issuer:
         return response(environ, start_response)
 
     def _answer(self, request: webob.Request) -> webob.Response:
-        for path, (methods, answer) in self._routes.items():
+        for path, answer in self._routes.items():
             # A load balancer may or may not pass on the path of our URL.
             if request.environ["PATH_INFO"].endswith(path):
+                methods = ["POST"] if path == wire.CLAIM_PATH else ["GET", "HEAD"]
                 if request.method not in methods:
                     return webob.Response(status=405, allow=methods)
                 return answer(request)
@@ -150,8 +141,12 @@ class Issuer:
                 self._checked_at = time.monotonic()
             return self._can_sign
 
+    def _key_age_s(self) -> float:
+        found, now = self._directory.read(lambda problem: None), time.time()
+        return now - keys.signer(found, now).signs_from if found else math.nan
+
     def _metrics(self, _: webob.Request) -> webob.Response:
-        body = prometheus_client.generate_latest(self)  # type: ignore[arg-type,unused-ignore]
+        body = prometheus_client.generate_latest(self._registry)
         return webob.Response(body, content_type="text/plain; version=0.0.4")
 
     def _key_set(self, _: webob.Request) -> webob.Response:

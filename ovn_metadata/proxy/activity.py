@@ -24,8 +24,8 @@ class Activity:
         self._statuses: Counter[int] = Counter()
         self._latencies = [0] * (len(LATENCY_BUCKETS_S) + 1)
         self._latency_sum_s = 0.0
-        self._last: dict[str, tuple[float, str, int]] = {}  # by port: when, path, status
-        self._last_errors: dict[str, tuple[float, str]] = {}
+        self._last: dict[str, dict[str, Any]] = {}  # by port
+        self._last_errors: dict[str, dict[str, Any]] = {}
 
     def backend_took(self, seconds: float) -> None:
         with self._lock:
@@ -33,22 +33,17 @@ class Activity:
             self._latency_sum_s += seconds
 
     def answered(
-        self,
-        key: Key,
-        guest: Guest | None,
-        method: str,
-        target: str,
-        status: int,
-        seconds: float,
-        error: str,
+        self, key: Key, guest: Guest | None, environ: Any, outcome: tuple[int, float, str]
     ) -> None:
-        path, now = target.partition("?")[0][:LONGEST_LOGGED_PATH], time.time()
+        """`outcome` is the status, the seconds that it took, and what went wrong."""
+        (status, seconds, error), method = outcome, environ["REQUEST_METHOD"]
+        path, now = environ["REQUEST_URI"].partition("?")[0][:LONGEST_LOGGED_PATH], time.time()
         with self._lock:
             self._statuses[status] += 1
             if guest:
-                self._last[guest.port] = (now, path, status)
+                self._last[guest.port] = {"time": now, "path": path, "status": status}
                 if error:
-                    self._last_errors[guest.port] = (now, error)
+                    self._last_errors[guest.port] = {"time": now, "error": error}
         instance = guest.instance if guest and not guest.refusal else "-"
         self._log_access(
             f"instance={instance} network={guest.attachment if guest else key.scope} "
@@ -71,12 +66,6 @@ class Activity:
                     "counts": list(self._latencies),
                     "sum_s": self._latency_sum_s,
                 },
-                "last_requests": {
-                    port: {"time": at, "path": path, "status": status}
-                    for port, (at, path, status) in self._last.items()
-                },
-                "last_errors": {
-                    port: {"time": at, "error": error}
-                    for port, (at, error) in self._last_errors.items()
-                },
+                "last_requests": dict(self._last),
+                "last_errors": dict(self._last_errors),
             }

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import webob
 
-from ovn_metadata.errors import Error
+from ovn_metadata.http.wire import Refused
 from ovn_metadata.model import Caller
 
 # Optional keys of a request's environment.
@@ -16,12 +16,8 @@ IS_URGENT = "proxy.is_urgent"  # the calling thread has a guest to attend to, so
 MOMENT_S = 0.25  # for which an urgent request may keep its thread
 
 
-class BackendError(Error):
+class BackendError(Refused):
     """The backend gave no answer. `status` is what the guest is told."""
-
-    def __init__(self, status: int, cause: str) -> None:
-        super().__init__(cause)
-        self.status = status
 
 
 class Unreachable(BackendError):

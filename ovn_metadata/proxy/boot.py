@@ -19,6 +19,8 @@ IDLE_S = 15.0  # as long as Nova caches an instance
 OTHER_CLIENTS_IDLE_S = 1.0
 CLOUD_INITS_PROBES = 3  # over IPv6, over IPv4, and for the list itself
 
+Learn = Callable[[Exchange, Call, int], object]  # is told of each response, and its status
+
 
 class Boot:
     """Each document is fetched once and handed out once. Times are by `time.monotonic`."""
@@ -27,23 +29,18 @@ class Boot:
     interrupted_at = 0.0  # by a failure or its client's pause; an earlier answer is asked for again
     failing_since: float | None = None  # until it gets a document
     trouble: dict[str, Any] | None = None  # for `status`, while it waits for a failing backend
-    was_held = was_given_up = False
+    reads_ahead = False
 
     def __init__(
-        self,
-        exchange: Exchange,
-        scheduler: Scheduler,
-        on_response: Callable[[Exchange, Call, int], object],
-        *,
-        reads_ahead: bool,
-        earlier: Boot | None,
+        self, exchange: Exchange, scheduler: Scheduler, learn: Learn, earlier: Boot | None
     ) -> None:
         """It takes the place of `earlier`, the same guest's last boot."""
         self.client: str = exchange.request.environ.get("HTTP_USER_AGENT", "")
         self.cloud_init = documents.cloud_init(exchange.request.environ)
         self.began = self.active_at = time.monotonic()
         self.taken: set[str] = set()
-        self._scheduler, self._on_response, self._reads_ahead = scheduler, on_response, reads_ahead
+        self.events: set[str] = set()  # that were logged of its wait
+        self._scheduler, self._learn = scheduler, learn
         self._lock = threading.RLock()
         self._calls: dict[str, Call] = {}  # by target
         self._unread: set[str] = set()  # targets
@@ -68,7 +65,7 @@ class Boot:
             if self.is_idle(IDLE_S if self.cloud_init else OTHER_CLIENTS_IDLE_S):
                 self.interrupted_at = time.monotonic()
             if self.is_idle(IDLE_S):
-                self.failing_since, self.was_held, self.was_given_up = None, False, False
+                self.failing_since, self.events = None, set()
             self.requests += 1
             self.under_way += 1
             self.probes += documents.is_probe(target)
@@ -100,7 +97,7 @@ class Boot:
         with self._lock:
             if target not in self._calls:
                 self._unread.add(target)
-                _prepay(exchange, target)
+                exchange.prepay(target)
             self.ask(exchange, target)
 
     def take(self, call: Call) -> bool:
@@ -114,7 +111,7 @@ class Boot:
     def close(self) -> int:
         """Cancel what is queued. Return how many documents the guest has had fetched in vain."""
         with self._lock:
-            self._reads_ahead = False
+            self.reads_ahead = False
             for call in self._calls.values():
                 self._scheduler.cancel(call)
             sent = {target for target, call in self._calls.items() if call.started_at}
@@ -122,20 +119,15 @@ class Boot:
             return self._wasted + len(sent & self._unread)
 
     def _read_ahead(self, exchange: Exchange, call: Call, status: int) -> None:
-        self._on_response(exchange, call, status)
+        self._learn(exchange, call, status)
         with self._lock:
-            if not self._reads_ahead:
-                return
-            for target in documents.read_next(self.cloud_init, call.target, call.response):
+            client = self.cloud_init if self.reads_ahead else ()
+            for target in documents.read_next(client, call.target, call.response):
                 # That one repeats the address that asks, and cloud-init will ask over IPv4.
                 is_wrong = ":" in call.caller.address and target.endswith("/local-ipv4")
                 if is_wrong or target in self._calls or target in self.taken:
                     continue
-                if self._wasted + len(self._unread) >= MOST_UNREAD or not _prepay(exchange, target):
+                if self._wasted + len(self._unread) >= MOST_UNREAD or not exchange.prepay(target):
                     return
                 self._unread.add(target)
                 self.ask(exchange, target, Lane.READ_AHEAD)
-
-
-def _prepay(exchange: Exchange, target: str) -> bool:
-    return not exchange.allowance or exchange.allowance.prepay(time.monotonic(), target)

@@ -56,8 +56,7 @@ class LastGood:
             self._drop(instance, lambda each, answer: each[0] not in present or answer.at < oldest)
 
     def status(self) -> dict[str, Any]:
-        with self._lock:
-            count = sum(map(len, self._answers.values()))
+        count = sum(map(len, self._answers.copy().values()))
         return {"served": self._served, "answers": count, "bytes": self._size}
 
     def learn(self, exchange: Exchange, call: Call, status: int) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
+import base64
+import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ovn_metadata.config import Config, Outages, RateLimit
 from ovn_metadata.errors import InputError
@@ -62,19 +61,13 @@ class Settings:
         )
 
     def encode(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self)).encode() + b"\n"
+        """Return one line. The proxy trusts the agent, so it may unpickle that."""
+        return base64.b64encode(pickle.dumps(self)) + b"\n"
 
-    @classmethod
-    def decode(cls, line: bytes) -> Settings:
-        fields = json.loads(line)
-        for name, kind in [("tls", Tls), ("rate_limit", RateLimit), ("outages", Outages)]:
-            if part := fields[name]:
-                fields[name] = kind(**{key: _frozen(value) for key, value in part.items()})
-        return cls(**fields | {"guard": Guard(*fields["guard"])})
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
+    @staticmethod
+    def decode(line: bytes) -> Settings:
+        settings: Settings = pickle.loads(base64.b64decode(line))
+        return settings
 
 
 def _tls(config: Config) -> Tls:

@@ -1,9 +1,9 @@
-"""The types that the stages share. `stages/` lists the stages."""
+"""The types that the stages share."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import webob
@@ -14,7 +14,6 @@ from ovn_metadata.model import Caller
 from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.activity import Activity
 from ovn_metadata.proxy.backend import Backend
-from ovn_metadata.proxy.rates import Allowance
 from ovn_metadata.proxy.settings import Settings
 
 NOBODY = Guest("", "", "", "", "")
@@ -30,17 +29,21 @@ class Exchange:
     began: float
     guest: Guest = NOBODY
     caller: Caller = field(default=Caller("", "", ""))
-    allowance: Allowance | None = None  # if the guest has a rate limit
+    prepay: Callable[[str], bool] = lambda _: True  # counts a target towards the rate limit
     remark: str = ""  # what the operator is to be warned of, though the guest is answered
     continued_at: float = 0  # when the client last got an interim reply
+
+    @property
+    def target(self) -> str:
+        return str(self.request.environ["REQUEST_URI"])
 
 
 class Refusal(Exception):
     """The guest gets only `status`. `cause` is for the operator, whose log is limited by `kind`."""
 
-    def __init__(self, status: int, kind: str, cause: str, *, unidentified: bool = False) -> None:
+    def __init__(self, status: int, kind: str, cause: str) -> None:
         super().__init__(cause)
-        self.status, self.kind, self.unidentified = status, kind, unidentified
+        self.status, self.kind = status, kind
 
 
 @dataclass
@@ -73,23 +76,6 @@ class Context:
                 exchange.request.environ["server.send_continue"]()
             except OSError:
                 raise ConnectionAbortedError from None
-
-
-NextStage = Callable[[Exchange], webob.Response]
-
-
-class Stage:
-    """One step of a request's way. `next_stage` gets the answer of the steps that follow."""
-
-    def __init__(self, context: Context, next_stage: NextStage) -> None:
-        self.context, self.next_stage = context, next_stage
-
-    def answer(self, exchange: Exchange) -> webob.Response:
-        """Return the guest's answer, or raise Refusal. Called from many threads."""
-        raise NotImplementedError
-
-    def prune(self, guests: Mapping[Key, Guest]) -> None:
-        """Forget whoever is not among `guests`. Called soon after they change, and on a timer."""
 
 
 def last_value(request: webob.Request, header: str) -> str:

@@ -1,10 +1,9 @@
-"""`ovn-metadata issuer serve` as a process, and how a guest asks for its identity."""
+"""`ovn-metadata issuer serve` as a process, and who asks it for an identity: guests, containers."""
 
 from __future__ import annotations
 
 import http.client
 import json
-import socket
 import ssl
 import urllib.parse
 from typing import Any
@@ -13,9 +12,12 @@ from ovn_metadata.sandbox import agent
 from ovn_metadata.sandbox.guest import Guest, Reply
 from ovn_metadata.sandbox.host import Host
 from ovn_metadata.sandbox.machine import TIMEOUT_S, Daemon
+from ovn_metadata.sandbox.ports import Port
 from ovn_metadata.sandbox.tls import Authority, Identity
 
 ADDRESS = "203.0.113.1"
+
+_WITHOUT_OVN = "[metadata]\ndatapaths = macvtap"
 
 
 class Issuer(Daemon):
@@ -31,14 +33,8 @@ class Issuer(Daemon):
         self.instance_dir.mkdir(parents=True, exist_ok=True)
         self.config_path = host.directory / "issuer.conf"
         southbound = host.settings.get("ovn.ovn_sb_connection")
-        self.config_path.write_text(
-            f"[DEFAULT]\nstate_path = {self.state_path}\n"
-            + (
-                f"[ovn]\novn_sb_connection = {southbound}\n"
-                if southbound
-                else "[metadata]\ndatapaths = macvtap\n"
-            )
-        )
+        places = f"[ovn]\novn_sb_connection = {southbound}" if southbound else _WITHOUT_OVN
+        self.config_path.write_text(f"[DEFAULT]\nstate_path = {self.state_path}\n{places}\n")
         host.run(f"ip address replace {ADDRESS}/32 dev lo")
         own = authority.issue(ADDRESS)
         self.tool = [*agent.program("ovn-metadata"), "--config-file", self.config_path, "issuer"]
@@ -53,9 +49,6 @@ class Issuer(Daemon):
         host.daemons[self.name] = self
 
     def _answers(self) -> bool:
-        with socket.socket() as client:
-            if client.connect_ex((ADDRESS, self.port)):
-                return False
         return self.ask("/.well-known/openid-configuration").status == 200
 
     def admit(self, host: Host) -> dict[str, object]:
@@ -99,3 +92,17 @@ def identity(guest: Guest, audience: str = "vault") -> Reply:
     """Ask for the guest's identity token."""
     query = urllib.parse.urlencode({"audience": audience})
     return guest.get(f"/latest/identity?{query}", headers=session(guest))
+
+
+def container_in(guest: Guest) -> Guest:
+    """Return a namespace behind the guest's NAT, as Docker makes one. It has the guest's ids."""
+    port = Port(["172.17.0.2/24"], instance=guest.instance, project=guest.project)
+    container = Guest(port, f"{guest.name}-container", next_hop="172.17.0.1")
+    guest.run(f"""ip link add docker0 up type veth peer name eth0 netns {container.name}
+                  ip address add 172.17.0.1/24 dev docker0
+                  echo 1 >/proc/sys/net/ipv4/ip_forward
+                  nft 'add table ip nat
+                       add chain ip nat out {{ type nat hook postrouting priority srcnat; }}
+                       add rule ip nat out oifname eth0 masquerade'""")
+    container.configure()
+    return container

@@ -33,13 +33,13 @@ class Authority:
             alternative = f"IP:{ipaddress.ip_address(name)}"
         except ValueError:
             alternative = f"DNS:{name}"
-        signer = ["-CA", self.certificate, "-CAkey", self._own.key]
+        signer = ["-CA", str(self.certificate), "-CAkey", str(self._own.key)]
         extensions = ["basicConstraints=critical,CA:FALSE", f"subjectAltName={alternative}"]
         return self._create(name, *signer, "-addext", extensions[0], "-addext", extensions[1])
 
-    def _create(self, name: str, *arguments: str | Path) -> Identity:
+    def _create(self, name: str, *arguments: str) -> Identity:
         made = Identity(self._directory / f"{name}.crt", self._directory / f"{name}.key")
-        files = ["-out", made.certificate, "-keyout", made.key]
+        files = ["-out", str(made.certificate), "-keyout", str(made.key)]
         self._machine.run([*_NEW_CERTIFICATE.split(), "-subj", f"/CN={name}", *files, *arguments])
         for path in made:
             path.chmod(0o644)

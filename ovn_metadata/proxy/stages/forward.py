@@ -39,6 +39,9 @@ SLOW_S = 2.0  # a boot counts as held, and a probe gets the list that this host 
 LAST_GOOD_AFTER_S = 4.0  # a last good answer is given;
 LONGEST_SILENCE_S = 8.0  # a probe gets any list, and a boot whose wait is over gets 504.
 
+HELD, GIVEN_UP = "held", "given_up"
+_EVENTS = {HELD: "is kept waiting", GIVEN_UP: "waited in vain"}
+
 
 class Forward:
     """Sends each request through the scheduler, and waits for it as its client allows."""
@@ -50,7 +53,7 @@ class Forward:
         self._lock = threading.Lock()
         self._boots: dict[tuple[Guest, bool], Boot] = {}  # cloud-init's, and any other client's
         self._versions = b""  # the last list that this host saw; it is the same for all
-        self._held = self._given_up = 0
+        self._counts = dict.fromkeys(_EVENTS, 0)
         self._warn = log_once.LogOnce(LOG, log_once.FLOOD_S).warn
 
     def prune(self, guests: Mapping[Key, Guest]) -> None:
@@ -67,14 +70,14 @@ class Forward:
         with self._lock:
             waiting = list(filter(None, (boot.trouble for boot in self._boots.values())))
         return {
-            "boots": {"waiting": waiting, "held": self._held, "given_up": self._given_up},
+            "boots": {"waiting": waiting, **self._counts},
             "stale": self._last_good.status(),
             "queue": self.scheduler.status(),
             "signature": self.signature.state,
         }
 
     def answer(self, exchange: Exchange) -> webob.Response:
-        target = exchange.request.environ["REQUEST_URI"]
+        target = exchange.target
         if not (boot := self._join(exchange, target)):
             return self._ask_once(exchange)
         try:
@@ -102,9 +105,8 @@ class Forward:
                 # cloud-init may have probed another proxy, or with another data source.
                 if not (is_probe or (is_cloud_init and (not boot or boot.is_idle(IDLE_S)))):
                     return None
-                boot = self._boots[key] = Boot(
-                    exchange, self.scheduler, self._learn, reads_ahead=reads_ahead, earlier=boot
-                )
+                boot = self._boots[key] = Boot(exchange, self.scheduler, self._learn, boot)
+                boot.reads_ahead = reads_ahead
             boot.enter(target)
             return boot
 
@@ -130,8 +132,7 @@ class Forward:
         """Answer in time: nothing stretches a probe's 10 s, and a 503 leaves a boot degraded."""
         settings = self._context.settings
         if not settings.outages.wait_timeout_s:
-            call = boot.ask(exchange, target)
-            self._wait(exchange, call)
+            self._wait(exchange, call := boot.ask(exchange, target))
             return self._reply(exchange, call)
         if boot.has_call(target) or not (self._versions and self.scheduler.is_full()):
             call = boot.ask(exchange, target)
@@ -152,7 +153,7 @@ class Forward:
         if call.is_answered:
             if not boot.take(call):
                 return self._document(exchange, boot, target)
-            if not boot.was_given_up:
+            if GIVEN_UP not in boot.events:
                 boot.failing_since = None
             if call.ended_at < boot.interrupted_at:
                 self._wait(exchange, newer := boot.ask(exchange, target))
@@ -188,7 +189,8 @@ class Forward:
             ends_at = boot.failing_since + self._wait_timeout_s(exchange, boot, call)
             left_s = min(ends_at, self._hangs_up_at(exchange)) - TICK_S - now
             if left_s <= 0 or not call.status:
-                self._give_up(exchange, boot, call)
+                if HELD in boot.events:
+                    self._note(GIVEN_UP, exchange, boot, call)
                 return call
             self._note_hold(exchange, boot, call)
             again_at = now + min(backoff.next_s(), left_s)
@@ -259,21 +261,17 @@ class Forward:
         return call.response
 
     def _note_hold(self, exchange: Exchange, boot: Boot, call: Call) -> None:
-        guest = exchange.guest
-        with self._lock:
-            since = (boot.trouble or {}).get("since", time.time())
-            boot.trouble = {"instance": guest.instance, "port": guest.port, "since": since}
-            boot.trouble |= {"path": call.target, "cause": call.cause}
-            is_first, boot.was_held = not boot.was_held, True
-            self._held += is_first
-        if is_first:
-            subject = f"instance {guest.instance} is kept waiting"
-            self._warn("held", f"{subject} for {call.target}: {call.cause}")
+        guest, since = exchange.guest, (boot.trouble or {}).get("since", time.time())
+        what = {"since": since, "path": call.target, "cause": call.cause}
+        boot.trouble = {"instance": guest.instance, "port": guest.port, **what}
+        self._note(HELD, exchange, boot, call)
 
-    def _give_up(self, exchange: Exchange, boot: Boot, call: Call) -> None:
+    def _note(self, event: str, exchange: Exchange, boot: Boot, call: Call) -> None:
+        """Count and log it, the first time that it happens to this boot."""
         with self._lock:
-            is_first, boot.was_given_up = boot.was_held and not boot.was_given_up, boot.was_held
-            self._given_up += is_first
-        if is_first:
-            subject = f"instance {exchange.guest.instance} waited in vain"
-            self._warn("given up", f"{subject} for {call.target}: {call.cause}")
+            if event in boot.events:
+                return
+            boot.events.add(event)
+            self._counts[event] += 1
+        instance = exchange.guest.instance
+        self._warn(event, f"instance {instance} {_EVENTS[event]} for {call.target}: {call.cause}")

@@ -8,15 +8,12 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Mapping
-
-import webob
 
 from ovn_metadata import model
 from ovn_metadata.guest_table import Barrier, Guest, Key, SyncState
 from ovn_metadata.http import wire
 from ovn_metadata.proxy import documents
-from ovn_metadata.proxy.stage import Context, Exchange, NextStage, Refusal, Stage, last_value
+from ovn_metadata.proxy.stage import Context, Exchange, Refusal, last_value
 from ovn_metadata.system import conditions
 
 SYNCED_FOR_S = 1.0
@@ -31,42 +28,31 @@ _caller = functools.lru_cache(1024)(Guest.caller)
 _HARMLESS = ("GET", "HEAD")  # any other method may change something
 
 
-class Identify(Stage):
+class Unidentified(Refusal):
+    """It is not known, or not any longer, who is asking."""
+
+
+class Identify:
     """Fills in the exchange's `guest` and `caller`."""
 
-    def __init__(self, context: Context, next_stage: NextStage) -> None:
-        super().__init__(context, next_stage)
-        self._asked_at = 0.0
+    def __init__(self, context: Context) -> None:
+        self.context, self._asked_at = context, 0.0
         self._stalled_at: dict[Barrier, float] = {}
 
-    def prune(self, guests: Mapping[Key, Guest]) -> None:
+    def prune(self) -> None:
+        """Clear the condition of a stall that has passed."""
         for barrier, stalled_at in self._stalled_at.copy().items():
             if self.context.table.is_synced(barrier, stalled_at):
                 del self._stalled_at[barrier]
                 conditions.clear(STALLED, barrier.name)
 
-    def answer(self, exchange: Exchange) -> webob.Response:
-        try:
-            self._identify(exchange)
-            response = self.next_stage(exchange)
-            self._confirm(exchange)
-        except Refusal as refusal:
-            if not (refusal.status == 503 and refusal.unidentified and self._is_probe(exchange)):
-                raise
-            exchange.remark = f"{refusal}; answering its probe, so that it asks on"
-            return documents.version_list()
-        return response
-
-    def _is_probe(self, exchange: Exchange) -> bool:
+    def answers_probe(self, exchange: Exchange) -> bool:
         """Return whether it is cloud-init's probe over IPv4, the surer family to stay with."""
-        environ = exchange.request.environ
-        return (
-            bool(self.context.settings.outages.wait_timeout_s and documents.cloud_init(environ))
-            and documents.is_probe(environ["REQUEST_URI"])
-            and ":" not in exchange.key.address
-        )
+        is_on = self.context.settings.outages.wait_timeout_s and ":" not in exchange.key.address
+        is_cloud_init = documents.cloud_init(exchange.request.environ)
+        return bool(is_on and is_cloud_init and documents.is_probe(exchange.target))
 
-    def _identify(self, exchange: Exchange) -> None:
+    def identify(self, exchange: Exchange) -> None:
         key, request = exchange.key, exchange.request
         is_fresh = self.context.table.synced_at(Barrier.EVENTS) >= exchange.began - SYNCED_FOR_S
         guest, _ = self.context.table.look_up(key)
@@ -74,7 +60,7 @@ class Identify(Stage):
         if guest and not guest.refusal:
             exchange.guest = guest
             if guest.is_pending or not (is_fresh and is_harmless):
-                self._confirm(exchange, checks_ofport=not is_harmless)
+                self.confirm(exchange, checks_ofport=not is_harmless)
         else:
             if guest and not guest.is_pending:  # 404 is final, and its file may be a moment old
                 self._wait_for(exchange, Barrier.EVENTS)
@@ -87,7 +73,8 @@ class Identify(Stage):
         swapped = not model.is_uuid(key.scope) and last_value(request, wire.GUEST_ADDRESS)
         exchange.caller = _caller(guest, swapped or key.address, self.context.settings.guard)
 
-    def _confirm(self, exchange: Exchange, *, checks_ofport: bool = True) -> None:
+    def confirm(self, exchange: Exchange, *, checks_ofport: bool = True) -> None:
+        """Refuse unless the address still belongs to the exchange's guest."""
         # Flows outlive their port, so whoever is given its ofport next travels under its key.
         if checks_ofport and exchange.guest.needs_ofport_check:
             self._wait_for(exchange, Barrier.OFPORTS)
@@ -137,7 +124,7 @@ class Identify(Stage):
                 conditions.set(STALLED, _STALLS[barrier], barrier.name)
                 self._stalled_at[barrier] = asked_at
             if now > began + AGENT_TIMEOUT_S and not self._holds(exchange, began):
-                raise Refusal(503, STALLED, _STALLS[barrier], unidentified=True)
+                raise Unidentified(503, STALLED, _STALLS[barrier])
 
     def _holds(self, exchange: Exchange, began: float) -> bool:
         """Return whether the request waits on, in place of a 503."""
@@ -159,14 +146,14 @@ def _unknown(key: Key, sync_state: SyncState) -> Refusal:
         status, cause = 404, f"no port that is bound and plugged in here has {address}"
     else:
         status, cause = 503, f"{address} is not known yet"
-    return Refusal(status, "unknown address", cause, unidentified=True)
+    return Unidentified(status, "unknown address", cause)
 
 
 def _refused(key: Key, guest: Guest) -> Refusal:
     cause = f"refusing {key.address} on {key.scope}, port {guest.port!r}: {guest.refusal}"
-    return Refusal(503 if guest.is_pending else 404, "refused port", cause, unidentified=True)
+    return Unidentified(503 if guest.is_pending else 404, "refused port", cause)
 
 
 def _changed_hands(key: Key) -> Refusal:
     cause = f"address {key.address} on {key.scope} changed hands during a request"
-    return Refusal(503, "changed hands", cause, unidentified=True)
+    return Unidentified(503, "changed hands", cause)

@@ -8,11 +8,10 @@ import signal
 import jwt
 
 from ovn_metadata.model import METADATA_IPV4
-from ovn_metadata.sandbox import container
 from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.demo.narrator import Narrator
 from ovn_metadata.sandbox.guest import META_DATA, Guest
-from ovn_metadata.sandbox.issuer import Issuer, session
+from ovn_metadata.sandbox.issuer import Issuer, container_in, session
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.tls import Authority
 
@@ -76,7 +75,7 @@ def _shut_out(agent: Agent, narrator: Narrator, guest: Guest) -> None:
         "Guards keep a container and a forwarded request out",
         "A container behind red's NAT has red's address, so without them it reads red's data.",
     )
-    pod, request = container.behind_nat(guest), f"GET http://{METADATA_IPV4}{META_DATA}"
+    pod, request = container_in(guest), f"GET http://{METADATA_IPV4}{META_DATA}"
     forwarded = {"X-Forwarded-For": "192.0.2.7"}
     narrator.action("container>", request)
     narrator.check("name", pod.wait_served().seen["name"], "red")

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ovn_metadata.sandbox import container
+from ovn_metadata.sandbox.issuer import container_in
 from ovn_metadata.sandbox.ports import GATEWAY_HOST
 
 
@@ -20,7 +20,7 @@ def test_a_guest_is_served_by_way_of_a_router_and_its_container_is_not(
     guest = cloud.add_guest(network)
     guest.next_hop = network.ip(GATEWAY_HOST)
     guest.configure()
-    pod = container.behind_nat(guest)
+    pod = container_in(guest)
     agent.write_instance({"id": guest.instance, "project": guest.project})
     agent.start({"metadata.datapaths": datapath, "metadata.backend": "local"})
     pod.wait_served()

@@ -10,8 +10,7 @@ from pathlib import Path
 import jwt
 import pytest
 
-from ovn_metadata.sandbox import container
-from ovn_metadata.sandbox.issuer import ADDRESS, Issuer, identity, session
+from ovn_metadata.sandbox.issuer import ADDRESS, Issuer, container_in, identity, session
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.tls import Authority, Identity
@@ -120,7 +119,7 @@ def test_a_container_gets_its_guest_s_data_but_a_token_only_if_allowed(
     cloud, host, agent, issuer, datapath
 ):
     guest = add_pinned_guest(cloud, host, cloud.add_network("10.0.0.0/24"))
-    pod, path = container.behind_nat(guest), "/latest/identity?audience=vault"
+    pod, path = container_in(guest), "/latest/identity?audience=vault"
     agent.start({"metadata.datapaths": datapath, **issuer.admit(host)})
     pod.wait_served()
     verified(identity(guest), issuer)

@@ -8,7 +8,6 @@ from ovn_metadata.config import RateLimit
 from ovn_metadata.guest_table import Barrier, Key, SyncState
 from ovn_metadata.http import wire
 from ovn_metadata.proxy.backend import BackendError
-from ovn_metadata.proxy.rates import Allowance
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stages import identify, limits
 from ovn_metadata.system import log_once
@@ -147,7 +146,7 @@ def test_requests_in_flight_are_limited_for_each_instance(proxy, monkeypatch):
 
 
 def test_both_windows_slide_and_refused_requests_count():
-    allowance = Allowance(RateLimit((4,), 60, 5, 1, 2))
+    allowance = limits.Allowance(RateLimit((4,), 60, 5, 1, 2))
     admitted = [allowance.admit(now) for now in (0, 0.1, 0.2, 2, 4, 6, 60.15, 130)]
     assert admitted == [True, True, False, True, True, False, True, True]
 

@@ -12,7 +12,7 @@ from ovn_metadata.http import wire
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import memory
 from ovn_metadata.proxy.backend import IS_URGENT, BackendError, Slow, own_request
-from ovn_metadata.proxy.backends.nova import addresses, connections
+from ovn_metadata.proxy.backends.nova import connections
 from ovn_metadata.proxy.backends.nova.client import NovaBackend
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.sandbox.machine import wait
@@ -197,12 +197,10 @@ def test_a_dead_address_is_tried_once(nova, monkeypatch, death):
             dead.listen(0)
         if death == "drops":  # a full queue leaves the next SYN unanswered
             filler.connect(dead.getsockname())
-        resolve, start = socket.getaddrinfo, connections._start_connecting
+        resolve, start = socket.getaddrinfo, connections._open
         first = resolve(*dead.getsockname(), type=socket.SOCK_STREAM)
         monkeypatch.setattr(socket, "getaddrinfo", lambda *a, **k: first + resolve(*a, **k))
-        monkeypatch.setattr(
-            connections, "_start_connecting", lambda *to: tried.append(to[1]) or start(*to)
-        )
+        monkeypatch.setattr(connections, "_open", lambda *to: tried.append(to[0]) or start(*to))
         if death == "says nothing":
             with pytest.raises(BackendError):
                 script.ask()
@@ -230,7 +228,7 @@ def test_without_a_name_server_the_last_addresses_serve(nova, monkeypatch, is_si
         ended.wait(60 * is_silent)
         raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure")
 
-    monkeypatch.setattr(addresses, "GOOD_FOR_S", 0)
+    monkeypatch.setattr(connections, "ADDRESSES_GOOD_FOR_S", 0)
     monkeypatch.setattr(socket, "getaddrinfo", fail)
     assert known.ask(caller=CALLER._replace(instance="other")).body == b"ok"
     with pytest.raises(BackendError, match=r"no name server answers|Temporary failure"):

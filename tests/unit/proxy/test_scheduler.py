@@ -5,8 +5,8 @@ import time
 
 from ovn_metadata.config import RateLimit
 from ovn_metadata.guest_table import Key
-from ovn_metadata.proxy import boot, probe, rates
-from ovn_metadata.proxy.stages import forward
+from ovn_metadata.proxy import boot, probe
+from ovn_metadata.proxy.stages import forward, limits
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.system import conditions
 from tests.unit.proxy.rig import (
@@ -114,7 +114,7 @@ def test_what_is_read_ahead_counts_towards_the_rate_limit_once(rig):
     rig.configure(rate_limit=RateLimit((4,), 600, 4, 600, 1000))
     rig.get("/openstack", NEW, OTHER)
     wait(lambda: not rig.status("queue")["busy"], "the read-ahead")
-    assert rig.callers.count("other") == 4 - rates.SPARE_REQUESTS
+    assert rig.callers.count("other") == 4 - limits.SPARE_REQUESTS
 
 
 def test_a_guest_that_leaves_documents_unread_gets_no_more_read_ahead(rig):

@@ -9,7 +9,7 @@ from ovn_metadata import guest_table
 from ovn_metadata.config import reading
 from ovn_metadata.guest_table import Key
 from ovn_metadata.http import wire
-from ovn_metadata.identity.claim import Claim, Refused
+from ovn_metadata.http.wire import Claim, Refused
 from ovn_metadata.identity.client import Client
 from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stages import tokens

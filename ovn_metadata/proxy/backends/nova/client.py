@@ -55,18 +55,14 @@ class NovaBackend:
         return {"url": self._url, "problems": problems, "failing_since": since}
 
     def answer(self, request: webob.Request, caller: Caller) -> webob.Response:
-        steps = self._ask(request, caller)
-        return _advance(steps, is_urgent=IS_URGENT in request.environ)
+        return _advance(self._ask(request, caller), is_urgent=IS_URGENT in request.environ)
 
     def _ask(self, request: webob.Request, caller: Caller) -> _Steps:
         message = self._message(request, caller)
         timeout_s = request.environ.get(TIMEOUT_S, self._settings.timeout_s)
         self._unanswered_since = self._unanswered_since or time.time()
         try:
-            deadline = time.monotonic() + timeout_s
-            response = yield from self._exchange(
-                request.environ["REQUEST_METHOD"], message, caller, deadline
-            )
+            response = yield from self._exchange(message, caller, time.monotonic() + timeout_s)
         except Declined:
             raise
         except BackendError as error:
@@ -105,23 +101,22 @@ class NovaBackend:
         start = f"{method} {environ['REQUEST_URI']} HTTP/1.1\r\n".encode("latin-1")
         return b"".join([start, fields, b"\r\n", body])
 
-    def _exchange(self, method: str, message: bytes, caller: Caller, deadline: float) -> _Steps:
+    def _exchange(self, message: bytes, caller: Caller, deadline: float) -> _Steps:
         # Nova may be closing an idle connection, so only what is safe to repeat uses one.
-        if method in ("GET", "HEAD") and (pooled := self._pool.take(caller)):
+        if message.startswith((b"GET ", b"HEAD ")) and (pooled := self._pool.take(caller)):
             with contextlib.suppress(HungUp):
-                return (yield from self._exchange_on(pooled, method, message, deadline))
+                return (yield from self._exchange_on(pooled, message, deadline))
         yield
         connection = self._pool.connect(caller, deadline)
         try:
-            return (yield from self._exchange_on(connection, method, message, deadline))
+            return (yield from self._exchange_on(connection, message, deadline))
         except HungUp:
             self._pool.invalidate(connection.address)
             raise BackendError(503, "it closed the connection without a reply") from None
 
-    def _exchange_on(
-        self, connection: Connection, method: str, message: bytes, deadline: float
-    ) -> _Steps:
-        reply, soon = Reply(has_body=method != "HEAD"), min(time.monotonic() + MOMENT_S, deadline)
+    def _exchange_on(self, connection: Connection, message: bytes, deadline: float) -> _Steps:
+        reply = Reply(has_body=not message.startswith(b"HEAD "))
+        soon = min(time.monotonic() + MOMENT_S, deadline)
         try:
             connection.wait_until(soon if len(message) < _SENT_AT_ONCE_BYTES else deadline)
             try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import select
 import socket
@@ -17,13 +16,15 @@ from ovn_metadata.errors import InputError
 from ovn_metadata.http import timeouts
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy.backend import Unreachable
-from ovn_metadata.proxy.backends.nova.addresses import Addresses
 from ovn_metadata.proxy.settings import Settings, Tls
+from ovn_metadata.system import watcher
 
 MAX_IDLE_CONNECTIONS = 128
 LONGEST_IDLE_S = 30  # a firewall may have forgotten an older connection, without a word
 CONNECT_TIMEOUT_S = 5  # cloud-init gives up after 10 s
 NEXT_ADDRESS_AFTER_S = 0.25  # as RFC 8305 advises
+ADDRESSES_GOOD_FOR_S = 1.0
+WAIT_FOR_NEWER_S = 0.25  # then the last addresses serve
 
 
 class Connection:
@@ -53,26 +54,26 @@ class Pool:
     """Makes connections, and keeps the idle ones. Safe in any thread."""
 
     def __init__(self, settings: Settings) -> None:
-        self._host = settings.nova_host
-        self._addresses = Addresses(settings.nova_host, settings.nova_port)
+        self._host, self._port = settings.nova_host, settings.nova_port
         self._tls = settings.tls and tls_context(settings.tls)
         self._lock = threading.Lock()
         self._idle: list[Connection] = []  # the oldest first
         self._failed_at: dict[Any, float] = {}  # by address
+        self._addresses: list[Any] = []
+        self._asked_at, self._problem = 0.0, "no name server answers"
+        self._resolver, self._resolved = watcher.Task(self._resolve), threading.Event()
 
     def take(self, caller: Caller) -> Connection | None:
-        while connection := self._take_newest(caller):
-            if time.monotonic() < connection.idle_since + LONGEST_IDLE_S and connection.is_quiet():
-                return connection
-            connection.socket.close()
-        return None
-
-    def _take_newest(self, caller: Caller) -> Connection | None:
+        """Return the caller's newest idle connection, if it is still good."""
         with self._lock:
-            for index in range(len(self._idle) - 1, -1, -1):
-                if self._idle[index].caller == caller:
-                    return self._idle.pop(index)
-        return None
+            found = next((each for each in reversed(self._idle) if each.caller == caller), None)
+            if not found:
+                return None
+            self._idle.remove(found)
+        if time.monotonic() < found.idle_since + LONGEST_IDLE_S and found.is_quiet():
+            return found
+        found.socket.close()
+        return self.take(caller)
 
     def put_back(self, connection: Connection) -> None:
         with self._lock:
@@ -91,65 +92,51 @@ class Pool:
                 connection.socket.close()
 
     def connect(self, caller: Caller, deadline: float) -> Connection:
-        found = self._addresses.get(deadline)
-        address, began = None, time.monotonic()
-        deadline = min(deadline, began + CONNECT_TIMEOUT_S)
-        try:
-            opened, address = self._race(found, deadline)
-            opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if self._tls:
-                opened.settimeout(max(deadline - time.monotonic(), 0.001))
-                opened = self._tls.wrap_socket(opened, server_hostname=self._host)
-        except OSError as error:
-            if address:
+        """Give each address a moment, and then each a share of the time that is left."""
+        addresses = sorted(self._look_up(deadline), key=lambda each: self._failed_at.get(each, 0))
+        timeout_s = min(deadline - time.monotonic(), CONNECT_TIMEOUT_S)
+        tries = [(address, NEXT_ADDRESS_AFTER_S) for address in addresses if addresses[1:]]
+        share_s = max(timeout_s / len(addresses) - NEXT_ADDRESS_AFTER_S * bool(tries), 0.001)
+        for address, seconds in tries + [(address, share_s) for address in addresses]:
+            try:
+                opened = _open(address, seconds)
+                if self._tls:
+                    opened.settimeout(max(share_s, seconds))
+                    opened = self._tls.wrap_socket(opened, server_hostname=self._host)
+                return Connection(opened, address, caller)
+            except OSError as error:
                 self.invalidate(address)
-            if isinstance(error, TimeoutError):
-                raise Unreachable(503, f"no connection in {deadline - began:.0f} s") from None
-            raise Unreachable(503, error.strerror or str(error)) from None
-        return Connection(opened, address, caller)
+                is_silent = isinstance(error, TimeoutError)
+                cause = f"no connection in {timeout_s:.0f} s" if is_silent else error.strerror
+        raise Unreachable(503, cause or "no connection")
 
-    def _race(self, found: list[tuple[int, Any]], deadline: float) -> tuple[socket.socket, Any]:
-        """Try each address without giving up on the earlier ones. The first to accept wins."""
-        with self._lock:
-            self._failed_at = {address: self._failed_at.get(address, 0) for _, address in found}
-            untried = sorted(found, key=lambda each: self._failed_at[each[1]])
-        poller, code = select.poll(), errno.ETIMEDOUT
-        trying: dict[int, tuple[socket.socket, Any]] = {}
+    def _look_up(self, deadline: float) -> list[Any]:
+        """Return Nova's addresses. getaddrinfo has no time-out, so it runs beside us."""
+        if time.monotonic() > self._asked_at + ADDRESSES_GOOD_FOR_S or not self._addresses:
+            self._asked_at = time.monotonic()
+            self._resolved.clear()
+            self._resolver.wake()
+        until = self._asked_at + WAIT_FOR_NEWER_S if self._addresses else deadline
+        self._resolved.wait(until - time.monotonic())
+        if not self._addresses:
+            raise Unreachable(503, self._problem)
+        return self._addresses
+
+    def _resolve(self) -> None:
         try:
-            while untried or trying:
-                if untried:
-                    family, address = untried.pop(0)
-                    try:
-                        attempt = _start_connecting(family, address)
-                    except OSError as error:
-                        code = error.errno or code
-                        continue
-                    trying[attempt.fileno()] = attempt, address
-                    poller.register(attempt, select.POLLOUT)
-                if (left_s := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError
-                wait_s = min(left_s, NEXT_ADDRESS_AFTER_S) if untried else left_s
-                for descriptor, _events in poller.poll(wait_s * 1000):
-                    poller.unregister(descriptor)
-                    attempt, address = trying.pop(descriptor)
-                    if not (code := attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
-                        return attempt, address
-                    attempt.close()
-                    self.invalidate(address)
-            raise OSError(code, os.strerror(code))
-        finally:
-            for attempt, address in trying.values():
-                attempt.close()
-                self.invalidate(address)
+            found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+            self._addresses = [address for *_, address in found]
+        except (OSError, UnicodeError) as error:
+            self._problem = getattr(error, "strerror", None) or str(error)
+        self._resolved.set()
 
 
-def _start_connecting(family: int, address: Any) -> socket.socket:
-    attempt = socket.socket(family)
-    attempt.setblocking(False)
-    if (code := attempt.connect_ex(address)) not in (0, errno.EINPROGRESS):
-        attempt.close()
-        raise OSError(code, os.strerror(code))
-    return attempt
+def _open(address: Any, timeout_s: float) -> socket.socket:
+    with socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET) as opened:
+        opened.settimeout(timeout_s)
+        opened.connect(address)
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return opened.dup()  # the first is closed, whatever has happened
 
 
 def tls_context(tls: Tls) -> ssl.SSLContext:
