@@ -33,11 +33,12 @@ class Trouble:
 
 LONG = {
     "500": Trouble(Answer(500), 100),
+    "signature refused": Trouble(Answer(403), 100),
     "silence": Trouble(Answer(delay_s=600), 70),
     "user data late": Trouble(Answer(503), 100, "user_data"),
     "network data late": Trouble(Answer(502), 100, "network_data.json"),
     "user data never": Trouble(Answer(500), 999, "user_data"),
-    "503 beyond our patience": Trouble(Answer(503), WAIT_TIMEOUT_S + 25),
+    "503 beyond our wait": Trouble(Answer(503), WAIT_TIMEOUT_S + 25),
 }
 PAIRS = [*LONG, "refused", "frozen", "restart"]
 
@@ -95,6 +96,7 @@ class Rig:
             found
             and (found["id"], bytes.fromhex(found["user_data"]), bool(found["network"]))
             == (guest.instance, USER_DATA, True)
+            and (found["warnings"] or WHOLE)  # any would make its status "degraded"
             for guest, boot in zip(self.guests[name], self.boots[name], strict=True)
             for found in [boot.result()]
         ]
@@ -121,14 +123,16 @@ def test_a_boot_outlasts_a_backend_that_refuses(rig):
 
 def test_a_boot_outlasts_an_agent_that_cannot_say_who_is_asking(rig):
     with rig.agent.freeze():
-        time.sleep(SYNCED_FOR_S)  # its last word holds for that long
+        time.sleep(SYNCED_FOR_S)  # the table stays fresh for that long
         rig.boot("frozen")
         time.sleep(2 * BEYOND_RETRIES_S)
         assert not any(boot.done() for boot in rig.boots["frozen"])
     assert rig.outcomes("frozen") == [WHOLE, WHOLE]
 
 
-@pytest.mark.parametrize("name", ["500", "silence", "user data late", "network data late"])
+@pytest.mark.parametrize(
+    "name", ["500", "signature refused", "silence", "user data late", "network data late"]
+)
 def test_a_boot_outlasts(rig, name):
     assert rig.outcomes(name) == [WHOLE, WHOLE]
 
@@ -137,12 +141,12 @@ def test_a_boot_whose_user_data_never_comes_finds_no_data_source(rig):
     assert rig.outcomes("user data never") == [NOTHING, NOTHING]
 
 
-def test_a_cloud_init_that_waits_on_a_503_outlasts_our_patience(rig):
-    assert rig.outcomes("503 beyond our patience") == [NOTHING, WHOLE]
+def test_a_cloud_init_that_waits_on_a_503_outlasts_our_wait(rig):
+    assert rig.outcomes("503 beyond our wait") == [NOTHING, WHOLE]
 
 
 def test_a_boot_that_is_held_outlasts_a_restart_of_the_agent(rig):
-    """It comes last, since a restart would renew the others' patience."""
+    """It comes last, since a restart would renew the others' wait."""
     instances = [guest.instance for guest in rig.guests["restart"]]
     rig.trouble |= dict.fromkeys(instances, Trouble(Answer(500), 999, "user_data"))
     rig.boot("restart")
