@@ -21,46 +21,19 @@ DAY_S, MOST_DAYS = 86400, 3650
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(
-        title="actions", metavar="ACTION", required=True, parser_class=argparse.ArgumentParser
-    )
-    serve = actions.add_parser(
-        "serve",
-        help="sign tokens, and publish the keys",
-        description="Sign tokens, and publish and rotate the keys. Replaced TLS files apply.",
-    )
-    serve.set_defaults(action=_serve)
-    listening.add_listen(serve, 8443)
-    for flag, name, what in [
-        ("--url", "URL", "where verifiers reach the issuer; it is 'iss' in every token"),
-        ("--tls-cert", "FILE", "the issuer's certificate chain, in PEM"),
-        ("--tls-key", "FILE", "its private key, unencrypted"),
-        ("--tls-client-ca", "FILE", "the authority of the hypervisors' certificates"),
-    ]:
-        serve.add_argument(flag, required=True, metavar=name, help=what)
-    rotate = actions.add_parser(
-        "rotate",
-        help="publish a new key, and later sign with it",
-        description="Publish a new key, and later sign with it. A running issuer follows.",
-    )
-    rotate.set_defaults(action=_keys)
-    rotate.add_argument(
-        "--sign-after",
-        type=arguments.seconds,
-        metavar="SECONDS",
-        help="how long verifiers have to learn of the key (default: an hour)",
-    )
-    rotate.add_argument(
-        "--every",
-        type=_days,
-        metavar="DAYS",
-        help="from now on, have a running issuer rotate that often; 0: never (default: as before)",
-    )
-    output.add_format(rotate)
-    what = "list the signing keys, and which one signs"
-    listing = actions.add_parser("keys", help=what, description=f"{what.capitalize()}.")
-    listing.set_defaults(action=_keys)
-    output.add_format(listing)
+    action = arguments.actions(parser)
+    add = action("serve", _serve, "sign tokens, and publish and rotate the keys")
+    add("--listen HOST:PORT...", "where to listen, such as 0.0.0.0:443 or [::]:443", required=True)
+    add("--url URL", "where verifiers reach the issuer; it is 'iss' in every token", required=True)
+    add("--tls-cert FILE", "the issuer's certificate chain, in PEM", required=True)
+    add("--tls-key FILE", "its private key, unencrypted", required=True)
+    add("--tls-client-ca FILE", "the authority of the hypervisors' certificates", required=True)
+    add = action("rotate", _keys, "publish a new key, and later sign with it")
+    what = "how long verifiers have to learn of the key (default: an hour)"
+    add("--sign-after SECONDS", what, type=arguments.seconds)
+    what = "from now on, have a running issuer rotate that often; 0: never (default: as before)"
+    add("--every DAYS", what, type=_days)
+    action("keys", _keys, "list the signing keys, and which one signs")
 
 
 def _days(text: str) -> int:

@@ -86,7 +86,7 @@ class Boot:
             call = self._calls.get(target)
             if not call or (call.status and not call.is_answered):
                 on_response = functools.partial(self._read_ahead, exchange)
-                request = own_request(target, HTTP_USER_AGENT=self.client)
+                request = own_request(target, HTTP_USER_AGENT=self.client, REMOTE_ADDR="")
                 call = self._calls[target] = Call(request, exchange.caller, on_response)
                 call.boot_began = self.began
             self._scheduler.queue(call, lane)

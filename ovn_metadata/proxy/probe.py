@@ -8,7 +8,7 @@ from typing import Any
 
 from ovn_metadata.model import Caller
 from ovn_metadata.proxy import documents
-from ovn_metadata.proxy.backend import Backend, BackendError, own_request
+from ovn_metadata.proxy.backend import own_request
 from ovn_metadata.proxy.scheduler import Call, Scheduler
 from ovn_metadata.proxy.stage import Context
 from ovn_metadata.system import conditions, watcher
@@ -21,14 +21,6 @@ CHECK_REFUSED_EVERY_S = 30  # Nova refuses before it looks anything up
 CHECK_IDLE_EVERY_S = 600  # an accepted check costs Nova two queries, and an error in its log
 
 _NO_INSTANCE = Caller("00000000-0000-0000-0000-000000000000", "0" * 32, "192.0.2.1")
-
-
-def ask(backend: Backend, caller: Caller) -> dict[str, Any]:
-    """Return the `status`, and the `error` if there was no answer. Never the answer itself."""
-    try:
-        return {"status": backend.answer(own_request(PATH), caller).status_code, "error": ""}
-    except BackendError as error:
-        return {"status": error.status, "error": str(error)}
 
 
 class SignatureCheck:
@@ -53,7 +45,7 @@ class SignatureCheck:
         self._check_in(random.uniform(*FIRST_CHECK_S))
 
     def ask(self, caller: Caller, target: str = PATH) -> dict[str, Any]:
-        """Like the module's `ask`, but with a place at the backend."""
+        """Return the `status`, and the `error` if there was no answer. Never the answer itself."""
         self._scheduler.send(call := Call(own_request(target), caller, self.learn))
         call.wait(min(TIMEOUT_S, self._context.settings.timeout_s))
         self._scheduler.cancel(call)

@@ -98,7 +98,8 @@ def test_certificates_of_ovs_pki_serve_and_those_of_other_authorities_do_not(
     own = Identity(*(host.directory / f"hv1-{part}.pem" for part in ("cert", "privkey")))
     agent.configure({"identity.certificate": None, "identity.private_key": None})
     agent.configure({"ovn.ovn_sb_certificate": own.certificate, "ovn.ovn_sb_private_key": own.key})
-    agent.send_signal(signal.SIGHUP)
+    agent.restart()
+    guest.wait_served()
     wait(lambda: identity(guest).status == 503, "an unknown authority to be refused")
     issuer.wait_for_log("with 403: its certificate is bad")
 
