@@ -1,10 +1,13 @@
 """The agent between real neutron-server and real Nova, and in the place of Neutron's two agents."""
 
+import os
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 
+from ovn_metadata.ovn.southbound.chassis import METADATA_AGENT, OVN_AGENT
 from ovn_metadata.sandbox.machine import wait
 from tests.functional.reports import explain, report, wait_fine
 from tests.functional.traffic import SteadyRequests
@@ -64,24 +67,25 @@ def test_explain_names_a_security_group_that_drops_request_or_reply(neutron, ten
     assert explain(agent, guest.port.name)["ok"]
 
 
+def neutrons(agent, program):
+    return [Path(sys.executable).with_name(program), "--config-file", agent.config_path]
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("program", "kind", "settings"),
+    ("program", "kind"),
     [
-        ("neutron-ovn-metadata-agent", "OVN Metadata agent", {}),
-        (
-            "neutron-ovn-agent",
-            "OVN Neutron agent",
-            {"metadata.register_as": "ovn-agent", "agent.extensions": "metadata"},
-        ),
+        ("neutron-ovn-metadata-agent", "OVN Metadata agent"),
+        ("neutron-ovn-agent", "OVN Neutron agent"),
     ],
     ids=["metadata-agent", "ovn-agent"],
 )
-def test_take_over_and_rollback(cloud, neutron, tenant, agent, program, kind, settings):
+def test_take_over_and_rollback(cloud, neutron, tenant, agent, program, kind, monkeypatch):
     assert agent.tool("cleanup").returncode == 0
-    agent.configure(settings)
-    command = [Path(sys.executable).with_name(program), "--config-file", agent.config_path]
-    theirs = cloud.host.spawn(program, command)
+    agent.configure({"agent.extensions": "metadata"})
+    (stand_in := cloud.host.directory / program).symlink_to(agent.command[0])  # as in our image
+    monkeypatch.setattr(agent, "command", [stand_in, *agent.command[1:]])
+    theirs = cloud.host.spawn(program, neutrons(agent, program))
     try:
         wait_until_each_gets_its_own(tenant, WITHOUT_VRRP, NEUTRONS_START_S)
         listed, their_haproxies = wait_until_listed_alive(cloud, neutron, kind), agent.haproxies()
@@ -108,3 +112,35 @@ def test_take_over_and_rollback(cloud, neutron, tenant, agent, program, kind, se
         assert wait_until_listed_alive(cloud, neutron, kind) == listed
     finally:
         theirs.kill()
+
+
+@pytest.mark.timeout(600)
+def test_beside_neutron_ovn_agent_its_id_outlasts_a_stall_and_our_cleanup(
+    cloud, neutron, tenant, agent
+):
+    def keys():
+        return cloud.sb.row("Chassis_Private")["external_ids"]
+
+    def our_heartbeat():
+        neutron.agents()  # which makes the server ping
+        return int(keys().get(METADATA_AGENT.heartbeat_key, 0))
+
+    agent.configure({"agent.extensions": "noop"})
+    agent.start()
+    wait_until_each_gets_its_own(tenant)
+    cloud.sbctl("remove", "Chassis_Private", ".", "external_ids", f'"{OVN_AGENT.id_key}"')
+    theirs = cloud.host.spawn("beside", neutrons(agent, "neutron-ovn-agent"))
+    try:
+        their_id = wait(lambda: keys().get(OVN_AGENT.id_key), "its id", NEUTRONS_START_S)
+        wait_until_listed_alive(cloud, neutron, "OVN Neutron agent")
+        with SteadyRequests(tenant.guests["plain"]):
+            os.killpg(theirs.pid, signal.SIGSTOP)  # it forks a worker
+            first = our_heartbeat()
+            wait(lambda: our_heartbeat() > first + 4, "twice agent_down_time to pass", 90)
+            os.killpg(theirs.pid, signal.SIGCONT)
+            wait_until_listed_alive(cloud, neutron, "OVN Neutron agent")
+        agent.stop()
+        assert agent.tool("cleanup").returncode == 0
+        assert (keys()[OVN_AGENT.id_key], keys().get(METADATA_AGENT.id_key)) == (their_id, None)
+    finally:
+        os.killpg(theirs.pid, signal.SIGKILL)
