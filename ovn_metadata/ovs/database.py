@@ -170,6 +170,7 @@ class Database:
         """Ask for a reply, which advances `heard_at` to now or later, and calls `on_change`."""
         if self._link:
             self._link.idl.ping()
+            self._expect_reply()
 
     def compare_servers(self) -> None:
         """Change to another member if it is ahead of ours. For when an expected row is late."""
@@ -208,6 +209,7 @@ class Database:
         pending = transaction.Transaction(link, link, check_error=True, log_errors=False)
         step = pending.add(_Edit(link, edit))
         link.idl.writers[pending] = time.monotonic()
+        self._expect_reply()
         try:
             pending.commit()
         except (RuntimeError, exceptions.TimeoutException) as error:
@@ -216,6 +218,10 @@ class Database:
             del link.idl.writers[pending]
         result: T = step.result
         return result
+
+    def _expect_reply(self) -> None:
+        if self._failover:
+            self._failover.task.wake(failover.ANSWER_S)
 
     def _maintain(self) -> float | None:
         """Make an IDL, and replace it once it is stuck or the schema has gained our columns."""
@@ -263,7 +269,7 @@ class Database:
         link.lock = self._lock
         if self._fails_over:
             self._failover = failover.Failover(idl)
-            self._failover.task.wake(failover.IDLE_S)
+            self._expect_reply()
         with self._lock:
             self._link = link
             for table, clauses in list(self._conditions.items()):

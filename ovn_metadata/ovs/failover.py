@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import random
 import time
 
@@ -24,7 +25,7 @@ GRACE_S = 1  # after one has answered, for members are often busy with the same 
 
 
 class Failover:
-    """Watches one IDL's server. At rest, that costs an echo."""
+    """Watches one IDL's server. At rest that costs an echo, and only if there are others."""
 
     def __init__(self, idl: session.Idl) -> None:
         self._idl, self._schema = idl, idl.schema_name
@@ -66,6 +67,8 @@ class Failover:
         if self._has_others and now >= idl.received_at + IDLE_S:
             idl.probe()
             return ANSWER_S
+        if not (self._has_others or idl.writers or idl.silent_since < math.inf):
+            return None  # until the next request
         due_at = idl.silent_since + ANSWER_S, idl.received_at + IDLE_S, now + ANSWER_S
         return min(at for at in due_at if at > now) - now
 

@@ -18,7 +18,7 @@ from uuid import UUID
 
 from ovn_metadata import model
 from ovn_metadata.config import Remote
-from ovn_metadata.ovn.northbound.rows import DYNAMIC_ADDRESSES
+from ovn_metadata.ovn import DYNAMIC_ADDRESSES
 from ovn_metadata.ovs.database import Changes, Database, Tables
 from ovn_metadata.system.compat import references
 
