@@ -111,8 +111,11 @@ def _missing(bound: Bound, *, has_localport: bool = True) -> str:
             "no chassis holds it; plug it into the integration bridge with its name as "
             "external_ids:iface-id, and check that ovn-controller runs"
         )
-    if stopped := [each.name for each in bound.chassis if each.agent.state == chassis.STOPPED]:
-        return f"the agent on chassis {', '.join(stopped)} has been stopped; start it"
+    for each in bound.chassis:
+        if each.agent.state == chassis.STOPPED:
+            return f"the agent on chassis {each.name} has been stopped; start it"
+        if "loop_stalled" in each.agent.state:  # it would still answer a ping
+            return f"the agent on chassis {each.name} has stalled; run 'ovn-metadata status' there"
     if silent := [each for each in bound.chassis if network not in each.networks]:
         if not has_localport:
             advice = (

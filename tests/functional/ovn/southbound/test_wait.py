@@ -6,7 +6,7 @@ import pytest
 
 from ovn_metadata.config import Remote
 from ovn_metadata.ovn.southbound import boot_gate
-from ovn_metadata.ovn.southbound.chassis import NETWORKS_KEY
+from ovn_metadata.ovn.southbound.chassis import NETWORKS_KEY, STATE_KEY
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Port
 
@@ -45,6 +45,10 @@ def test_it_names_each_thing_that_is_missing_in_turn(cloud, host):
     )
     publish(cloud, host.chassis, cloud.add_network(), network)
     assert missing(cloud, port.name) == ""
+    state = f'external_ids:"{STATE_KEY}"'
+    cloud.sbctl("set", "Chassis_Private", host.chassis, f"{state}=loop_stalled")
+    assert "has stalled" in missing(cloud, port.name)
+    cloud.sbctl("set", "Chassis_Private", host.chassis, f"{state}=ok")
     cloud.update_port(port, addresses=["dynamic"])
     assert "dynamic address" in missing(cloud, port.name)
 
