@@ -16,11 +16,11 @@ RESYNCS = 3
 
 def _crowded(stage: Stage, count: int) -> Figures:
     guests = [stage.add_guest() for _ in range(count)]
-    newcomers = [stage.add_guest() for _ in range(ARRIVALS)]
+    added = [stage.add_guest() for _ in range(ARRIVALS)]
     stage.plug(*guests)
     figures = meters.start(stage, guests)
     time.sleep(5)
-    figures |= meters.arrivals(stage, newcomers, "one more NIC")
+    figures |= meters.arrivals(stage, added, "one more NIC")
     before = meters.cpu_s(stage)
     for _ in range(RESYNCS):
         stage.agent.send_signal(signal.SIGHUP)

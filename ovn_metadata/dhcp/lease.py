@@ -10,7 +10,7 @@ from ovn_metadata.dhcp.server import option
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.store.instance import Nic, Route, is_ipv6
 
-# With these a reply fits one frame. cloud-init reads the rest from network_data.json.
+# With these a reply takes one frame. cloud-init reads the rest from network_data.json.
 MAX_ROUTES, MAX_NAME_SERVERS, MAX_SEARCH_BYTES = 64, 8, 255
 
 _MASK, _ROUTER, _NAME_SERVERS, _MTU, _SEARCH, _ROUTES = 1, 3, 6, 26, 119, 121

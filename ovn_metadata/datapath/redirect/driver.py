@@ -82,10 +82,8 @@ class RedirectDatapath:
         self._haproxies = Haproxies(
             parts.config, self._namespace.__eq__, lambda _: self._resync_all()
         )
-        self._fence, self._auditor = (
-            fence.Fence(link_type, parts, self._wired),
-            watcher.Task(self._audit),
-        )
+        self._fence = fence.Fence(link_type, parts, self._wired)
+        self._auditor = watcher.Task(self._audit)
         self._dhcp_pid, self._dhcp = 0, Supervisor("dhcp", self._ping_dhcp, self._replace_dhcp)
         if self._name in parts.config.datapaths:
             self._events = netlink.Events(tc=True)
@@ -120,8 +118,8 @@ class RedirectDatapath:
         for attachment, outcome in zip(attachments, outcomes, strict=True):
             [port] = attachment.ports
             link = _link(ifindex(attachment.id))
-            self._wired.pop(attachment.id, None)
             if not link or "error" in outcome:
+                self._wired.pop(attachment.id, None)
                 # A link's filters go just before it does, which looks like drift, and is no fault.
                 error = HostError(f"{port.name}: {outcome.get('error')}")
                 results[attachment.id] = error if link else Provisioned({})
@@ -210,10 +208,10 @@ class RedirectDatapath:
         if (events := self._events.take()) is None:
             self._fence.refresh()
             self._resync_all()
-        wired = self._wired.copy().items()
-        by_link = {index: key for key, each in wired for index in (each.link.ifindex, each.outer)}
+        by_veth = {each.outer: key for key, each in self._wired.copy().items()}
         for kind, index, link in events or ():
-            if not (attachment := by_link.get(index)):
+            # A link counts from before it is wired, or a change right after that would be missed.
+            if (attachment := by_veth.get(index, attachment_id(index))) not in self._on_host:
                 self._fence.refresh()  # it may be a lower link, or have a MAC of the host's
             elif kind == netlink.DELETE_QDISC and index == ifindex(attachment):
                 self._settling[attachment] = time.monotonic() + LIBVIRT_SETTLES_S

@@ -65,7 +65,7 @@ def remembered(path: Path) -> Guests:
 
     They count until the files are read and libvirt answers, which it does only after its autostart.
     """
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         if (saved := json.loads(path.read_bytes()))["format"] == FORMAT:
             macs, leased = (list(filter(is_mac, saved[key])) for key in ("macs", "leased"))
             return Guests(False, list(filter(_is_link_name, saved["links"])), macs, (), leased)
