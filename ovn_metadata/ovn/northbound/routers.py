@@ -124,19 +124,21 @@ def _next_hop(
 
 
 def converge(router: Router, facts: Facts, plan: Plan) -> None:
-    """Give a router that reroutes anything the last policy, and a route in each table in use."""
-    obstacles = facts.get(_OBSTACLE, router.uuid)
-    if obstacles and not router.has_neutron_keys and any(facts.get(_HAS_LOCALPORT, router.uuid)):
-        plan.problems.append(min(obstacles, key=str))
-    if not (hops := facts.get(_HOP, router.uuid)):
+    """Give a router of served switches the last policy, and a route in each table in use."""
+    if router.has_neutron_keys or not facts.get(_HAS_LOCALPORT, router.uuid):
         return
-    if chassis := router.options.get("chassis"):
+    if obstacles := facts.get(_OBSTACLE, router.uuid):
+        plan.problems.append(min(obstacles, key=str))
+        return
+    # Even with nothing to reroute, or requests would follow the default route to a stranger.
+    _want(router, _DROP, facts, plan)
+    hops = facts.get(_HOP, router.uuid)
+    if hops and (chassis := router.options.get("chassis")):
         plan.warn(
             Subject.of("router", router),
             f"it is a gateway router, so its metadata route serves only guests on "
             f"chassis {chassis!r}; the others need the DHCP route",
         )
-    _want(router, _DROP, facts, plan)
     present = [(route.route_table, route.nexthop) for route in facts.get(_OUR_ROUTE, router.uuid)]
     still_good = dict(sorted(hop for hop in present if hop in hops))
     for table in sorted(dict(hops)):

@@ -130,10 +130,9 @@ def test_an_unacknowledged_reply_ends_with_the_agent_and_a_waiting_request_does_
         return [line for line in listing.splitlines() if line.split()[2] != "0"]
 
     with dying.connect() as stuck, living.connect(timeout_s=20) as waiting:
-        port = sights.ofport(bridge.host, dying.tap)
-        with bridge.agent.freeze():  # the reply comes later, and is never acknowledged
-            stuck.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
-            bridge.host.run(f"ovs-ofctl add-flow br-a priority=65000,in_port={port},actions=drop")
+        deaf = f"priority=65000,dl_dst={dying.mac},actions=drop"
+        bridge.host.run(f"ovs-ofctl add-flow br-a {deaf}; ovs-appctl revalidator/purge")
+        stuck.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
         wait(sending, "the reply")
         bridge.agent.stop(end)
         wait(lambda: not sending(), "the reply to be discarded", 3)

@@ -34,6 +34,12 @@ def test_the_route_outlives_the_switch_that_it_led_to(nb, command):
     assert nb.policies() == reroute("r-b", "10.1.0.254") | DROP
 
 
+def test_requests_that_no_localport_has_an_address_for_do_not_follow_the_default_route(nb):
+    nb.ctl("ls-del b\nlsp-add a uplink\nlsp-set-type uplink localnet")
+    nb.sync()
+    assert (nb.routes(), nb.policies()) == ([], DROP)
+
+
 def test_a_port_with_its_own_route_table_gets_a_route_there(nb):
     nb.ctl("lrp-set-options r-b route_table=blue")
     nb.sync()
@@ -105,7 +111,7 @@ def test_other_rules_of_the_operators_are_no_obstacle(nb):
     assert (len(nb.routes()), len(nb.policies())) == (2, 5)
 
 
-def test_edited_doubled_and_deleted_rules_are_mended(nb):
+def test_edited_doubled_and_deleted_rules_are_repaired(nb):
     nb.sync()
     before = nb.routes(), nb.policies()
     policy = nb.database.row("Logical_Router_Policy", nexthops="10.0.0.254")["_uuid"]
