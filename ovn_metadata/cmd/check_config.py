@@ -10,15 +10,13 @@ from __future__ import annotations
 import argparse
 import logging
 
-from ovn_metadata.cmd import output
+from ovn_metadata.cmd import arguments, output
 from ovn_metadata.diagnosis import requirements
 from ovn_metadata.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--offline", action="store_true", help="do not try the helper, the databases or Nova"
-    )
+    arguments.adder(parser)("--offline", "do not try the helper, the databases or Nova")
     output.add_format(parser)
 
 

@@ -18,6 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if (layout.STATE / "ovn-metadata/tap-fence").exists():
-        fence.load(link_types.TAP, fence.Guests())
+    if (marker := layout.STATE / "ovn-metadata/tap-fence").is_file():
+        fence.load(link_types.TAP, fence.remembered(marker))
     return 0

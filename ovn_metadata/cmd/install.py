@@ -14,30 +14,26 @@ import shutil
 import sysconfig
 from pathlib import Path
 
-from ovn_metadata.cmd import output
+from ovn_metadata.cmd import arguments, output
 from ovn_metadata.errors import InputError
 from ovn_metadata.installation import layout, libvirt_host, placing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    what = "the agent's user, such as neutron; made if missing "
-    what += f"(default: the one already installed for, or {layout.DEFAULT_USER})"
-    add("--user", metavar="NAME", help=what)
-    what = "where our programs are on the target host (default: where they are here)"
-    add("--bin-dir", default=sysconfig.get_path("scripts"), metavar="DIR", help=what)
-    what = "also write a config for a libvirt host, and a profile for all its guests"
-    add("--libvirt", action="store_true", help=what)
-    what = "with --libvirt: SSH public keys for every guest; may be repeated"
-    add("--key", action="append", default=[], metavar="FILE", help=what)
+    add, here = arguments.adder(parser), sysconfig.get_path("scripts")
+    whose = f"the one already installed for, or {layout.DEFAULT_USER}"
+    add("--user NAME", f"the agent's user, such as neutron; made if missing (default: {whose})")
+    add("--bin-dir DIR", "where our programs are on the target (default: as here)", default=here)
+    add("--libvirt", "also write a config for a libvirt host, and a profile for all its guests")
+    add("--key FILE...", "with --libvirt: SSH public keys for every guest; may be repeated")
     add_shared_arguments(parser)
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `uninstall` has too."""
-    what = "touch only the files below DIR, as for a package"
-    parser.add_argument("--root", default="/", metavar="DIR", help=what)
-    parser.add_argument("--dry-run", action="store_true", help="list the files, and change nothing")
+    add = arguments.adder(parser)
+    add("--root DIR", "touch only the files below DIR, as for a package", default="/")
+    add("--dry-run", "list the files, and change nothing")
     output.add_format(parser)
 
 

@@ -24,8 +24,9 @@ _INSTALL = f"""
     apt-get clean
 
     # Emulation is slow, so each story starts only what it needs.
-    systemctl disable apparmor haproxy libvirtd libvirt-guests {" ".join(OVN_UNITS)}
-    systemctl enable libvirtd.socket libvirtd-ro.socket
+    systemctl disable apparmor haproxy libvirtd libvirt-guests 2>/dev/null
+    systemctl enable --quiet libvirtd.socket libvirtd-ro.socket
+    cd /etc/systemd/system/multi-user.target.wants; rm {" ".join(OVN_UNITS)}; cd /src
     cp tests/system/kernel/story@.service /etc/systemd/system/
 """
 

@@ -9,10 +9,12 @@ from tests.system.systemd import every_datapath
 
 LIMIT_S = 2400
 # The machine's clock counts its instructions, so its timeouts hold however slow the emulation is.
+# With norandmaps, QEMU need not translate each program anew whenever it is started.
 QEMU = """exec qemu-system-x86_64 -accel tcg -icount shift=0 -m 2048 -nodefaults -display none \
     -serial file:{log} -no-reboot -device virtio-rng-pci -kernel {image.KERNEL} \
     -initrd {image.INITRD} -drive file={image.DISK},format=raw,if=virtio,snapshot=on \
     -append 'root=/dev/vda rw console=ttyS0 quiet panic=-1 no_timer_check mitigations=off \
+    norandmaps init_on_alloc=0 systemd.journald.forward_to_console=1 \
     init=/usr/lib/systemd/systemd systemd.getty_auto=no {wanted}'"""
 
 pytestmark = pytest.mark.timeout(LIMIT_S + 60)

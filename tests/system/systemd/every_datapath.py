@@ -103,7 +103,7 @@ def serve(datapaths, base):
         "[flow]\nbridges = br0\n[northbound]\nmanage = true\n"
     )
     sh("systemctl restart ovn-metadata-agent")
-    sh(f"timeout {TIMEOUT_S} sh -c 'until ovn-metadata status; do sleep 2; done'")
+    sh(f"timeout {TIMEOUT_S} sh -c 'until ovn-metadata status >&2; do sleep 2; done'")
 
 
 def ask(datapath):

@@ -2,11 +2,13 @@
 
 import re
 
+from tests.system.systemd import debian
 from tests.system.systemd.hypervisor import UNIT
 from tests.system.systemd.manual_steps import CONFIG
 
 DATABASES = "ovsdb-server ovn-ovsdb-server-sb ovn-ovsdb-server-nb"
-EXPOSURE = 5.1  # of 10
+# Of 10. Before systemd 255, the filters would break sudo, and so are left out.
+EXPOSURE = 7.9 if debian.SUITE == "bookworm" else 5.1
 
 
 def test_it_starts_with_no_edit_but_novas_address_and_secret(host, operator):
