@@ -52,16 +52,16 @@ def test_a_reader_cannot_write(shared):
 
 
 @pytest.mark.parametrize("barrier", Barrier)
-def test_it_is_vouched_for_on_request_and_only_as_of_then(barrier):
+def test_it_is_marked_as_synced_on_request_and_only_as_of_then(barrier):
     writer = Writer()
     reader = Reader(writer.descriptors)
 
-    def vouch_once():
+    def mark_once():
         writer.wait_until_asked(barrier)
         writer.mark_synced(barrier, time.monotonic())
 
     before = time.monotonic()
-    agent = threading.Thread(target=vouch_once)
+    agent = threading.Thread(target=mark_once)
     agent.start()
     reader.is_synced(barrier, before)
     agent.join()

@@ -20,13 +20,13 @@ PASSWORD = "/openstack/latest/password"
 
 
 @pytest.fixture
-def store(folder, tmp_path):
+def store(tmp_path):
     """Returns a client of a new backend with this instance file."""
 
     def start(text=WEB1):
-        (folder / "a.yaml").write_text(text)
+        (tmp_path / "a.yaml").write_text(text)
         (tmp_path / "passwords").mkdir(exist_ok=True)
-        backend = LocalBackend(InstanceDirectory(folder).load().latest, tmp_path)
+        backend = LocalBackend(InstanceDirectory(tmp_path).load().latest, tmp_path)
 
         def ask(path, method="GET", body=b"", instance=ID, project="", **more):
             request = webob.Request.blank("/", method=method, body=body)
