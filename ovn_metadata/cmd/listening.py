@@ -8,6 +8,7 @@ import signal
 import socket
 import ssl
 
+from ovn_metadata.cmd import arguments
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
 from ovn_metadata.http.server import Application, Server
@@ -22,13 +23,8 @@ _SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
 
 
 def add_listen(parser: argparse.ArgumentParser, usual_port: int) -> None:
-    parser.add_argument(
-        "--listen",
-        required=True,
-        action="append",
-        metavar="HOST:PORT",
-        help=f"where to listen, such as 0.0.0.0:{usual_port} or [::]:{usual_port}; may be repeated",
-    )
+    what = f"where to listen, such as 0.0.0.0:{usual_port} or [::]:{usual_port}; may be repeated"
+    arguments.adder(parser)("--listen HOST:PORT...", what, required=True)
 
 
 def tls(args: argparse.Namespace, clients: ssl.VerifyMode) -> ssl.SSLContext | None:

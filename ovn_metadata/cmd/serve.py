@@ -18,7 +18,7 @@ from typing import Any
 
 import webob
 
-from ovn_metadata.cmd import listening
+from ovn_metadata.cmd import arguments, listening
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.http import wire
@@ -33,24 +33,11 @@ from ovn_metadata.store.views import trees
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     listening.add_listen(parser, 8775)
-    parser.add_argument(
-        "--tls-cert", metavar="FILE", help="speak HTTPS with this certificate chain, in PEM"
-    )
-    parser.add_argument(
-        "--tls-key",
-        metavar="FILE",
-        help="its private key, unencrypted (default: in the certificate's file)",
-    )
-    parser.add_argument(
-        "--tls-client-ca",
-        metavar="FILE",
-        help="admit only clients with a certificate from this authority",
-    )
-    parser.add_argument(
-        "--insecure",
-        action="store_true",
-        help="allow clear text on an address other than loopback",
-    )
+    add = arguments.adder(parser)
+    add("--tls-cert FILE", "speak HTTPS with this certificate chain, in PEM")
+    add("--tls-key FILE", "its private key, unencrypted (default: in the certificate's file)")
+    add("--tls-client-ca FILE", "admit only clients with a certificate from this authority")
+    add("--insecure", "allow clear text on an address other than loopback")
 
 
 class SignedStore:

@@ -4,8 +4,7 @@ import json
 import signal
 import socket
 
-from ovn_metadata.sandbox import container
-from ovn_metadata.sandbox.issuer import session
+from ovn_metadata.sandbox.issuer import container_in, session
 from ovn_metadata.sandbox.machine import wait
 
 USUAL = [64, 64]  # the kernel's
@@ -41,7 +40,7 @@ def set_guard(agent, guest, guard):
 
 def test_guards_are_off_until_the_host_or_an_instance_sets_them(rig):
     guest, neighbour = rig.serve(10, 11)
-    agent, pod = rig.agent, container.behind_nat(guest)
+    agent, pod = rig.agent, container_in(guest)
     pod.wait_served()
     assert (hop_limits(guest), statuses(guest)) == (USUAL, {200})
     assert guest.get(headers=session(guest)).instance == guest.instance
