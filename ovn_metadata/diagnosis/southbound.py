@@ -27,6 +27,8 @@ _COLUMNS = {
 
 
 class LogicalFlow(NamedTuple):
+    """A Logical_Flow row."""
+
     cookie: int  # of the OpenFlow flows that are made from it
     stage: str
     hint: str  # how the UUID of its northbound row begins
@@ -40,6 +42,8 @@ def _by_name(names: Iterable[str]) -> list[Any]:
 
 
 class Southbound(Lookup):
+    """A lookup that is connected once it has been made, or else raises DatabaseError."""
+
     def __init__(self, remote: Remote) -> None:
         super().__init__(remote, DUMP_TIMEOUT_S, _COLUMNS)
         self.database.wait_until_settled(CONNECT_TIMEOUT_S)
@@ -48,7 +52,7 @@ class Southbound(Lookup):
         return bool(self.fetch("Chassis", [["name", "==", name]], bool))
 
     def find(self, query: Query, local_ports: Iterable[str]) -> list[Bound]:
-        """Addresses repeat between networks, so one that a local port has means that port."""
+        """Return the ports that a query means. An address that a local port has means that port."""
 
         def has_address(binding: Binding) -> bool:
             return query.is_among(" ".join([*binding.macs, binding.dynamic]).split())

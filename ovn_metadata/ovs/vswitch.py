@@ -36,6 +36,8 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Bridge:
+    """A Bridge row."""
+
     name: str
     datapath_type: str
     is_secure: bool  # else it acts as a learning switch whenever it starts without flows
@@ -44,6 +46,8 @@ class Bridge:
 
 @dataclass(frozen=True)
 class Interface:
+    """An Interface row, with the name of its bridge."""
+
     uuid: str  # differs after every replug
     name: str
     bridge: str

@@ -9,6 +9,8 @@ from ovn_metadata.model import Attachment
 
 
 class View(NamedTuple):
+    """What a source has seen since it was last asked."""
+
     # The attachments that may have changed since the last view, by id; None for one that is gone.
     changed: Mapping[str, Attachment | None]
     loaded: bool = True  # the source has had its first look

@@ -62,7 +62,7 @@ class Rig(abc.ABC):
         """Wait until nothing is left for the agent, or for the host's daemons, to do."""
         self.agent.wait_for(
             lambda: all(
-                attachment["state"] == "served" for attachment in self.agent.status()["sites"]
+                attachment["state"] == "served" for attachment in self.agent.status()["attachments"]
             ),
             "every attachment to be served",
         )
