@@ -17,6 +17,7 @@ from ovn_metadata.cmd import output
 from ovn_metadata.errors import Error
 from ovn_metadata.sandbox import seal
 from ovn_metadata.system import descriptors
+from tests.sandbox.scope import scope
 
 
 def _parse() -> argparse.Namespace:
@@ -69,7 +70,7 @@ def _table(medians: dict[str, Figures], spreads: dict[str, Figures]) -> str:
 
 
 def _measure(work: Work, subject: Subject, args: argparse.Namespace) -> Figures:
-    with seal.scope():
+    with scope():
         return work.measure(STAGES[subject.datapath](subject), args)
 
 

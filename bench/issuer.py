@@ -13,10 +13,10 @@ from bench.stages import OvnStage, Stage
 from ovn_metadata.config import reading
 from ovn_metadata.guest_table import Guest
 from ovn_metadata.identity.client import MAX_IDLE_CONNECTIONS, Client
-from ovn_metadata.sandbox import processes
 from ovn_metadata.sandbox.issuer import Issuer, session
 from ovn_metadata.sandbox.machine import SandboxError, wait
 from ovn_metadata.sandbox.tls import Authority
+from tests.sandbox import processes
 
 INSTANCES, TOKENS_EACH = 50, 80  # each instance stays within its limit
 

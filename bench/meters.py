@@ -13,7 +13,7 @@ from bench.stages import Stage
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.guest import META_DATA, Guest
 from ovn_metadata.sandbox.machine import SandboxError
-from ovn_metadata.sandbox.processes import Process
+from tests.sandbox.processes import Process
 
 LOAD_S = 8
 LONGEST_WAIT_S = 900

@@ -19,8 +19,8 @@ from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.recorder import Recorder
 from ovn_metadata.sync.reconciler import RESYNC_INTERVAL_S
+from tests.sandbox.recorder import Recorder
 
 ARRIVALS = 9
 REST_S = 20

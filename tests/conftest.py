@@ -15,10 +15,11 @@ import sys
 import pytest
 
 from ovn_metadata.sandbox import seal
-from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.cloud import Cloud
-from ovn_metadata.sandbox.host import Host
 from ovn_metadata.sandbox.nova import Nova
+from tests.sandbox.agent import Agent
+from tests.sandbox.cloud import Cloud
+from tests.sandbox.host import Host
+from tests.sandbox.scope import scope
 
 LOG_LINES_SHOWN = {"agent": 150}  # of any other daemon's log, the last 10
 
@@ -79,7 +80,7 @@ def need():
 def sealed():
     if not seal.is_sealed():
         pytest.skip(seal.obstacle() or "this process was not sealed")
-    with seal.scope():
+    with scope():
         yield
 
 

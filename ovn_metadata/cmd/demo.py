@@ -58,26 +58,25 @@ def run(args: argparse.Namespace) -> int:
         from ovn_metadata.sandbox.demo import identity
     started = time.monotonic()
     seal.enter()
-    with seal.scope():
-        print(output.paint(f"ovn-metadata-agent on the {args.datapath} datapath", "bold"))
-        print("All of this runs in private namespaces, and is gone when the demo ends.")
-        agent = Agent(Host())
-        narrator = Narrator(agent, output.paint)
-        story = Story(topology := topology_class(agent, narrator), agent, narrator)
-        try:
-            story.tell(with_outage=args.outage)
-            if args.migrate and isinstance(topology, ovn.OvnTopology):
-                migration.tell(topology)
-            if args.identity:
-                identity.tell(agent, narrator, story.guests)
-        except Error:
-            _show_log(agent)
-            raise
-        narrator.conclude(time.monotonic() - started)
-        if narrator.failures:
-            _show_log(agent)
-        if args.shell:
-            shell.stay(agent, story.guests, narrator, topology_class.suggestions)
+    print(output.paint(f"ovn-metadata-agent on the {args.datapath} datapath", "bold"))
+    print("All of this runs in private namespaces, and is gone when the demo ends.")
+    agent = Agent(Host())
+    narrator = Narrator(agent, output.paint)
+    story = Story(topology := topology_class(agent, narrator), agent, narrator)
+    try:
+        story.tell(with_outage=args.outage)
+        if args.migrate and isinstance(topology, ovn.OvnTopology):
+            migration.tell(topology)
+        if args.identity:
+            identity.tell(agent, narrator, story.guests)
+    except Error:
+        _show_log(agent)
+        raise
+    narrator.conclude(time.monotonic() - started)
+    if narrator.failures:
+        _show_log(agent)
+    if args.shell:
+        shell.stay(agent, story.guests, narrator, topology_class.suggestions)
     return int(bool(narrator.failures))
 
 

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import configparser
-import contextlib
 import io
 import json
-import os
-import resource
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -16,12 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ovn_metadata.config import State
-from ovn_metadata.guest_table import Guest
-from ovn_metadata.sandbox import nova, processes
+from ovn_metadata.sandbox import nova
 from ovn_metadata.sandbox.host import Host
-from ovn_metadata.sandbox.machine import Daemon, wait
-from ovn_metadata.sandbox.processes import Process
-from ovn_metadata.system import control
+from ovn_metadata.sandbox.machine import Daemon
 
 Settings = Mapping[str, object]  # by "section.option", or "option" in DEFAULT; None leaves it out
 
@@ -73,13 +66,6 @@ class Agent(Daemon):
         self.configure(settings)
         super().start()
 
-    def out_of_descriptors(self) -> contextlib.AbstractContextManager[object]:
-        """Let it open no descriptor during a `with` block. With a limit of 0, `poll` would fail."""
-        limits, restore = resource.prlimit(self.pid, resource.RLIMIT_NOFILE), contextlib.ExitStack()
-        resource.prlimit(self.pid, resource.RLIMIT_NOFILE, (6, limits[1]))
-        restore.callback(resource.prlimit, self.pid, resource.RLIMIT_NOFILE, limits)
-        return restore
-
     def tool_argv(self, *arguments: str | Path) -> list[str | Path]:
         self.configure()
         return [*program("ovn-metadata"), "--config-file", self.config_path, *arguments]
@@ -88,60 +74,12 @@ class Agent(Daemon):
         """Run `ovn-metadata` on this host, with this agent's config."""
         return self.host.attempt(self.tool_argv(*arguments))
 
-    def status(self) -> dict[str, Any]:
-        """Return what the agent says on its control socket."""
-        status: dict[str, Any] = control.ask(self.state.agent_control, "status")
-        return status
-
-    def listed(self) -> set[str]:
-        """Return the instances in the guest table, as the proxy has it."""
-        return {
-            Guest(*guest).instance for _, guest in control.ask(self.state.proxy_control, "guests")
-        }
-
     def write_instance(self, instance: Mapping[str, Any]) -> Path:
         """Add or replace an instance file, atomically."""
         path = self.instance_dir / f"{instance['id']}.json"
         draft = self.state_path / "draft"
         draft.write_text(json.dumps(instance, indent=2))
         return draft.replace(path)
-
-    def processes(self) -> list[Process]:
-        """Return the agent and all that it started, also what an earlier one left running."""
-        everyone = {process.pid: process for process in processes.living()}
-        main = self.pid if self.is_running() else None
-
-        def is_ours(process: Process | None) -> bool:
-            while process and process.pid not in (1, os.getpid()):
-                if process.pid == main or process.parent == 1:  # the orphans' new parent
-                    return True
-                process = everyone.get(process.parent)
-            return False
-
-        return [
-            process for process in everyone.values() if is_ours(process) and self.host.runs(process)
-        ]
-
-    def haproxies(self) -> list[Process]:
-        return [process for process in self.processes() if process.name == "haproxy"]
-
-    def proxies(self) -> list[Process]:
-        """Return the proxy; two of them while one replaces another, none while it is dead."""
-        return [
-            process for process in self.processes() if " -m ovn_metadata.proxy " in process.command
-        ]
-
-    def kill_all(self) -> None:
-        """End the agent and all that it started, as stopping its container would."""
-
-        def none_left() -> bool:
-            left = self.processes()
-            for process in left:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process.pid, signal.SIGKILL)
-            return not left and not self.is_running()
-
-        wait(none_left, "the agent's processes to end")
 
 
 def program(name: str) -> list[str | Path]:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata.sandbox import processes
 from ovn_metadata.sandbox.database import Database
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.machine import TIMEOUT_S, Daemon, Machine
@@ -70,9 +68,6 @@ class Host(Machine):
     def vsctl(self, *arguments: str) -> str:
         return self.run(["ovs-vsctl", f"--timeout={TIMEOUT_S}", *arguments])
 
-    def add_bridge(self, name: str) -> None:
-        self.vsctl("add-br", name, "--", "set", "Bridge", name, f"datapath_type={DATAPATH_TYPE}")
-
     def add_guest(self, port: Port, name: str = "", next_hop: str | None = "") -> Guest:
         """Return a guest that is not plugged into any bridge yet."""
         guest = Guest(port, name, next_hop)
@@ -99,32 +94,8 @@ class Host(Machine):
             arguments += [f"external_ids:{key}={json.dumps(text)}" for key, text in keys.items()]
         self.vsctl(*arguments)
 
-    def unplug(self, *guests: Guest) -> None:
-        self.vsctl(*(word for guest in guests for word in ("--", "del-port", guest.tap)))
-
-    def namespaces(self) -> list[str]:
-        """Return the named network namespaces, except those that are guests."""
-        return sorted(
-            path.name
-            for path in (self.root / "run/netns").iterdir()
-            if not (self.directory.parent / path.name).exists()
-        )
-
     def links(self, namespace: str = "") -> dict[str, Any]:
         """Return what `ip address` says of each link, on the host or in one of its namespaces."""
         where = ["-netns", namespace] if namespace else []
         listing = json.loads(self.run(["ip", *where, "-json", "-details", "address"]))
         return {link["ifname"]: link for link in listing}
-
-    def flows(self, bridge: str) -> list[str]:
-        listing = self.run(["ovs-ofctl", "-OOpenFlow15", "--no-stats", "dump-flows", bridge])
-        return sorted(re.findall(r"\S.*", listing))
-
-    def runs(self, process: processes.Process) -> bool:
-        """Return whether a process belongs to this host, and not to another."""
-        try:
-            return (self.root / "run/openvswitch").samefile(
-                f"/proc/{process.pid}/root/run/openvswitch"
-            )
-        except OSError:
-            return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 
-from ovn_metadata.sandbox.cloud import Cloud, next_hop
+from ovn_metadata.sandbox.cloud import Cloud
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.host import Host
 from ovn_metadata.sandbox.ports import Port
@@ -15,8 +15,10 @@ _RARP_REQUEST = bytes.fromhex("80350001080006040003")
 class MovableGuest(Guest):
     """A guest whose eth0 is a bridge, with a leg to each host that has plugged it in."""
 
-    def __init__(self, cloud: Cloud, port: Port, host: Host, name: str = "") -> None:
-        super().__init__(port, name, next_hop(port))
+    def __init__(
+        self, cloud: Cloud, port: Port, host: Host, name: str = "", next_hop: str = ""
+    ) -> None:
+        super().__init__(port, name, next_hop)
         self.host, self._cloud = host, cloud
         self.run(f"ip link add eth0 address {self.mac} type bridge")
         self.configure()
@@ -39,7 +41,7 @@ class MovableGuest(Guest):
         host.plug(self)
 
     def unplug(self, host: Host) -> None:
-        host.unplug(self)
+        host.vsctl("del-port", self.tap)
         self.run(f"ip link del {host.name}")
 
     def resume(self, host: Host) -> None:

@@ -10,8 +10,6 @@ from typing import Any
 
 from ovn_metadata import model
 
-GATEWAY_HOST, LOCALPORT_HOST = 1, 2  # their places in each subnet
-
 _serials = itertools.count(1)
 
 

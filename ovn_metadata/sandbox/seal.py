@@ -14,20 +14,17 @@ import socket
 import stat
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
 from ovn_metadata.errors import Error, InputError
-from ovn_metadata.sandbox import processes
-from ovn_metadata.system import watcher
 
 DIRECTORY = Path("/run/sandbox")
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/sbin", "/sbin")  # which `su` leaves out of PATH
 
 _MARK = Path("/run/sealed.json")
-_FS, _MOUNT, _UTS, _IPC, _PID, _NET = 0x200, 0x20000, 0x4000000, 0x8000000, 0x20000000, 0x40000000
+_MOUNT, _UTS, _IPC, _PID, _NET = 0x20000, 0x4000000, 0x8000000, 0x20000000, 0x40000000
 _MS_BIND, _MS_MOVE, _MS_REC, _MS_PRIVATE, _MS_SHARED = 0x1000, 0x2000, 0x4000, 1 << 18, 1 << 20
 _PR_SET_PDEATHSIG = 1
 _SI_KERNEL = 0x80
@@ -84,11 +81,11 @@ def enter() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_RELAYED, signal.SIGCHLD})
-    _check(_libc.unshare(_PID), "create a pid namespace")
+    unshare(_PID)
     if init := os.fork():
         _attend(init)
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    _check(_libc.unshare(_NET | _MOUNT | _UTS | _IPC), "create namespaces")
+    unshare(_NET | _MOUNT | _UTS | _IPC)
     _mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
     _mount("proc", "/proc", "proc")
     os.umask(0o022)  # haproxy and the proxy must get through our directories
@@ -104,68 +101,36 @@ def enter() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-@contextlib.contextmanager
-def scope() -> Iterator[None]:
-    """Give this thread, and those that it starts, an empty network and an empty /run.
-
-    At the end its processes are killed, and its links, mounts and files in /run go with them.
-    """
+def renew() -> None:
+    """Give this thread, and those that it starts, an empty network and an empty /run."""
     require()
-    older = {process.pid for process in processes.living()}
     mark = _MARK.read_text()
-    with _returning("net"), _returning_to_mounts():
-        _check(_libc.unshare(_NET | _MOUNT), "create namespaces")
-        _mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
-        _furnish(mark)
-        watcher._create.cache_clear()  # its pool of threads would stay in an earlier scope
-        try:
-            yield
-        finally:
-            while younger := {process.pid for process in processes.living()} - older:
-                for pid in younger:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
-                time.sleep(0.005)
-            # The kernel gives each macvtap a node in the machine's /dev, for as long as it exists.
-            for device in Path("/sys/class/net").glob("*/macvtap"):
-                subprocess.run(["ip", "link", "del", device.parent.name], check=False)
+    unshare(_NET | _MOUNT)
+    _mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
+    _furnish(mark)
+
+
+def unshare(flags: int) -> None:
+    _check(_libc.unshare(flags), "create namespaces")
 
 
 @contextlib.contextmanager
 def network_namespace(path: str | Path) -> Iterator[None]:
     """Make the sockets that this thread creates belong to the namespace at `path`."""
     require()
-    with _returning("net"), open(path) as namespace:
+    with returning("net"), open(path) as namespace:
         _check(_libc.setns(namespace.fileno(), _NET), f"enter {path}")
         yield
 
 
 @contextlib.contextmanager
-def _returning(kind: str) -> Iterator[None]:
+def returning(kind: str) -> Iterator[None]:
+    """Bring this thread back to its present namespace of that kind after a `with` block."""
     with open(f"/proc/thread-self/ns/{kind}") as home:
         try:
             yield
         finally:
             _check(_libc.setns(home.fileno(), 0), f"return to the {kind} namespace")
-
-
-@contextlib.contextmanager
-def _returning_to_mounts() -> Iterator[None]:
-    """Return to this mount namespace, and to our root and working directory, which that resets."""
-    # Not by name: the working directory may lie in the /run that ours hides.
-    root, directory = os.open("/", os.O_PATH), os.open(".", os.O_PATH)
-    try:
-        with _returning("mnt"):
-            try:
-                yield
-            finally:  # only a thread that shares those with no other may go back
-                _check(_libc.unshare(_FS), "leave the other threads")
-    finally:
-        os.fchdir(root)
-        os.close(root)
-        os.chroot(".")
-        os.fchdir(directory)
-        os.close(directory)
 
 
 def _attend(child: int) -> NoReturn:

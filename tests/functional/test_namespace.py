@@ -1,8 +1,8 @@
 """The namespace datapath: what it makes for a network, which guests that serves, and its end."""
 
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
-from ovn_metadata.sandbox.cloud import next_hop
 from ovn_metadata.sandbox.machine import wait
+from tests.sandbox.cloud import next_hop
 
 
 def addresses(link):

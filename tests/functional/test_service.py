@@ -17,9 +17,9 @@ import pytest
 
 import ovn_metadata
 from ovn_metadata.config import State
-from ovn_metadata.sandbox import processes
 from ovn_metadata.sandbox.machine import TIMEOUT_S, wait
 from tests.functional.reports import assert_broken, report, wait_fine
+from tests.sandbox import processes
 
 UNIT = "/etc/systemd/system/ovn-metadata-agent.service"
 CONFIG = Path("/etc/ovn-metadata/ovn-metadata-agent.conf")

@@ -39,7 +39,6 @@ def tell(topology: OvnTopology) -> None:
     narrator.say(f"It is paused on {source.name}, and resumes on {target.name}.")
     guest.resume(target)
     guest.unplug(source)
-    ask_until(lambda: port.instance not in topology.agent.listed(), f"{source.name} has let go")
     guest.bind(target)
     ask_until(
         lambda: not cloud.sb.row("Port_Binding", logical_port=port.name)["additional_chassis"],

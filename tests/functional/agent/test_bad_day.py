@@ -9,10 +9,10 @@ import pytest
 
 from ovn_metadata.errors import Error
 from ovn_metadata.sandbox.machine import TIMEOUT_S, wait
-from ovn_metadata.sandbox.processes import read
 from ovn_metadata.system import control
+from tests.functional.checks import serve
 from tests.functional.traffic import SteadyRequests
-from tests.functional.trust.checks import serve
+from tests.sandbox.processes import read
 
 
 @pytest.fixture

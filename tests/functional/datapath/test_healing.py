@@ -5,8 +5,8 @@ import time
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import new_id
+from tests.functional.checks import kill, serve, warnings
 from tests.functional.traffic import SteadyRequests
-from tests.functional.trust.checks import kill, serve, warnings
 
 DAMAGE = [
     "ovs-vsctl del-port {outer}",

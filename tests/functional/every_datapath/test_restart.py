@@ -1,7 +1,7 @@
 """No request fails, and nothing is rebuilt, while our processes come and go."""
 
+from tests.functional.checks import kill
 from tests.functional.traffic import SteadyRequests
-from tests.functional.trust.checks import kill
 
 
 def test_no_request_fails_while_the_agent_restarts_or_is_killed(rig):

@@ -9,7 +9,7 @@ import pytest
 
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
-from tests.functional.trust.checks import kill, serve, warnings
+from tests.functional.checks import kill, serve, warnings
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
-from ovn_metadata.sandbox.agent import Agent
 from tests.functional.northbound.operator import Operator
+from tests.sandbox.agent import Agent
 
 
 @pytest.fixture

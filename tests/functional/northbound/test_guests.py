@@ -10,11 +10,11 @@ import pytest
 
 from ovn_metadata.config import Remote
 from ovn_metadata.ovn.southbound import boot_gate
-from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Network, Port, new_id
 from tests import manual
 from tests.functional.northbound.operator import MD, Operator
+from tests.sandbox.agent import Agent
 
 SETTINGS = {"metadata.backend": "local", "northbound.manage": "true"}
 PAGE = manual.ROOT / "docs" / "ovn-without-neutron.md"

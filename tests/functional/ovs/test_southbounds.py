@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from ovn_metadata.sandbox.cloud import Cloud
 from ovn_metadata.sandbox.database import Database
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.tls import Authority
+from tests.functional.checks import first_answer, hand_over, serve, warnings
 from tests.functional.traffic import SteadyRequests
-from tests.functional.trust.checks import first_answer, hand_over, serve, warnings
 from tests.functional.wiretap import Wiretap
+from tests.sandbox.cloud import Cloud
 
 SCHEMA = Path("/usr/share/ovn/ovn-sb.ovsschema")
 QUICK_RETRIES = {"ovn.ovsdb_retry_max_interval": 1}

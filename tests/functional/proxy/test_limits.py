@@ -8,7 +8,7 @@ import pytest
 
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
-from tests.functional.trust.checks import serve
+from tests.functional.checks import serve
 
 # As the manual states them.
 CONNECTIONS, REQUESTS_IN_FLIGHT, BODY_BYTES, HEADER_BYTES = 64, 32, 64 * 1024, 15_000

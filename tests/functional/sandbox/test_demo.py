@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from ovn_metadata.config.datapaths import DATAPATHS
-from ovn_metadata.sandbox import processes
 from ovn_metadata.sandbox.machine import wait
+from tests.sandbox import processes
 
 DEMO = ["ovn-metadata", "demo"]
 

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 from ovn_metadata.proxy.backends.signing import signature
-from ovn_metadata.sandbox import processes, seal
-from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.tls import Authority
+from tests.sandbox import processes
+from tests.sandbox.agent import Agent
+from tests.sandbox.scope import scope
 
 
 def reaches(client, server):
@@ -63,7 +64,7 @@ def test_a_scope_takes_its_processes_links_mounts_and_files_along(host):
         )
 
     before = found()
-    with seal.scope():
+    with scope():
         host.run("""ip link add lower type veth; ip link add link lower name vtap type macvtap
                     ip netns add inner; mount -t tmpfs tmpfs /mnt
                     setsid sleep 600 >/run/output 2>&1 &""")

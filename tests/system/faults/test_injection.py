@@ -16,9 +16,9 @@ import pytest
 
 from ovn_metadata.host.processes import HELPER_NAME as HELPER
 from ovn_metadata.proxy.stages.identify import SYNCED_FOR_S
-from ovn_metadata.sandbox import processes
 from ovn_metadata.sandbox.machine import wait
 from tests.functional import rigs
+from tests.sandbox import processes
 
 SEED = int(os.environ.get("FAULT_SEED", 1))
 BOOT_S = 1.1 * SYNCED_FOR_S  # no guest boots sooner after the last one has gone

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.cloud import Cloud
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.migration import MovableGuest
 from ovn_metadata.sandbox.ports import Port
+from tests.sandbox.agent import Agent
+from tests.sandbox.cloud import Cloud, next_hop
 
 
 class Fleet:
@@ -26,7 +26,7 @@ class Fleet:
     def boot(self, host, network=None, number=10):
         network = network or self.cloud.add_network()
         self.cloud.add_ports(port := Port([network.cidr(number)], network))
-        return MovableGuest(self.cloud, port, host)
+        return MovableGuest(self.cloud, port, host, next_hop=next_hop(port))
 
     def leader(self):
         running = [member for member in self.cloud.members if member.is_running()]

@@ -4,10 +4,10 @@ import json
 
 import jwt
 
-from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.issuer import identity
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Port
+from tests.sandbox.agent import Agent
 from tests.system.identity.conftest import add_pinned_guest, verified
 
 

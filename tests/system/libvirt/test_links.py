@@ -1,9 +1,9 @@
 """A guest's link under real libvirtd: with no agent, and through a migration to another host."""
 
-from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.host import Host
 from ovn_metadata.sandbox.lan import Lan
 from ovn_metadata.sandbox.machine import wait
+from tests.sandbox.agent import Agent
+from tests.sandbox.host import Host
 from tests.system.libvirt.conftest import Libvirt
 
 SETTINGS = {"metadata.datapaths": "tap,macvtap", "metadata.backend": "local"}

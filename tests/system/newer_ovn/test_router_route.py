@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.cloud import Cloud
 from tests.functional.northbound.operator import Operator
 from tests.functional.northbound.test_guests import SETTINGS, launch
+from tests.sandbox.agent import Agent
+from tests.sandbox.cloud import Cloud
 from tests.system.systemd.debian import ROOT
 
 PROGRAMS = ["ovn-northd", "ovn-controller", "ovn-nbctl", "ovn-sbctl", "ovs-vswitchd"]

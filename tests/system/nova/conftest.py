@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 
 from ovn_metadata.sandbox import seal
-from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.cloud import Cloud
-from ovn_metadata.sandbox.host import Host
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import SECRET
 from ovn_metadata.sandbox.ports import Port
+from tests.sandbox.agent import Agent
+from tests.sandbox.cloud import Cloud
+from tests.sandbox.host import Host
+from tests.sandbox.scope import scope
 from tests.system.nova.instances import BARE, FULL, USER_DATA, WINDOWS
 
 NOVA_PORT, STORE_PORT = 8775, 8776
@@ -40,7 +41,7 @@ def wait_listening(daemon, port):
 def sealed():
     if not seal.is_sealed():
         pytest.skip(seal.obstacle() or "this process was not sealed")
-    with seal.scope():
+    with scope():
         yield
 
 

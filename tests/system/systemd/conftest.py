@@ -3,6 +3,7 @@
 import pytest
 
 from ovn_metadata.sandbox import seal
+from tests.sandbox.scope import scope
 from tests.system.systemd import hypervisor
 from tests.system.systemd.manual_steps import Operator
 
@@ -11,7 +12,7 @@ from tests.system.systemd.manual_steps import Operator
 def sealed():
     if not seal.is_sealed():
         pytest.skip(seal.obstacle() or "this process was not sealed")
-    with seal.scope():
+    with scope():
         yield
 
 

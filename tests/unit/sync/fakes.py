@@ -10,8 +10,7 @@ from ovn_metadata.datapath.namespace import driver
 from ovn_metadata.errors import HostError
 from ovn_metadata.model import Address, Port
 from ovn_metadata.source.base import View
-from ovn_metadata.source.ovn.binding_index import Claims
-from ovn_metadata.source.ovn.networks import Localport, Network
+from ovn_metadata.source.ovn.networks import Localport, Network, without_disputes
 from ovn_metadata.sync.loop import Loop
 from ovn_metadata.sync.reconciler import Reconciler
 
@@ -31,17 +30,14 @@ class Cloud:
         self.ports = {}  # by name: network and port
         self.complete = True
         self._told = {}
-        self._claims, self._claimed = collections.defaultdict(Claims), {}
 
     def attachments(self):
-        for name, (network, _) in sorted(self._claimed.items() - self.ports.items(), key=str):
-            self._claims[network].put(name, None)
-        for name, (network, port) in sorted(self.ports.items() - self._claimed.items(), key=str):
-            self._claims[network].put(name, port)
-        self._claimed = dict(self.ports)
+        claimed = collections.defaultdict(list)
+        for _, (network, port) in sorted(self.ports.items()):
+            claimed[network].append(port)
         return {
-            network: Network(network, self._claims[network].ports(), LOCALPORT)
-            for network, _ in self.ports.values()
+            network: Network(network, without_disputes(ports), LOCALPORT)
+            for network, ports in claimed.items()
         }
 
     def forget_what_was_told(self):

@@ -7,7 +7,7 @@ import pytest
 
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Port
-from ovn_metadata.sandbox.recorder import Recorder
+from tests.sandbox.recorder import Recorder
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from ovn_metadata.sandbox.database import encode
 from ovn_metadata.sandbox.machine import SandboxError, wait
 from ovn_metadata.sandbox.ports import Port
-from tests.functional.trust.checks import listed, serve
+from tests.functional.checks import listed, serve
 
 PLUGS_AT_ONCE = 100
 

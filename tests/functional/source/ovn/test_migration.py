@@ -2,10 +2,10 @@
 
 import pytest
 
-from ovn_metadata.sandbox.agent import Agent
 from ovn_metadata.sandbox.machine import wait
+from tests.functional.checks import listed, serve
 from tests.functional.traffic import SteadyRequests
-from tests.functional.trust.checks import listed, serve
+from tests.sandbox.agent import Agent
 
 
 @pytest.mark.usefixtures("ovn_datapath")

@@ -9,7 +9,7 @@ import pytest
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import new_id
-from tests.functional.trust.checks import first_answer, hand_over, listed, serve
+from tests.functional.checks import first_answer, hand_over, listed, serve
 from tests.functional.wiretap import Wiretap
 
 

@@ -7,7 +7,7 @@ import pytest
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.sandbox.ports import Port, new_id, new_mac
-from tests.functional.trust.checks import listed, serve, wait_bound, warnings
+from tests.functional.checks import listed, serve, wait_bound, warnings
 
 VRRP_MAC = "00:00:5e:00:01:07"  # sorts before any of Neutron's
 

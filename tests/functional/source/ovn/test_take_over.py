@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from ovn_metadata.model import METADATA_IPV4
-from ovn_metadata.sandbox import processes
 from ovn_metadata.sandbox.machine import wait
+from tests.functional.checks import kill, serve
 from tests.functional.reports import assert_broken, report, wait_fine
 from tests.functional.traffic import SteadyRequests
-from tests.functional.trust.checks import kill, serve
+from tests.sandbox import processes
 
 AGENT_ID = "an-id-that-neutron-already-knows"
 

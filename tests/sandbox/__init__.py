@@ -1,0 +1,1 @@
+"""What tests and benchmarks need of the sandbox, and the demo does not."""
