@@ -16,7 +16,7 @@ from bench.works import WORKS, Work
 from ovn_metadata.cmd import output
 from ovn_metadata.errors import Error
 from ovn_metadata.sandbox import seal
-from ovn_metadata.system import descriptors
+from ovn_metadata.system import confinement
 from tests.sandbox.scope import scope
 
 
@@ -77,7 +77,7 @@ def _measure(work: Work, subject: Subject, args: argparse.Namespace) -> Figures:
 def main() -> None:
     args = _parse()
     seal.enter()
-    descriptors.raise_limit()
+    confinement.raise_descriptor_limit()
     earlier = json.loads(args.json.read_text()) if args.json.exists() else {}
     works, spreads = earlier.get("works", {}), earlier.get("spreads", {})
     machine = {

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ovn_metadata.sandbox import nova
 from ovn_metadata.sandbox.database import encode
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.lan import Lan, MacvtapGuest, TapGuest
 from ovn_metadata.sandbox.ports import Network, Port
+from tests.sandbox import nova
 from tests.sandbox.agent import Agent
 from tests.sandbox.cloud import Cloud
 from tests.sandbox.host import Host

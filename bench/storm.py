@@ -12,8 +12,8 @@ from typing import Any
 from bench import meters
 from bench.meters import Figures
 from bench.stages import Stage
-from ovn_metadata.sandbox import nova
 from ovn_metadata.sandbox.guest import Guest
+from tests.sandbox import nova
 
 BOOTS, NOVA_TAKES_S, PLACES = 200, 0.5, 16
 CLIENT = {"User-Agent": "Cloud-Init/22.4.2"}

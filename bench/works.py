@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bench import meters
+from bench.churn import churn
 from bench.issuer import issuer
 from bench.meters import Figures
 from bench.nics import nics_50, nics_500
 from bench.ovn import boot_cost, northbound, publishing
 from bench.stages import OvnStage, Stage, Subject
 from bench.store import shared_files, store
+from bench.storm import storm
 from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.guest import Guest
@@ -192,6 +194,8 @@ WORKS = {
     for work in [
         Work(small, _ALL, with_peer=True),
         Work(dense, [Subject(datapath) for datapath in DATAPATHS], with_peer=True),
+        Work(churn, _ON_OVN),
+        Work(storm, _ON_OVN[:1], with_peer=True),
         Work(restart, _ON_OVN[:1]),
         Work(large, _ON_OVN, with_peer=True),
         Work(southbound, _ON_OVN[:1], with_peer=True),

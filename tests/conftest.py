@@ -15,10 +15,10 @@ import sys
 import pytest
 
 from ovn_metadata.sandbox import seal
-from ovn_metadata.sandbox.nova import Nova
 from tests.sandbox.agent import Agent
 from tests.sandbox.cloud import Cloud
 from tests.sandbox.host import Host
+from tests.sandbox.nova import Nova
 from tests.sandbox.scope import scope
 
 LOG_LINES_SHOWN = {"agent": 150}  # of any other daemon's log, the last 10

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ovn_metadata.sandbox.nova import PORT, SECRET
+from tests.sandbox.nova import PORT, SECRET
 
 PROGRAM, SUCCESSOR = "neutron-ovn-metadata-agent", "neutron-ovn-agent"
 NEUTRON_UID = 42424

@@ -29,7 +29,7 @@ def source(name: str, parts: Parts) -> tuple[Source, Publisher | None]:
         case _:
             from ovn_metadata.source.links import source
 
-            return source.make(name, parts), None
+            return source.Links(name, parts), None
 
 
 def driver(name: str, parts: Parts, request_resync: RequestResync) -> Datapath[Any]:
@@ -49,7 +49,7 @@ def driver(name: str, parts: Parts, request_resync: RequestResync) -> Datapath[A
         case _:
             from ovn_metadata.datapath.redirect import driver as redirect
 
-            return redirect.make(name, parts, request_resync)
+            return redirect.RedirectDatapath(name, parts, request_resync)
 
 
 def retired(config: Config, *, thorough: bool = False) -> list[str]:

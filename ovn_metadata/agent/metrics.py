@@ -25,8 +25,9 @@ import ovn_metadata
 from ovn_metadata.agent import report
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error
+from ovn_metadata.http import tcp_socket
 from ovn_metadata.http.server import Server
-from ovn_metadata.system import conditions, control, tcp_socket
+from ovn_metadata.system import conditions, control
 
 SERVED_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 # They count from zero, or rate() would miss the first.

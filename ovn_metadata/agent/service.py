@@ -32,8 +32,8 @@ from ovn_metadata.sync.loop import Loop
 from ovn_metadata.system import (
     agent_lock,
     conditions,
+    confinement,
     control,
-    descriptors,
     threads,
     unix_socket,
     watcher,
@@ -61,7 +61,7 @@ def prepare(argv: Sequence[str]) -> Agent:
     with contextlib.suppress(PermissionError):  # the helper can tell
         agent_lock.check_host()
     agent_lock.hold(config.state.lock)
-    descriptors.raise_limit()  # one for each haproxy
+    confinement.raise_descriptor_limit()  # one for each haproxy
     gc.freeze()  # or the collector would write to the pages that a forked helper shares with us
     helper.start(config, reading.flags(cfg.CONF))
     return Agent(config, argv)

@@ -11,9 +11,10 @@ import ssl
 from ovn_metadata.cmd import arguments
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
+from ovn_metadata.http import tcp_socket
 from ovn_metadata.http.server import Application, Server
 from ovn_metadata.store.directory.reading import stamp
-from ovn_metadata.system import descriptors, tcp_socket, threads, watcher
+from ovn_metadata.system import confinement, threads, watcher
 
 LOG = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ class Service:
         self.listeners = [
             _listen(text, backlog, is_alone=len(args.listen) == 1) for text in args.listen
         ]
-        descriptors.raise_limit()
+        confinement.raise_descriptor_limit()
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
         threads.end_process_on_failure()
         # Before any thread: a signal that one of those took would not wake this one to handle it.

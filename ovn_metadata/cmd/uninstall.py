@@ -10,8 +10,8 @@ import argparse
 from pathlib import Path
 
 from ovn_metadata.cmd import install
+from ovn_metadata.host import units
 from ovn_metadata.installation import removal
-from ovn_metadata.system import units
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

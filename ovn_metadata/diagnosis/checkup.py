@@ -25,10 +25,11 @@ from ovn_metadata.config import Config, ini, reading, spelling
 from ovn_metadata.diagnosis import backend, requirements
 from ovn_metadata.diagnosis.verdicts import Verdict, fault, ok, remark
 from ovn_metadata.errors import Error
-from ovn_metadata.host import database_sockets, helper
+from ovn_metadata.host import database_sockets, helper, units
+from ovn_metadata.http import tcp_socket
 from ovn_metadata.ovs import session
 from ovn_metadata.store.directory.instances import InstanceDirectory
-from ovn_metadata.system import agent_lock, tcp_socket, units
+from ovn_metadata.system import agent_lock
 
 _RIGHTS = "agent's rights"
 

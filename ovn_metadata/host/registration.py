@@ -36,7 +36,6 @@ def check_in(predecessor: int = 0, is_leaving: bool = False) -> tuple[int, str]:
 
 def registered_settings(caller: int) -> helper.Settings:
     """Return the settings of the running agent, for a helper that the user `caller` started."""
-    settings: helper.Settings
     try:
         settings, forgeable = pickle.loads(_settings_file().read_bytes())  # only root writes it
     except OSError as error:
@@ -44,7 +43,7 @@ def registered_settings(caller: int) -> helper.Settings:
     if settings.agent_uid != caller:
         raise Error("the agent of this host is another user's")
     helper_config.forgeable.update(forgeable)
-    return settings
+    return helper.Settings(*settings)
 
 
 @functools.cache

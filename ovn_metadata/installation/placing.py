@@ -12,8 +12,9 @@ import sys
 from pathlib import Path
 
 from ovn_metadata.errors import Error, HostError
+from ovn_metadata.host import units
 from ovn_metadata.installation import layout
-from ovn_metadata.system import files, programs, units
+from ovn_metadata.system import files, programs
 
 _INHERIT_GROUP = ("-type", "d", "-exec", "chmod", "g+s", "{}", "+")
 

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error
+from ovn_metadata.host import units
 from ovn_metadata.installation import layout
-from ovn_metadata.system import programs, units
+from ovn_metadata.system import programs
 
 
 def is_packaged(root: Path) -> bool:

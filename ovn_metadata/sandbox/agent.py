@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ovn_metadata.config import State
-from ovn_metadata.sandbox import nova
 from ovn_metadata.sandbox.host import Host
 from ovn_metadata.sandbox.machine import Daemon
+
+SECRET, NOVA_PORT = "sandbox-secret", 8775
 
 Settings = Mapping[str, object]  # by "section.option", or "option" in DEFAULT; None leaves it out
 
@@ -45,8 +46,8 @@ class Agent(Daemon):
         config = configparser.RawConfigParser()
         for key, value in {
             "state_path": self.state_path,
-            "nova_metadata_port": nova.PORT,
-            "metadata_proxy_shared_secret": nova.SECRET,
+            "nova_metadata_port": NOVA_PORT,
+            "metadata_proxy_shared_secret": SECRET,
             **self.host.settings,
             **self.settings,
         }.items():

@@ -9,7 +9,9 @@ Any layer may import this module, so it imports a library only in the function t
 from __future__ import annotations
 
 import contextlib
+import json
 import random
+import re
 import select
 import socket
 from collections import defaultdict
@@ -17,6 +19,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 from uuid import UUID
+
+# Up to the next brace that is outside a string, or to the start of a string that has not ended.
+_BETWEEN_BRACES = re.compile(r'[^"{}]*(?:"[^"\\]*(?:\\.[^"\\]*)*"[^"{}]*)*', re.DOTALL)
 
 
 def read_config_with(parser: type) -> None:
@@ -63,11 +68,12 @@ def call_when_helper_ends(functions: list[Callable[[], None]]) -> None:
 
 
 def patch_ovs() -> None:
-    from ovs import dns_resolve, json, jsonrpc, poller
+    import ovs.json
+    from ovs import dns_resolve, jsonrpc, poller
 
     poller.SelectPoll = _Poll
     dns_resolve.resolve = resolve
-    if json.PARSER == json.PARSER_PY:
+    if ovs.json.PARSER == ovs.json.PARSER_PY:
         jsonrpc.Connection.parser = _parser_property()
 
 
@@ -97,12 +103,45 @@ def resolve(name: str) -> str | None:
     return None
 
 
+class Parser:
+    """Finds the end of one JSON object in a stream. The methods are those of ovs.json.Parser."""
+
+    def __init__(self) -> None:
+        self._scanned: list[str] = []
+        self._open_string = ""
+        self._depth = 0
+        self._done = False
+
+    def feed(self, part: str) -> int:
+        """Return how many characters of `part` belong to the object."""
+        text, position = self._open_string + part, 0
+        while not self._done:
+            between = _BETWEEN_BRACES.match(text, position)
+            position = between.end() if between else position
+            if text[position : position + 1] not in ("{", "}"):
+                break
+            self._depth += 1 if text[position] == "{" else -1
+            self._done, position = self._depth <= 0, position + 1
+        self._scanned.append(text[:position])
+        self._open_string = "" if self._done else text[position:]
+        return len(part) - (len(text) - position if self._done else 0)
+
+    def is_done(self) -> bool:
+        return self._done
+
+    def finish(self) -> Any:
+        """Return the object, or a text that says what is wrong."""
+        try:
+            return json.loads("".join(self._scanned))
+        except (ValueError, RecursionError) as error:
+            return str(error)
+
+
 def _parser_property() -> property:
     """ovs from PyPI lacks its C extension, and then parses JSON with a call for each character.
 
     A connection makes the library's parser whenever it has none. Now it always has ours.
     """
-    from ovn_metadata.system.json_messages import Parser
 
     def put(connection: Any, parser: Parser | None) -> None:
         vars(connection)["parser"] = parser or Parser()

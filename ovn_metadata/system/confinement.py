@@ -12,6 +12,7 @@ import ctypes
 import errno
 import functools
 import os
+import resource
 import socket
 import struct
 import subprocess
@@ -19,8 +20,6 @@ from collections.abc import Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any
-
-from ovn_metadata.system import descriptors
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -129,9 +128,15 @@ def give_up_root(uid: int, gid: int, process_name: bytes) -> None:
     for codec in ("ascii", "idna", "latin-1", "unicode-escape"):  # each is an import at first use
         codecs.lookup(codec)
     _libc.prctl(_PR_SET_NAME, process_name)  # it may not write in /proc
-    descriptors.raise_limit()
+    raise_descriptor_limit()
     os.setgroups([])
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)  # this drops every capability
     if _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         raise SystemExit("cannot set no-new-privs")
+
+
+def raise_descriptor_limit() -> None:
+    """Allow all that the hard limit does. The usual soft one, 1,024, is too few for a full host."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -46,17 +46,22 @@ class Task:
                 watcher.set_timer(self, at)
 
     def follow(self, descriptor: int, events: int = select.EPOLLIN) -> None:
-        """Run the job while `descriptor` is ready. Call `unfollow` before closing it."""
+        """Run the job while `descriptor` is ready. `unfollow` it before closing it.
+
+        Either may be repeated.
+        """
         watcher = _watcher()
         with watcher.lock:
+            self.unfollow(descriptor)
             watcher.epoll.register(descriptor, events | select.EPOLLONESHOT)
             self._events[descriptor], watcher.tasks[descriptor] = events, self
 
     def unfollow(self, descriptor: int) -> None:
         watcher = _watcher()
         with watcher.lock:
-            del self._events[descriptor], watcher.tasks[descriptor]
-            watcher.epoll.unregister(descriptor)
+            if self._events.pop(descriptor, None) is not None:
+                del watcher.tasks[descriptor]
+                watcher.epoll.unregister(descriptor)
 
     def close(self) -> None:
         """Start no further run. One that has begun goes on."""

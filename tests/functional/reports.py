@@ -6,7 +6,7 @@ import urllib.request
 from prometheus_client.parser import text_string_to_metric_families
 
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import SECRET
+from tests.sandbox.nova import SECRET
 
 
 def report(agent, *arguments):

@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ovn_metadata.model import METADATA_IPV4
-from ovn_metadata.sandbox import nova
-from ovn_metadata.sandbox.agent import Agent
+from ovn_metadata.sandbox.agent import NOVA_PORT, Agent
 from ovn_metadata.sandbox.demo.narrator import Narrator
 from ovn_metadata.sandbox.demo.topology import Topology
 from ovn_metadata.sandbox.guest import META_DATA, Guest, Reply
@@ -81,7 +80,7 @@ class Story:
 
     def _start_backend(self) -> Daemon:
         self._narrator.step("A server offers those files in Nova's place")
-        words = ["serve", "--listen", f"127.0.0.1:{nova.PORT}"]
+        words = ["serve", "--listen", f"127.0.0.1:{NOVA_PORT}"]
         self._narrator.action("$", f"ovn-metadata {' '.join(words)} &")
         backend = self._agent.host.spawn("backend", self._agent.tool_argv(*words))
         backend.wait_for_log(f"http://{words[-1]}")

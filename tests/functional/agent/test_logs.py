@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import SECRET
+from tests.sandbox.nova import SECRET
 
 
 def access_line(guest, network):

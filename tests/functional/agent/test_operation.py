@@ -8,10 +8,10 @@ import socket
 
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import PORT, Answer, Nova
 from ovn_metadata.sandbox.tls import Authority
 from tests.functional.checks import serve, warnings
 from tests.functional.traffic import SteadyRequests
+from tests.sandbox.nova import PORT, Answer, Nova
 
 
 def health_probe(path):

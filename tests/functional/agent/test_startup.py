@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from ovn_metadata.sandbox.machine import TIMEOUT_S, wait
-from ovn_metadata.sandbox.nova import SECRET
 from ovn_metadata.system import agent_lock, control
+from tests.sandbox.nova import SECRET
 
 
 def refusal(agent):

@@ -8,12 +8,12 @@ import pytest
 
 from ovn_metadata.datapath.br_meta.pool import QUARANTINE_S
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import Port
 from ovn_metadata.system import programs
 from tests.functional.br_meta import sights
 from tests.functional.br_meta.sights import NAMESPACE
 from tests.functional.traffic import SteadyRequests
+from tests.sandbox.nova import Answer
 
 
 def test_a_restart_keeps_every_meta_ip_and_touches_no_flow(either):

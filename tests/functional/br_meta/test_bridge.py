@@ -8,9 +8,9 @@ import pytest
 
 from ovn_metadata.model import METADATA_IPV4
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import Port
 from tests.functional.br_meta import sights
+from tests.sandbox.nova import Answer
 
 
 def twin_of(bridge, guest):

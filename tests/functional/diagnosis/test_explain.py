@@ -7,10 +7,10 @@ import signal
 import pytest
 
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import Port
 from ovn_metadata.system import control
 from tests.functional.reports import assert_broken, explain, hop, report, wait_fine
+from tests.sandbox.nova import Answer
 
 META_DATA = "/openstack/latest/meta_data.json"
 

@@ -3,7 +3,7 @@
 import contextlib
 
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
+from tests.sandbox.nova import Answer
 
 FLOOD = 100  # connections: well above what one guest may hold
 

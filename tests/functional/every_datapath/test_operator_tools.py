@@ -4,8 +4,8 @@ import signal
 from pathlib import Path
 
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
 from tests.functional.reports import assert_broken, explain, hop, report, scrape, wait_fine
+from tests.sandbox.nova import Answer
 
 ALERTS = Path(__file__).parents[3] / "etc/ovn-metadata-alerts.yaml"
 

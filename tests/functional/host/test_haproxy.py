@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
 from tests.functional.checks import kill, serve, warnings
+from tests.sandbox.nova import Answer
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from ovn_metadata.sandbox.machine import wait
 from tests import deployments
 from tests.deployments import NEUTRON_UID, PROGRAM, SUCCESSOR
-from tests.functional.test_service import BIN, open_the_way_to_our_code
+from tests.functional.agent.test_service import BIN, open_the_way_to_our_code
 
 
 @pytest.fixture

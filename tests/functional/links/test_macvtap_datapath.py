@@ -15,9 +15,9 @@ from ovn_metadata.config.options import MACVTAP_MODES
 from ovn_metadata.datapath.redirect import bpf, link_types
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.system import control
 from tests.functional.rigs.macvtap import MacvtapRig, start_agent
+from tests.sandbox.nova import Answer
 
 in_every_mode = pytest.mark.parametrize("rig", MACVTAP_MODES, indirect=True)
 

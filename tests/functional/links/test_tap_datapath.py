@@ -4,7 +4,6 @@ import pytest
 
 from ovn_metadata.model import METADATA_IPV4, METADATA_IPV6
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
 from tests.functional.links.test_macvtap_datapath import (
     BROADCAST,
     WRAPPINGS,
@@ -16,6 +15,7 @@ from tests.functional.links.test_macvtap_datapath import (
 )
 from tests.functional.reports import assert_broken
 from tests.functional.rigs.tap import TapRig
+from tests.sandbox.nova import Answer
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.tls import Authority
+from tests.sandbox.nova import Answer
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import select
 import pytest
 
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
 from tests.functional.checks import serve
+from tests.sandbox.nova import Answer
 
 # As the manual states them.
 CONNECTIONS, REQUESTS_IN_FLIGHT, BODY_BYTES, HEADER_BYTES = 64, 32, 64 * 1024, 15_000

@@ -3,10 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import new_id
 from tests.functional.checks import kill, listed, serve, warnings
 from tests.functional.traffic import SteadyRequests
+from tests.sandbox.nova import Answer
 
 
 def test_no_request_fails_while_the_southbound_is_away_even_over_restarts(

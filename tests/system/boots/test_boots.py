@@ -13,10 +13,10 @@ import pytest
 
 from ovn_metadata.proxy.stages.identify import SYNCED_FOR_S
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer, Nova
 from tests.sandbox.agent import Agent
 from tests.sandbox.cloud import Cloud
 from tests.sandbox.host import Host
+from tests.sandbox.nova import Answer, Nova
 from tests.system.nova import cloud_init
 
 WAIT_TIMEOUT_S = 120  # as the manual states it

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from ovn_metadata.sandbox.issuer import container_in
-from ovn_metadata.sandbox.ports import GATEWAY_HOST
+from tests.sandbox.cloud import GATEWAY_HOST
 
 
 @pytest.mark.parametrize("datapath", ["namespace", "flow"])

@@ -12,8 +12,8 @@ import pytest
 
 from ovn_metadata.sandbox.issuer import ADDRESS, Issuer, container_in, identity, session
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.tls import Authority, Identity
+from tests.sandbox.nova import Answer
 from tests.system.identity.conftest import add_pinned_guest, key_set, verified
 
 

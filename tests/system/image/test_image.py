@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Nova
 from tests import deployments
 from tests.deployments import PROGRAM, SUCCESSOR
 from tests.sandbox.cloud import Cloud
+from tests.sandbox.nova import Nova
 from tests.system.image.base import WHEELS
 from tests.system.nova.conftest import host, sealed  # noqa: F401
 from tests.system.systemd import debian

@@ -20,7 +20,7 @@ from ovn_metadata.sandbox.guest import META_DATA
 from ovn_metadata.sandbox.machine import wait
 from ovn_metadata.system import watcher
 from tests import manual
-from tests.functional.test_service import open_the_way_to_our_code
+from tests.functional.agent.test_service import open_the_way_to_our_code
 from tests.system.libvirt import image
 from tests.system.qemu.image import INITRD, KERNEL
 

@@ -8,7 +8,7 @@ import pytest
 
 from ovn_metadata.sandbox.machine import Daemon
 from tests import manual
-from tests.functional.test_service import AS_AGENT, UNIT
+from tests.functional.agent.test_service import AS_AGENT, UNIT
 from tests.system.libvirt import image
 from tests.system.libvirt.conftest import BOOT, IMAGES, PAGE
 

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ovn_metadata.sandbox.nova import PORT, SECRET
 from tests.sandbox.agent import Agent
 from tests.sandbox.cloud import Cloud
+from tests.sandbox.nova import PORT, SECRET
 from tests.system.neutron.api import AGENT_DOWN_TIME_S, PROJECT, Neutron
 from tests.system.nova.conftest import host, sealed, wait_listening  # noqa: F401
 

@@ -12,11 +12,11 @@ import pytest
 
 from ovn_metadata.sandbox import seal
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import SECRET
 from ovn_metadata.sandbox.ports import Port
 from tests.sandbox.agent import Agent
 from tests.sandbox.cloud import Cloud
 from tests.sandbox.host import Host
+from tests.sandbox.nova import SECRET
 from tests.sandbox.scope import scope
 from tests.system.nova.instances import BARE, FULL, USER_DATA, WINDOWS
 

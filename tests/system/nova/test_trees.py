@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from ovn_metadata.sandbox.nova import SECRET
 from tests.drive_image import unpack
+from tests.sandbox.nova import SECRET
 from tests.system.nova.conftest import NOVA_PORT, STORE_PORT
 from tests.system.nova.instances import BARE, FULL, WINDOWS
 

@@ -4,8 +4,8 @@ import contextlib
 import json
 import re
 
-from ovn_metadata.sandbox import nova
 from tests import manual
+from tests.sandbox import nova
 from tests.system.systemd.hypervisor import UNIT
 
 CONFIG = "/etc/ovn-metadata/ovn-metadata-agent.conf"

@@ -14,7 +14,7 @@ import pytest
 from ovn_metadata.config import State
 from ovn_metadata.sandbox.machine import wait
 from tests.functional import rigs
-from tests.functional.test_service import AS_AGENT, CONFIG, UNIT, open_the_way_to_our_code
+from tests.functional.agent.test_service import AS_AGENT, CONFIG, UNIT, open_the_way_to_our_code
 from tests.functional.traffic import SteadyRequests
 from tests.system.upgrade.prepare import PIP_IN_PREFIX, PREFIX, WHEELS
 

@@ -13,10 +13,9 @@ from oslo_rootwrap import wrapper
 
 from ovn_metadata.cmd.main import main
 from ovn_metadata.config import reading
-from ovn_metadata.host import helper
+from ovn_metadata.host import helper, units
 from ovn_metadata.installation import layout
 from ovn_metadata.store.format import instance_file
-from ovn_metadata.system import units
 
 CONFIG = "/etc/ovn-metadata/ovn-metadata-agent.conf"
 CONTEXT = ["--privsep_context", "ovn_metadata.host.helper.CONTEXT"]

@@ -3,7 +3,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovn_metadata.system.json_messages import Parser
+from ovn_metadata.system.compat import Parser
 
 TEXT = st.text('{}"\\[]: aé\n', max_size=6)
 VALUES = st.recursive(

@@ -51,6 +51,8 @@ def test_a_descriptor_is_followed_until_it_is_drained_and_not_after_closing():
     (task := watcher.Task(lambda: got.put(os.read(reading, 1)))).follow(reading)
     os.write(writing, b"ab")
     assert [got.get(timeout=TIMEOUT_S) for _ in range(2)] == [b"a", b"b"]
+    task.follow(reading)
+    task.unfollow(writing)
     task.close()
     os.write(writing, b"c")
     assert os.read(reading, 1) == b"c"

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ovn_metadata.sandbox.machine import wait
-from ovn_metadata.sandbox.nova import Answer
 from ovn_metadata.sandbox.ports import new_id
 from tests.functional.checks import first_answer, hand_over, listed, serve
 from tests.functional.wiretap import Wiretap
+from tests.sandbox.nova import Answer
 
 
 @pytest.fixture(autouse=True)

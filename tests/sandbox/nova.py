@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any
 
 from ovn_metadata.sandbox import seal
+from ovn_metadata.sandbox.agent import NOVA_PORT, SECRET
 from ovn_metadata.sandbox.tls import Identity
 from ovn_metadata.system import threads
 
-SECRET = "sandbox-secret"
-PORT = 8775
+PORT = NOVA_PORT
 
 _SIGNATURE_CHECK = "00000000-0000-0000-0000-000000000000", "/openstack"
 
