@@ -125,7 +125,7 @@ def build_last_release():
 if __name__ == "__main__":
     try:
         run_once(LINT if sys.argv[1:] == ["lint"] else shlex.join(sys.argv[1:]) or BUILD)
-        if not sys.argv[1:] and SUITE == "trixie":
+        if not sys.argv[1:]:
             build_last_release()
     except subprocess.CalledProcessError as error:
         sys.exit(error.returncode)

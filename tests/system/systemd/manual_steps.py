@@ -57,11 +57,14 @@ class Operator:
         offline = "export PIP_NO_INDEX=1 PIP_FIND_LINKS=/out/wheels"
         return self.host.run(f"cd {directory}; {offline}\n{commands}", timeout_s=240)
 
-    def follow_tutorial(self):
-        """Return what the guest was told."""
+    def use_tutorials_config(self):
         with self.host.file(CONFIG).open("a") as config:
             config.write("\n" + manual.blocks(TUTORIAL, "ini")[0])
         self.host.run(f"ovn-metadata check-config; systemctl restart {UNIT}")
+
+    def follow_tutorial(self):
+        """Return what the guest was told."""
+        self.use_tutorials_config()
         (path,) = {text for text in manual.quoted(TUTORIAL) if text.endswith("web1.yaml")}
         self.host.run(f"cat >{path}", manual.blocks(TUTORIAL, "yaml")[0])
         *earlier, asking = manual.blocks(TUTORIAL, "sh")

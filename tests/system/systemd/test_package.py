@@ -124,3 +124,15 @@ def test_a_purge_leaves_only_the_operators_files(host, operator):
         "instances/web1.yaml root:root",
     ]
     host.run(f"systemctl restart {DATABASES}; systemctl is-active {DATABASES}")
+
+
+def test_no_request_fails_over_an_upgrade_from_the_last_release(host, operator):
+    operator.follow("From a package", 1, "/out/last")
+    operator.use_tutorials_config()
+    host.run("ovn-metadata wait web1-eth0; ip -n web1 neighbour flush dev eth0")
+    with operator.guest_asking():
+        before, config = host.show("MainPID"), host.file(CONFIG).read_text()
+        host.run("apt install -o DPkg::Options::=--force-confold /out/*.deb")
+        assert host.show("MainPID") not in (before, "0")
+        assert (operator.guest_name(), host.file(CONFIG).read_text()) == ("web1", config)
+    assert operator.checks() == (0, {})
