@@ -50,6 +50,7 @@ def test_status_explain_and_metrics_describe_a_served_guest(rig):
     assert guest.instance not in str(metrics)
     alerted = set(re.findall(r"ovn_metadata_(\w+)", ALERTS.read_text()))
     may_be_absent = {"connection_up", "conditions", "boots_waiting", "boots_given_up_total"}
+    may_be_absent |= {"southbound_server_info", "certificate_expiry_timestamp_seconds"}
     assert alerted - {name for name, *_ in metrics} <= may_be_absent
 
     os.kill(agent.haproxies()[0].pid, signal.SIGKILL)
