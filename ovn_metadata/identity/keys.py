@@ -138,12 +138,8 @@ class KeyDirectory:
             serialization.PrivateFormat.PKCS8,
             serialization.NoEncryption(),
         )
-        fields: dict[str, object] = {
-            "format": FORMAT,
-            "signs_from": signs_from,
-            "lifetime": lifetime_s,
-        }
-        fields |= {"private_key": pem.decode()}
+        times = {"signs_from": signs_from, "lifetime": lifetime_s}
+        fields = {"format": FORMAT, **times, "private_key": pem.decode()}
         with tempfile.NamedTemporaryFile("w", dir=self.path, prefix=".") as draft:
             if os.geteuid() == 0:  # the issuer, whose directory it is, may be another user
                 os.fchown(draft.fileno(), self.path.stat().st_uid, self.path.stat().st_gid)

@@ -30,6 +30,7 @@ LOG = logging.getLogger(__name__)
 
 # A call that has no answer after this long is taken for lost. A boot's wait has room for three.
 LOST_AFTER_S = 50
+AGENT_GONE = "the agent, which has the instance files, has stopped"
 
 
 class Lane(enum.IntEnum):
@@ -196,9 +197,8 @@ class Scheduler:
             if isinstance(error, backend.Unreachable):  # or each would wait out the connect time
                 self._end_queued(error)
             call.end(error.status, str(error))
-        except ConnectionAbortedError:  # the local backend's agent has gone, and soon so do we
-            context.has_agent = False
-            call.end(503, "the agent has stopped")
+        except ConnectionAbortedError:
+            call.end(503, AGENT_GONE)
         except Exception:
             LOG.exception("failed to ask the backend for %r", call.target)
             call.response = None

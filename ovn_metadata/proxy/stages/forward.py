@@ -25,7 +25,7 @@ from ovn_metadata.proxy import documents, memory
 from ovn_metadata.proxy.boot import IDLE_S, Boot
 from ovn_metadata.proxy.last_good import LastGood
 from ovn_metadata.proxy.probe import SignatureCheck
-from ovn_metadata.proxy.scheduler import Call, Scheduler
+from ovn_metadata.proxy.scheduler import AGENT_GONE, Call, Scheduler
 from ovn_metadata.proxy.stage import Context, Exchange, Refusal
 from ovn_metadata.system import log_once
 from ovn_metadata.system.backoff import Backoff
@@ -251,7 +251,7 @@ class Forward:
 
     def _reply(self, exchange: Exchange, call: Call) -> webob.Response:
         if not call.is_answered:
-            if not self._context.has_agent and not call.response:
+            if call.error == AGENT_GONE:
                 raise ConnectionAbortedError  # haproxy then asks the next proxy
             if last := self._last_good.response_for(exchange, call):
                 exchange.remark = f"serving last good answers: {call.cause}"

@@ -114,6 +114,18 @@ def test_a_proxy_whose_agent_has_gone_hangs_up_so_that_haproxy_asks_the_next(pro
         proxy.ask(V4)
 
 
+def test_a_backend_that_has_lost_the_agent_hangs_up_that_request_alone(proxy):
+    def fail():
+        proxy.meanwhile = lambda: None
+        raise ConnectionAbortedError
+
+    proxy.table({V4: "vm"})
+    proxy.meanwhile = fail
+    with pytest.raises(ConnectionAbortedError):
+        proxy.ask(V4)
+    assert proxy.app.context.has_agent and proxy.ask(V4).status_code == 200
+
+
 def test_a_flood_of_unknown_addresses_does_not_hide_a_backend_outage(proxy, caplog):
     def fail():
         raise BackendError(503, "Nova is down")
