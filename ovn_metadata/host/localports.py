@@ -6,7 +6,7 @@ A port is ours if it has a mark: a key in its external ids, whose value says wha
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from ovn_metadata.errors import HostError
@@ -78,13 +78,11 @@ class Localports:
 
     def __init__(self, vswitch: Vswitch, datapath: str, on_drift: Callable[[str], None]) -> None:
         self._vswitch, self._mark = vswitch, f"ovn-metadata:{datapath}"
-        self._with_flows: dict[str, tuple[str, int]] = {}  # by network: row and ofport
         follow(vswitch, self._mark, on_drift)
 
     def resync(self) -> set[str]:
         """Return the networks that have a port."""
         self._vswitch.wait_until_loaded()
-        self._with_flows.clear()
         return {network for network, _ in marked(self._vswitch, self._mark) if is_uuid(network)}
 
     def is_taken(self, link: str, localport: str) -> bool:
@@ -100,14 +98,10 @@ class Localports:
         networks = {name: each.external_ids[self._mark] for name, each in plugs.items()}
         self._vswitch.unplug(self._names(set(networks.values())) - plugs.keys(), wait=True)
         differed = plug(self._vswitch, self._vswitch.integration_bridge, plugs)
-        for name in differed:
-            self._with_flows.pop(networks[name], None)
         return {networks[name] for name in differed}
 
     def unplug(self, networks: Collection[str], others: Iterable[str] = ()) -> None:
         """Remove networks' ports, and `others` that the caller has proved to be ours."""
-        for network in networks:
-            self._with_flows.pop(network, None)
         self._vswitch.unplug({*self._names(networks), *filter(self._vswitch.interface, others)})
 
     def _names(self, networks: Collection[str]) -> set[str]:
@@ -119,23 +113,15 @@ class Localports:
 
         A localport never gets `up` or `ovn-installed`; its flow is the only sign.
         """
-        current = {
-            network: (port.uuid, ofport)
+        bridge = self._vswitch.integration_bridge
+        queries = {
+            network: (bridge, 0, 0, ofport)
             for network, port in marked(self._vswitch, self._mark)
             if network in networks and (ofport := port.ofport or 0) > 0
         }
-        unknown = [each for each in current if self._with_flows.get(each) != current[each]]
-        counts = self._count_flows([current[network][1] for network in unknown])
-        for network in itertools.compress(unknown, counts):
-            self._with_flows[network] = current[network]
-        return {network for network in current if self._with_flows.get(network) == current[network]}
-
-    def _count_flows(self, ofports: Sequence[int]) -> Sequence[int]:
-        """Return the number of flows that take packets from each port."""
-        bridge, queries = self._vswitch.integration_bridge, [(0, 0, port) for port in ofports]
         for _ in range(COUNT_TRIES):
-            if (counts := openflow.count_flows(bridge, queries) if queries else ()) is not None:
-                return counts
+            if None not in (counts := openflow.count_flows(list(queries.values()))):
+                return set(itertools.compress(queries, counts))
         raise HostError(f"cannot read the flows of {bridge}; is ovs-vswitchd running?")
 
     def inspect(self, network: str, localport: str) -> list[Finding]:
@@ -146,7 +132,7 @@ class Localports:
         if not interface.ofport or interface.ofport < 0:
             return [Finding("OVS port", False, f"ovs-vswitchd has not opened {interface.name}")]
         try:
-            connected = any(self._count_flows([interface.ofport]))
+            connected = network in self.with_flows([network])
             detail = f"ovn-controller has {'a' if connected else 'no'} flow for {interface.name}"
         except HostError as error:
             connected, detail = False, str(error)

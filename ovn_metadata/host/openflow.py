@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import socket
@@ -30,6 +31,8 @@ _AGGREGATE_REQUEST = struct.Struct("!HH4xB3xII4xQQ")
 _AGGREGATE_REPLY = struct.Struct("!24xI4x")  # of which we want the number of flows
 _NO_MATCH = struct.pack("!HH4x", 1, 4)
 _IN_PORT = struct.Struct("!HHII4x")  # a match: its type and length, the field, and the ofport
+
+Query = tuple[str, int, int, int]  # a bridge, a cookie, its mask, and an in_port of table 0, or 0
 
 # Kept open, because a handshake costs ovs-vswitchd several rounds over all its ports.
 _connections: dict[Path, socket.socket] = {}
@@ -75,15 +78,26 @@ def differences(bridge: str, flows: Sequence[str]) -> str:
 
 
 @privileged
-def count_flows(bridge: str, queries: Sequence[tuple[int, int, int]]) -> Sequence[int] | None:
-    """Return how many flows match each query, or None if the bridge does not answer.
+def count_flows(queries: Sequence[Query]) -> Sequence[int | None]:
+    """Return how many flows match each query; None if its bridge does not answer.
 
-    A query is a cookie, its mask, and an ofport whose flows in table 0 are meant, or else 0.
-    This is asked all the time, so it starts no program unless the bridge shuns OpenFlow 1.3.
+    This is asked all the time, so it starts no program unless a bridge shuns OpenFlow 1.3.
     """
-    for cookie, mask, ofport in queries:
-        checks.number(cookie, 0, 2**64 - 1), checks.number(mask, 0, 2**64 - 1)
-        checks.number(ofport, 0, HIGHEST_OFPORT)
+    counts: list[int | None] = []
+    for bridge, group in itertools.groupby(queries, lambda query: query[0]):
+        matches = [
+            (_cookie(cookie), _cookie(mask), checks.number(ofport, 0, HIGHEST_OFPORT))
+            for _, cookie, mask, ofport in group
+        ]
+        counts += _count(checks.bridge(bridge), matches) or [None] * len(matches)
+    return counts
+
+
+def _cookie(value: int) -> int:
+    return checks.number(value, 0, 2**64 - 1)
+
+
+def _count(bridge: str, queries: Sequence[tuple[int, int, int]]) -> list[int] | None:
     where = target(bridge)
     usual = Path(os.environ.get("OVS_RUNDIR", "/run/openvswitch"), f"{bridge}.mgmt")
     path = usual if where == bridge else Path(where.removeprefix("unix:"))

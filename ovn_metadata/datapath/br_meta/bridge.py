@@ -58,9 +58,9 @@ class MetaBridge:
         localports.follow(parts.vswitch, MARK, self._port_drifted)
         parts.vswitch.subscribe(self._check_bridge)
 
-    def links(self) -> dict[str, Interface]:
-        """Return our ports on it, except the listener's, by the network or bridge they lead to."""
-        return {use: it for use, it in localports.marked(self._vswitch, MARK) if use != _LISTENER}
+    def links(self) -> list[tuple[str, Interface]]:
+        """Return our ports on it, but for the listener's, each after its network or bridge."""
+        return [pair for pair in localports.marked(self._vswitch, MARK) if pair[1].name != OUTER]
 
     @property
     def exists(self) -> bool:

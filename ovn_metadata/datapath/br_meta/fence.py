@@ -8,13 +8,13 @@ agent runs. A dropped request is sent again, and answered once the port is known
 from __future__ import annotations
 
 import contextlib
+import itertools
 
 from ovn_metadata.datapath.br_meta import flow_mods, flow_tables
-from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, COOKIE, FENCE_KEY
-from ovn_metadata.datapath.br_meta.switch import WATCH_INTERVAL_S
+from ovn_metadata.datapath.br_meta.switch import WATCH_INTERVAL_S, MetaSwitch
 from ovn_metadata.datapath.parts import Parts
-from ovn_metadata.errors import DatabaseError
+from ovn_metadata.errors import DatabaseError, HostError
 from ovn_metadata.host import openflow
 from ovn_metadata.ovs.vswitch import Interface
 from ovn_metadata.system import conditions, watcher
@@ -28,9 +28,12 @@ def has_guest_keys(interface: Interface) -> bool:
     return bool(interface.iface_id or interface.external_ids.get("vm-id"))
 
 
-def _count(bridge: str) -> int | None:
-    counts = openflow.count_flows(bridge, [(COOKIE | FENCE_KEY, 2**64 - 1, 0)])
-    return counts[0] if counts else None
+def _is_spared(port: Interface) -> bool:
+    return port.is_internal or not has_guest_keys(port)
+
+
+def _query(bridge: str) -> openflow.Query:
+    return bridge, COOKIE | FENCE_KEY, 2**64 - 1, 0
 
 
 class Fences:
@@ -38,7 +41,7 @@ class Fences:
 
     def __init__(self, parts: Parts) -> None:
         self._config, self._vswitch = parts.config, parts.vswitch
-        self._meta = MetaRange(parts.config.flow)
+        self._switch = parts.shared(MetaSwitch)
         self._marker = parts.config.state.private / "bridge-fence"  # for an agent without `bridge`
         self._tasks: dict[str, watcher.Task] = {}  # by bridge
         self._put: dict[str, flow_tables.Fence] = {}
@@ -57,7 +60,7 @@ class Fences:
     def left_over(self) -> set[str]:
         """Return the bridges that have a fence, and should not."""
         bridges = {port.bridge for port in self._vswitch.interfaces()} - {BRIDGE, *self._tasks}
-        found = set(filter(_count, bridges))
+        found = set(itertools.compress(bridges, openflow.count_flows(list(map(_query, bridges)))))
         if not (found or self._tasks):
             with contextlib.suppress(OSError):
                 self._marker.unlink()
@@ -68,15 +71,14 @@ class Fences:
             flow_mods.change_flows(bridge, drop=[FENCE_KEY])
 
     def _follow(self, changed: list[tuple[Interface | None, Interface | None]]) -> None:
-        for bridge in {
-            port.bridge for pair in changed for port in pair if port
-        } & self._tasks.keys():
-            self._tasks[bridge].wake()
+        for port in filter(None, itertools.chain(*changed)):
+            if port.bridge in self._tasks and _is_spared(port):
+                self._tasks[port.bridge].wake()
 
     def _keep_up(self, bridge: str) -> None:
         backoff = Backoff(WATCH_INTERVAL_S, 15)
 
-        def check() -> float:
+        def check() -> float | None:
             try:
                 self._ensure(bridge)
             except Exception as error:  # also a helper that is being replaced
@@ -86,26 +88,28 @@ class Fences:
                 return backoff.next_s()
             conditions.clear("fence", bridge)
             backoff.reset()
-            return WATCH_INTERVAL_S
+            return None
 
         check()
         self._tasks[bridge] = watcher.Task(check)
-        self._tasks[bridge].wake()
+        self._tasks[bridge].wake()  # for what has changed meanwhile, or has failed
 
     def _ensure(self, bridge: str) -> None:
         vswitch = self._vswitch
         if not vswitch.bridge(bridge) or (vswitch.has_ovn and bridge == vswitch.integration_bridge):
             return
-        spared = (
-            port.ofport or 0
-            for port in vswitch.interfaces()
-            if port.bridge == bridge and (port.is_internal or not has_guest_keys(port))
+        ports = [port for port in vswitch.interfaces() if port.bridge == bridge]
+        spared = sorted(port.ofport or 0 for port in ports if _is_spared(port))
+        fence = flow_tables.Fence(
+            FENCE_KEY, tuple(n for n in spared if 0 < n <= openflow.HIGHEST_OFPORT)
         )
-        usable = sorted(port for port in spared if 0 < port <= openflow.HIGHEST_OFPORT)
-        fence = flow_tables.Fence(FENCE_KEY, tuple(usable))
-        count, size = _count(bridge), len(flow_tables.render(fence, self._meta))
-        if fence != self._put.get(bridge) or count not in (None, size):
-            packed = flow_mods.pack([fence])
-            put, verify = ((), packed) if count == size else (packed, ())
-            flow_mods.change_flows(bridge, put, verify=verify)
-            self._put[bridge] = fence
+        [count] = openflow.count_flows([_query(bridge)])
+        if count is None:
+            raise HostError("ovs-vswitchd does not answer")
+        size, packed = len(flow_tables.render(fence, self._switch.range)), flow_mods.pack([fence])
+        if count != size:
+            flow_mods.change_flows(bridge, packed)
+        elif fence != self._put.get(bridge):
+            flow_mods.change_flows(bridge, verify=packed)
+        self._put[bridge] = fence
+        self._switch.expect(_query(bridge), size, lambda: self._tasks[bridge].wake())

@@ -86,7 +86,7 @@ class FlowDatapath:
     def resync(self) -> set[str]:
         self._trusted.clear()
         found = self._localports.resync() | veths.networks()
-        found.update(filter(model.is_uuid, self._switch.bridge.links()))
+        found.update(use for use, _ in self._switch.bridge.links() if model.is_uuid(use))
         return self._switch.resync(model.is_uuid, found)
 
     def provision(self, attachments: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
@@ -96,10 +96,7 @@ class FlowDatapath:
         self._trusted.update(changes)  # first, so that drift during the work is not forgotten
         common = self._switch.enter(changes, self._drifted)
         changes[attachments[0].id] += common
-        failed = self._build_veths(
-            [each.id for each in attachments if not self._works(each.id)], changes
-        )
-        self._plug([network for network in attachments if network.id not in failed], changes)
+        failed = self._plug(attachments, changes)
         plans, now = [], {}
         for network in attachments:
             link = self._vswitch.interface(name := pair_of(network.id).meta_end)
@@ -112,10 +109,10 @@ class FlowDatapath:
                 failed.setdefault(network.id, HostError(f"ovs-vswitchd cannot open {name}"))
         results = self._switch.serve(plans, changes, {})
         for network_id, result in results.items():
-            if isinstance(result, Provisioned):
-                entries = {**now[network_id].entries, **result.entries}
+            entries = {**now[network_id].entries, **result.entries}
+            results[network_id] = result._replace(entries=entries)
+            if not result.failure:
                 self._served[network_id] = now[network_id]._replace(entries=entries)
-                results[network_id] = result._replace(entries=entries)
         return {**failed, **results}
 
     def _plan(
@@ -132,36 +129,27 @@ class FlowDatapath:
             return plan(added, link, hops)._replace(is_addition=True), served.entries
         return plan(network, link, self._next_hops), {}
 
-    def _works(self, network: str) -> bool:
-        """Whether both ends of its veth pair are open, which spares us asking the kernel."""
-        ends = map(self._vswitch.interface, pair_of(network)[:2])
-        return all(
-            end and is_open(end) and end.external_ids.get(IFINDEX) == str(veths.ifindex(end.name))
-            for end in ends
-        )
-
-    def _build_veths(
-        self, networks: Sequence[str], changes: Mapping[str, list[str]]
+    def _plug(
+        self, networks: Sequence[Network], changes: dict[str, list[str]]
     ) -> dict[str, Exception]:
+        """Make each network's veth pair and its two OVS ports match. Return the failures."""
         failed: dict[str, Exception] = {}
-        for network, done in (veths.change_veths(networks) if networks else {}).items():
-            if done == veths.TAKEN:
-                names = " or ".join(pair_of(network)[:2])
-                failed[network] = HostError(f"the link name {names} is somebody else's")
-            else:
-                changes[network].append(done)
-        return failed
-
-    def _plug(self, networks: Sequence[Network], changes: Mapping[str, list[str]]) -> None:
         ovn_ends, meta_ends = {}, {}
-        for network in networks:
-            (ovn_end, meta_end, _), is_new = pair_of(network.id), veths.NEW in changes[network.id]
+        for network, made in zip(networks, veths.change_veths(list(changes)), strict=True):
+            ovn_end, meta_end, _ = pair_of(network.id)
+            if not made:
+                failed[network.id] = HostError(
+                    f"the link name {ovn_end} or {meta_end} is somebody else's"
+                )
+                continue
+            changes[network.id] += made["changes"]
+            (ovn_index, meta_index), is_new = made["indices"], veths.NEW in made["changes"]
             ovn_ends[ovn_end] = self._localports.wanted(
-                network.id, network.localport.name, veths.ifindex(ovn_end), is_new
+                network.id, network.localport.name, ovn_index, is_new
             )
             found = self._vswitch.interface(meta_end)
             is_unmarked = bool(found and found.external_ids.get(MARK) != network.id)
-            ids = {MARK: network.id, IFINDEX: str(veths.ifindex(meta_end))}
+            ids = {MARK: network.id, IFINDEX: str(meta_index)}
             meta_ends[meta_end] = Plug(ids, anew=is_new or is_unmarked)
         # br-int goes first: ovn-controller then works on its flows while we work on ours.
         for network_id in self._localports.plug(ovn_ends):
@@ -169,6 +157,7 @@ class FlowDatapath:
         for name in self._switch.bridge.plug(meta_ends):
             changes[meta_ends[name].external_ids[MARK]].append(f"port on {BRIDGE}")
         self._vswitch.wait_until_opened(meta_ends)
+        return failed
 
     def ready(self, attachments: Collection[str]) -> set[str]:
         return (
@@ -181,7 +170,7 @@ class FlowDatapath:
             for network in links:
                 self._served.pop(network, None)
             self._switch.release(links)
-            ours = [it.name for use, it in self._switch.bridge.links().items() if use in links]
+            ours = [it.name for use, it in self._switch.bridge.links() if use in links]
             self._localports.unplug(links, ours)
             veths.change_veths(remove=list(links))
         self._switch.leave(attachments)

@@ -126,9 +126,7 @@ class BridgeDatapath:
                 results |= {attachment.id: error for attachment in batch}
         return results
 
-    def _serve(
-        self, bridge: str, attachments: Sequence[Attachment]
-    ) -> dict[str, Provisioned | Exception]:
+    def _serve(self, bridge: str, attachments: Sequence[Attachment]) -> dict[str, Provisioned]:
         if bridge == self._vswitch.integration_bridge and self._vswitch.has_ovn:
             raise HostError(
                 f"{bridge} is ovn-controller's, which would delete our flows; "

@@ -17,6 +17,8 @@ QUARANTINE_S = 10  # longer than the proxy lets a request wait for its address t
 
 
 class Lease(NamedTuple):
+    """One NIC's claim on a key."""
+
     attachment: str
     fingerprint: str
     port: str

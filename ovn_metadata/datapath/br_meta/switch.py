@@ -72,7 +72,7 @@ class MetaSwitch:
         self._pool = MetaPool(self.range.keys, self._connected_keys)
         self._flows: dict[str, BridgeFlows] = {}
         self._users: dict[str, RequestResync] = {}  # by attachment, from `enter` until `leave`
-        self._short: dict[str, tuple[Attachment, int]] = {}  # those short of keys: how many got
+        self._also_counted: dict[openflow.Query, tuple[int, Callable[[], None]]] = {}
         self._is_loaded = False
         self._leaving: set[int] = set()  # keys whose flows a teardown is deleting
         self._is_inherited = False  # what is on the host was made for leases that we do not have
@@ -98,7 +98,7 @@ class MetaSwitch:
         port = self._vswitch.interface(listener.OUTER)
         issued = lease_store.read_issued(self.range, port.external_ids if port else {})
         if issued is not None:
-            links = [link.external_ids for link in self.bridge.links().values()]
+            links = [link.external_ids for _, link in self.bridge.links()]
             self._pool.restore(lease_store.read_leases(self.range, links), issued)
         self._is_inherited = has_common and issued is None
         self._is_loaded = True
@@ -130,7 +130,7 @@ class MetaSwitch:
 
     def serve(
         self, plans: Sequence[Plan], changes: Mapping[str, Sequence[str]], shared: Groups
-    ) -> dict[str, Provisioned | Exception]:
+    ) -> dict[str, Provisioned]:
         """Give each NIC of the plans a lease and flows, and end their attachments' other leases.
 
         `changes` are what was done for each attachment so far. `shared` has a group for each
@@ -173,29 +173,24 @@ class MetaSwitch:
                 changes[name] = differing
         self._vswitch.label(changes)
 
-    def _outcome(
-        self, plan: Plan, nics: Mapping[int, Nic], changes: Sequence[str]
-    ) -> Provisioned | Exception:
-        """Return a plan's result. One that is short of keys first serves the rest, then fails."""
-        attachment, before = plan.attachment, self._short.pop(plan.attachment.id, None)
+    def _outcome(self, plan: Plan, nics: Mapping[int, Nic], changes: Sequence[str]) -> Provisioned:
+        """Return a plan's result. One that is short of keys serves the NICs that have one."""
+        failure = None
         if len(nics) < len(plan.nics):
-            self._short[attachment.id] = (attachment, len(nics))
-            if not nics or (before and before[0] is attachment and before[1] == len(nics)):
-                served = {nic.port.name for nic in nics.values()}
-                lacking = [nic.port.name for nic in plan.nics if nic.port.name not in served]
-                return HostError(
-                    f"[flow] provider_cidr {self.range.network} is exhausted: no Meta IP is left "
-                    f"for {', '.join(map(repr, lacking[:3])) or 'a further MAC'}. It has room for "
-                    f"{len(self.range.keys)}, and a freed one rests for {QUARANTINE_S} s; "
-                    "configure a larger range"
-                )
-            self._users[attachment.id](attachment.id)
+            served = {nic.port.name for nic in nics.values()}
+            lacking = [nic.port.name for nic in plan.nics if nic.port.name not in served]
+            failure = HostError(
+                f"[flow] provider_cidr {self.range.network} is exhausted: no Meta IP is left "
+                f"for {', '.join(map(repr, lacking[:3])) or 'a further MAC'}. It has room for "
+                f"{len(self.range.keys)}, and a freed one rests for {QUARANTINE_S} s; "
+                "configure a larger range"
+            )
         entries = {
             Key(SCOPE, ip): Entry(nic.port)
             for key, nic in nics.items()
             for ip in self.range.ips(key)
         }
-        return Provisioned(entries, changes)
+        return Provisioned(entries, changes, failure)
 
     def release(self, links: Mapping[str, str], bridges: Sequence[str] = ()) -> None:
         """End the leases of attachments, each given with its link. `bridges` have flows too."""
@@ -241,7 +236,6 @@ class MetaSwitch:
         with self._lock:
             for attachment in attachments:
                 self._users.pop(attachment, None)
-                self._short.pop(attachment, None)
             if not self._is_in_use():
                 self._remove_common(is_wanted=self._is_in_use)
 
@@ -271,13 +265,18 @@ class MetaSwitch:
             ),
         ]
 
+    def expect(self, query: openflow.Query, count: int, on_drift: Callable[[], None]) -> None:
+        """Count these flows too from now on, and call `on_drift` if there are more or fewer."""
+        self._also_counted[query] = count, on_drift
+        self._watch.wake(WATCH_INTERVAL_S)
+
     def _check(self) -> float | None:
         with self._lock:
             try:
                 self._notice_drift()
             except Exception as error:  # the helper is being replaced
                 LOG.debug("cannot count the flows: %s", error)
-            return WATCH_INTERVAL_S if self._users else None
+            return WATCH_INTERVAL_S if self._users or self._also_counted else None
 
     def _notice_drift(self) -> None:
         """Count our flows, since ovs-vswitchd starts without any and tells nobody."""
@@ -286,13 +285,15 @@ class MetaSwitch:
             attachment = next(iter(self._users))
             self._users[attachment] = request_resync = self._users.pop(attachment)
             request_resync(attachment)
-        leaving = set(self._leaving)
-        for name, flows in self._flows.items():
-            counts = flows.is_read and openflow.count_flows(
-                name, [(*flow_mods.cookies_on(name), 0)]
-            )
-            if counts and not flows.count(leaving) <= counts[0] <= flows.count():
-                LOG.warning("%s has %d flows of ours instead of %d", name, *counts, flows.count())
+        leaving, also = set(self._leaving), self._also_counted.copy()
+        read = {name: flows for name, flows in self._flows.items() if flows.is_read}
+        counts = openflow.count_flows([*also, *((it, *flow_mods.cookies_on(it), 0) for it in read)])
+        for (expected, on_drift), count in zip(also.values(), counts, strict=False):
+            if count not in (None, expected):
+                on_drift()
+        for (name, flows), count in zip(read.items(), counts[len(also) :], strict=True):
+            if count is not None and not flows.count(leaving) <= count <= flows.count():
+                LOG.warning("%s has %d flows of ours instead of %d", name, count, flows.count())
                 flows.forget()
                 for request_resync in set(self._users.values()):
                     request_resync(None)

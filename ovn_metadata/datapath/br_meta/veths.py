@@ -6,17 +6,15 @@ A patch pair would do, but each new one makes ovn-controller compute all its flo
 from __future__ import annotations
 
 import hashlib
-import socket
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ovn_metadata import model
 from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.kernel import links, netlink
 
-NEW, REPAIRED, TAKEN = "veth", "veth's settings", "taken"  # what `change_veths` can report
-
+NEW = "veth"  # among the changes
 _ALIAS = "ovn-metadata:flow:"  # followed by the network's id
 
 
@@ -32,13 +30,6 @@ def pair_of(network: str) -> Pair:
     return Pair(f"{stem}0", f"{stem}1", f"fe:{digest[-5:].hex(':')}")
 
 
-def ifindex(name: str) -> int:
-    try:
-        return socket.if_nametoindex(name)
-    except OSError:
-        return 0
-
-
 def networks() -> set[str]:
     """Return the networks that have a pair of ours."""
     with netlink.Socket() as kernel:
@@ -51,8 +42,11 @@ def _is_ours(link: links.Link, pair: Pair) -> bool:
 
 
 @privileged
-def change_veths(build: Sequence[str] = (), remove: Sequence[str] = ()) -> Mapping[str, str]:
-    """Build and remove networks' pairs. Return what was done for each that was not as wanted."""
+def change_veths(build: Sequence[str] = (), remove: Sequence[str] = ()) -> Sequence[Any]:
+    """Build and remove networks' pairs.
+
+    Return for each to build its ends' `indices` and the `changes`; None if a name is taken.
+    """
     with netlink.Socket() as kernel:
         pairs = [pair_of(checks.uuid(network)) for network in remove]
         kernel.delete_links(
@@ -62,19 +56,21 @@ def change_veths(build: Sequence[str] = (), remove: Sequence[str] = ()) -> Mappi
                 if (end := kernel.link(pair.ovn_end)) and _is_ours(end, pair)
             ]
         )
-        return {each: done for each in build if (done := _build(kernel, checks.uuid(each)))}
+        return [_build(kernel, checks.uuid(network)) for network in build]
 
 
-def _build(kernel: netlink.Socket, network: str) -> str:
+def _build(kernel: netlink.Socket, network: str) -> dict[str, Any] | None:
     pair = pair_of(network)
-    if is_new := not (ifindex(pair.ovn_end) or ifindex(pair.meta_end)):
+    first, second = map(kernel.link, pair[:2])
+    if is_new := not (first or second):
         kernel.add_veth(pair.ovn_end, pair.meta_end, mac=pair.mac)
-    first, second = kernel.link(pair.ovn_end), kernel.link(pair.meta_end)
+        first, second = map(kernel.link, pair[:2])
     if not (first and second and _is_ours(first, pair) and first.veth_peer == second.ifindex):
-        return TAKEN
+        return None
     ends = [link for link in (first, second) if not link.up or link.alias != _ALIAS + network]
     for link in ends:
         # On the userspace datapath the host's own stack hears these links. It must not answer.
         links.ensure_sysctls({f"ipv6/conf/{link.name}/disable_ipv6": 1})
         kernel.set_link(link.ifindex, alias=_ALIAS + network, arp=False, up=True)
-    return NEW if is_new else REPAIRED if ends else ""
+    changes = [NEW] if is_new else ["veth's settings"] if ends else []
+    return {"indices": (first.ifindex, second.ifindex), "changes": changes}

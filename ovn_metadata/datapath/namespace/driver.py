@@ -27,6 +27,8 @@ DEFAULT_MTU = 1500
 
 
 class Owner(NamedTuple):
+    """Whose an address is. If any of this changes, its connections end."""
+
     mac: str
     port: str
     instance: str
@@ -103,8 +105,8 @@ class NamespaceDatapath:
 
     def resync(self) -> set[str]:
         self._trusted.clear()
-        namespaces = {*netns.names(), *self._haproxies.resync()}
-        return self._localports.resync().union(filter(None, map(model.network_of, namespaces)))
+        names = {*netns.names(), *self._haproxies.resync()}
+        return self._localports.resync().union(filter(None, map(model.network_of, names)))
 
     def provision(self, attachments: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
         failed: dict[str, Exception] = {}

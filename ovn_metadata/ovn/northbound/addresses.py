@@ -82,6 +82,8 @@ def excluded_ranges(text: str) -> tuple[list[tuple[Ip, Ip]], list[str]]:
 
 @dataclass(frozen=True)
 class Taken:
+    """The addresses that the localport must not have."""
+
     ips: frozenset[Ip]
     ranges: Sequence[tuple[Ip, Ip]]
     elsewhere: Callable[[Ip], bool] = lambda ip: False  # asked only about the candidates

@@ -26,6 +26,8 @@ Planner = Callable[[Facts], Plan]
 
 
 class Northbound:
+    """A connection to the northbound, with a replica to plan on."""
+
     def __init__(self, remote: Remote, on_change: Callable[[], None] = lambda: None) -> None:
         self._on_change = on_change
         self._replica, self._facts = replica.Replica({}), Facts(STEPS)

@@ -50,7 +50,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Problem:
-    """An error needs the operator; a warning tells of a limit, or of a choice of theirs."""
+    """An error, which needs the operator, or a warning about a limit or a choice of theirs."""
 
     subject: Subject
     level: Literal["error", "warning"]

@@ -35,7 +35,7 @@ class _Record(NamedTuple):
 
 
 class _Use(NamedTuple):
-    """One switch's, of a row."""
+    """How one switch uses a DHCP_Options row."""
 
     has_localport: bool
     its_address: IPv4Address | None

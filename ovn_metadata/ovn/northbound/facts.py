@@ -32,6 +32,8 @@ _GIVEN = -1  # in place of a step, for what comes from outside
 
 
 class Facts:
+    """The rows, the facts that steps have stated, and which runs have read each."""
+
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._rows: dict[str, Row] = {}

@@ -6,10 +6,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Address
 
+from ovn_metadata.ovn import DYNAMIC_ADDRESSES
 from ovn_metadata.ovn.northbound import addresses, switches
 from ovn_metadata.ovn.northbound.addresses import Ip, Subnet
 from ovn_metadata.ovn.northbound.changes import Change, Plan, Subject
-from ovn_metadata.ovn.northbound.rows import DYNAMIC_ADDRESSES, MARK, VERSION, Switch, SwitchPort
+from ovn_metadata.ovn.northbound.rows import MARK, VERSION, Switch, SwitchPort
 from ovn_metadata.ovn.northbound.switches import Surroundings
 
 _SWITCH, _PORT = "Logical_Switch", "Logical_Switch_Port"
@@ -92,6 +93,7 @@ def _present(switch: Switch) -> SwitchPort | None:
 
 
 def converge(switch: Switch, wanted: Localport | None, plan: Plan) -> None:
+    """Plan to add, update or remove the switch's localport."""
     subject = Subject.of("switch", switch)
     kept = _present(switch) if wanted else None
     for port in switch.ports:

@@ -164,7 +164,7 @@ def _want(router: Router, rule: Rule, facts: Facts, plan: Plan) -> None:
 
 
 def remove_if_unwanted(rule: Rule, facts: Facts, plan: Plan) -> None:
-    """Of duplicates, every copy keeps the same one."""
+    """Remove a rule of ours that nothing wants. Of duplicates, every copy keeps the same one."""
     for router in map(facts.row, rule.parents if rule.is_ours else ()):
         key = (router.uuid, rule.content)
         if not facts.get(_WANTED, key) or rule.uuid != min(facts.get(_PRESENT, key)):
@@ -174,10 +174,10 @@ def remove_if_unwanted(rule: Rule, facts: Facts, plan: Plan) -> None:
 
 
 def _note_change(router: Router, action: Action, rule: Rule, facts: Facts, plan: Plan) -> None:
-    """These rows have no unique index, so a guard makes every copy but the first fail.
+    """Record a change to a rule, with a guard that makes every copy but the first fail.
 
-    They are replaced and never edited. A route must never be there without the last policy, so a
-    change to either is guarded by all of the router's rules.
+    These rows have no unique index, and are replaced, never edited. A route must never be there
+    without the last policy, so a change to either is guarded by all of the router's rules.
     """
     item: Item = "policy" if isinstance(rule, Policy) else "route"
     plan.changes.append(Change(Subject.of("router", router), action, item, _describe(rule)))

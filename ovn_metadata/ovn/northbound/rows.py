@@ -14,8 +14,6 @@ from ovn_metadata.model import METADATA_IPV4
 # we write; a row that a later version marked is not ours to change.
 MARK = "ovn-metadata:managed"
 VERSION = "1"
-# A guest port's `dynamic_addresses`, copied to the external_ids that reach the southbound.
-DYNAMIC_ADDRESSES = "ovn-metadata:addresses"
 
 Map = Mapping[str, str]
 

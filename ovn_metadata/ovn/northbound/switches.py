@@ -58,7 +58,7 @@ def note_claims(row: Claimant, facts: Facts, plan: Plan) -> None:
 
 
 def note_health_checks(row: Balancer, facts: Facts, plan: Plan) -> None:
-    """A check is sent on its port's switch, to which the load balancer need not be attached."""
+    """State the sources of health checks, which are taken on the checked port's switch."""
     checked: dict[Ip, set[str]] = {}
     for port, _, source in (check.partition(":") for check in row.ip_port_mappings.values()):
         for ip in addresses.ips_in(source):
@@ -78,7 +78,7 @@ def note_router_port(port: RouterPort, facts: Facts, plan: Plan) -> None:
 
 
 def localport_name(switch: Switch) -> str:
-    """Port names are unique in the database, so racing copies cannot make two."""
+    """Return the localport's name. Names are unique, so racing copies cannot make two."""
     return _NAME_PREFIX + switch.uuid
 
 
@@ -111,6 +111,7 @@ def _opts_out(switch: Switch, plan: Plan) -> bool:
 
 
 def may_have_localport(switch: Switch, facts: Facts, plan: Plan) -> bool:
+    """Whether nothing keeps the switch from having our localport; if it does, report that."""
     subject, name = Subject.of("switch", switch), localport_name(switch)
     if other := next(filter(_is_foreign_metadata_port, switch.ports), None):
         plan.warn(subject, f"left alone: its metadata port {other.label} is somebody else's")

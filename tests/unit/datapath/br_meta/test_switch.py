@@ -22,7 +22,7 @@ class Host:
 
     def __init__(self):
         self.ports = {name: SimpleNamespace(external_ids={}) for name in (OUTER, LINK)}
-        self.links = lambda: {"br0": self.ports[LINK]}
+        self.links = lambda: [("br0", self.ports[LINK])]
         self.flows = {BRIDGE: {}, "br0": {}}  # by key
         self.exists = self.is_trusted = False
         self.steps, self.fails_at, self.resyncs = 0, None, []
@@ -74,6 +74,9 @@ class Host:
         flows.update({group[1]: group for group in changed})
         return [group[1] for group in changed], self.sizes(bridge).items()
 
+    def count_flows(self, queries):
+        return [sum(self.sizes(bridge).values()) for bridge, *_ in queries]
+
     def sizes(self, bridge):
         groups = (flow_mods.unpack(bridge, each, ["br0"]) for each in self.flows[bridge].values())
         return {group.key: len(flow_tables.render(group, self.switch.range)) for group in groups}
@@ -91,9 +94,7 @@ def host(monkeypatch):
     monkeypatch.setattr(switch, "MetaBridge", lambda *_: host)
     monkeypatch.setattr(switch, "WATCH_INTERVAL_S", 0.01)
     monkeypatch.setattr(flow_mods, "change_flows", host.change_flows)
-    monkeypatch.setattr(
-        switch.openflow, "count_flows", lambda bridge, _: [sum(host.sizes(bridge).values())]
-    )
+    monkeypatch.setattr(switch.openflow, "count_flows", host.count_flows)
     host.start_agent()
     yield host
     for task in tasks:
@@ -173,5 +174,5 @@ def test_lost_flows_are_noticed_and_put_back(host):
 def test_an_exhausted_range_fails_the_port_that_has_no_address_alone(host):
     host.start_agent("100.100.0.0/30")
     served = host.serve(port(), 1)
-    assert "is exhausted" in str(host.serve(port(), 2))
+    assert "is exhausted" in str(host.serve(port(), 2).failure)
     assert host.serve(port(), 1).entries == served.entries
