@@ -74,11 +74,11 @@ def test_a_range_that_cannot_work_is_refused(options, complaint):
 
 def test_a_lease_outlasts_a_new_address_but_no_new_owner_and_no_replug():
     port = Port("p", "instance", "project", "row", (MAC,))
-    before = lease_for("site", port, MAC)
+    before = lease_for("attachment", port, MAC)
     moved = dataclasses.replace(port, addresses=(Address("10.0.0.9", MAC),))
-    assert lease_for("site", moved, MAC) == before
+    assert lease_for("attachment", moved, MAC) == before
     for field in ("name", "instance", "project", "plug_id"):
-        assert lease_for("site", dataclasses.replace(port, **{field: "other"}), MAC) != before
+        assert lease_for("attachment", dataclasses.replace(port, **{field: "other"}), MAC) != before
 
 
 def test_a_freed_key_is_the_last_choice_and_waits_for_its_quarantine_and_its_connections():
