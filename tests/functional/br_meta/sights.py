@@ -53,7 +53,7 @@ def faults(rig, guest):
         attachment=attachment["id"],
     )
     assert findings
-    return {finding["hop"]: finding["detail"] for finding in findings if not finding["ok"]}
+    return {hop: detail for hop, is_ok, detail in findings if not is_ok}
 
 
 def attachment_of(agent, guest):
