@@ -118,8 +118,7 @@ class Watch:
                     changed.append(name)
             if self._has_lost_events:
                 self._has_lost_events, changed = False, [None]
-        with contextlib.suppress(FileExistsError):  # it was not an event that woke us
-            self._listener.follow(self._events.fileno())
+        self._listener.follow(self._events.fileno())
         for each in changed:
             for callback in self._subscribers:
                 callback(each)

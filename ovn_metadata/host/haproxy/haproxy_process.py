@@ -200,11 +200,8 @@ def _tell_of_guests(
 
 def _waits_for_work(pid: int) -> bool:
     """Return whether a process sleeps in poll or epoll. To wake it costs ten times as much."""
-    place = os.open(f"/proc/{pid}/wchan", os.O_RDONLY)
-    try:
-        return b"poll" in os.read(place, 64)
-    finally:
-        os.close(place)
+    with open(f"/proc/{pid}/wchan", "rb", 0) as place:
+        return b"poll" in place.read(64)
 
 
 @privileged
