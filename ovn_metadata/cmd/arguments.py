@@ -26,7 +26,7 @@ def adder(parser: argparse.ArgumentParser) -> Add:
         usual: dict[str, Any] = {"action": "store_true"}
         if value or "choices" in more:
             is_path = value in ("FILE", "DIR", "PATH")
-            usual = {"metavar": value or None, "type": str if is_path else _utf8}
+            usual = {"metavar": value or None, "type": str if is_path else utf8}
         if spelling.endswith("..."):
             usual.update(action="append", default=[])
         parser.add_argument(name, help=help, **usual | more)
@@ -54,7 +54,7 @@ def actions(parser: argparse.ArgumentParser, *subject: str) -> Callable[..., Add
     return action
 
 
-def _utf8(argument: str) -> str:
+def utf8(argument: str) -> str:
     return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 

@@ -11,14 +11,11 @@ hypervisor's job. The instance file keeps its comments and layout.
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
-from typing import Any
 
-from ovn_metadata.cmd import instance, instance_editing, output
-from ovn_metadata.cmd.instance_lookup import typed
+from ovn_metadata.cmd import arguments, instance_editing, output
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
-from ovn_metadata.store.editing import attaching, edit
+from ovn_metadata.store.editing import access, edit
 from ovn_metadata.store.format import devices
 from ovn_metadata.store.instance import Disk, Nic
 
@@ -33,108 +30,44 @@ _HELP = {
     "bus": "the bus on which the guest sees the device",
     "address": "where on the bus: pci 0000:00:05.0, scsi 1:0:2:0, usb and ide 0:1, xen 0",
 }
-_ONLY_FOR = {
-    **dict.fromkeys(["mac", "port", "devname", "vlan", "mtu", "vf_trusted"], "nic"),
-    "serial": "disk",
-    "path": "disk",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    action = instance.action_adder(parser, "instance", "an id or a name")
+    action = arguments.actions(parser, "instance INSTANCE", "an id or a name")
     summary = "add a device; if the instance has it already, add these tags and facts to it"
-    attach = _with_fields(action("attach", _attach, summary, of_one=True), [*_HELP])
-    attach.add_argument(
-        "--vf-trusted",
-        action="store_const",
-        const=True,
-        help="the NIC is a trusted SR-IOV function",
-    )
-    attach.add_argument(
-        "--tag",
-        dest="tags",
-        action="append",
-        metavar="TAG",
-        type=typed,
-        help="a role, unique among devices of this type; may be repeated",
-    )
+    attach = action("attach", edit.Edit.attach, summary, of_one=True)
     summary = "remove the one device that matches all of the options given"
-    keys = [key for key in _HELP if key not in ("vlan", "mtu")]
-    detach = _with_fields(action("detach", _detach, summary, of_one=True), keys)
-    detach.add_argument("--tag", type=typed, help="one of the device's tags")
-    detach.add_argument(
-        "--tag-only", action="store_true", help="remove just that tag, and keep the device"
+    detach = action("detach", edit.Edit.detach, summary, of_one=True)
+    for add, skipped in [(attach, ()), (detach, ("vlan", "mtu"))]:
+        add("type", "the type of device", choices=["nic", "disk"])
+        for key in (key for key in _HELP if key not in skipped):
+            if key == "bus":
+                add("--bus", _HELP[key], choices=devices.BUSES, type=str.lower)
+            else:
+                add(f"--{key} {key.upper()}", _HELP[key], type=arguments.utf8)
+    attach("--vf-trusted", "the NIC is a trusted SR-IOV function")
+    attach(
+        "--tag TAG...", "a role, unique among devices of this type; may be repeated", dest="tags"
     )
-
-
-def _with_fields(parser: argparse.ArgumentParser, keys: Sequence[str]) -> argparse.ArgumentParser:
-    parser.add_argument("type", choices=["nic", "disk"], help="the type of device")
-    for key in keys:
-        choices: dict[str, Any] = {"choices": devices.BUSES, "type": str.lower}
-        parser.add_argument(
-            f"--{key}", help=_HELP[key], **(choices if key == "bus" else {"type": typed})
-        )
-    return parser
+    detach("--tag TAG", "one of the device's tags")
+    detach("--tag-only", "remove just that tag, and keep the device")
 
 
 def run(args: argparse.Namespace) -> int:
-    fields = {
-        key: value
-        for key in [*_HELP, "vf_trusted", "tags", "tag"]
-        if (value := getattr(args, key, None)) is not None
-    }
-    for key in fields:
-        if _ONLY_FOR.get(key, args.type) != args.type:
-            raise InputError(
-                f"--{key.replace('_', '-')} is for a {_ONLY_FOR[key]}, not a {args.type}"
-            )
+    given = {key: vars(args).get(key) for key in [*_HELP, "vf_trusted", "tags", "tag", "tag_only"]}
+    fields = {key: value for key, value in given.items() if value or value == ""}
+    kind, other = (Nic, Disk) if args.type == "nic" else (Disk, Nic)
+    for key in (key for key in fields if hasattr(other, key) and not hasattr(kind, key)):
+        raise InputError(f"--{key.replace('_', '-')} is for a {other.type}, not a {kind.type}")
     config = reading.load(args.config_flags)
-    with edit.locked(config):
+    with access.locked(config):
         change = instance_editing.open_file(config, args.instance)
-        verb, found = args.action(args, change, fields)
-        served = instance_editing.served(config, change.save(config))
-    lines = [
-        f"{served.name}: {verb} {devices.label(device)}"
-        + (
-            f", tags {', '.join(map(repr, device.tags))}"
-            if device.tags and verb != "untagged"
-            else ""
-        )
-        for device in found
-    ]
-    output.report(
-        args,
-        {
-            "id": served.id,
-            "file": change.path,
-            "changed": change.is_changed,
-            "devices": [devices.entry(device) for device in found],
-        },
-        lines,
-    )
+        verb, found = args.action(change, args.type, fields)
+        served = instance_editing.served(config, change.save(config.state))
+    lines = []
+    for device in found:
+        tags = ", ".join(map(repr, device.tags)) if verb != "untagged" else ""
+        lines.append(f"{served.name}: {verb} {devices.label(device)}{tags and ', tags '}{tags}")
+    data = {"id": served.id, "file": change.path, "changed": change.outcome != "unchanged"}
+    output.report(args, {**data, "devices": list(map(devices.entry, found))}, lines)
     return 0
-
-
-def _attach(
-    args: argparse.Namespace, change: edit.Edit, fields: dict[str, Any]
-) -> tuple[str, list[Nic | Disk]]:
-    if args.type == "nic" and "mac" not in fields:
-        raise InputError("a NIC needs --mac")
-    index = attaching.attach(change, args.type, fields)
-    after = change.result()
-    is_added = len(after.devices) > len(change.before.devices)
-    verb = "attached" if is_added else "updated" if change.is_changed else "already has"
-    return verb, [after.nics[index] if args.type == "nic" else after.disks[index]]
-
-
-def _detach(
-    args: argparse.Namespace, change: edit.Edit, fields: dict[str, Any]
-) -> tuple[str, list[Nic | Disk]]:
-    if not fields or (args.tag_only and "tag" not in fields):
-        raise InputError(
-            "--tag-only needs --tag"
-            if args.tag_only
-            else f"say which {args.type}, with an option such as --tag or --address"
-        )
-    found = attaching.detach(change, args.type, fields, tag_only=args.tag_only)
-    return "untagged" if args.tag_only else "detached", found

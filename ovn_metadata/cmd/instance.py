@@ -10,17 +10,15 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import functools
 import hashlib
 import json
-import os
-from collections.abc import Callable
+from os.path import abspath, basename
 from typing import Any
 
-from ovn_metadata.cmd import instance_boot, instance_editing, instance_lookup, output
+from ovn_metadata.cmd import arguments, instance_boot, instance_editing, instance_lookup, output
 from ovn_metadata.config import Config, reading
 from ovn_metadata.model import is_uuid
-from ovn_metadata.store.directory import validation
+from ovn_metadata.store.addresses import Addresses
 from ovn_metadata.store.editing import access
 from ovn_metadata.store.format import instance_file, merging, ssh_keys
 from ovn_metadata.store.instance import Disk, Instance, Nic
@@ -30,49 +28,23 @@ _LISTED = ["id", "name", "hostname", "project", "file", "domain", "profiles", "r
 _IF_GIVEN = ["domain_uuid", "guest_instance_id", "default_profile"]
 
 
-def action_adder(
-    parser: argparse.ArgumentParser, subject: str, help: str
-) -> Callable[..., argparse.ArgumentParser]:
-    """Return a function that adds an action. With `of_one`, that takes a `subject` argument."""
-    actions = parser.add_subparsers(
-        title="actions", metavar="ACTION", required=True, parser_class=argparse.ArgumentParser
-    )
-
-    def action(
-        name: str, function: Callable[..., object], summary: str, of_one: bool = False
-    ) -> argparse.ArgumentParser:
-        added = actions.add_parser(name, help=summary, description=summary)
-        added.set_defaults(action=function)
-        if of_one:
-            added.add_argument(
-                subject, metavar=subject.upper(), type=instance_lookup.typed, help=help
-            )
-        output.add_format(added)
-        return added
-
-    return action
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    action = action_adder(parser, "instance", "an id or a name")
-    summary = "list the instances, their addresses and whether they have booted"
-    action("list", _list, summary)
+    action = arguments.actions(parser, "instance INSTANCE", "an id or a name")
+    action("list", _list, "list the instances, their addresses and whether they have booted")
     summary = "show an instance and where each value came from, but not its user data"
     action("show", _show, summary, of_one=True)
     instance_editing.add_actions(action)
     instance_boot.add_actions(action)
-    add = action(
-        "validate", _validate, "check instance files; exit 1 if any is refused"
-    ).add_argument
+    add = action("validate", _validate, "check instance files; exit 1 if any is refused")
     what = "files or directories, or an instance's id or name (default: instance_dir)"
-    add("paths", nargs="*", metavar="PATH", help=what)
-    add("--strict", action="store_true", help="exit 1 on a warning too")
+    add("paths PATH", what, nargs="*")
+    add("--strict", "exit 1 on a warning too")
     action("schema", _schema, "print the JSON Schema of an instance file, for editors")
 
 
 def run(args: argparse.Namespace) -> int:
-    status: int = args.action(args, reading.load(args.config_flags))
-    return status
+    """Run an action, which returns nothing, or whether it found a fault."""
+    return int(bool(args.action(args, reading.load(args.config_flags))))
 
 
 def _state(config: Config, instance: Instance) -> str:
@@ -83,15 +55,14 @@ def _state(config: Config, instance: Instance) -> str:
     return "missing" if config.libvirt_uri and is_for_one else ""
 
 
-def _list(args: argparse.Namespace, config: Config) -> int:
+def _list(args: argparse.Namespace, config: Config) -> None:
     directory = instance_lookup.load(config)
     instances = directory.instances(even_refused=True)
-    addresses, ids = instance_boot.addresses_of(config, instances), {each.id for each in instances}
-    if config.libvirt_uri:  # what is left of deleted domains that had no file of their own
-        left = sorted(Records(config.state.shared).domains().items())
-        instances += [
-            Instance(id, name, domain=name) for id, name in left if name and id not in ids
-        ]
+    records = Records(config.state.shared)
+    addresses, ids = Addresses(records, instances), {each.id for each in instances}
+    # What is left of deleted domains that had no file of their own.
+    left = sorted(records.domains().items()) if config.libvirt_uri else []
+    instances += [Instance(id, name, domain=name) for id, name in left if name and id not in ids]
     rows: list[dict[str, Any]] = [
         {
             **{key: getattr(each, key) for key in _LISTED},
@@ -110,23 +81,19 @@ def _list(args: argparse.Namespace, config: Config) -> int:
     ]
     columns = ["name", "id", "ports", "nics", "disks", "file"]
     columns += ["libvirt"] * bool(config.libvirt_uri) + ["address", "booted"]
-    shown = (
-        {
-            **row,
-            "ports": ",".join(row["ports"]),
-            "file": os.path.basename(row["file"]),
-            "booted": {True: "yes", False: "no" * row["report_boot"], None: "?"}[row["booted"]],
-        }
-        for row in rows
-    )
-    table = output.table(columns, ([str(row[key]) or "-" for key in columns] for row in shown))
+    table = output.table(columns, (_cells(row, columns) for row in rows))
     output.report(args, rows, table if rows else f"no instances in {config.instance_dir}")
     for problem in directory.problems():
         output.warn(problem)
-    return 0
 
 
-def _show(args: argparse.Namespace, config: Config) -> int:
+def _cells(row: dict[str, Any], columns: list[str]) -> list[str]:
+    booted = {True: "yes", False: "no" * row["report_boot"], None: "?"}[row["booted"]]
+    brief = dict(row, ports=",".join(row["ports"]), file=basename(row["file"]), booted=booted)
+    return [str(brief[key]) or "-" for key in columns]
+
+
+def _show(args: argparse.Namespace, config: Config) -> None:
     instance = instance_lookup.find(config, args.instance)
     data, rows = describe(instance, config)
     text = output.table(["key", "value", "from"], rows)
@@ -134,7 +101,6 @@ def _show(args: argparse.Namespace, config: Config) -> int:
         columns = ["type", "mac or serial", "bus", "address", "tags", "more"]
         text += "\n\n" + output.table(columns, map(_device_row, instance.devices))
     output.report(args, data, text)
-    return 0
 
 
 def describe(instance: Instance, config: Config) -> tuple[dict[str, Any], list[list[Any]]]:
@@ -144,11 +110,8 @@ def describe(instance: Instance, config: Config) -> tuple[dict[str, Any], list[l
     data = dataclasses.asdict(plain)
     del data["layers"], data["refusal"]
     data.update(guard=instance.guard._asdict(), origins=origins)
-    if instance.user_data is not None:
-        data["user_data"] = {
-            "bytes": len(instance.user_data),
-            "sha256": hashlib.sha256(instance.user_data).hexdigest(),
-        }
+    if (content := instance.user_data) is not None:
+        data["user_data"] = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
     facts = {
         **{key: data[key] for key in ["id", "name", "project", "hostname", "availability_zone"]},
         **{key: data[key] for key in ["file", "domain", "report_boot"]},
@@ -161,79 +124,44 @@ def describe(instance: Instance, config: Config) -> tuple[dict[str, Any], list[l
         "vendor_data": "set" if instance.vendor_data else "",
         **{key: len(data[key]) for key in ["nics", "disks"]},
     }
-    prefix = os.path.join(config.instance_dir, "")
+    places = {key: at.replace(f"{config.instance_dir}/", "") for key, at in origins.items()}
     return data, [
-        [
-            key,
-            str(value).lower() if isinstance(value, bool) else value,
-            origins.get(key, "-").replace(prefix, ""),
-        ]
+        [key, str(value).lower() if isinstance(value, bool) else value, places.get(key, "-")]
         for key, value in facts.items()
         if value or key in origins
     ]
 
 
 def _brief(key: str) -> str:
-    """What is no public key may be a private one, and is not printed."""
+    """Return a key's type and end. What is no public key may be a private one, so is not shown."""
     found = ssh_keys.KEY.search(key)
     return f"{found[1]} ...{key[found.end() - 8 :][:40]}" if found else f"{len(key)} characters"
 
 
 def _device_row(device: Nic | Disk) -> list[str]:
     if isinstance(device, Nic):
-        tap = device.macvtap
-        name, more = (
-            device.mac,
-            [
-                device.port and f"port {device.port}",
-                tap and f"macvtap on {tap.link or 'the default link'}",
-                device.tap and f"tap {device.tap}",
-                *device.addresses,
-                *(f"VLAN {vlan.id}" for vlan in device.vlans),
-                device.devname,
-            ],
-        )
+        lower = device.macvtap and (device.macvtap.link or "the default link")
+        labelled = {"port": device.port, "macvtap on": lower, "tap": device.tap}
+        name, more = device.mac, [f"{label} {text}" for label, text in labelled.items() if text]
+        more += [*device.addresses, *(f"VLAN {vlan.id}" for vlan in device.vlans), device.devname]
     else:
         name, more = device.serial, [device.path]
-    cells = [
-        device.type,
-        name,
-        device.bus,
-        device.address,
-        ",".join(device.tags),
-        ", ".join(str(each) for each in more if each),
-    ]
-    return [cell or "-" for cell in cells]
+    cells = [device.type, name, device.bus, device.address, ",".join(device.tags)]
+    return [cell or "-" for cell in [*cells, ", ".join(filter(None, more))]]
 
 
-def _validate(args: argparse.Namespace, config: Config) -> int:
-    fresh = functools.partial(instance_lookup.fresh, config)
-    found = validation.check(args.paths, config.instance_dir, fresh)
-    if not args.paths or str(config.instance_dir) in map(os.path.abspath, args.paths):
-        found.warnings.extend(access.closed_to_agent(config.instance_dir, config.state))
-    is_valid = not (found.problems or (args.strict and found.warnings))
-    count = len(found.instances)
-    summary = (
-        f"{count} valid instance{'s' * (count != 1)}, "
-        f"{len(found.problems)} problem{'s' * (len(found.problems) != 1)}"
-    )
-    output.report(
-        args,
-        {
-            "valid": is_valid,
-            "instances": count,
-            "problems": found.problems,
-            "warnings": found.warnings,
-        },
-        [
-            *found.problems,
-            *(f"warning: {each}" for each in found.warnings),
-            output.paint(summary, "green" if is_valid else "red"),
-        ],
-    )
-    return 0 if is_valid else 1
+def _validate(args: argparse.Namespace, config: Config) -> bool:
+    count, problems, warnings = instance_lookup.check(config, args.paths)
+    if not args.paths or str(config.instance_dir) in map(abspath, args.paths):
+        warnings += access.closed_to_agent(config.instance_dir, config.state)
+    is_valid = not (problems or (args.strict and warnings))
+    counts = {"valid instance": count, "problem": len(problems)}
+    summary = ", ".join(f"{number} {what}{'s' * (number != 1)}" for what, number in counts.items())
+    lines = [*problems, *(f"warning: {each}" for each in warnings)]
+    data = {"valid": is_valid, "instances": count, "problems": problems, "warnings": warnings}
+    output.report(args, data, [*lines, output.paint(summary, "green" if is_valid else "red")])
+    return not is_valid
 
 
-def _schema(args: argparse.Namespace, config: Config) -> int:
+def _schema(args: argparse.Namespace, config: Config) -> None:
     print(json.dumps(instance_file.schema(), indent=2))
-    return 0

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import base64
-import contextlib
 import dataclasses
 import getpass
+import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ovn_metadata.cmd import arguments, instance_editing, instance_lookup, output
@@ -25,22 +25,17 @@ POLL_S = 0.2
 RELOAD_S = 2  # the instance's domain may come, or be made anew
 
 
-def add_actions(action: Callable[..., argparse.ArgumentParser]) -> None:
+def add_actions(action: Callable[..., arguments.Add]) -> None:
     summary = "block until an instance has reported its first boot, and print its address"
-    add = action("wait", _wait, summary, of_one=True).add_argument
+    add = action("wait", _wait, summary, of_one=True)
     what = "exit 1 after this many seconds (default: 600)"
-    add("--timeout", type=arguments.seconds, default=600, metavar="S", help=what)
+    add("--timeout S", what, type=arguments.seconds, default=600)
     summary = "print the SSH host keys that instances have reported, as lines of known_hosts"
-    add = action("known-hosts", _known_hosts, summary).add_argument
-    what = "default: all that have reported"
-    add("instances", nargs="*", metavar="INSTANCE", type=instance_lookup.typed, help=what)
+    add = action("known-hosts", _known_hosts, summary)
+    add("instances INSTANCE", "default: all that have reported", nargs="*")
     summary = "print the password that a guest posted; exit 1 if there is none"
-    add = action("password", _password, summary, of_one=True).add_argument
-    add("--key", required=True, metavar="FILE", help="the RSA private key that decrypts it")
-
-
-def addresses_of(config: Config, instances: Sequence[Instance]) -> Addresses:
-    return Addresses(Records(config.state.shared), instances)
+    add = action("password", _password, summary, of_one=True)
+    add("--key FILE", "the RSA private key that decrypts it", required=True)
 
 
 def _why_no_report(config: Config, instance: Instance) -> str:
@@ -70,7 +65,7 @@ def _find(config: Config, id_or_name: str) -> Instance:
         return dataclasses.replace(found, refusal=str(error))
 
 
-def _wait(args: argparse.Namespace, config: Config) -> int:
+def _wait(args: argparse.Namespace, config: Config) -> None:
     records = Records(config.state.shared)
     deadline, reload_at = time.monotonic() + args.timeout, 0.0
     while True:
@@ -81,20 +76,16 @@ def _wait(args: argparse.Namespace, config: Config) -> int:
         if now >= deadline or _why_no_report(config, instance):
             raise Error(_no_report(config, instance))
         time.sleep(POLL_S)
-    instances = instance_lookup.load(config).instances(even_refused=True)
-    if not (found := addresses_of(config, instances).of(instance)[:1]):
-        output.warn(
-            f"{instance.name} has booted, but at no address that is its alone; "
-            "give it one under 'addresses' in its file"
-        )
+    if not (found := Addresses(records, instance_lookup.instances(config)).of(instance)[:1]):
+        advice = "give it one under 'addresses' in its file"
+        output.warn(f"{instance.name} has booted, but at no address that is its alone; {advice}")
     data = {"id": instance.id, "name": instance.name, "time": boot.time}
     output.report(args, {**data, "address": "".join(found), "host_keys": boot.host_keys}, found)
-    return 0
 
 
 def _known_hosts(args: argparse.Namespace, config: Config) -> int:
     directory = instance_lookup.load(config)
-    addresses = addresses_of(config, directory.instances(even_refused=True))
+    addresses = Addresses(Records(config.state.shared), directory.instances(even_refused=True))
     served = directory.instances()
     holders = Counter(name for each in served for name in _host_names(each))
     wanted = {each.id: each for each in map(directory.find, args.instances)}
@@ -122,9 +113,7 @@ def _host_names(instance: Instance) -> list[str]:
     return list(filter(review.is_hostname, names))
 
 
-def _password(args: argparse.Namespace, config: Config) -> int:
-    from cryptography.hazmat.primitives.asymmetric import padding
-
+def _password(args: argparse.Namespace, config: Config) -> None:
     instance = instance_lookup.find(config, args.instance, even_refused=True)
     key = _private_key(args.key)
     if not (posted := Records(config.state.shared).password(instance)):
@@ -132,48 +121,37 @@ def _password(args: argparse.Namespace, config: Config) -> int:
             f"{instance.name} has posted no password; cloudbase-init posts one at the "
             "first boot, if the instance has an RSA key"
         )
-    password, numbers = "", key.private_numbers()
-    with contextlib.suppress(ValueError):
-        encrypted = base64.b64decode(posted)
-        # To a wrong key, OpenSSL 3.2 and later answer with random bytes. The padding tells.
-        padded = pow(int.from_bytes(encrypted, "big"), numbers.d, numbers.public_numbers.n)
-        if padded >> 8 * max(len(encrypted) - 2, 0) == 2:
-            password = key.decrypt(encrypted, padding.PKCS1v15()).decode()
-    if not password:
-        raise InputError(f"{args.key}: not the key to which the password was encrypted")
-    output.report(
-        args, {"id": instance.id, "name": instance.name, "password": password}, [password]
-    )
-    return 0
+    try:
+        # PKCS #1 v1.5, by hand: to a wrong key, OpenSSL 3.2 and later answer with random bytes.
+        padded = pow(int.from_bytes(base64.b64decode(posted), "big"), key.d, key.public_numbers.n)
+        block = padded.to_bytes((key.public_numbers.n.bit_length() + 7) // 8, "big")
+        password = re.findall(rb"(?s)^\x00\x02[^\x00]{8,}\x00(.+)", block)[0].decode()
+    except (ValueError, IndexError):
+        raise InputError(f"{args.key}: not the key to which the password was encrypted") from None
+    data = {"id": instance.id, "name": instance.name, "password": password}
+    output.report(args, data, [password])
 
 
 def _private_key(path: str) -> Any:
-    """Read an RSA key, and ask for its passphrase if it has one."""
+    """Return an RSA key's numbers, and ask for its passphrase if it has one."""
     from cryptography.exceptions import UnsupportedAlgorithm
-    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives import serialization as keys
     from cryptography.hazmat.primitives.asymmetric import rsa
 
     content = encoding.text_of(instance_editing.read(path, 2**20), path).encode()
-
-    def load(passphrase: bytes | None) -> object:
-        if b"BEGIN OPENSSH" in content:
-            return serialization.load_ssh_private_key(content, passphrase)
-        return serialization.load_pem_private_key(content, passphrase)
-
+    load: Any = keys.load_ssh_private_key if b"OPENSSH " in content else keys.load_pem_private_key
     try:
         try:
-            key = load(None)
+            key = load(content, None)
         except (TypeError, ValueError) as error:
             if "password" not in str(error).lower() or not sys.stdin.isatty():
                 raise
-            key = load(getpass.getpass(f"Passphrase of {path}: ").encode())
+            key = load(content, getpass.getpass(f"Passphrase of {path}: ").encode())
     except UnsupportedAlgorithm as error:  # such as "Need bcrypt module"
         raise InputError(f"{path}: cannot be opened: {error}") from None
     except (TypeError, ValueError):
-        raise InputError(
-            f"{path}: not a private key in OpenSSH's format or PEM, or its passphrase "
-            "was not given at a terminal"
-        ) from None
+        cause = "not a private key in OpenSSH's format or PEM, or its passphrase was not given"
+        raise InputError(f"{path}: {cause} at a terminal") from None
     if not isinstance(key, rsa.RSAPrivateKey):
         raise InputError(f"{path}: not an RSA key, and a guest encrypts to no other kind")
-    return key
+    return key.private_numbers()

@@ -4,78 +4,56 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import ipaddress
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
-from ovn_metadata.cmd import instance_lookup, output
-from ovn_metadata.cmd.instance_lookup import typed
+from ovn_metadata.cmd import arguments, instance_lookup, output
 from ovn_metadata.config import Config
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.libvirt import domain as domain_xml
 from ovn_metadata.libvirt import importing
-from ovn_metadata.model import is_uuid
 from ovn_metadata.store.directory import search
-from ovn_metadata.store.editing import creating, edit, nocloud, setting
+from ovn_metadata.store.editing import access, creating, nocloud
+from ovn_metadata.store.editing.edit import Edit, Keys, read_as
 from ovn_metadata.store.format import encoding, instance_file, merging, ssh_keys
 from ovn_metadata.store.instance import Instance, canonical_id
 from ovn_metadata.store.records import Records
 
+ASSIGNMENTS = (
+    "assignments KEY=VALUE",
+    "such as report_boot=true, meta.role=db or hosts=a,b; KEY= removes a key",
+)
+_TOO_LARGE = "; name it in the instance file with a *_file key"
 
-def add_actions(action: Callable[..., argparse.ArgumentParser]) -> None:
-    def creating(*words: Any) -> Callable[..., object]:
-        add = action(*words).add_argument
-        add("name", metavar="NAME", type=typed, help="if a domain has it, the file is for that one")
-        add("--domain", metavar="NAME", type=typed, help="be for whichever domain has this name")
-        add("--mac", help="the MAC address of its NIC; a domain's only NIC needs none")
+
+def add_actions(action: Callable[..., arguments.Add]) -> None:
+    def creating(*words: object) -> arguments.Add:
+        add = action(*words)
+        add("name NAME", "if a domain has it, the file is for that one")
+        add("--domain NAME", "be for whichever domain has this name")
+        add("--mac MAC", "the MAC address of its NIC; a domain's only NIC needs none")
         return add
 
     add = creating("create", _create, "write a new instance file")
-    add("--id", help="default: the domain's UUID, or a new id")
-    add("--user-data", metavar="FILE", help="a file of user data, which is copied")
-    for flag, name, convert, what in [
-        ("--profile", "P", typed, "a profile to list"),
-        ("--key", "FILE", str, "a file of SSH public keys, which are copied"),
-        ("--address", "CIDR", _cidr, "a static address of the NIC, such as 192.0.2.10/24"),
-        ("--gateway", "IP", _ip, "the NIC's default router, one for each IP version"),
-        ("--dns", "IP", _ip, "a name server"),
-    ]:
-        what = f"{what}; may be repeated"
-        add(flag, metavar=name, type=convert, action="append", default=[], help=what)
-    add_assignments(action("set", _set, "set keys of an instance's file", of_one=True))
+    add("--id ID", "default: the domain's UUID, or a new id")
+    add("--user-data FILE", "a file of user data, which is copied")
+    add("--profile P...", "a profile to list; may be repeated")
+    add("--key FILE...", "a file of SSH public keys, which are copied; may be repeated")
+    add("--address CIDR...", "a static address of the NIC, such as 192.0.2.10/24; may be repeated")
+    add("--gateway IP...", "the NIC's default router, one for each IP version; may be repeated")
+    add("--dns IP...", "a name server; may be repeated")
+    action("set", _set, "set keys of an instance's file", of_one=True)(*ASSIGNMENTS, nargs="+")
     action("reset", _reset, "forget an instance's password and boot report", of_one=True)
     action("delete", _delete, "remove an instance's file, password and boot report", of_one=True)
     summary = "create an instance file from a NoCloud seed; exit 2 if a setting would be lost"
-    add = creating("import-nocloud", _import_nocloud, summary)
-    add("path", metavar="PATH", help="a folder or an ISO that holds meta-data and user-data")
-    summary = (
-        "create an instance file from domain XML, or update the hardware in the one with its id"
-    )
-    add = action("import-libvirt", _import_libvirt, summary).add_argument
+    add = creating("import-nocloud", _create, summary)
+    add("path PATH", "a folder or an ISO that holds meta-data and user-data")
+    what = "create an instance file from domain XML, or update the hardware in the one with its id"
+    add = action("import-libvirt", _import_libvirt, what)
     what = "a file with what 'virsh dumpxml' prints (default: standard input)"
-    add("xml", nargs="?", default="-", metavar="XML", help=what)
-    add("--dry-run", action="store_true", help="print the instance file instead of writing it")
-
-
-def add_assignments(parser: argparse.ArgumentParser) -> None:
-    what = "such as report_boot=true, meta.role=db or hosts=a,b; KEY= removes a key"
-    parser.add_argument("assignments", nargs="+", metavar="KEY=VALUE", type=typed, help=what)
-
-
-def _cidr(text: str) -> str:
-    with contextlib.suppress(ValueError):
-        if "/" in text:
-            return str(ipaddress.ip_interface(text.strip()))
-    raise argparse.ArgumentTypeError(f"{text!r} is not an address such as 192.0.2.10/24")
-
-
-def _ip(text: str) -> str:
-    try:
-        return str(ipaddress.ip_address(text.strip()))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not an IP address") from None
+    add("xml XML", what, nargs="?", default="-", type=str)
+    add("--dry-run", "print the instance file instead of writing it")
 
 
 def read(path: str, max_bytes: int, advice: str = "") -> bytes:
@@ -90,59 +68,51 @@ def read(path: str, max_bytes: int, advice: str = "") -> bytes:
     return content
 
 
-def _create(args: argparse.Namespace, config: Config) -> int:
-    keys: list[str] = []
-    advice = "; name it in the instance file with a *_file key"
+def _keys_from_flags(args: argparse.Namespace) -> Keys:
+    public_keys: list[str] = []
     for path in args.key:
-        found = ssh_keys.in_file(read(path, 2**20, advice), path)
+        found = ssh_keys.in_file(read(path, 2**20, _TOO_LARGE), path)
         if not found or not all(ssh_keys.checked(key) or "CERTIFICATE" in key for key in found):
             raise InputError(f"{path}: not SSH public keys; name a file such as id_ed25519.pub")
-        keys += found
+        public_keys += found
+    for bare in (each for each in args.address if "/" not in each):
+        raise InputError(f"--address: {bare!r} is not an address such as 192.0.2.10/24")
     if args.gateway and not args.address:
         raise InputError("--gateway needs --address: DHCP brings its own gateway")
     nic = {"addresses": args.address, "gateway": args.gateway, "dns": args.dns}
     nic = {key: value for key, value in nic.items() if value}
-    values = {
+    checked = read_as(instance_file.NIC, nic, "nic")
+    return {
+        "id": canonical_id(args.id or ""),
         "profiles": args.profile,
-        "public_keys": keys,
-        "nics": [nic] if nic else [],
-        "user_data": args.user_data and read(args.user_data, nocloud.MAX_BYTES, advice),
+        "public_keys": public_keys,
+        "nics": [{key: list(getattr(checked, key)) for key in nic}] if nic else [],
+        "user_data": args.user_data and read(args.user_data, nocloud.MAX_BYTES, _TOO_LARGE),
     }
-    guest = creating.Guest(args.name, canonical_id(args.id or ""), args.domain, args.mac)
-    with edit.locked(config):
-        instances = instance_lookup.load(config).instances(even_refused=True)
-        return _save(args, config, creating.for_guest(config, instances, guest, values))
 
 
-def _import_nocloud(args: argparse.Namespace, config: Config) -> int:
-    id, values = nocloud.read(args.path)
-    with edit.locked(config):
-        instances = instance_lookup.load(config).instances(even_refused=True)
-        # Many seeds share an id such as iid-local01, and one that is spelt anew would be another.
-        is_taken = any(
-            each.id == id and (each.file or each.name != args.name) for each in instances
-        )
-        is_unbound = config.libvirt_uri and all(each.domain != args.name for each in instances)
-        if is_taken or not nocloud.is_usable_id(id) or (is_uuid(id) and is_unbound):
-            id, values = "", {"guest_instance_id": id, **values}
-        guest = creating.Guest(args.name, id, args.domain, args.mac)
-        change = creating.for_guest(config, instances, guest, values, is_seed=True)
-        return _save(args, config, change)
+def _create(args: argparse.Namespace, config: Config) -> None:
+    """Write a new file, from a seed if there is a `path`, and else from the flags."""
+    given = nocloud.read(args.path) if (is_seed := "path" in args) else _keys_from_flags(args)
+    keys = {"domain": args.domain, "name": args.name, **given}
+    with access.locked(config):
+        instances = instance_lookup.instances(config)
+        _save(args, config, creating.for_guest(config, instances, keys, args.mac, is_seed))
 
 
-def _set(args: argparse.Namespace, config: Config) -> int:
-    with edit.locked(config):
+def _set(args: argparse.Namespace, config: Config) -> None:
+    with access.locked(config):
         change = open_file(config, args.instance)
         for assignment in args.assignments:
-            setting.assign(change, assignment)
-        return _save(args, config, change)
+            change.assign(assignment)
+        _save(args, config, change)
 
 
-def open_file(config: Config, id_or_name: str) -> edit.Edit:
+def open_file(config: Config, id_or_name: str) -> Edit:
     """Begin to change an instance's file. A domain that has none gets one."""
     instance = instance_lookup.find(config, id_or_name, even_refused=True)
     if instance.file:
-        return edit.Edit(instance.file)
+        return Edit(instance.file)
     if instance.refusal:  # perhaps for a file that is meant for it
         raise InputError(instance.refusal)
     keys = {"domain_uuid": instance.domain_id}
@@ -154,32 +124,22 @@ def served(config: Config, written: Instance) -> Instance:
     return instance_lookup.find(config, written.id or written.domain, even_refused=True)
 
 
-def _save(args: argparse.Namespace, config: Config, change: edit.Edit) -> int:
-    written = change.save(config)
-    instance = served(config, written)
-    warnings = [
-        *filter(None, [instance.refusal]),
-        *written.layers[0].warnings,
-        *merging.warnings(instance),
-    ]
-    return report(args, change, {"id": instance.id, "name": instance.name}, warnings)
+def _save(args: argparse.Namespace, config: Config, change: Edit) -> None:
+    instance = served(config, written := change.save(config.state))
+    warnings = [instance.refusal, *written.layers[0].warnings, *merging.warnings(instance)]
+    report(args, change, {"id": instance.id, "name": instance.name}, list(filter(None, warnings)))
 
 
-def report(
-    args: argparse.Namespace, change: edit.Edit, data: dict[str, str], warnings: list[str]
-) -> int:
+def report(args: argparse.Namespace, change: Edit, data: Keys, warnings: list[str]) -> None:
     """Print what became of a file, or with a `content` in `data`, that."""
-    text = data.get("content", "").rstrip("\n") or [
-        f"{data['name']}: {change.outcome} {change.path}"
-    ]
-    facts = {"file": change.path, "result": change.outcome, "warnings": warnings}
-    output.report(args, {**data, **facts}, text)
+    line = f"{data['name']}: {change.outcome} {change.path}"
+    data = {**data, "file": change.path, "result": change.outcome, "warnings": warnings}
+    output.report(args, data, data.get("content", "").rstrip("\n") or [line])
     for warning in warnings if args.format == "text" else []:
         output.warn(warning)
-    return 0
 
 
-def _import_libvirt(args: argparse.Namespace, config: Config) -> int:
+def _import_libvirt(args: argparse.Namespace, config: Config) -> None:
     if args.xml != "-":
         found = domain_xml.parse(read(args.xml, domain_xml.MAX_XML_BYTES), args.xml)
     elif sys.stdin.isatty():
@@ -188,16 +148,15 @@ def _import_libvirt(args: argparse.Namespace, config: Config) -> int:
         content = sys.stdin.buffer.read(domain_xml.MAX_XML_BYTES + 1)
         found = domain_xml.parse(content, "standard input")
     data = {"id": found.id, "name": found.name}
-    for each in search.mentioning(config.instance_dir, found.name, found.id).instances(
-        even_refused=True
-    ):
+    candidates = search.mentioning(config.instance_dir, found.name, found.id)
+    for each in candidates.instances(even_refused=True):
         # It follows the domain by itself, and a second file would get both refused.
         is_bound = each.domain_uuid == found.id != each.layers[-1].values.get("id")
         if is_bound or each.domain == found.name != "":
-            return report(args, edit.Edit(each.file), data, [])
-    with contextlib.nullcontext() if args.dry_run else edit.locked(config):
+            return report(args, Edit(each.file), data, [])
+    with contextlib.nullcontext() if args.dry_run else access.locked(config):
         change, disabled = importing.plan(config.instance_dir, found)
-        instance = change.result() if args.dry_run else change.save(config)
+        instance = change.result() if args.dry_run else change.save(config.state)
     warnings = [*found.warnings, *disabled]
     if "tap" not in config.datapaths and not any(map(instance_file.claims, instance.nics)):
         warnings.append(
@@ -206,19 +165,19 @@ def _import_libvirt(args: argparse.Namespace, config: Config) -> int:
         )
     if not found.asks_for_metadata:
         warnings.append(found.advice)
-    data.update(name=instance.name, **({"content": change.draft.text} if args.dry_run else {}))
+    data.update(name=instance.name, **({"content": change.text} if args.dry_run else {}))
     return report(args, change, data, warnings)
 
 
-def _reset(args: argparse.Namespace, config: Config) -> int:
+def _reset(args: argparse.Namespace, config: Config) -> None:
     instance = instance_lookup.find(config, args.instance, even_refused=True)
-    return remove(args, Records(config.state.shared).paths(instance.id))
+    remove(args, Records(config.state.shared).paths(instance.id))
 
 
-def _delete(args: argparse.Namespace, config: Config) -> int:
+def _delete(args: argparse.Namespace, config: Config) -> None:
     """Remove an instance's file and records, and those of deleted domains with its name."""
     records = Records(config.state.shared)
-    with edit.locked(config):
+    with access.locked(config):
         directory = instance_lookup.load(config)
         instances = directory.instances(even_refused=True)
         held = [each.id for each in instances]
@@ -235,10 +194,10 @@ def _delete(args: argparse.Namespace, config: Config) -> int:
         ids += [each.id for each in found if held.count(each.id) == 1]  # else they may be a rival's
         paths = [path for id in ids for path in records.paths(id)]
         # The file goes last: if the rest is closed to this user, nothing is left half done.
-        return remove(args, [*paths, *(Path(each.file) for each in found if each.file)])
+        remove(args, [*paths, *(Path(each.file) for each in found if each.file)])
 
 
-def remove(args: argparse.Namespace, paths: Iterable[Path]) -> int:
+def remove(args: argparse.Namespace, paths: Iterable[Path]) -> None:
     """Remove those of these files that exist, and print which."""
     removed = []
     for path in paths:
@@ -251,4 +210,3 @@ def remove(args: argparse.Namespace, paths: Iterable[Path]) -> int:
             raise Error(f"cannot remove {path}: {error.strerror}") from None
     lines = [f"removed {path}" for path in removed] or ["nothing to remove"]
     output.report(args, {"removed": removed}, lines)
-    return 0

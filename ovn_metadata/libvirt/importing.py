@@ -3,39 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from ovn_metadata.errors import InputError
 from ovn_metadata.libvirt.domain import Domain, without_empty_values
 from ovn_metadata.model import is_uuid
 from ovn_metadata.store.directory import search
-from ovn_metadata.store.editing import creating, edit, rendering
-from ovn_metadata.store.editing.draft import Path as DraftPath
-from ovn_metadata.store.editing.edit import Edit
+from ovn_metadata.store.editing import creating, rendering
+from ovn_metadata.store.editing.draft import Place
+from ovn_metadata.store.editing.edit import DEVICES, Device, Edit, Keys, read_as
 from ovn_metadata.store.format import devices
-from ovn_metadata.store.instance import Disk, Instance, Nic
-
-Device = Nic | Disk
+from ovn_metadata.store.instance import Instance, Nic
 
 _HARDWARE = {"mac", "serial", "bus", "address"}
 
 # Ways to recognise a device from one import to the next, the surest first. An address alone is
 # not enough where both have a serial or a MAC: a tag must not pass to a device's successor.
 _LIKENESSES: list[Callable[[Device, Device], object]] = [
-    lambda old, new: (
-        _identity(old) == _identity(new)
-        and devices.slot(old) == devices.slot(new)
-        and old.bus == new.bus
-    ),
+    lambda old, new: _identity(old) == _identity(new) and _location(old) == _location(new),
     lambda old, new: _identity(old) == _identity(new) != "" and old.bus == new.bus,
     lambda old, new: _identity(old) == _identity(new) != "",
     lambda old, new: isinstance(old, Nic) and isinstance(new, Nic) and old.port == new.port != "",
     lambda old, new: (
-        not (_identity(old) and _identity(new))
-        and devices.slot(old)
-        and devices.slot(old) == devices.slot(new)
+        old.address and not (_identity(old) and _identity(new)) and _location(old) == _location(new)
     ),
     lambda old, new: isinstance(old, Nic) and not old.mac,  # the file means the domain's one NIC
 ]
@@ -43,6 +34,10 @@ _LIKENESSES: list[Callable[[Device, Device], object]] = [
 
 def _identity(device: Device) -> str:
     return device.mac if isinstance(device, Nic) else device.serial
+
+
+def _location(device: Device) -> tuple[str, str]:
+    return device.bus, device.address
 
 
 def plan(directory: Path, domain: Domain) -> tuple[Edit, list[str]]:
@@ -59,93 +54,66 @@ def plan(directory: Path, domain: Domain) -> tuple[Edit, list[str]]:
                     f"{each.file} has a MAC of this domain, and a second file would get both "
                     f"refused; add 'domain_uuid: {domain.id}' to it, or remove it"
                 )
-        keys = {
-            "id": domain.id,
-            "domain_uuid": domain.id,
-            "name": domain.name,
-            "nics": list(map(without_empty_values, domain.nics)),
-            "disks": list(map(without_empty_values, domain.disks)),
-        }
+        keys: Keys = {"id": domain.id, "domain_uuid": domain.id, "name": domain.name}
+        for key in ["nics", "disks"]:
+            keys[key] = list(map(without_empty_values, getattr(domain, key)))
         return creating.create(directory, domain.name, domain.id, keys), []
     change = Edit(candidates.find(domain.id).file)
-    with change.changing() as draft:
-        if domain.name and not draft.data.get("name"):
-            draft.set((), "name", domain.name)
-        return change, [
-            *_merge(change, "nic", change.before.nics, domain.nics, domain),
-            *_merge(change, "disk", change.before.disks, domain.disks, domain),
-        ]
-
-
-def _pairs(old: Sequence[Device], new: Sequence[Device]) -> dict[int, int]:
-    """Return the index in `old` of each device in `new` that was there before."""
-    pairs: dict[int, int] = {}
-    free = list(range(len(old)))
-    for is_alike in _LIKENESSES:
-        for index, device in enumerate(new):
-            match = next((each for each in free if is_alike(old[each], device)), None)
-            if index not in pairs and match is not None:
-                pairs[index] = match
-                free.remove(match)
-    return pairs
+    if domain.name and not change.data.get("name"):
+        change.set((), "name", domain.name)
+    return change, [warning for type in DEVICES for warning in _merge(change, type, domain)]
 
 
 def _as_guest_sees(instance: Instance, device: Device, domain: Domain) -> Device:
     """Return `device` at its true address: earlier imports took a controller's index as bus."""
     imported = {each.address for each in instance.devices if each.bus == "pci" and each.address}
     if imported == set(domain.renumbered) != set(domain.renumbered.values()):
-        return dataclasses.replace(
-            device, address=domain.renumbered.get(device.address, device.address)
-        )
+        address = domain.renumbered.get(device.address, device.address)
+        return dataclasses.replace(device, address=address)
     return device
 
 
-def _merge(
-    change: Edit, type: str, old: Sequence[Device], found: list[dict[str, Any]], domain: Domain
-) -> list[str]:
-    """Bring the file's NICs or disks in line with `found`, and return warnings."""
-    key, warnings = f"{type}s", []
-    new = [edit.device_from(type, without_empty_values(fields)) for fields in found]
-    pairs = _pairs([_as_guest_sees(change.before, each, domain) for each in old], new)
-    for index, old_index in pairs.items():
-        _update(change, change.place_of(key, old_index), old[old_index], found[index])
-    for index in reversed(range(len(old))):
-        gone = old[index]
-        is_twin = domain.is_xen and any(devices.is_one_disk(gone, each) for each in new)
-        if index not in pairs.values() and not is_twin:
-            place = change.place_of(key, index)
+def _merge(change: Edit, type: str, domain: Domain) -> Iterator[str]:
+    """Bring the file's NICs or disks in line with the domain's, and yield warnings."""
+    old, found = change.places(type), getattr(domain, f"{type}s")
+    new = [read_as(DEVICES[type], without_empty_values(fields), type) for fields in found]
+    gone = {place: _as_guest_sees(change.before, old[place], domain) for place in old}
+    added = dict(enumerate(new))
+    for is_alike in _LIKENESSES:
+        for index, device in list(added.items()):
+            if place := next((at for at in gone if is_alike(gone[at], device)), None):
+                _update(change, place, old[place], found[index])
+                del gone[place], added[index]
+    for place in reversed(gone):
+        if not (domain.is_xen and any(devices.is_one_disk(old[place], each) for each in new)):
             # Left in force, its tags would name nothing, and its port might be another's by now.
-            is_typed = bool(change.draft.at(place).keys() - _HARDWARE)
+            is_typed = bool(change.at(place).keys() - _HARDWARE)
             _remove(change, place, as_comment=is_typed)
             if is_typed:
-                warnings.append(
-                    f"{devices.label(gone)} is no longer in the domain; "
-                    f"its keys are now a comment in {change.path}"
-                )
-    for index, fields in enumerate(found):
-        if index not in pairs:
-            change.draft.append((), key, without_empty_values(fields))
-    return warnings
+                cause = f"{devices.label(old[place])} is no longer in the domain"
+                yield f"{cause}; its keys are now a comment in {change.path}"
+    for index in added:
+        change.append((), f"{type}s", without_empty_values(found[index]))
 
 
-def _remove(change: Edit, place: DraftPath, *, as_comment: bool) -> None:
+def _remove(change: Edit, place: Place, *, as_comment: bool) -> None:
     key = next(step for step in reversed(place) if isinstance(step, str))
-    note = f"not in the domain: {key}: {rendering.flow(change.draft.at(place))}"
-    with change.draft.keeping_comments(note if as_comment else ""):
-        change.draft.remove(place)
+    note = f"not in the domain: {key}: {rendering.flow(change.at(place))}"
+    with change.keeping_comments(note if as_comment else ""):
+        change.remove(place)
 
 
-def _update(change: Edit, place: DraftPath, old: object, fields: dict[str, Any]) -> None:
+def _update(change: Edit, place: Place, old: object, fields: Keys) -> None:
     """Set one device's keys that differ. None removes a key, and "" leaves it as typed."""
     if "bus" in fields and fields["bus"] != getattr(old, "bus", None):
         fields = {**fields, "address": fields.get("address")}  # the old one was on the old bus
     for key, value in fields.items():
-        typed, current = change.draft.at(place).get(key), getattr(old, key)
+        typed, current = change.at(place).get(key), getattr(old, key)
         if isinstance(value, dict) and isinstance(typed, dict):
             _update(change, (*place, key), current, value)
         elif isinstance(value, dict):
-            change.draft.set(place, key, without_empty_values(value))
+            change.set(place, key, without_empty_values(value))
         elif value is None and typed is not None and current not in (None, "", "none", 1):
             _remove(change, (*place, key), as_comment=key in ("port", "macvtap"))
         elif value not in (None, "", current):
-            change.draft.set(place, key, value)
+            change.set(place, key, value)

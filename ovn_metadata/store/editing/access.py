@@ -1,18 +1,62 @@
-"""Writes instance files that the agent's user can read, and other users cannot."""
+"""Writes instance files, one command at a time, for the agent's user to read and no other."""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import pwd
+import re
 import stat
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from ovn_metadata.config import State
+from ovn_metadata.config import Config, State
+from ovn_metadata.errors import Error, InputError
+from ovn_metadata.store.format import encoding, instance_file
 from ovn_metadata.system import files
 
+LOCK_TIMEOUT_S = 60
 NOBODY = 65534  # the user and the group of many other daemons
+
 _ACL = "system.posix_acl_access"
+# The other two endings are those of release 1.
+_LEFTOVER = re.compile(rf"\.\.?[0-9a-f]{{16}}({re.escape(files.STAGED_SUFFIX)}|\.\w{{8}}|)")
+
+
+@contextlib.contextmanager
+def locked(config: Config) -> Iterator[None]:
+    """Keep other commands out of the instance directory, which is made if it is missing."""
+    directory, deadline = config.instance_dir, time.monotonic() + LOCK_TIMEOUT_S
+    try:
+        make_directory(directory, config.state)
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise InputError(encoding.unreadable(str(directory), error)) from None
+    try:
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.02)
+        else:
+            cause = f"locked by another process for {LOCK_TIMEOUT_S} s"
+            raise Error(f"{directory}: {cause}; 'lslocks' shows which")
+        _remove_leftovers(directory)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove_leftovers(directory: Path) -> None:
+    """Remove the copies that killed edits left, also beside the targets of symbolic links."""
+    folders = {directory, directory / instance_file.PROFILES}
+    links = [path for folder in folders for path in folder.glob("*") if path.is_symlink()]
+    folders.update(Path(os.path.realpath(link)).parent for link in links)
+    for path in (at for each in folders for at in each.glob(".*") if _LEFTOVER.fullmatch(at.name)):
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def make_directory(path: Path, state: State) -> None:
@@ -32,14 +76,12 @@ def write(path: Path, content: bytes, state: State) -> None:
     """Replace a file, keeping its owner, group and ACL. A new one takes after its directory."""
 
     def set_access(staged: Path) -> None:
-        if not path.exists():
-            like = path.parent.stat()
-            _restrict(staged, like, _inherited(like) & 0o660 | 0o600, state)
-            return
         with contextlib.suppress(OSError):  # not every file system has ACLs and labels
             for name in os.listxattr(path):
                 os.setxattr(staged, name, os.getxattr(path, name))
-        _restrict(staged, path.stat(), path.stat().st_mode & 0o770, state)
+        like = (path if (is_old := path.exists()) else path.parent).stat()
+        mode = like.st_mode & 0o770 if is_old else _inherited(like) & 0o660 | 0o600
+        _restrict(staged, like, mode, state)
 
     files.replace(path, content, set_access, durable=True)
 

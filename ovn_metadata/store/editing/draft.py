@@ -9,30 +9,32 @@ is parsed again and must say exactly what was meant.
 from __future__ import annotations
 
 import contextlib
-import copy
+import functools
+import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import takewhile
-from operator import eq
-from typing import Any, NamedTuple
+from typing import Any, cast
 
+from ovn_metadata.errors import InputError
 from ovn_metadata.store.editing import rendering
-from ovn_metadata.store.format import document
+from ovn_metadata.store.format import document, instance_file
 from ovn_metadata.store.format.document import Fault, Node
 
-Path = tuple[str | int, ...]  # keys and indexes, from the root
+Place = tuple[str | int, ...]  # keys and indexes, from the root
 
 _COMMENT = re.compile(r"#.*|//.*|/\*[\s\S]*?\*/")
 _GAP = re.compile(rf"(?:\s|{_COMMENT.pattern})*")
 
 
-class _Span(NamedTuple):
-    start: int
-    end: int
+def node_of(value: Any) -> Node:
+    """Return `value` as if it had been read from a file."""
+    return _items(document.parse(json.dumps([value]), is_json=True))[0]
 
 
 def data_of(node: Node) -> Any:
+    """Return a node's data, in which every scalar is text or None."""
     if isinstance(node.value, dict):
         return {key: data_of(each) for key, each in node.value.items()}
     if isinstance(node.value, list):
@@ -40,112 +42,97 @@ def data_of(node: Node) -> Any:
     return None if node.is_null else node.value
 
 
-def _as_read(value: Any) -> Any:
-    """Return `value` as `data_of` will find it, with every scalar as text."""
-    if isinstance(value, dict):
-        return {key: _as_read(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_as_read(each) for each in value]
-    return value if value is None or isinstance(value, str) else rendering.flow(value)
+def _items(node: Node) -> list[Node]:
+    """Return a list's items, or a mapping's values."""
+    found = node.value.values() if isinstance(node.value, dict) else node.value
+    return [each for each in found if isinstance(each, Node)]
 
 
-def _children(node: Node) -> list[_Span]:
-    """Return where each item, or each key with its value, stands in the text."""
-    if isinstance(node.value, dict):
-        return sorted({_Span((each.key or each).start, each.end) for each in node.value.values()})
-    return [_Span(each.start, each.end) for each in node.value if isinstance(each, Node)]
+def _children(node: Node) -> list[tuple[int, int]]:
+    """Return where each item, or each key with its value, starts and ends in the text."""
+    return sorted({((each.key or each).start, each.end) for each in _items(node)})
 
 
 def _scalars(node: Node) -> Iterator[Node]:
-    if node.key:
-        yield node.key
+    yield from filter(None, [node.key])
     if node.alias or isinstance(node.value, str):
         yield node
     else:
-        for child in node.value.values() if isinstance(node.value, dict) else node.value:
-            yield from _scalars(child)
+        yield from (each for item in _items(node) for each in _scalars(item))
 
 
 class Draft:
     """The text of a document that is being changed.
 
-    A method raises Fault if its change cannot be made alone; the draft is then of no use.
+    A method raises InputError if its change cannot be made alone; the draft is then of no use.
     """
 
-    def __init__(self, text: str, *, is_json: bool) -> None:
-        self.text, self._is_json = text, is_json
-        self._root = document.parse(text, is_json=is_json)
+    def __init__(self, text: str, path: str) -> None:
+        self.text, self.path, self._is_json = text, path, instance_file.is_json(path)
+        self._root = document.parse(text, is_json=self._is_json)
         self.data = data_of(self._root)
-        self._as_json = self._root.style == "flow" and any(
-            text[child.start] == '"' for child in _children(self._root)
-        )
+        is_quoted = any(text[start] == '"' for start, _ in _children(self._root))
+        self._as_json = self._root.style == "flow" and is_quoted
 
-    def at(self, path: Path) -> Any:
-        """Return the data at `path`, in which every scalar is text or None."""
-        data = self.data
-        for step in path:
-            data = data[step]
-        return data
+    def at(self, place: Place) -> Any:
+        """Return the data at `place`, as `data_of` gives it."""
+        return functools.reduce(lambda data, step: data[step], place, self.data)
 
-    def set(self, path: Path, key: str, value: Any) -> None:
-        """Give `key` a value in the mapping at `path`."""
-        mapping, typed = self._own(path), self.at(path).get(key)
-        if isinstance(typed, list) and isinstance(value, list) and not rendering.is_table(value):
+    def put(self, place: Place, key: str, value: Any) -> None:
+        """Like `set`, but "" removes the key, and a value that it has already changes nothing."""
+        if value == "" and key in self.at(place):
+            self.remove((*place, key))
+        elif value not in ("", self.at(place).get(key)):
+            self.set(place, key, value)
+
+    def set(self, place: Place, key: str, value: Any) -> None:
+        """Give `key` a value in the mapping at `place`."""
+        mapping, typed = self._own(place), self.at(place).get(key)
+        old = self._node((*place, key)) if key in self.at(place) else None
+        if old and isinstance(typed, list) and isinstance(value, list) and not old.alias:
             kept = [item for item in typed if item in value]
-            if kept and kept == value[: len(kept)] and not self._node((*path, key)).alias:
+            if kept and kept == value[: len(kept)]:
                 # Item by item, so that the list keeps its layout, and each item its comment.
                 for index in reversed([at for at, item in enumerate(typed) if item not in value]):
-                    self.remove((*path, key, index))
+                    self.remove((*place, key, index))
                 for item in value[len(kept) :]:
-                    self.append(path, key, item)
+                    self.append(place, key, item)
                 return
-        self.at(path)[key] = _as_read(value)
-        assert isinstance(mapping.value, dict)
-        old = mapping.value.get(key)
+        self.at(place)[key] = data_of(node_of(value))
         if not old or not old.key:
             self._add_entry(mapping, key, value)
         elif mapping.style == "block" and rendering.is_table(value):
-            indent = " " * (self._column(old.key.start) + 2)
-            self._add_lines(
-                old.end, indent, [line for each in value for line in rendering.item(each)]
-            )
+            lines = rendering.entries({key: value})[1:]
+            self._add_lines(old.end, " " * len(self._before(old.key.start)), lines)
             self._splice(len(self.text[: old.start].rstrip(" ")), old.end, "")
         else:
-            self._replace(old, self._flow(value, old.key.start if self._is_tall(mapping) else None))
+            self._replace(old, self._flow(value, self._row_start(mapping)))
         self._check(mapping)
 
-    def append(self, path: Path, key: str, value: Any) -> None:
-        """Add an item to the list that `key` has, or will have, in the mapping at `path`."""
-        if not self.at(path).get(key):
-            self.set(path, key, [value])
+    def append(self, place: Place, key: str, value: Any) -> None:
+        """Add an item to the list that `key` has, or will have, in the mapping at `place`."""
+        if not self.at(place).get(key):
+            self.set(place, key, [value])
             return
-        items = self._listed(path, key)
-        self.at(path)[key].append(_as_read(value))
-        assert isinstance(items.value, list)
-        last = items.value[-1]
+        items = self._listed(place, key)
+        self.at(place)[key].append(data_of(node_of(value)))
         if items.style == "flow":
             self._add_to_flow(items, self._flow(value))
         else:
-            self._add_lines(
-                last.end,
-                " " * self._column(self._dash(last.start)),
-                rendering.item(value, one_line=last.style == "flow"),
-            )
+            last = _items(items)[-1]
+            lines = rendering.item(value, one_line=last.style == "flow")
+            self._add_lines(last.end, " " * len(self._before(self._dash(last.start))), lines)
         self._check(items)
 
-    def remove(self, path: Path) -> None:
-        """Remove the item or key at `path`, with the comments on its own lines."""
-        parent, step = self._own(path[:-1]), path[-1]
-        node = self._node(path)
+    def remove(self, place: Place) -> None:
+        """Remove the item or key at `place`, with the comments on its own lines."""
+        parent, node, step = self._own(place[:-1]), self._node(place), place[-1]
         if isinstance(step, str) and not node.key:  # merged in: all that can be done is to hide it
-            self.set(path[:-1], step, None)
+            self.set(place[:-1], step, None)
             return
-        del self.at(path[:-1])[step]
-        span = _Span((node.key or node).start, node.end)
-        if parent.style == "flow":
-            self._remove_from_flow(parent, span)
-        else:
-            self._remove_from_block(parent, span)
+        del self.at(place[:-1])[step]
+        cut = self._remove_from_flow if parent.style == "flow" else self._remove_from_block
+        cut(parent, (node.key or node).start, node.end)
         self._check(parent)
 
     @contextlib.contextmanager
@@ -155,12 +142,10 @@ class Draft:
         yield
         lost = list((comments - self._comments()).elements())
         lost += [f"{'//' if self._is_json else '#'} {note}"] if note else []
-        if lost:
-            lines = zip(old.split("\n")[:-1], self.text.split("\n")[:-1], strict=False)
-            start = sum(len(line) + 1 for line, _ in takewhile(lambda two: eq(*two), lines))
-            indent = " " * (len(old[start:]) - len(old[start:].lstrip(" ")))
-            self._splice(start, start, "".join(f"{indent}{comment}\n" for comment in lost))
-            self._check(self._root)
+        start = os.path.commonprefix([old, self.text]).rfind("\n") + 1  # noqa: RUF071
+        indent = " " * (len(old[start:]) - len(old[start:].lstrip(" ")))
+        self._splice(start, start, "".join(f"{indent}{comment}\n" for comment in lost))
+        self._check(self._root)
 
     def _comments(self) -> Counter[str]:
         found, offset = Counter[str](), 0
@@ -171,64 +156,58 @@ class Draft:
             offset = max(offset, node.end)
         return found + Counter(_COMMENT.findall(self.text, offset))
 
-    def _listed(self, path: Path, key: str) -> Node:
+    def _listed(self, place: Place, key: str) -> Node:
         """Return the list that `key` has, first making a list of a single value."""
-        node = self._own((*path, key))
-        if isinstance(node.value, list):
-            return node
-        mapping = self.at(path)
-        mapping[key] = [mapping[key]]
+        node, mapping = self._own((*place, key)), self.at(place)
         typed = self.text[node.start : node.end]
-        if isinstance(node.value, str):
-            self._replace(node, self._flow(mapping[key]))
-        elif node.style == "flow":
-            self._replace(node, f"[{typed}]")
-        else:
-            self._splice(node.start, node.end, "- " + re.sub(r"\n(?=.)", "\n  ", typed))
-        self._check(node)
-        return self._node((*path, key))
+        if not isinstance(node.value, list):
+            mapping[key] = [mapping[key]]
+            if isinstance(node.value, dict) and node.style == "block":
+                self._splice(node.start, node.end, "- " + re.sub(r"\n(?=.)", "\n  ", typed))
+            else:
+                self._replace(
+                    node, f"[{typed if node.style == 'flow' else self._flow(node.value)}]"
+                )
+            self._check(node)
+        return self._node((*place, key))
 
-    def _node(self, path: Path) -> Node:
+    def _node(self, place: Place) -> Node:
         node: Any = self._root
-        for step in path:
+        for step in place:
             node = node.value[step]
-        assert isinstance(node, Node)
-        return node
+        return cast(Node, node)
 
-    def _own(self, path: Path) -> Node:
-        """Return the node at `path`, first writing out any alias on the way to it."""
-        for length in range(1, len(path) + 1):
-            node, step = self._node(path[:length]), path[length - 1]
+    def _own(self, place: Place) -> Node:
+        """Return the node at `place`, first writing out any alias on the way to it."""
+        for length, step in enumerate(place):
+            node = self._node(place[: length + 1])
             if node.alias and isinstance(step, str):
-                self.set(path[: length - 1], step, copy.deepcopy(self.at(path[:length])))
+                self.set(place[:length], step, data_of(node))
             elif node.alias:
                 self._replace(node, self._flow(data_of(node)))
                 self._check(node)
-        return self._node(path)
+        return self._node(place)
 
     def _check(self, near: Node) -> None:
-        """Parse the changed text, and raise Fault unless it says exactly what was meant."""
+        """Parse the changed text, and raise InputError unless it says exactly what was meant."""
         try:
             self._root = document.parse(self.text, is_json=self._is_json)
             if data_of(self._root) == self.data:
                 return
         except Fault as fault:
             if "limit" in str(fault):
-                raise
-        raise Fault(
-            near.line,
-            "cannot be changed without changing something else, such as an "
-            "alias of it; make this change in an editor",
+                raise InputError(f"{self.path}:{fault.line}: {fault}") from None
+        raise InputError(
+            f"{self.path}:{near.line}: cannot be changed without changing something else, "
+            "such as an alias of it; make this change in an editor"
         )
 
     def _splice(self, start: int, end: int, text: str) -> None:
         self.text = self.text[:start] + text + self.text[end:]
 
-    def _column(self, offset: int) -> int:
-        return offset - self.text.rfind("\n", 0, offset) - 1
-
     def _before(self, offset: int) -> str:
-        return self.text[offset - self._column(offset) : offset]
+        """Return what precedes `offset` on its line."""
+        return self.text[self.text.rfind("\n", 0, offset) + 1 : offset]
 
     def _line_end(self, offset: int) -> int:
         """Return where the next line starts. A block of text already ends there."""
@@ -241,18 +220,15 @@ class Draft:
         *_, last = re.finditer(r"^ *(-)(?=\s|$)", self.text[:item_start], re.MULTILINE)
         return last.start(1)
 
-    def _is_tall(self, node: Node) -> bool:
-        """Return whether a collection in brackets gives its last child a line of its own."""
-        children = _children(node)
-        return (
-            node.style == "flow" and bool(children) and not self._before(children[-1].start).strip()
-        )
+    def _row_start(self, node: Node) -> str | None:
+        """Return the indent of the last child within brackets, if that starts a line of its own."""
+        children = _children(node) if node.style == "flow" else []
+        return at if children and not (at := self._before(children[-1][0])).strip() else None
 
-    def _flow(self, value: Any, key_start: int | None = None) -> str:
-        """Return a value in brackets; with `key_start`, a list of devices has a line for each."""
-        if key_start is None or not rendering.is_table(value):
-            return rendering.flow(value, as_json=self._as_json)
-        indent = self._before(key_start)
+    def _flow(self, value: Any, indent: str | None = None) -> str:
+        """Return a value in brackets; with `indent`, a list of devices has a line for each."""
+        if indent is None or not rendering.is_table(value):
+            return json.dumps(value, ensure_ascii=False) if self._as_json else rendering.flow(value)
         rows = ",\n".join(f"{indent * 2 or '  '}{self._flow(each)}" for each in value)
         return f"[\n{rows}\n{indent}]"
 
@@ -265,26 +241,18 @@ class Draft:
 
     def _add_lines(self, after: int, indent: str, lines: list[str]) -> None:
         end = self._line_end(after)
-        self._splice(
-            end,
-            end,
-            "\n" * (self.text[end - 1] != "\n") + "".join(f"{indent}{line}\n" for line in lines),
-        )
+        text = "".join(f"{indent}{line}\n" for line in lines)
+        self._splice(end, end, "\n" * (self.text[end - 1] != "\n") + text)
 
     def _add_entry(self, mapping: Node, key: str, value: Any) -> None:
-        children = _children(mapping)
         if mapping.style == "flow":
-            anchor = children[-1].start if self._is_tall(mapping) else None
-            self._add_to_flow(mapping, f"{self._flow(key)}: {self._flow(value, anchor)}")
+            text = self._flow(value, self._row_start(mapping))
+            self._add_to_flow(mapping, f"{self._flow(key)}: {text}")
             return
-        assert isinstance(mapping.value, dict)
-        last = children[-1].start if children else mapping.start
-        indent, lines = " " * self._column(last), rendering.entries({key: value})
-        if (
-            mapping.end == len(self.text)
-            and self.text[-1] != "\n"
-            and re.search(r"[|>][-+0-9]* *(#.*)?\n", self.text[last:])
-        ):
+        last = max((start for start, _ in _children(mapping)), default=mapping.start)
+        indent, lines = " " * len(self._before(last)), rendering.entries({key: value})
+        is_unended = mapping.end == len(self.text) and self.text[-1] != "\n"
+        if is_unended and re.search(r"[|>][-+0-9]* *(#.*)?\n", self.text[last:]):
             # To end the file's last line would add a line break to the text that stands on it.
             self._splice(last, last, "".join(f"{line}\n{indent}" for line in lines))
         else:
@@ -295,49 +263,44 @@ class Draft:
         return gap.end() if gap and self.text[gap.end()] == "," else None
 
     def _add_to_flow(self, node: Node, text: str) -> None:
-        children = _children(node)
-        if not children:
+        if not node.value:
             self._splice(node.end - 1, node.end - 1, text)
             return
-        last = children[-1]
-        comma, line_end = self._comma_after(last.end), self._line_end(last.end)
-        if not self._is_tall(node):
-            self._splice(last.end, last.end, f", {text}")
+        end, indent = _children(node)[-1][1], self._row_start(node)
+        comma, line_end = self._comma_after(end), self._line_end(end)
+        if indent is None:
+            self._splice(end, end, f", {text}")
         elif line_end >= node.end or (comma or 0) >= line_end:
-            self._splice(last.end, last.end, f",\n{self._before(last.start)}{text}")
+            self._splice(end, end, f",\n{indent}{text}")
         else:  # below the last child's line, so that a comment there stays with that child
-            self._add_lines(last.end, self._before(last.start), [text + ("," if comma else "")])
-            self._splice(last.end, last.end, "" if comma else ",")
+            self._add_lines(end, indent, [text + ("," if comma else "")])
+            self._splice(end, end, "" if comma else ",")
 
-    def _remove_from_flow(self, parent: Node, span: _Span) -> None:
-        children = _children(parent)
-        index = children.index(span)
-        start, end = span
-        comma = self._comma_after(end)
-        earlier = self._comma_after(children[index - 1].end) if index and not comma else None
+    def _remove_from_flow(self, parent: Node, start: int, end: int) -> None:
+        comma, ends = self._comma_after(end), [at for _, at in _children(parent) if at < start]
+        earlier = self._comma_after(ends[-1]) if ends and not comma else None
         if comma:
             end = comma + 1 + self.text.startswith(" ", comma + 1)
         line_end = self._line_end(end)
         if not self._before(start).strip() and _GAP.fullmatch(self.text, end, line_end):
-            start, end = start - self._column(start), line_end
+            start, end = start - len(self._before(start)), line_end
         if earlier and not self.text[earlier + 1 : start].strip(" "):
             start, earlier = earlier, None
         self._splice(start, end, "")
         if earlier:
             self._splice(earlier, earlier + 1, "")
 
-    def _remove_from_block(self, parent: Node, span: _Span) -> None:
-        children = _children(parent)
-        start = self._dash(span.start) if isinstance(parent.value, list) else span.start
-        end = self._line_end(span.end)
+    def _remove_from_block(self, parent: Node, start: int, end: int) -> None:
+        is_last, line_end = len(_children(parent)) == 1, self._line_end(end)
+        start = self._dash(start) if isinstance(parent.value, list) else start
         if not self._before(start).strip():
-            self._splice(start - self._column(start), end, "")
-            if len(children) == 1 and parent.key:
+            self._splice(start - len(self._before(start)), line_end, "")
+            if is_last and parent.key:
                 colon = self.text.index(":", parent.key.end) + 1
                 anchor = re.compile(r"( +[&!]\S+)*").match(self.text, colon)
                 colon = anchor.end() if anchor else colon
                 self._splice(colon, colon, " []" if isinstance(parent.value, list) else " {}")
-        elif len(children) == 1:
-            self._splice(*span, "{}")
+        elif is_last:
+            self._splice(start, end, "{}")
         else:  # the first key of an item: the next line moves up behind the dash
-            self._splice(start, len(self.text) - len(self.text[end:].lstrip(" ")), "")
+            self._splice(start, len(self.text) - len(self.text[line_end:].lstrip(" ")), "")

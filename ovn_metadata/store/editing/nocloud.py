@@ -15,7 +15,7 @@ import pycdlib
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import parse_mac
 from ovn_metadata.store.editing import draft, edit
-from ovn_metadata.store.format import document, encoding, instance_file, kinds
+from ovn_metadata.store.format import document, encoding, instance_file
 from ovn_metadata.store.instance import is_ipv6
 
 MAX_BYTES = instance_file.MAX_FILE_BYTES // 2  # of a file that is copied into an instance file
@@ -27,16 +27,16 @@ _DEFAULTS = {"control": "auto", "wakeonlan": "false", "scope": "global", "type":
 _HARMLESS = ("optional", "renderer", "on-link", "onlink", "broadcast", "dsmode")
 
 
-def read(path: str) -> tuple[str, dict[str, Any]]:
-    """Return the seed's instance id and keys, or raise InputError naming all that would be lost."""
+def read(path: str) -> edit.Keys:
+    """Return the seed's keys, or raise InputError naming all that would be lost."""
     files = _files_in_folder(path) if os.path.isdir(path) else _files_in_iso(path)
     if "meta-data" not in files:
         raise InputError(f"{path}: holds no file named meta-data, so it is not a NoCloud seed")
     meta, network = (_Settings.parse(files, name, path) for name in ["meta-data", "network-config"])
-    id = meta.text("instance-id") or "nocloud"  # cloud-init's default
-    values: dict[str, Any] = {
-        "hostname": next(filter(None, [meta.text("local-hostname"), meta.text("hostname")]), ""),
-        "availability_zone": meta.text("availability-zone") or meta.text("availability_zone"),
+    keys: edit.Keys = {
+        "id": meta.text("instance-id") or "nocloud",  # cloud-init's default
+        "hostname": meta.text("local-hostname", "hostname"),
+        "availability_zone": meta.text("availability-zone", "availability_zone"),
         "public_keys": list(_public_keys(meta.data.pop("public-keys", None))),
         "meta": {  # cloud-init does nothing with these, but a template may read them
             key: meta.text(key)
@@ -59,32 +59,22 @@ def read(path: str) -> tuple[str, dict[str, Any]]:
             f"{path}: an instance file cannot carry {'; '.join(lost)}. Nothing was written: "
             "remove these from a copy of the seed, or set them in the user data"
         )
-    for nic in values["nics"]:
+    for nic in keys["nics"]:
         try:
-            edit.device_from("nic", nic)
+            edit.read_as(instance_file.NIC, nic, "nic")
         except InputError as error:
             raise InputError(f"{path}: network-config: {error}") from None
-    return id, values
-
-
-def is_usable_id(id: str) -> bool:
-    """Return whether `id: ID` gives the guest exactly this id."""
-    with contextlib.suppress(document.Fault):
-        return bool(kinds.ID.read(document.Node(id, 1, 0, 0, "quoted"), "id") == id)
-    return False
+    return keys
 
 
 def _files_in_folder(path: str) -> dict[str, bytes]:
-    found = {name: os.path.join(path, name) for name in _FILES}
-    for name in os.listdir(path):
+    names = os.listdir(path)
+    for name in names:
         meant = name.lower().partition(".")[0].replace("_", "-")
-        if meant in found and not os.path.lexists(found[meant]):
+        if meant in _FILES and meant not in names:
             raise InputError(f"{path}: cloud-init does not read {name}; rename it to {meant}")
-    return {
-        name: encoding.read_bytes(file, MAX_BYTES)
-        for name, file in found.items()
-        if os.path.lexists(file)
-    }
+    found = (name for name in _FILES if name in names)
+    return {name: encoding.read_bytes(os.path.join(path, name), MAX_BYTES) for name in found}
 
 
 def _files_in_iso(path: str) -> dict[str, bytes]:
@@ -105,9 +95,8 @@ def _files_in_iso(path: str) -> dict[str, bytes]:
     except OSError as error:
         raise InputError(encoding.unreadable(path, error)) from None
     except Exception:  # pycdlib raises many kinds on a damaged image
-        raise InputError(
-            f"{path}: neither a folder nor an ISO image; copy its files into a folder"
-        ) from None
+        cause = "neither a folder nor an ISO image"
+        raise InputError(f"{path}: {cause}; copy its files into a folder") from None
     return files
 
 
@@ -120,7 +109,6 @@ class _Settings:
         self.data: dict[str, Any] = data or {}
         self.where = where
         self._parts: list[_Settings] = []
-        self._refused: list[str] = []
 
     @classmethod
     def parse(cls, files: dict[str, bytes], name: str, seed: str) -> _Settings:
@@ -130,41 +118,35 @@ class _Settings:
         except document.Fault as fault:
             raise InputError(f"{seed}/{name}:{fault.line}: {fault}") from None
 
-    def text(self, key: str) -> str:
-        return self.data.pop(key) if isinstance(self.data.get(key), str) else ""
+    def text(self, *keys: str) -> str:
+        """Take all of these keys, and return the first one's text."""
+        found = [self.data.pop(key) for key in keys if isinstance(self.data.get(key), str)]
+        return next(filter(None, found), "")
 
     def number(self, key: str) -> int | str:
         text = self.text(key)
         return int(text) if re.fullmatch("[1-9][0-9]{0,9}", text) else text
 
-    def flag(self, key: str) -> bool:
-        return self.text(key).lower() in _TRUE
-
     def words(self, key: str) -> list[str]:
-        value = self.data.get(key)
-        items: list[Any] = value if isinstance(value, list) else [value]
-        if not all(isinstance(item, str) for item in items):
-            return []
-        del self.data[key]
-        return " ".join(items).replace(",", " ").split()
+        if isinstance(items := self.data.get(key), list):
+            with contextlib.suppress(TypeError):  # an item is no text
+                self.data[key] = " ".join(items)
+        return self.text(key).replace(",", " ").split()
 
     def part(self, key: str) -> _Settings:
         self._parts.append(_Settings(self.data.pop(key, None), f"{self.where} {key}"))
         return self._parts[-1]
 
     def parts(self, key: str) -> list[_Settings]:
-        if not isinstance(self.data.get(key), list):
-            return []
-        items = enumerate(self.data.pop(key))
+        items = enumerate(self.data.pop(key) if isinstance(self.data.get(key), list) else [])
         found = [_Settings(item, f"{self.where} {key}[{index}]") for index, item in items]
         self._parts += found
         return found
 
     def refuse(self, what: str) -> None:
-        self._refused.append(f"{self.where}: {what}")
+        self.data = {what: True, **self.data}  # as a setting that nothing takes
 
     def unused(self) -> Iterator[str]:
-        yield from self._refused
         for key, value in self.data.items():
             is_set = value or key == "link-local"  # whose empty list turns something off
             if is_set and key not in _HARMLESS and _DEFAULTS.get(key) != str(value).lower():
@@ -184,12 +166,22 @@ def _public_keys(value: Any) -> Iterator[str]:
 class _Link:
     """A NIC or a VLAN of the seed, as keys of an instance file."""
 
-    def __init__(self, source: _Settings, **keys: Any) -> None:
-        self.source, self.keys = source, {**keys, "mtu": source.number("mtu"), "dhcp": False}
+    def __init__(self, source: _Settings, name: str, parent: str | None, /, **keys: Any) -> None:
+        """`parent` is the name of a VLAN's NIC."""
+        self.source, self.name, self.parent = source, name, parent
+        self.keys = {**keys, "mtu": source.number("mtu"), "dhcp": False}
+        if parent is not None and name != f"{parent}.{keys['id']}":
+            source.refuse(f"the VLAN's name {name!r}")
 
     def add(self, key: str, values: list[Any]) -> None:
         there = self.keys.setdefault(key, [])
         there += [value for value in values if value and value not in there]
+
+    def reaches(self, gateway: Any) -> bool:
+        with contextlib.suppress(ValueError):
+            ours = map(ipaddress.ip_interface, self.keys.get("addresses", []))
+            return any(ipaddress.ip_address(gateway) in each.network for each in ours)
+        return False
 
     def add_route(self, to: str, via: str, metric: int | str) -> None:
         with contextlib.suppress(ValueError):
@@ -197,91 +189,65 @@ class _Link:
         route = {"to": to, "via": via or ("::" if is_ipv6(to) else "0.0.0.0"), "metric": metric}
         self.add("routes", [{key: value for key, value in route.items() if value}])
 
-    def entry(self) -> dict[str, Any]:
+    def entry(self) -> edit.Keys:
         """Return the keys to write, without those that say what is the default."""
         versions = {is_ipv6(address) for address in self.keys.get("addresses", [])}
         if self.keys["dhcp"] and False in versions:
             self.source.refuse("DHCP beside a static IPv4 address")
         if any(is_ipv6(route["via"]) not in versions for route in self.keys.get("routes", [])):
             self.source.refuse("routes without a static address")
-        is_implied = self.keys["dhcp"] != bool(versions or self.keys.get("dhcp6"))
-        keys = {**self.keys, "dhcp": None if is_implied and versions else self.keys["dhcp"]}
-        return {
-            key: value for key, value in keys.items() if value or (key, value) == ("dhcp", False)
-        }
+        return {key: it for key, it in self.keys.items() if it or (key == "dhcp" and not versions)}
 
 
-def _nics(config: _Settings) -> list[dict[str, Any]]:
+def _nics(config: _Settings) -> list[edit.Keys]:
     config = config.part("network") if "network" in config.data else config
-    version = config.text("version")
-    if version not in ("1", "2"):
+    if (version := config.text("version")) not in ("1", "2"):
         if version or config.data:
             config.refuse("anything but version 1 or 2")
         return []
-    nics, vlans = _version_1(config) if version == "1" else _version_2(config)
-    for parent, vlan in vlans:
-        if parent in nics:
-            nics[parent].add("vlans", [vlan.entry()])
-        else:
-            vlan.source.refuse(f"a VLAN on {parent!r}, which is not a NIC of the seed")
-    for nic in nics.values():
-        if not nic.keys["mac"] and len(nics) > 1:
-            nic.source.refuse("one of several NICs without a MAC address")
-    return [nic.entry() for nic in nics.values()]
+    links = _version_1(config) if version == "1" else list(_version_2(config))
+    nics = [link for link in links if link.parent is None]
+    for link in links:
+        if parent := next((nic for nic in nics if nic.name == link.parent), None):
+            parent.add("vlans", [link.entry()])
+        elif link not in nics:
+            link.source.refuse(f"a VLAN on {link.parent!r}, which is not a NIC of the seed")
+        elif not link.keys["mac"] and len(nics) > 1:
+            link.source.refuse("one of several NICs without a MAC address")
+    return [nic.entry() for nic in nics]
 
 
-def _nic(source: _Settings, mac: str, name: str) -> _Link:
-    """Return a NIC. With no MAC, its name only says which of the guest's is meant."""
-    return _Link(source, mac=parse_mac(mac) or mac, name=name if mac else "")
-
-
-def _version_1(config: _Settings) -> tuple[dict[str, _Link], list[tuple[str, _Link]]]:
-    """Return the NICs by name, and each VLAN with its parent's name, as `_version_2` does."""
-    nics, vlans, links, shared = {}, [], {}, []
-    for item in config.parts("config"):
-        type, name = item.text("type"), item.text("name")
+def _version_1(config: _Settings) -> list[_Link]:
+    items = [(item.text("type"), item.text("name"), item) for item in config.parts("config")]
+    links: list[_Link] = []
+    # Name servers and routes come last, as they apply to links that are listed after them too.
+    for type, name, item in sorted(items, key=lambda each: each[0] in ("nameserver", "route")):
         if type == "physical":
-            link = nics[name] = _nic(item, item.text("mac_address"), name)
+            mac = item.text("mac_address")  # with none, the name only says which NIC is meant
+            links.append(_Link(item, name, None, mac=parse_mac(mac) or mac, name=mac and name))
         elif type == "vlan":
-            link = _Link(item, id=item.number("vlan_id"))
-            vlans.append((parent := item.text("vlan_link"), link))
-            if name != f"{parent}.{link.keys['id']}":
-                item.refuse(f"the VLAN's name {name!r}")
-        elif type in ("nameserver", "route"):
-            shared.append((type, item))
-            continue
-        else:
-            item.data.clear()
-            item.refuse(f"type {type!r}")
-            continue
-        links[name] = link
-        for subnet in item.parts("subnets"):
-            _subnet(link, subnet)
-    for type, item in shared:
-        if type == "nameserver" and links:
+            links.append(_Link(item, name, item.text("vlan_link"), id=item.number("vlan_id")))
+        elif type == "nameserver" and links:
             only, dns, search = item.text("interface"), item.words("address"), item.words("search")
-            for name, link in links.items():
-                if name == only or (not only and (link.keys.get("addresses") or link.keys["dhcp"])):
+            for link in links:
+                if link.name == only if only else link.keys.get("addresses") or link.keys["dhcp"]:
                     link.add("dns", dns)
                     link.add("search", search)
-        elif type == "route" and (near := _link_to(item.data.get("gateway"), links)):
-            _route(near, item)
-    return nics, vlans
-
-
-def _link_to(gateway: Any, links: dict[str, _Link]) -> _Link | None:
-    for link in links.values():
-        for address in link.keys.get("addresses", []):
-            with contextlib.suppress(ValueError):
-                if ipaddress.ip_address(gateway) in ipaddress.ip_interface(address).network:
-                    return link
-    return None
+        elif type == "route":
+            for link in [each for each in links if each.reaches(item.data.get("gateway"))][:1]:
+                _route(link, item)
+        elif type != "nameserver":
+            item.data.clear()
+            item.refuse(f"type {type!r}")
+        for subnet in item.parts("subnets") if type in ("physical", "vlan") else []:
+            _subnet(links[-1], subnet)
+    return links
 
 
 def _with_prefix(address: str, source: _Settings) -> str:
     """Return an address or a network with a prefix length, which defaults as in cloud-init."""
     default = "0" if address in ("0.0.0.0", "::") else "64" if is_ipv6(address) else "24"
-    mask = next(filter(None, [source.text("prefix"), source.text("netmask"), default]))
+    mask = source.text("prefix", "netmask") or default
     if is_ipv6(mask):
         with contextlib.suppress(ValueError):
             mask = str(int(ipaddress.ip_address(mask)).bit_count())
@@ -295,8 +261,8 @@ def _subnet(link: _Link, subnet: _Settings) -> None:
     elif type in ("dhcp6", "ipv6_dhcpv6-stateful"):
         link.keys["dhcp6"] = True
     elif type in ("static", "static6"):
-        address, _ = subnet.text("address"), subnet.text("network")
-        link.add("addresses", [_with_prefix(address, subnet)])
+        subnet.text("network")  # which follows from the address
+        link.add("addresses", [_with_prefix(subnet.text("address"), subnet)])
         link.add("gateway", [subnet.text("gateway")])
     elif type != "manual":
         subnet.refuse(f"type {type!r}")
@@ -311,24 +277,20 @@ def _route(link: _Link, route: _Settings) -> None:
     link.add_route(to, route.text("gateway"), route.number("metric"))
 
 
-def _version_2(config: _Settings) -> tuple[dict[str, _Link], list[tuple[str, _Link]]]:
-    nics, vlans = {}, []
+def _version_2(config: _Settings) -> Iterator[_Link]:
     for kind in ["ethernets", "vlans"]:
         group = config.part(kind)
         for name in [name for name in group.data if name != "renderer"]:
             item = group.part(name)
             if kind == "ethernets":
                 match = item.part("match")
-                match.text("name"), match.text("driver")  # the MAC says which, or there is one NIC
-                mac = match.text("macaddress")
-                link = nics[name] = _nic(item, mac, "")
-                link.keys["name"] = item.text("set-name")
+                match.text("name", "driver")  # the MAC says which, or there is one NIC
+                mac, new_name = match.text("macaddress"), item.text("set-name")
+                link = _Link(item, name, None, mac=parse_mac(mac) or mac, name=new_name)
             else:
-                link = _Link(item, id=item.number("id"))
-                vlans.append((parent := item.text("link"), link))
-                if name != f"{parent}.{link.keys['id']}":
-                    item.refuse(f"the VLAN's name {name!r}")
-            link.keys.update(dhcp=item.flag("dhcp4"), dhcp6=item.flag("dhcp6"))
+                link = _Link(item, name, item.text("link"), id=item.number("id"))
+            link.keys["dhcp"] = item.text("dhcp4").lower() in _TRUE
+            link.keys["dhcp6"] = item.text("dhcp6").lower() in _TRUE
             link.add("addresses", [_with_prefix(each, item) for each in item.words("addresses")])
             link.add("gateway", [item.text("gateway4"), item.text("gateway6")])
             servers = item.part("nameservers")
@@ -338,4 +300,4 @@ def _version_2(config: _Settings) -> tuple[dict[str, _Link], list[tuple[str, _Li
                 if not route.data.get("via"):
                     route.text("scope")
                 link.add_route(route.text("to"), route.text("via"), route.number("metric"))
-    return nics, vlans
+            yield link

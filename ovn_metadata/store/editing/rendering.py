@@ -1,4 +1,4 @@
-"""Values as YAML or JSON text that any reader takes for what they are."""
+"""Values as YAML text that any reader takes for what they are."""
 
 from __future__ import annotations
 
@@ -14,21 +14,14 @@ _PLAIN = re.compile(r"[A-Za-z/]([\w./:@+-]*\w)?", re.ASCII)
 _RESERVED = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
 
 
-def flow(value: Any, *, as_json: bool = False) -> str:
+def flow(value: Any) -> str:
     """Return `value` on one line."""
     if isinstance(value, dict):
-        return (
-            "{"
-            + ", ".join(
-                f"{flow(key, as_json=as_json)}: {flow(each, as_json=as_json)}"
-                for key, each in value.items()
-            )
-            + "}"
-        )
+        return "{" + ", ".join(f"{flow(key)}: {flow(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(flow(each, as_json=as_json) for each in value) + "]"
-    if as_json or not isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False)
+        return "[" + ", ".join(map(flow, value)) + "]"
+    if not isinstance(value, str):
+        return json.dumps(value)
     if is_uuid(value) or (_PLAIN.fullmatch(value) and value.lower() not in _RESERVED):
         return value
     return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=2**30).rstrip("\n")
@@ -43,12 +36,10 @@ def entries(mapping: dict[str, Any]) -> list[str]:
     """Return the lines of a block mapping."""
     lines = []
     for key, value in mapping.items():
-        if is_table(value):
+        if is_table(value) or (isinstance(value, list) and len(flow(value)) > 80):
             lines += [f"{flow(key)}:", *(f"  {line}" for each in value for line in item(each))]
         elif isinstance(value, bytes):
             lines += _block(key, value)
-        elif isinstance(value, list) and len(flow(value)) > 80:
-            lines += [f"{flow(key)}:", *(f"  - {flow(each)}" for each in value)]
         else:
             lines.append(f"{flow(key)}: {flow(value)}")
     return lines

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import time
-import urllib.parse
+from urllib.parse import parse_qsl
 
 from ovn_metadata.errors import InputError
 from ovn_metadata.store.format import ssh_keys
@@ -27,22 +27,17 @@ def parse(body: bytes, address: str, is_confirmed: bool = False) -> Boot:
     if len(body) > MAX_BYTES:
         raise InputError(f"The report is larger than {MAX_BYTES} bytes.")
     try:
-        form = dict(
-            urllib.parse.parse_qsl(body.decode(), strict_parsing=True, max_num_fields=MAX_FIELDS)
-        )
+        fields = parse_qsl(body.decode(), strict_parsing=True, max_num_fields=MAX_FIELDS)
     except ValueError:
-        form = {}
-    if not form.keys() & {"instance_id", "hostname", "fqdn", *_TYPES}:
+        fields = []
+    if not (form := dict(fields)).keys() & {"instance_id", "hostname", "fqdn", *_TYPES}:
         raise InputError("The report is not the form that cloud-init's phone_home sends.")
     keys = []
     for name, type in _TYPES.items():
         if (text := form.get(name, "").strip()) not in ("", "N/A"):
             key = ssh_keys.checked(text)
-            if (
-                not (text.startswith(type) and key.startswith(type))
-                or "-cert-" in key
-                or "\n" in text
-            ):
+            is_typed = text.startswith(type) and key.startswith(type)
+            if not is_typed or "-cert-" in key or "\n" in text:
                 raise InputError(f"{name} is not one public key of that type.")
             keys.append(key)
     source = ""

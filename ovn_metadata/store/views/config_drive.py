@@ -57,9 +57,7 @@ def iso9660(files: Mapping[str, bytes]) -> bytes:
     """Return an image with the real names twice: Rock Ridge for Unix, Joliet for Windows."""
     iso = pycdlib.PyCdlib()
     iso.new(interchange_level=3, joliet=3, rock_ridge="1.09", vol_ident=LABEL)
-    for directory in sorted(
-        {parent for path in files for parent in PurePosixPath(path).parents if parent.name}
-    ):
+    for directory in sorted({at for path in files for at in PurePosixPath(path).parents[:-1]}):
         iso.add_directory(_plain_name(directory), directory.name, f"/{directory}")
     for name, body in files.items():
         path = PurePosixPath(name)

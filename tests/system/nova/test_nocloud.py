@@ -7,8 +7,7 @@ import sys
 import pytest
 import yaml
 
-from ovn_metadata.store.editing import creating, nocloud
-from ovn_metadata.store.format import instance_file
+from ovn_metadata.store.editing import edit, nocloud
 from ovn_metadata.store.views import network_data
 from tests.system.nova.cloud_init import NEW, as_a_nova_guest
 from tests.unit.cmd.test_import_nocloud import MAC, VERSION_1, VERSION_2
@@ -88,8 +87,7 @@ def link(keys):
 def test_the_guest_gets_the_network_of_its_seed(host, tmp_path, name):
     (tmp_path / "meta-data").touch()
     (tmp_path / "network-config").write_text(SEEDS[name])
-    id, values = nocloud.read(str(tmp_path))
-    instance = instance_file.parse(creating.new_text({"id": id, **values}), "a.yaml")
+    instance = edit.Edit("a.yaml", nocloud.read(str(tmp_path))).before
     seed = yaml.safe_load(SEEDS[name].replace(f" {MAC}", f" '{MAC}'"))
     given = json.dumps([seed.get("network", seed), network_data.describe(instance)])
     command = [*as_a_nova_guest(NEW), sys.executable, "-c", RENDER]

@@ -7,7 +7,7 @@ import yaml
 
 from ovn_metadata.config import reading
 from ovn_metadata.errors import Error
-from ovn_metadata.store.editing import attaching, edit
+from ovn_metadata.store.editing import access, edit
 from ovn_metadata.store.format import instance_file
 from tests.unit.store.samples import ID, WEB1
 
@@ -142,10 +142,10 @@ def test_changes_made_at_once_are_all_kept(file, config):
     loaded = reading.load([f"--config-file={config}"])
 
     def attach(number):
-        with edit.locked(loaded):
+        with access.locked(loaded):
             change = edit.Edit(str(file))
-            attaching.attach(change, "disk", {"serial": f"s{number}"})
-            change.save(loaded)
+            change.attach("disk", {"serial": f"s{number}"})
+            change.save(loaded.state)
 
     with concurrent.futures.ThreadPoolExecutor(12) as pool:
         list(pool.map(attach, range(12)))
@@ -155,7 +155,7 @@ def test_changes_made_at_once_are_all_kept(file, config):
 
 def test_an_editors_save_in_between_is_not_overwritten(file, config):
     change = edit.Edit(str(file))
-    attaching.attach(change, "disk", {"serial": "s"})
+    change.attach("disk", {"serial": "s"})
     file.write_text(WEB1 + "# mine\n")
     with pytest.raises(Error, match="changed by another program"):
-        change.save(reading.load([f"--config-file={config}"]))
+        change.save(reading.load([f"--config-file={config}"]).state)

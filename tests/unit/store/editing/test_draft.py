@@ -5,8 +5,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ovn_metadata.errors import InputError
 from ovn_metadata.store.editing.draft import Draft
-from ovn_metadata.store.format.document import Fault
 
 NEW = {"s": "b"}
 
@@ -39,7 +39,7 @@ NEW = {"s": "b"}
     ],
 )
 def test_an_item_is_added_in_the_style_of_its_surroundings(before, after):
-    draft = Draft(before, is_json=before.startswith("{"))
+    draft = Draft(before, "a.json" if before.startswith("{") else "a.yaml")
     draft.append((), "d", NEW)
     assert draft.text == after
 
@@ -59,14 +59,14 @@ def test_an_item_is_added_in_the_style_of_its_surroundings(before, after):
     ],
 )
 def test_removal_takes_nothing_else(before, path, after):
-    draft = Draft(before, is_json=False)
+    draft = Draft(before, "a.yaml")
     draft.remove(path)
     assert draft.text == after
 
 
 def test_a_change_that_an_alias_would_spread_is_refused():
-    with pytest.raises(Fault, match="in an editor"):
-        Draft("d: &d [a]\ne: *d\n", is_json=False).append((), "d", "b")
+    with pytest.raises(InputError, match=r"a\.yaml:1: .* in an editor"):
+        Draft("d: &d [a]\ne: *d\n", "a.yaml").append((), "d", "b")
 
 
 TEXT = st.text(max_size=6) | st.sampled_from(["no", "1:0", "null", "a: b", "#", "0123", "- x"])
@@ -85,7 +85,7 @@ LAYOUTS = {
     st.sampled_from(list(LAYOUTS)), st.lists(DEVICE, max_size=3), DEVICE, TEXT, st.integers(0, 9)
 )
 def test_another_reader_finds_what_was_meant(layout, devices, device, text, pick):
-    draft = Draft(LAYOUTS[layout]({"d": devices, "z": "end"}), is_json="json" in layout)
+    draft = Draft(LAYOUTS[layout]({"d": devices, "z": "end"}), f"a.{layout.split()[-1]}")
     devices = [*map(dict, devices), dict(device)]
     draft.append((), "d", device)
     index = pick % len(devices)
