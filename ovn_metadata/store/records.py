@@ -13,7 +13,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,12 +43,6 @@ class Boot(NamedTuple):
     shared_with: tuple[str, ...] = ()  # other instances that last asked from that address
 
 
-class _Seen(NamedTuple):
-    plug: str
-    address: str
-    client: str
-
-
 class _Record(NamedTuple):
     value: Any  # a password, a Boot or a client's name
     stored: dict[str, Any]
@@ -66,8 +60,7 @@ class Records:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._lock = threading.Lock()
-        self._seen: dict[str, _Seen] = {}  # by instance id
-        self._orphaned_at: dict[Path, float] = {}
+        self._addresses: dict[str, str] = {}  # of each instance's last request, by id
 
     def note_request(self, instance: Instance, plug: str, address: str, client: str = "") -> None:
         """Remember a request's address, to notice two guests with one, and its client.
@@ -75,18 +68,15 @@ class Records:
         `client` names a program that never reports a boot. It is kept until the next plug.
         """
         with self._lock:
-            last = self._seen.pop(instance.id, None)
-            known = last.client if last and last.plug == plug else None
-            self._seen[instance.id] = _Seen(plug, address, known or client)
-            if len(self._seen) > MAX_GUESTS:
-                del self._seen[next(iter(self._seen))]
-            if not instance.report_boot or known or known == client:
-                return
-            with contextlib.suppress(Error, OSError):  # only a hint, which must cost no answer
-                if client:
-                    self._write(_CLIENT, instance, plug, {"client": client})
-                elif (old := _read(path := self._path(_CLIENT, instance.id))) and old.plug != plug:
-                    path.unlink()
+            self._addresses.pop(instance.id, None)  # so that the longest silent is first
+            self._addresses[instance.id] = address
+            if len(self._addresses) > MAX_GUESTS:
+                del self._addresses[next(iter(self._addresses))]
+        with contextlib.suppress(Error, OSError):  # only a hint, which must cost no answer
+            if instance.report_boot and client:
+                self._post(_CLIENT, instance, plug, {"client": client})
+            elif instance.report_boot and (old := self._of(_CLIENT, instance)) and old.plug != plug:
+                self._path(_CLIENT, instance.id).unlink()
 
     def client(self, instance: Instance) -> str:
         """Return the client that `note_request` was told of, or ""."""
@@ -104,12 +94,8 @@ class Records:
 
     def post_password(self, instance: Instance, plug: str, password: bytes) -> bool:
         """Return whether `password` is now the one in force."""
-        with self._lock:
-            if (old := self._of(_PASSWORD, instance)) and old.plug == plug:
-                return bool(old.value == password)
-            content = {"password_base64": base64.b64encode(password).decode()}
-            self._write(_PASSWORD, instance, plug, content)
-        return True
+        content = {"password_base64": base64.b64encode(password).decode()}
+        return self._post(_PASSWORD, instance, plug, content) in (None, password)
 
     def boot(self, instance: Instance) -> Boot | None:
         record = self._of(_BOOT, instance)
@@ -118,12 +104,9 @@ class Records:
     def post_boot(self, instance: Instance, plug: str, boot: Boot) -> bool:
         """Return whether the host keys of `boot` are now the ones in force."""
         with self._lock:
-            if (old := self._of(_BOOT, instance)) and old.plug == plug:
-                return bool(old.value.host_keys == boot.host_keys)
-            others = (id for id, seen in self._seen.items() if seen.address == boot.address)
-            boot = boot._replace(shared_with=tuple(id for id in others if id != instance.id))
-            self._write(_BOOT, instance, plug, boot._asdict())
-        return True
+            others = [id for id, at in self._addresses.items() if at == boot.address]
+        content = {**boot._asdict(), "shared_with": [id for id in others if id != instance.id]}
+        return (self._post(_BOOT, instance, plug, content) or boot).host_keys == boot.host_keys
 
     def paths(self, id: str) -> list[Path]:
         """Return where an instance's records are, if it has any."""
@@ -131,34 +114,36 @@ class Records:
 
     def domains(self) -> dict[str, str]:
         """Return the ids that have a record, each with the name of its domain, or ""."""
-        return {path.stem: record.domain if record else "" for path, record in self._all().items()}
+        return {path.stem: record.domain if record else "" for path, record in self._all()}
 
     def prune(self, domains: Mapping[str, str]) -> None:
         """Remove what deleted domains left. `domains` has all of libvirt's names, by UUID."""
-        now, uuids, orphaned_at = time.monotonic(), {name: id for id, name in domains.items()}, {}
-        with self._lock:
-            for path, record in self._all().items():
-                if not (record and record.domain) or (record.domain_id or path.stem) in domains:
-                    continue
-                if record.domain in uuids and not record.domain_id:
-                    # Release 1 wrote only the domain's name, which the next domain may have too.
-                    _store(path, {**record.stored, "domain_id": uuids[record.domain]})
-                    continue
-                orphaned_at[path] = self._orphaned_at.get(path, now)
-                if record.domain in uuids or now - orphaned_at[path] >= KEEP_AFTER_DOMAIN_S:
-                    path.unlink(missing_ok=True)
-            self._orphaned_at = orphaned_at
+        now, uuids = time.time(), {name: id for id, name in domains.items()}
+        for path, record in self._all():
+            if not (record and record.domain):
+                continue
+            stored, since = dict(record.stored), record.stored.get("missing_since", now)
+            if (record.domain_id or path.stem) in domains:
+                stored.pop("missing_since", None)
+            elif record.domain in uuids and not record.domain_id:
+                # Release 1 wrote only the domain's name, which the next domain may have too.
+                stored["domain_id"] = uuids[record.domain]
+            elif record.domain in uuids or now - since >= KEEP_AFTER_DOMAIN_S:
+                path.unlink(missing_ok=True)
+            else:  # in the record, so that the week outlasts a restart
+                stored["missing_since"] = min(since, now)
+            if stored != record.stored:
+                files.replace(path, json.dumps(stored).encode(), durable=True)
 
     def _path(self, kind: str, id: str) -> Path:
         return self._directory / kind.format(id)  # an instance file's id is safe in a path
 
-    def _all(self) -> dict[Path, _Record | None]:
-        found: dict[Path, _Record | None] = {}
-        for path in (path for kind in _FILES for path in self._directory.glob(kind.format("*"))):
-            found[path] = None
-            with contextlib.suppress(Error):
-                found[path] = _read(path)
-        return found
+    def _all(self) -> Iterator[tuple[Path, _Record | None]]:
+        for path in [path for kind in _FILES for path in self._directory.glob(kind.format("*"))]:
+            try:
+                yield path, _read(path)
+            except Error:
+                yield path, None
 
     def _of(self, kind: str, instance: Instance) -> _Record | None:
         record = _read(self._path(kind, instance.id))
@@ -166,14 +151,16 @@ class Records:
             return None
         return record
 
-    def _write(self, kind: str, instance: Instance, plug: str, content: dict[str, Any]) -> None:
+    def _post(self, kind: str, instance: Instance, plug: str, content: dict[str, Any]) -> Any:
+        """Write a record and return None; but if this plug has one already, return its value."""
+        stored = {"format": FORMAT, "plug": plug, **content}
         if instance.domain_id:
-            content.update(domain=instance.domain, domain_id=instance.domain_id)
-        _store(self._path(kind, instance.id), {"format": FORMAT, "plug": plug, **content})
-
-
-def _store(path: Path, stored: dict[str, Any]) -> None:
-    files.replace(path, json.dumps(stored).encode(), durable=True)
+            stored.update(domain=instance.domain, domain_id=instance.domain_id)
+        with self._lock:
+            if (old := self._of(kind, instance)) and old.plug == plug:
+                return old.value
+            files.replace(self._path(kind, instance.id), json.dumps(stored).encode(), durable=True)
+        return None
 
 
 def _read(path: Path) -> _Record | None:
@@ -183,16 +170,13 @@ def _read(path: Path) -> _Record | None:
         # The proxy can write here, and must not have root follow a link or wait for a pipe.
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             stored = json.loads(file.read(MAX_FILE_BYTES))
-        if stored["format"] == FORMAT:
-            value = (
-                base64.b64decode(stored["password_base64"], validate=True)
-                if is_password
-                else stored.get("client")
-                or Boot(**{key: stored[key] for key in Boot._fields if key in stored})
-            )
-            return _Record(
-                value, stored, *(str(stored.get(key, "")) for key in _Record._fields[2:])
-            )
+        if stored["format"] == FORMAT and stored.get("missing_since", 0) >= 0:
+            if is_password:
+                value: Any = base64.b64decode(stored["password_base64"], validate=True)
+            elif not (value := stored.get("client")):
+                value = Boot(**{key: stored[key] for key in Boot._fields if key in stored})
+            owner = (str(stored.get(key, "")) for key in ["plug", "domain", "domain_id"])
+            return _Record(value, stored, *owner)
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError, RecursionError):

@@ -57,7 +57,8 @@ def for_guest(
         if config.libvirt_uri and not macs and (is_seed or not id):
             raise InputError(
                 f"libvirt has no domain {name!r}; define it first, or give '--domain {name}' "
-                "for whichever domain has that name from now on"
+                "for whichever domain has that name from now on; for any other guest, give "
+                + ("--mac" if is_seed else "--mac or --id")
             )
         if len(macs) < len(nics) and not (config.libvirt_uri and is_uuid(id)):
             raise InputError("there is no domain to say which NIC is meant; give --mac")

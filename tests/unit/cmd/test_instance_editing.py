@@ -61,6 +61,8 @@ def test_any_user_data_is_copied_byte_for_byte(content):
         ("create other --user-data {}/absent", "No such file"),
         ("create other --address 10.0.0.2/24", "give --mac"),
         ("create other --mac 52:54:00:00:00:09 --gateway 10.0.0.1", "needs --address"),
+        ("create other --mac 52:54:00:00:00:09 --address 10.0.0.2", "such as 192.0.2.10/24"),
+        ("create other --mac 52:54:00:00:00:09 --dns ns1", "'ns1' is not an IP address"),
         ("set web1 hostnme=x", "did you mean 'hostname'"),
         ("set web1 hunter2", "expected KEY=VALUE"),
         ("set web1 meta.a=1 report_boot=maybe", "neither true nor false"),
@@ -173,18 +175,19 @@ def test_set_keeps_every_comment(tool, folder, assignment):
         assert text == COMMENTED.replace("two\n", "two\n  - three\n")
 
 
-def test_a_killed_edit_leaves_no_copy_after_the_next_command(tool, config, folder, tmp_path):
+@pytest.mark.parametrize(("name", "other"), ["ab", "ba"], ids=["file", "link"])
+def test_a_killed_edits_copy_goes_with_the_instance(tool, config, folder, tmp_path, name, other):
     (tmp_path / "real").mkdir()
     (tmp_path / "real/b.yaml").write_text("id: b\nuser_data: hunter2")
     (folder / "b.yaml").symlink_to(tmp_path / "real/b.yaml")
     (folder / "a.yaml").write_text("id: a\nuser_data: hunter2")
     script = """import os, sys; from ovn_metadata.cmd.main import main
 os.fsync = lambda _: os._exit(9); main(sys.argv[1:])"""
-    for name in "ab":
-        words = ["--config-file", config, "instance", "set", name, "meta.a=1"]
-        assert subprocess.run([sys.executable, "-c", script, *words]).returncode == 9
-    assert tool("instance delete a").status == 0
-    assert (os.listdir(folder), os.listdir(tmp_path / "real")) == (["b.yaml"], ["b.yaml"])
+    words = ["--config-file", config, "instance", "set", name, "meta.a=1"]
+    assert subprocess.run([sys.executable, "-c", script, *words]).returncode == 9
+    assert len(list(tmp_path.glob("*/.*"))) == 1
+    assert tool("instance delete", name).status == 0
+    assert (os.listdir(folder), os.listdir(tmp_path / "real")) == ([f"{other}.yaml"], ["b.yaml"])
 
 
 def can_read(uid, path):

@@ -74,6 +74,7 @@ def test_a_file_follows_a_rename_and_ends_with_its_domain(tool, tmp_path):
 def test_only_the_domain_flag_binds_by_name(tool, folder):
     early = tool("instance create soon")
     assert early.status == 2 and "--domain soon" in early.err
+    assert "--id" in early.err and tool("instance create plain --id plain").status == 0
     assert tool("instance create soon --domain soon --address 10.0.0.2/24").status == 0
     assert "domain: soon" in (folder / "soon.yaml").read_text()
     assert tool("instance validate --strict").status == 0

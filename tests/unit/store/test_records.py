@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import os
+import time
 
 import pytest
 
@@ -56,6 +57,19 @@ def test_what_a_deleted_domain_left_is_pruned(records, monkeypatch):
     assert records.domains().keys() == {"plain"}
 
 
+def test_the_week_outlasts_restarts_and_starts_anew_when_the_domain_was_back(
+    records, tmp_path, monkeypatch
+):
+    def restart(day, domains):
+        monkeypatch.setattr(time, "time", lambda: 2e9 + day * 86400)
+        Records(State(tmp_path).shared).prune(domains)
+        return records.password(WEB, "1")
+
+    records.post_password(WEB, "1", b"a")
+    assert restart(0, {}) == restart(6, {"uuid-1": "web"}) == b"a"
+    assert [restart(day, {}) for day in (8, 11, 14, 15)] == [b"a", b"a", b"a", b""]
+
+
 def test_records_of_release_1_open(records):
     password, boot, _ = records.paths(WEB.id)
     password.write_text(json.dumps({"format": 1, "password_base64": "YQ==", "domain": "web"}))
@@ -77,6 +91,14 @@ def test_a_client_is_kept_through_a_restart_until_the_next_plug(records, tmp_pat
     assert (restarted.client(web), restarted.client(SUCCESSOR)) == ("Ignition", "")
     restarted.note_request(web, "2", "10.0.0.2")
     assert restarted.client(web) == ""
+
+
+def test_a_client_is_noted_again_after_a_reset(records):
+    web = dataclasses.replace(WEB, report_boot=True)
+    for _ in range(2):
+        records.note_request(web, "1", "10.0.0.2", "Ignition")
+        assert records.client(web) == "Ignition"
+        records.paths(web.id)[-1].unlink()
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to("/dev/zero")])
