@@ -16,7 +16,8 @@ MAX_NESTING = 4  # of gzip, MIME and archives
 
 CLOUD_INIT, CLOUDBASE_INIT, IGNITION, TALOS = "cloud-init", "cloudbase-init", "Ignition", "Talos"
 
-_WINDOWS = rb"#ps1(_sysnative|_x86)?\s|rem\s+cmd\s|\s*-----BEGIN CERTIFICATE"
+_WINDOWS = rb"#ps1(_sysnative|_x86)?\s|rem\s+cmd\s|(?s:[^#].{0,4096})?<powershell>"
+_FOR_CLOUDBASE_INIT = _WINDOWS + rb"|(?s:[^#].{0,4096})?<script>|\s*-----BEGIN CERTIFICATE"
 _TALOS = rb"(?ms)(?=.*^(api)?[vV]ersion: *v1alpha1\b).*^(machine|cluster|kind):"
 _MISTAKES = [  # by how it starts, in lower case
     (rb"\x1f\x8b", "is a damaged gzip file, or is compressed twice; compress it once"),
@@ -46,13 +47,15 @@ def _review_users(packed: bytes) -> Review:
     content = _unpacked(packed)
     if content.lstrip().startswith(b"{"):
         wrong = ("is gzipped JSON, which Ignition may not unpack; unpack it",)
-        return Review(IGNITION, tuple(_ignition(content)) if content is packed else wrong)
+        client = IGNITION if b'"ignition"' in content else ""  # or a program of the guest's own
+        return Review(client, tuple(_ignition(content)) if content is packed else wrong)
     if re.match(_TALOS, packed[:MAX_CHECKED_BYTES]) and not re.match(rb"#!|Content-", content):
         wrong = ("Talos ignores a config that starts with '#cloud-config'; remove that line",)
         return Review(TALOS, wrong if content.startswith(b"#cloud-config") else ())
     found = _for_cloud_init(content, 0)
-    has_tags = not found.client and re.search(rb"<(script|powershell)>", content[:4096])
-    return Review(CLOUDBASE_INIT) if has_tags or re.match(_WINDOWS, content) else found
+    if found.warnings == (_UNKNOWN,) and re.match(_FOR_CLOUDBASE_INIT, content):
+        return Review(CLOUDBASE_INIT if re.match(_WINDOWS, content) else "")
+    return found
 
 
 def _review_vendors(data: Any) -> Review:
@@ -101,9 +104,7 @@ def _template(body: bytes, depth: int) -> Review:
     """Review a Jinja template with a word in place of each expression."""
     plain = re.sub(rb"(?s)\{%.{0,4096}?%\}\s*|\{#.{0,4096}?#\}\s*", b"", body[:65536])
     if not re.match(rb"(?i)\s*(#(cloud-config|!|cloud-boothook)|\{\{)", plain):
-        return Review(
-            CLOUD_INIT, ("a Jinja template's second line must be '#cloud-config' or '#!'",)
-        )
+        return Review(CLOUD_INIT, ("a template's second line must be '#cloud-config' or '#!'",))
     if len(body) > len(plain) or re.search(rb"(?m)^ *\{\{", body):  # it may render to any lines
         return Review(CLOUD_INIT, config=None)
     first_line = b"\n" if body.startswith(b"#cloud") else b""  # so that line numbers hold
@@ -122,13 +123,11 @@ def _yaml(content: bytes, is_archive: bool, depth: int) -> Review:
         parts = [(str(e.get("type", "archived")), str(e.get("content")).encode()) for e in entries]
         return _parts(parts, depth)
     if is_archive or not isinstance(data, dict | None):
-        return Review(
-            CLOUD_INIT, (f"its cloud-config is not a {'list' if is_archive else 'mapping'}",)
-        )
-    wrong = ["its cloud-config has 'network', which cloud-init ignores there; use 'nics'"]
-    return Review(
-        CLOUD_INIT, tuple(wrong if "network" in (data or {}) else ()), _outline(data or {})
-    )
+        shape = "list" if is_archive else "mapping"
+        return Review(CLOUD_INIT, (f"its cloud-config is not a {shape}",))
+    outline = _outline(data or {})
+    wrong = ("its cloud-config has 'network', which cloud-init ignores there; use 'nics'",)
+    return Review(CLOUD_INIT, wrong if "network" in outline else (), outline)
 
 
 def _outline(config: dict[str, Any]) -> dict[str, Any]:
@@ -162,8 +161,8 @@ def _parts(
     client, warnings, configs = CLOUD_INIT, [], []
     for number, (type, content) in enumerate(parts, 1):
         content = _unpacked(content or b"")
-        if re.match(_WINDOWS, content):
-            client = CLOUDBASE_INIT
+        if re.match(_FOR_CLOUDBASE_INIT, content):
+            client = ""  # one message may serve Linux and Windows
             continue
         if type == "text/cloud-config" or (type == "archived" and content[:1] != b"#"):
             found = _yaml(content, False, depth)

@@ -51,7 +51,12 @@ def masked(name, value):
     if isinstance(value, bytes) and name.endswith(".json"):
         value = json.loads(value)
     if isinstance(value, dict):
-        return {key: masked(key, each) for key, each in value.items() if key != "dns_nameservers"}
+        return {
+            key: masked(key, each)
+            for key, each in value.items()
+            # Nova's null degrades cloud-init's status, so the store leaves it out.
+            if key != "dns_nameservers" and (key, each) != ("mtu", None)
+        }
     if name == "routes":  # Neutron's subnets have that route, and these have not
         return [route for route in value if route["network"] != "169.254.169.254"]
     if name == "devices":  # Nova's drivers record only those with a tag

@@ -67,6 +67,9 @@ def test_a_profiles_cloud_config_is_fatal_to_ignition_and_the_fix_works():
         (config("user_data", "cloud_final_modules: [scripts-user]"), "", "needs scripts_vendor"),
         (config("user_data", "phone_home: {url: 'http://example.org'}"), "", ""),
         (config("user_data", "disable_ec2_metadata: true"), "", ""),
+        ("""user_data: '{"an_application": "of its own"}'""", "", ""),
+        ("user_data: '-----BEGIN CERTIFICATE-----'", "", ""),
+        ("""user_data: "#cloud-config-archive\\n- '#ps1 '\\n- '#!/bin/sh'" """, "", ""),
         ("", "", ""),
     ],
 )

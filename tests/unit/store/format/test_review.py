@@ -163,7 +163,7 @@ def test_what_a_guest_will_ignore_is_warned_of(text, expected):
     "text",
     [
         WEB1.partition("beef\n")[2],
-        "vendor_data: {site: berlin}",
+        "vendor_data: {city: berlin}",
         "vendor_data: {cloud-init: '#cloud-config', users: ours}",
         data("#cloud-config\r\na: &x {network: 1}\r\nb: *x\r\nc: network"),
         data("#cloud-config\n"),
