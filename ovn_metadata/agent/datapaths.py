@@ -25,7 +25,7 @@ def source(name: str, parts: Parts) -> tuple[Source, Publisher | None]:
         case "ovs_ports":
             from ovn_metadata.source import ovs_ports
 
-            return ovs_ports.make(parts), None
+            return ovs_ports.Interfaces(parts), None
         case _:
             from ovn_metadata.source.links import source
 
@@ -37,15 +37,15 @@ def driver(name: str, parts: Parts, request_resync: RequestResync) -> Datapath[A
         case (_, "namespace", _):
             from ovn_metadata.datapath.namespace import driver as namespace
 
-            return namespace.make(parts, request_resync)
+            return namespace.NamespaceDatapath(parts, request_resync)
         case ("ovn", "br_meta", _):
             from ovn_metadata.datapath.br_meta import flow
 
-            return flow.make(parts, request_resync)
+            return flow.FlowDatapath(parts, request_resync)
         case (_, "br_meta", _):
             from ovn_metadata.datapath.br_meta import plain_bridge
 
-            return plain_bridge.make(parts, request_resync)
+            return plain_bridge.BridgeDatapath(parts, request_resync)
         case _:
             from ovn_metadata.datapath.redirect import driver as redirect
 

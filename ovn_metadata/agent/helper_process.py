@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import select
 from collections.abc import Collection
@@ -37,6 +38,7 @@ class HelperProcess:
     def stop(self) -> None:
         """Wait for the helper's last work, since a service manager may kill it once we end."""
         self._supervisor.close()
+        logging.disable()  # a call that is cut off now is no fault
         helper.CONTEXT.start_lock.acquire(timeout=EXIT_TIMEOUT_S)  # no call starts another
         with contextlib.suppress(OSError):
             (ended := select.poll()).register(os.pidfd_open(self.pid), select.POLLIN)
