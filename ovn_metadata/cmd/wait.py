@@ -80,14 +80,19 @@ def _wait(config: Config, names: list[str], deadline: float) -> list[Readiness]:
             gated |= {
                 each.port: each for each in boot_gate.wait(config.southbound, ports, timeout_s)
             }
-        # The southbound shows whole networks. An agent on this host knows of each port.
-        for name, own in _ask_agent(config, list(gated), on_ovn=True).items() if gated else ():
-            if own.missing.startswith(_NOT_SERVED):
-                here[name] = dataclasses.replace(gated[name], missing=own.missing)
         found = [here.get(name) or gated[name] for name in dict.fromkeys(names)]
         if time.monotonic() >= deadline or not any(each.missing for each in found):
-            return found
+            break
         time.sleep(pauses.next_s())
+    # The southbound only shows that a network is not published. Its agent, if here, knows why.
+    late = [name for name, each in gated.items() if each.missing]
+    causes = _ask_agent(config, late, on_ovn=True) if late else {}
+    return [
+        dataclasses.replace(each, missing=own.missing)
+        if (own := causes.get(each.port)) and own.missing.startswith(_NOT_SERVED)
+        else each
+        for each in found
+    ]
 
 
 def _ask_agent(config: Config, names: list[str], *, on_ovn: bool) -> dict[str, Readiness]:
