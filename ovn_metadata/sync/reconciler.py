@@ -187,7 +187,8 @@ class Reconciler:
 
     def _note_readiness(self, attachment_id: str) -> None:
         progress = self.attachments[attachment_id]
-        counts = progress.wanted and any(not port.refusal for port in progress.wanted.ports)
+        ports = progress.wanted.ports if progress.wanted else ()
+        counts = any(port.is_pending or not port.refusal for port in ports)  # 503 is an answer
         for attachments, ready in [(self._served, True), (self._undecided, None)]:
             if counts and progress.ready is ready:
                 attachments.add(attachment_id)
