@@ -83,7 +83,7 @@ def restart(stage: Stage, size: argparse.Namespace) -> Figures:
 def _remote(stage: Stage, ports: int) -> Figures:
     assert isinstance(stage, OvnStage)
     [guest] = _plugged(stage)
-    newcomers = _waiting(stage)
+    arriving = _waiting(stage)
     far = stage.add_remote_ports(ports)
     figures = meters.start(stage, [guest]) | meters.load(guest)
     time.sleep(10)
@@ -98,7 +98,7 @@ def _remote(stage: Stage, ports: int) -> Figures:
     )
     time.sleep(REST_S)
     figures["every remote port changes, CPU s"] = meters.cpu_s(stage) - before
-    return figures | meters.arrivals(stage, newcomers, "new network")
+    return figures | meters.arrivals(stage, arriving, "new network")
 
 
 def large(stage: Stage, size: argparse.Namespace) -> Figures:
@@ -109,7 +109,7 @@ def large(stage: Stage, size: argparse.Namespace) -> Figures:
 def southbound(stage: Stage, size: argparse.Namespace) -> Figures:
     """What the agent costs the southbound of a large cloud."""
     assert isinstance(stage, OvnStage)
-    guests, newcomers = _plugged(stage), _waiting(stage)
+    guests, arriving = _plugged(stage), _waiting(stage)
     stage.add_remote_ports(size.ports)
     recorder = Recorder(stage.host.directory / "recorder.sock", stage.cloud.sb.path)
     stage.agent.settings["ovn.ovn_sb_connection"] = recorder.address
@@ -121,7 +121,7 @@ def southbound(stage: Stage, size: argparse.Namespace) -> Figures:
         "KiB received at start": len(recorder.received) / 1024,
         "transactions at start": written,
     }
-    meters.arrivals(stage, newcomers, "new network", pause_s=1)
+    meters.arrivals(stage, arriving, "new network", pause_s=1)
     figures["transactions for a new network"] = (
         recorder.sent.count(b'"transact"') - written
     ) / ARRIVALS
@@ -137,7 +137,7 @@ def huge(stage: Stage, size: argparse.Namespace) -> Figures:
 def _crowded(stage: Stage, networks: int, ports_on_each: int) -> Figures:
     assert isinstance(stage, OvnStage)
     [guest] = _plugged(stage)
-    newcomers = _waiting(stage, guest)
+    arriving = _waiting(stage, guest)
     assert guest.port.network
     others = [stage.cloud.add_network("10.0.0.0/16") for _ in range(networks - 1)]
     stage.add_silent_ports([guest.port.network, *others], ports_on_each)
@@ -156,7 +156,7 @@ def _crowded(stage: Stage, networks: int, ports_on_each: int) -> Figures:
         "memory, MiB": meters.memory_mib(stage),
     }
     time.sleep(5)
-    return figures | meters.arrivals(stage, newcomers, "one more guest")
+    return figures | meters.arrivals(stage, arriving, "one more guest")
 
 
 def guests_100(stage: Stage, size: argparse.Namespace) -> Figures:

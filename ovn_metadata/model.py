@@ -133,7 +133,7 @@ class Unservable(Attachment):
 S = TypeVar("S", bound=Attachment)
 
 
-def newcomers(before: Attachment | None, after: S) -> S | None:
+def added_ports(before: Attachment | None, after: S) -> S | None:
     """Return `after` with its new ports alone, if their arrival is all that has happened.
 
     With this, one more guest costs little on a full network. It compares ports by identity, which

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import logging
+import socket
+import struct
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from oslo_config import cfg
@@ -11,12 +15,14 @@ from oslo_log import log
 from ovsdbapp.backend.ovs_idl import vlog
 
 import ovn_metadata
-from ovn_metadata.agent import journal, log_queue
+from ovn_metadata.agent import log_queue
 from ovn_metadata.config import ini, reading, spelling
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.system import compat
 
 LOG = logging.getLogger(__name__)
+
+JOURNAL_SOCKET = "/run/systemd/journal/socket"
 
 # They announce each start at length; oslo.service even with a warning.
 _QUIET = {
@@ -47,7 +53,7 @@ def log_file(conf: Any) -> Path | None:
 def set_up(conf: Any) -> None:
     """Start logging as the ConfigOpts `conf` says, or change to that. Then log its misspellings."""
     check_options(conf)
-    compat.log_to_journal_with(journal)
+    compat.log_to_journal_with(SimpleNamespace(send=_send_to_journal))
     before = [(each, [*each.handlers], each.level, each.propagate) for each in log_queue.loggers()]
     for name, level in _QUIET.items():  # first, so that default_log_levels can say otherwise
         logging.getLogger(name).setLevel(level)
@@ -68,3 +74,19 @@ def set_up(conf: Any) -> None:
     for mistake in spelling.review(ini.assignments(conf)):
         if not mistake.is_harmless:
             LOG.warning("%s; %s", mistake.detail, mistake.advice)
+
+
+def _send_to_journal(message: str, **fields: object) -> None:
+    """Send one entry in journald's native protocol; without journald, to standard error."""
+    datagram = b"".join(_journal_field(*each) for each in {"MESSAGE": message, **fields}.items())
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journald:
+            journald.sendto(datagram, JOURNAL_SOCKET)
+    except OSError:
+        print(message, file=sys.stderr, flush=True)
+
+
+def _journal_field(name: str, value: object) -> bytes:
+    """Encode a field with its length, so that a newline in it is just text."""
+    text = str(value).encode(errors="backslashreplace")
+    return b"%s\n%s%s\n" % (name.encode(), struct.pack("<Q", len(text)), text)

@@ -21,7 +21,7 @@ from ovn_metadata import guest_table
 from ovn_metadata.datapath.base import Datapath, Provisioned
 from ovn_metadata.errors import Error
 from ovn_metadata.guest_table import Entry, Key, Owner, SyncState
-from ovn_metadata.model import Attachment, Unservable, newcomers
+from ovn_metadata.model import Attachment, Unservable, added_ports
 from ovn_metadata.source.base import Publisher, Source, View
 from ovn_metadata.sync.progress import Attachments, Progress, State
 from ovn_metadata.system import watcher
@@ -130,7 +130,7 @@ class Reconciler:
         if self.attachments.get(attachment_id, Progress()).attachment == attachment:
             return
         progress = self.attachments.outdate(attachment_id)
-        has_only_grown = attachment and newcomers(progress.attachment, attachment)
+        has_only_grown = attachment and added_ports(progress.attachment, attachment)
         if progress.waiting_since is None and (
             has_only_grown or _names(attachment) - _names(progress.attachment)
         ):

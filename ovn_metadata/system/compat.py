@@ -16,7 +16,6 @@ import select
 import socket
 from collections import defaultdict
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 from uuid import UUID
 
@@ -36,7 +35,7 @@ def command_line_of(conf: Any) -> list[str]:
     return list(conf._args)
 
 
-def log_to_journal_with(journal: ModuleType) -> None:
+def log_to_journal_with(journal: object) -> None:
     """oslo.log's `use_journal` needs systemd-python, of which PyPI has no wheel."""
     from oslo_log import handlers
 

@@ -122,7 +122,7 @@ class FlowDatapath:
         if (
             served
             and served.link == link
-            and (added := model.newcomers(served.network, network))
+            and (added := model.added_ports(served.network, network))
             and _addresses(added).isdisjoint(self._next_hops)
         ):
             hops = _free_hops(network, self._next_hops)

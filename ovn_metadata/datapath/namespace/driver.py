@@ -46,7 +46,7 @@ class Layout(NamedTuple):
 
 def plan(network: Network, earlier: Layout | None = None) -> Layout:
     """Return a network's layout. An `earlier` one only saves work."""
-    if earlier and (added := model.newcomers(earlier.network, network)):
+    if earlier and (added := model.added_ports(earlier.network, network)):
         _, cidrs, owners, entries = plan(added)
         return Layout(
             network, earlier.cidrs | cidrs, earlier.owners | owners, earlier.entries | entries

@@ -80,11 +80,11 @@ def test_an_arrival_leaves_the_other_ports_as_they_were_even_with_a_shared_mac()
         {"md": localport("red"), "a": guest("a", VRRP, MACS[0]), "b": guest("b", VRRP, MACS[1])}
     )["red"]
     after = binding_index.update({"c": guest("c", VRRP, MACS[2])})["red"]
-    assert [port.name for port in model.newcomers(before, after).ports] == ["c"]
-    assert model.newcomers(after, before) is None
-    assert model.newcomers(after, after) is None
+    assert [port.name for port in model.added_ports(before, after).ports] == ["c"]
+    assert model.added_ports(after, before) is None
+    assert model.added_ports(after, after) is None
     moved = dataclasses.replace(after, localport=dataclasses.replace(after.localport, mtu=9000))
-    assert model.newcomers(before, moved) is None
+    assert model.added_ports(before, moved) is None
 
 
 def test_an_arrival_that_disputes_an_address_is_more_than_an_arrival():
@@ -93,7 +93,7 @@ def test_an_arrival_that_disputes_an_address_is_more_than_an_arrival():
         "red"
     ]
     after = binding_index.update({"b": guest("b", f"{MACS[1]} 10.0.0.5")})["red"]
-    assert model.newcomers(before, after) is None
+    assert model.added_ports(before, after) is None
 
 
 def test_a_plain_port_follows_its_instance_file():
