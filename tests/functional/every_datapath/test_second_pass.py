@@ -3,6 +3,7 @@
 import signal
 import time
 
+from ovn_metadata.datapath.redirect import fence
 from ovn_metadata.sandbox.machine import wait
 
 
@@ -71,7 +72,13 @@ def test_a_second_pass_changes_nothing(rig):
     guests = [*rig.serve(10, 11), rig.add_guest(10, network="b")]
     guests[-1].wait_served()
     rig.settle()
-    before, repairs = footprint(rig), rig.agent.status()["repairs"]
+
+    def footprint_at_rest():  # the fence of links records a new one with a delay
+        earlier = footprint(rig)
+        time.sleep(1.2 * fence.REFRESH_S if rig.datapath in ("tap", "macvtap") else 0)
+        return earlier == footprint(rig) and earlier
+
+    before, repairs = wait(footprint_at_rest, "a host at rest"), rig.agent.status()["repairs"]
     resync(rig.agent)
     assert footprint(rig) == before
     assert rig.agent.status()["repairs"] == repairs
