@@ -204,7 +204,3 @@ class Interfaces:
                     port.instance,
                     port.name,
                 )
-
-
-def make(parts: Parts) -> Interfaces:
-    return Interfaces(parts)

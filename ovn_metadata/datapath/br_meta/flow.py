@@ -184,7 +184,3 @@ class FlowDatapath:
                 plan(attachment, link.ofport or 0, self._next_hops), {}
             )
         return findings + self._switch.bridge.inspect_listener()
-
-
-def make(parts: Parts, request_resync: RequestResync) -> FlowDatapath:
-    return FlowDatapath(parts, request_resync)

@@ -202,7 +202,3 @@ class BridgeDatapath:
 
 def _patch_to(peer: str) -> dict[str, object]:
     return {"type": "patch", "options": {"peer": peer}}
-
-
-def make(parts: Parts, request_resync: RequestResync) -> BridgeDatapath:
-    return BridgeDatapath(parts, request_resync)

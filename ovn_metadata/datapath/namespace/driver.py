@@ -215,7 +215,3 @@ class NamespaceDatapath:
             *self._localports.inspect(attachment.id, attachment.localport.name),
             self._haproxies.inspect(namespace),
         ]
-
-
-def make(parts: Parts, request_resync: RequestResync) -> NamespaceDatapath:
-    return NamespaceDatapath(parts, request_resync)

@@ -114,7 +114,7 @@ def choose_ips(
 
     Unless we `may_pick`, it is a `current` one, or the IPv6 address that `mac` makes unique.
     """
-    edges = {ip for subnet in subnets for ip in _edges(subnet)}
+    edges = {subnet[end] for subnet in subnets for end in (0, -1) if subnet.num_addresses > 2}
     taken = Taken(taken.ips | edges | {IPv4Address(METADATA_IPV4)}, taken.ranges, taken.elsewhere)
     chosen: dict[Subnet, Ip] = {}
     for subnet in subnets:
@@ -124,10 +124,6 @@ def choose_ips(
         if ip := ip or (_highest_free(subnet, taken) if may_pick else None):
             chosen[subnet] = ip
     return chosen
-
-
-def _edges(subnet: Subnet) -> tuple[Ip, ...]:
-    return (subnet[0], subnet[-1]) if subnet.num_addresses > 2 else ()
 
 
 def _autoconfigured(subnet: Subnet, mac: str) -> Iterator[Ip]:

@@ -63,7 +63,7 @@ class Northbound:
                 raise DatabaseError(f"cannot write to {self.database}: {self.database.problem}")
             plan = self._plan(planner)
             transaction.add_comment("ovn-metadata northbound")
-            for operation in plan.operations:
+            for operation in plan.guards + plan.writes:
                 transaction.add_op(operation)
             return plan
 

@@ -72,10 +72,6 @@ class Plan:
     guards: list[Operation] = field(default_factory=list)
     writes: list[Operation] = field(default_factory=list)
 
-    @property
-    def operations(self) -> list[Operation]:
-        return [*self.guards, *self.writes]
-
     def extend(self, other: Plan) -> None:
         self.changes += other.changes
         self.problems += other.problems

@@ -39,10 +39,6 @@ class Localport:
         return lengths
 
     @property
-    def address_entry(self) -> str:
-        return " ".join([self.mac, *map(str, self.prefix_lengths)])
-
-    @property
     def external_ids(self) -> dict[str, str | None]:
         mtu = self.where.mtu()
         return {
@@ -103,7 +99,8 @@ def converge(switch: Switch, wanted: Localport | None, plan: Plan) -> None:
             plan.detach(_SWITCH, switch, "ports", port)
     if not wanted:
         return
-    name, entry, ids = switches.localport_name(switch), wanted.address_entry, wanted.external_ids
+    name, ids = switches.localport_name(switch), wanted.external_ids
+    entry = " ".join([wanted.mac, *map(str, wanted.prefix_lengths)])
     if not kept:
         plan.changes.append(Change(subject, "add", "localport", f"{name} ({entry})"))
         plan.insert(
