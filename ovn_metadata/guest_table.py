@@ -11,7 +11,6 @@ The memory holds a page of numbers and then text. The first line has the format 
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import json
 import mmap
@@ -200,6 +199,13 @@ def _guest(owner: Owner, entry: Entry, boot: str) -> Guest:
     )
 
 
+def is_readable(descriptor: int, timeout_s: float = 0) -> bool:
+    """Unlike `select.select`, this takes a descriptor of any number."""
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(timeout_s * 1000))
+
+
 class Reader:
     """The proxy's side. What a look-up finds counts only after `is_synced`."""
 
@@ -227,18 +233,15 @@ class Reader:
             return dict(self._guests)
 
     def version(self) -> float:
-        with self._lock:
-            return self._numbers[_VERSION]
+        return self._numbers[_VERSION]
 
     def synced_at(self, barrier: Barrier) -> float:
         return self._numbers[barrier]
 
     def may_instances_differ(self, since: float) -> bool:
         """Return whether an instance may have changed since then, by `time.monotonic`."""
-        poller = select.poll()
-        poller.register(self._instance_events, select.POLLIN)
         # In this order: the agent sets the time before it takes the events.
-        return bool(poller.poll(0)) or self._numbers[_INSTANCES_CHANGED_AT] >= since
+        return is_readable(self._instance_events) or self._numbers[_INSTANCES_CHANGED_AT] >= since
 
     def ask(self, barrier: Barrier) -> None:
         """Request a newer mark, without waiting for it."""
@@ -250,18 +253,14 @@ class Reader:
         if self._numbers[barrier] < as_of and asking.acquire(timeout=POLL_TIMEOUT_S):
             try:
                 if self._numbers[barrier] < as_of:
-                    self._ask_and_wait(barrier)
+                    self.ask(barrier)
+                    if is_readable(self._synced[barrier], POLL_TIMEOUT_S):
+                        os.eventfd_read(self._synced[barrier])
+            except BlockingIOError:  # another proxy took the signal
+                pass
             finally:
                 asking.release()
         return self._numbers[barrier] >= as_of
-
-    def _ask_and_wait(self, barrier: Barrier) -> None:
-        self.ask(barrier)
-        waiting = select.poll()
-        waiting.register(self._synced[barrier], select.POLLIN)
-        waiting.poll(POLL_TIMEOUT_S * 1000)
-        with contextlib.suppress(BlockingIOError):
-            os.eventfd_read(self._synced[barrier])
 
     def _refresh(self) -> bool:
         """Take in a newer text. Return False if the agent has stopped in the middle of a write."""

@@ -32,6 +32,7 @@ POLL_S = 0.5  # for what inotify refuses to watch
 SWEEP_S = 30  # for what it cannot see: a new mount, or another host's writes to a shared one
 BATCH_S = 0.02  # of skimming and of parsing, in one pass
 PAUSE_S = 0.01  # between passes that nobody waits for, so that other threads get the interpreter
+EARLY_S = 3  # the pauses are longer at first, while the agent sets up its guests
 CATCH_UP_S = 0.25  # the longest wait for inotify's events to be taken
 HUNG_AFTER_S = 3
 MAX_LOGGED = 100  # problems, at one change
@@ -223,7 +224,8 @@ class Tracker:
         if not self.is_settled:
             return 0
         if len(self._backlog) > len(self._postponed):
-            return PAUSE_S
+            is_early = self._is_starting and time.monotonic() < self._swept_at + EARLY_S
+            return PAUSE_S * (10 if is_early else 1)
         return min([self._sweep_at, *self._postponed.values()]) - time.monotonic()
 
     @property

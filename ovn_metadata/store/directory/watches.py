@@ -9,12 +9,12 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import select
 import time
 from collections.abc import Iterable, Iterator
 
 from inotify_simple import INotify, flags
 
+from ovn_metadata.guest_table import is_readable
 from ovn_metadata.store.directory.catalog import Index
 
 # A writer that keeps a file open and silent for this long is taken to have finished.
@@ -126,10 +126,7 @@ class Watches:
                     self._inotify.rm_watch(watch)
 
     def has_events(self) -> bool:
-        poller = select.poll()
-        for descriptor in self.descriptors:
-            poller.register(descriptor, select.POLLIN)
-        return bool(poller.poll(0))
+        return any(map(is_readable, self.descriptors))
 
     def changed(self) -> set[str]:
         """Return the keys that were touched since last time."""
