@@ -84,7 +84,8 @@ class RedirectDatapath:
         )
         self._fence = fence.Fence(link_type, parts, self._wired)
         self._auditor = watcher.Task(self._audit)
-        self._dhcp_pid, self._dhcp = 0, Supervisor("dhcp", self._ping_dhcp, self._replace_dhcp)
+        self._dhcp = Supervisor("dhcp", self._ping_dhcp, self._replace_dhcp, 5, misses=(1, 2))
+        self._dhcp_pid = 0
         if self._name in parts.config.datapaths:
             self._events = netlink.Events(tc=True)
             parts.drift.subscribe(self._namespace_drifted)
@@ -95,8 +96,8 @@ class RedirectDatapath:
         watcher.Task(self._on_events).follow(self._events.fileno())
         self._auditor.wake()
 
-    def _survey(self, nics: Sequence[Nic] | None) -> wiring.Survey:
-        return wiring.Survey(*wiring.survey(self._name, nics))
+    def _survey(self, nics: Sequence[Nic] | None, *, ask_dhcp: bool = False) -> wiring.Survey:
+        return wiring.Survey(*wiring.survey(self._name, nics, ask_dhcp))
 
     def resync(self) -> set[str]:
         with self._lock:
@@ -167,7 +168,7 @@ class RedirectDatapath:
         if link and link.up:
             fault = "" if link.has_carrier else f"{name} has no carrier"
         mode = f", in {link.mode} mode" if link and link.mode else ""
-        survey = self._survey([nic])
+        survey = self._survey([nic], ask_dhcp=bool(nic.lease))
         [(of_filters, in_namespace)] = survey.faults
         identities = " and ".join(_identities(attachment))
         hops = [
@@ -188,10 +189,10 @@ class RedirectDatapath:
             self._dhcp_pid = pid
             self._replace_dhcp(pid, False)
             with contextlib.suppress(OSError):  # there is none, or it has ended already
-                self._dhcp.follow(pid, f"the DHCP server of the {self._name} datapath")
+                self._dhcp.follow(pid, f"the DHCP server of the {self._name} datapath", 1)
 
     def _ping_dhcp(self, pids: list[int]) -> list[int]:
-        return pids if self._survey([]).lease_ages_s is None else []
+        return pids if self._survey([], ask_dhcp=True).lease_ages_s is None else []
 
     def _replace_dhcp(self, _pid: int, is_hung: bool) -> None:
         if is_hung:

@@ -12,6 +12,7 @@ nftables sees what a macvtap sends before tc does, so a macvtap is fenced on its
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import re
@@ -136,18 +137,18 @@ class Fence:
         return RETRY_S
 
     def _guests(self) -> Guests:
-        parts, wired = self._parts, [each.link for each in self._wired.copy().values()]
+        parts, wired = self._parts, self._wired.copy().values()
         last = Guests() if (is_complete := parts.instances.is_loaded) else self._last
         instances = parts.instances.instances(even_refused=True)
         nics = [nic for each in instances for nic in each.nics if nic.mac and not nic.port]
         macs, names, host_macs = set(last.macs), set(last.links), set[str]()
+        macs |= {each.attachment.ports[0].macs[0] for each in wired}
         if self._link_type is TAP:
             macs |= {nic.mac for nic in nics if not nic.macvtap}
-            names |= {*(nic.tap for nic in nics), *(link.name for link in wired)}
-            names = {name for name in names if not name.startswith("vnet")}
+            names |= {nic.tap for nic in nics}
         else:
-            macs |= {*(nic.mac for nic in nics if not nic.tap), *(link.mac for link in wired)}
-            self._lowers |= {link.lower for link in wired if not link.lower_is_elsewhere}
+            macs |= {nic.mac for nic in nics if not nic.tap}
+            self._lowers |= {each.link.lower for each in wired if not each.link.lower_is_elsewhere}
             names |= {nic.macvtap.link for nic in nics if nic.macvtap}
             names |= parts.libvirt.lowers if parts.libvirt else set()
             names.add(parts.config.macvtap.default_link)
@@ -196,6 +197,12 @@ def _families(link_type: LinkType) -> list[str]:
 
 def digest(link_type: LinkType) -> str:
     """Return a digest of the rules as the kernel has them; empty if there are none."""
+    with netlink.Nftables() as kernel:
+        return _digest(link_type, kernel.generation())
+
+
+@functools.lru_cache(2)
+def _digest(link_type: LinkType, _generation: int) -> str:
     with netlink.Nftables() as kernel:
         tables = [kernel.rules(family, link_type.namespace) for family in _families(link_type)]
     content = b"".join(rule for rules in tables for _, rule in rules)

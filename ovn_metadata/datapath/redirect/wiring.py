@@ -170,10 +170,10 @@ class Survey(NamedTuple):
 
 
 @privileged
-def survey(datapath: str, nics: Sequence[Sequence[Any]] | None) -> Sequence[Any]:
+def survey(datapath: str, nics: Sequence[Sequence[Any]] | None, ask_dhcp: bool) -> Sequence[Any]:
     """Return a `Survey` with the faults of `nics`; with None, one with `wired`. Change nothing."""
     link_type, checked = link_types.named(datapath), _nics(nics or ())
-    ages_s = _dhcp[datapath].ages_s([nic.ifindex for nic in checked])
+    ages_s = _dhcp[datapath].ages_s([nic.ifindex for nic in checked]) if ask_dhcp else None
     found = Survey(fence.digest(link_type), lease_ages_s=ages_s)
     if nics is None:
         return found._replace(wired=_find_wired(link_type))

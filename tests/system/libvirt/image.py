@@ -1,4 +1,4 @@
-"""Builds a Debian disk with cloud-init and sshd: python -m tests.system.libvirt.image
+"""Builds a Debian disk with systemd and cloud-init: python -m tests.system.libvirt.image
 
 This needs the package mirror, so it runs before anything is sealed. It installs nothing here.
 """
@@ -9,9 +9,9 @@ from pathlib import Path
 
 from tests.system.qemu import image as busybox_guest
 
-DISK = busybox_guest.DIRECTORY.with_name("libvirt-guest") / "debian.img"
-PACKAGES = "cloud-init openssh-server ifupdown isc-dhcp-client iproute2 netbase sudo"
-SYSTEMD = "systemd-sysv udev"
+DISK = busybox_guest.DIRECTORY.with_name("libvirt-guest") / "debian-systemd.img"
+PACKAGES = "cloud-init openssh-server isc-dhcp-client iproute2 netbase sudo e2fsprogs"
+SYSTEMD = "systemd-sysv udev dbus netplan.io"  # as in Debian's cloud images
 UNNEEDED = ["/usr/share/doc/*", "/usr/share/man/*", "/usr/share/locale/*"]
 
 
@@ -37,7 +37,6 @@ def build():
             key.unlink()
         # As in Debian's cloud images.
         (root / "etc/default/locale").write_text("LANG=C.UTF-8\n")
-        (root / "etc/network/interfaces").write_text("source /etc/network/interfaces.d/*\n")
         # An RSA key takes an emulated guest a minute or two.
         (root / "etc/cloud/cloud.cfg.d/keys.cfg").write_text("ssh_genkeytypes: [ecdsa, ed25519]\n")
         busybox_guest.run("mke2fs", "-q", "-t", "ext4", "-d", root, disk, "600M")

@@ -20,7 +20,7 @@ MAC = "52:54:00:00:00:01"
 def test_the_entry_points_take_nothing_but_a_type_an_index_and_a_mac(monkeypatch, datapath, nic):
     monkeypatch.setattr(helper.CONTEXT, "client_mode", False)
     with pytest.raises(HostError, match="is not a"):
-        wiring.survey(datapath, [(*nic, None)])
+        wiring.survey(datapath, [(*nic, None)], False)
 
 
 @pytest.mark.parametrize(
