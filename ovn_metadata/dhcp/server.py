@@ -28,7 +28,7 @@ LEASE_S, RENEW_S, REBIND_S = 7 * 86400, 3600, 7200
 
 DISCOVER, OFFER, REQUEST, ACK, NAK = (bytes([kind]) for kind in (1, 2, 3, 5, 6))
 _WANTED, _LEASE_TIME, _KIND, _SERVER, _RENEWAL, _REBINDING, _CLIENT = 50, 51, 53, 54, 58, 59, 61
-_PAD, _END = 0, 255
+_PAD, _END, _IP_PKTINFO = 0, 255, 8
 # The operation and hardware type, the transaction, flags, the client's address, the one given to
 # it, its MAC, and the cookie (RFC 2131).
 _HEADER = struct.Struct("!3sx4s2x2s4s4s8x16s192x4s")
@@ -73,11 +73,17 @@ def answer(request: bytes, address: bytes, settings: bytes) -> tuple[bytes, byte
         times = {_LEASE_TIME: LEASE_S, _RENEWAL: RENEW_S, _REBINDING: REBIND_S}
         options += b"".join(option(code, struct.pack("!I", each)) for code, each in times.items())
         options += settings
-    # nftables sends the reply to the first of these addresses, or with none as a broadcast.
     current = address if kind == ACK and current == address else _NO_ADDRESS
     given = _NO_ADDRESS if kind == NAK else address
     header = _HEADER.pack(_FROM_SERVER, transaction, flags, current, given, mac, _COOKIE)
     return kind, (header + options + bytes([_END])).ljust(_MIN_REPLY, b"\0")
+
+
+def _send(guests: socket.socket, link: str, reply: bytes) -> None:
+    """Send a reply from the client's address, which nftables turns into its destination."""
+    current = _HEADER.unpack_from(reply)[3]
+    source = struct.pack("4x4s4x", _US if current == _NO_ADDRESS else current)  # ours: broadcast
+    guests.sendmsg([reply], [(socket.SOL_IP, _IP_PKTINFO, source)], 0, (link, CLIENT_PORT))
 
 
 def serve(helper: socket.socket, guests: socket.socket) -> None:
@@ -91,7 +97,7 @@ def serve(helper: socket.socket, guests: socket.socket) -> None:
                 if (lease := leases.get(link)) and (
                     reply := answer(request, *map(bytes.fromhex, lease))
                 ):
-                    guests.sendto(reply[1], (link, CLIENT_PORT))
+                    _send(guests, link, reply[1])
                     given_at |= {link: time.monotonic()} if reply[0] == ACK else {}
         elif (message := json.loads(helper.recv(MAX_MESSAGE) or "null")) is None:
             return

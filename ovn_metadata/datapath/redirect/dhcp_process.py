@@ -78,6 +78,7 @@ class DhcpProcess:
             udp.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the last one may be ending
             # A virtio NIC would get the checksum unfinished, which old clients take for wrong.
             udp.setsockopt(socket.SOL_SOCKET, _SO_NO_CHECK, 1)
+            udp.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)  # to send from any address
             udp.setblocking(False)
             udp.bind(("", server.SERVER_PORT))
             command = [sys.executable, "-m", server.__name__, str(accounts.NOBODY)]

@@ -248,6 +248,3 @@ class RedirectDatapath:
         now = time.monotonic()
         pause_s = min(max(AUDIT_INTERVAL_S, (now - started) / AUDIT_SHARE), 30)
         return min([pause_s, *(until - now for until in self._settling.copy().values())])
-
-
-make = RedirectDatapath

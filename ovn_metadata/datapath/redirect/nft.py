@@ -70,9 +70,9 @@ def _reply_rules() -> tuple[str, ...]:
     return (
         unswap("ip", _IPV4_IDENTITIES, METADATA_IPV4),
         unswap("ip6", _IPV6_IDENTITIES, METADATA_IPV6),
-        # A DHCP reply goes to the client's address that it names, or else to all.
-        f"udp sport 67 ip saddr set {METADATA_IPV4} ip daddr set @th,160,32",
-        "udp sport 67 ip daddr 0.0.0.0 ip daddr set 255.255.255.255",
+        # The DHCP server sends from the client's address, or from ours to reach one that has none.
+        f"udp sport 67 ip daddr set ip saddr ip saddr set {METADATA_IPV4}",
+        f"udp sport 67 ip daddr {METADATA_IPV4} ip daddr set 255.255.255.255",
     )
 
 

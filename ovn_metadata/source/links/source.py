@@ -94,8 +94,7 @@ class Links:
         self._wake()
 
     def _on_events(self) -> None:
-        with contextlib.suppress(KeyError):  # an earlier run has done it
-            self._listener.unfollow(self._events.fileno())  # until `poll` has taken them
+        self._listener.unfollow(self._events.fileno())  # until `poll` has taken them
         self._wake()
 
     def poll(self) -> View:
@@ -142,8 +141,7 @@ class Links:
         for _, index, link in events:
             self._put(index, link)
         self._is_loaded = True
-        with contextlib.suppress(FileExistsError):  # it was not an event that woke us
-            self._listener.follow(self._events.fileno())
+        self._listener.follow(self._events.fileno())
 
     def _put(self, index: int, link: Link | None) -> None:
         old = self._links.pop(index, None)
@@ -259,6 +257,3 @@ class Links:
             return None
         self._undecided.add(link.ifindex)
         return Claim(None, self._guest_mac(link), cause, True)
-
-
-make = Links
