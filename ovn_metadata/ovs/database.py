@@ -149,9 +149,11 @@ class Database:
     def watch(self, table: str, clauses: Clauses) -> None:
         """Replace a table's condition. `settled` is false until the server has followed."""
         self._conditions[table] = clauses
-        if self._link:
-            with self._lock:
-                self._link.idl.watch(table, clauses)
+        with self._lock:
+            if self._link and table in self.tables:
+                self._link.idl.cond_change(table, [list(clause) for clause in clauses])
+                if self._link.idl.cond_changed:
+                    self._link.idl.wake()
 
     def select(self, key: str, table: str, where: Clauses) -> None:
         """Ask once which rows match all the clauses. A lost connection drops the question."""
@@ -273,7 +275,7 @@ class Database:
         with self._lock:
             self._link = link
             for table, clauses in list(self._conditions.items()):
-                idl.watch(table, clauses)
+                self.watch(table, clauses)
             link.start()
 
     def _retire(self) -> None:

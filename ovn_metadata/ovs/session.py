@@ -203,12 +203,6 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         """Since when the server has owed us a reply, and sent no rows either; else infinity."""
         return max(self.received_at, min(self._pinged_at, self._probed_at))
 
-    def watch(self, table: str, clauses: Any) -> None:
-        if table in self.tables:
-            self.cond_change(table, [list(clause) for clause in clauses])
-            if self.cond_changed:
-                self.wake()
-
     def ping(self) -> None:
         """Ask for proof that the rows are fresh, which advances `heard_at`."""
         self._ping_wanted = True
