@@ -33,7 +33,7 @@ class Application:
 
     def configure(self, settings: Settings) -> None:
         before, self.context.settings = self.context.settings, settings
-        self._forward.signature.restart(is_changed=settings.signer != before.signer)
+        self._forward.signature.restart(before, settings)
 
     def prune(self) -> None:
         """Forget the guests that have left, and what has aged."""

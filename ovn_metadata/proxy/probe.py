@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import time
 from typing import Any
@@ -10,6 +11,7 @@ from ovn_metadata.model import Caller
 from ovn_metadata.proxy import documents
 from ovn_metadata.proxy.backend import own_request
 from ovn_metadata.proxy.scheduler import Call, Scheduler
+from ovn_metadata.proxy.settings import Settings
 from ovn_metadata.proxy.stage import Context
 from ovn_metadata.system import conditions, watcher
 from ovn_metadata.system.backoff import Backoff
@@ -20,6 +22,7 @@ FIRST_CHECK_S = 5, 25  # after a start or a reload; by chance, so that a fleet s
 CHECK_REFUSED_EVERY_S = 30  # Nova refuses before it looks anything up
 CHECK_IDLE_EVERY_S = 600  # an accepted check costs Nova two queries, and an error in its log
 
+_DECISIVE = "secret", "nova_host", "nova_port"
 _NO_INSTANCE = Caller("00000000-0000-0000-0000-000000000000", "0" * 32, "192.0.2.1")
 
 
@@ -32,14 +35,16 @@ class SignatureCheck:
     def __init__(self, context: Context, scheduler: Scheduler) -> None:
         self._context, self._scheduler = context, scheduler
         self.state = "unknown"
-        self._configured_at = self._due_at = 0.0
+        self._counts_from, self._due_at = math.inf, 0.0  # never, with the local backend
         self._backoff = Backoff(CHECK_REFUSED_EVERY_S, CHECK_IDLE_EVERY_S, jitter=0.25)
         self._task = watcher.Task(self._check)
 
-    def restart(self, *, is_changed: bool) -> None:
-        """Check soon. With `is_changed`, what was learnt before no longer counts."""
-        if is_changed:
-            self.state, self._configured_at = "unknown", time.monotonic()
+    def restart(self, before: Settings, now: Settings) -> None:
+        """Check soon. What was learnt of another secret or server no longer counts."""
+        if not now.nova_host:
+            return
+        if any(getattr(before, name) != getattr(now, name) for name in _DECISIVE):
+            self.state, self._counts_from = "unknown", time.monotonic()
             conditions.clear("signature_refused")
         self._backoff.reset()
         self._check_in(random.uniform(*FIRST_CHECK_S))
@@ -54,7 +59,7 @@ class SignatureCheck:
 
     def learn(self, call: Call, status: int) -> None:
         """Take note of a response."""
-        if call.started_at < self._configured_at or not self._is_needed():
+        if call.started_at < self._counts_from:
             return
         if status == 403:
             self.state = "refused"
@@ -70,13 +75,9 @@ class SignatureCheck:
             self.state, self._due_at = "accepted", call.started_at + CHECK_IDLE_EVERY_S
             self._backoff.reset()
 
-    def _is_needed(self) -> bool:
-        return bool(self._context.settings.nova_host)
-
     def _check_in(self, seconds: float) -> None:
-        if self._is_needed():
-            self._due_at = time.monotonic() + seconds
-            self._task.wake(seconds)
+        self._due_at = time.monotonic() + seconds
+        self._task.wake(seconds)
 
     def _check(self) -> float:
         if time.monotonic() >= self._due_at:

@@ -117,7 +117,7 @@ class Scheduler:
     def send(self, call: Call) -> None:
         """Like `queue`, but a call that takes a moment runs in this thread, which is cheaper."""
         with self._lock:
-            if self.is_full() or not self._is_within_share(call):
+            if self.is_full() or self._held.get(call.caller.instance, 0) >= self._share():
                 call.turn = _closed_gate()
                 self._queues[call.lane][call] = None
             else:
@@ -146,9 +146,10 @@ class Scheduler:
                 del self._queues[call.lane][call]
                 call.end(504, "the backend is slow, and all of its places are taken")
 
-    def _is_within_share(self, call: Call) -> bool:
+    def _share(self) -> float:
+        """Return how many places one instance may hold."""
         places = self._context.settings.outages.concurrency
-        return not places or self._held.get(call.caller.instance, 0) < max(places // 2, 1)
+        return max(places // 2, 1) if places else math.inf
 
     def _take_place(self, call: Call) -> None:
         instance = call.caller.instance
@@ -165,18 +166,21 @@ class Scheduler:
                 watcher.Task(functools.partial(self._run, call)).wake()
 
     def _pop_next(self) -> Call | None:
+        share = self._share()
         for lane in (*self._turns, Lane.READ_AHEAD):
             queue, best, best_rank = self._queues[lane], None, math.inf
             for call in queue:
-                rank = call.boot_began or self._held.get(call.caller.instance, 0)
-                if rank < best_rank and self._is_within_share(call):
+                held = self._held.get(call.caller.instance, 0)
+                if held < share and (rank := call.boot_began or held) < best_rank:
                     best, best_rank = call, rank
             if best:
                 if lane is self._turns[0]:
                     self._turns.reverse()
                 del queue[best]
-                for call in [each for each in queue if each.caller == best.caller]:
-                    queue[call] = queue.pop(call)  # whoever was served last is last
+                own = [call for call in queue if call.caller.instance == best.caller.instance]
+                if len(own) < len(queue):  # whoever was served last is last
+                    for call in own:
+                        queue[call] = queue.pop(call)
                 return best
         return None
 

@@ -36,11 +36,6 @@ class Settings:
     allow_containers: bool = False
     guard: Guard = NO_GUARD
 
-    @property
-    def signer(self) -> tuple[str, str, int]:
-        """What decides whether our signature is accepted."""
-        return self.secret, self.nova_host, self.nova_port
-
     @classmethod
     def of(cls, config: Config) -> Settings:
         nova = config.nova

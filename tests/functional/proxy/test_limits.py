@@ -19,6 +19,12 @@ def neighbour(cloud, guest):
     return cloud.add_guest(guest.port.network, 11, subnets=(0, 1))
 
 
+def is_readable(client, within_s):
+    poller = select.poll()
+    poller.register(client, select.POLLIN)
+    return bool(poller.poll(1000 * within_s))
+
+
 def status(client, request=b""):
     """Return the status of the next reply; 0 if the connection ends first."""
     try:
@@ -139,7 +145,7 @@ def test_time(agent, nova, guest):
         for client, sent in zip([slow, *stalled], [10, 10, 100, 30000], strict=True):
             client.sendall(post[:sent])
         assert status(idle, get()) == 200
-        assert not select.select([slow], [], [], 0.5)[0]
+        assert not is_readable(slow, 0.5)
         assert status(slow, post[10:]) == 200
         for client in stalled:
             client.settimeout(15)  # well short of the default time-outs

@@ -24,7 +24,7 @@ class Proxy:
 
     def __init__(self):
         self.writer, self.access_log = guest_table.Writer(), []
-        self.meanwhile = lambda: None
+        self.meanwhile, self._is_closed = lambda: None, False
         self.before_syncing = dict.fromkeys(Barrier, lambda: True)  # false: it does not
         table = guest_table.Reader(self.writer.descriptors)
         self.app = Application(Context(table, self, Activity(self.access_log.append)))
@@ -32,11 +32,17 @@ class Proxy:
             threading.Thread(target=self._mark_synced, args=[barrier], daemon=True).start()
 
     def _mark_synced(self, barrier):
-        while True:
+        while not self._is_closed:
             self.writer.wait_until_asked(barrier)
             began = time.monotonic()
             if self.before_syncing[barrier]():
                 self.writer.mark_synced(barrier, began)
+
+    def close(self):
+        """End the threads, which would keep the table's descriptors open."""
+        self._is_closed = True
+        for barrier in Barrier:
+            self.app.context.table.ask(barrier)
 
     def answer(self, request, caller):
         self.meanwhile()
@@ -67,7 +73,8 @@ class Proxy:
 def proxy(monkeypatch):
     monkeypatch.setattr(identify, "WAIT_TIMEOUT_S", dict.fromkeys(SyncState, 0.02))
     monkeypatch.setattr(conditions, "_details", {})
-    return Proxy()
+    yield (made := Proxy())
+    made.close()
 
 
 @pytest.fixture
