@@ -15,7 +15,7 @@ from ovn_metadata.sandbox.lan import Lan, MacvtapGuest, TapGuest
 from ovn_metadata.sandbox.ports import Network, Port
 from tests.sandbox import nova
 from tests.sandbox.agent import Agent
-from tests.sandbox.cloud import Cloud
+from tests.sandbox.cloud import Cloud, row_of
 from tests.sandbox.host import Host
 
 SUBNET = "10.0.0.0/16"
@@ -149,7 +149,7 @@ class OvnStage(Stage):
                 "tunnel_key": key,
                 "external_ids": {"name": network.switch, "logical-switch": network.id},
             }
-            rows = [Port([network.cidr(number)], network).row() for number in range(10, 110)]
+            rows = [row_of(Port([network.cidr(number)], network)) for number in range(10, 110)]
             self.cloud.sb.transact(
                 {
                     "op": "insert",

@@ -1,14 +1,12 @@
-"""OVN: the central daemons, the chassis, and the rows of ports."""
+"""OVN: the central daemons, and the chassis."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from ovn_metadata.ovn.southbound.chassis import NETWORKS_KEY
-from ovn_metadata.sandbox.database import Database, encode, form_cluster
+from ovn_metadata.sandbox.database import Database, form_cluster
 from ovn_metadata.sandbox.host import DATAPATH_TYPE, Host
-from ovn_metadata.sandbox.ports import Port
 
 
 class Cloud:
@@ -96,31 +94,6 @@ class Cloud:
         listed: str = chassis.get("external_ids", {}).get(NETWORKS_KEY, "")
         return listed.split(",") if listed else []
 
-    def add_ports(self, *ports: Port, **columns: Any) -> None:
-        """Add ports in one transaction. `columns` replace those of `Port.row`."""
-        operations: list[dict[str, Any]] = []
-        members: dict[tuple[Any, ...], list[Any]] = {}
-        for index, port in enumerate(ports):
-            row = {"uuid-name": f"port{index}", "row": encode(port.row() | columns)}
-            operations.append({"op": "insert", "table": "Logical_Switch_Port", **row})
-            members.setdefault(_switch_of(port), []).append(["named-uuid", f"port{index}"])
-        for switch, added in members.items():
-            change = {"where": [switch], "mutations": [["ports", "insert", ["set", added]]]}
-            operations.append({"op": "mutate", "table": "Logical_Switch", **change})
-        self.nb.transact(*operations)
-
-    def update_port(self, port: Port, **columns: Any) -> None:
-        """Write a port's row again, after its fields were changed."""
-        change = {"where": [["name", "==", port.name]], "row": encode(port.row() | columns)}
-        self.nb.transact({"op": "update", "table": "Logical_Switch_Port", **change})
-
 
 def _tunnel_ip(host: Host) -> str:
     return f"192.0.2.{host.number}"
-
-
-def _switch_of(port: Port) -> tuple[Any, ...]:
-    assert port.network, "only a port with a network has a place in the northbound"
-    if port.network.plain_name:  # which need not be unique
-        return "_uuid", "==", ("uuid", port.network.id)
-    return "name", "==", port.network.switch

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import socket
 
-from ovn_metadata.sandbox.cloud import Cloud
 from ovn_metadata.sandbox.guest import Guest
 from ovn_metadata.sandbox.host import Host
 from ovn_metadata.sandbox.ports import Port
@@ -15,11 +14,9 @@ _RARP_REQUEST = bytes.fromhex("80350001080006040003")
 class MovableGuest(Guest):
     """A guest whose eth0 is a bridge, with a leg to each host that has plugged it in."""
 
-    def __init__(
-        self, cloud: Cloud, port: Port, host: Host, name: str = "", next_hop: str = ""
-    ) -> None:
+    def __init__(self, port: Port, host: Host, name: str = "", next_hop: str = "") -> None:
         super().__init__(port, name, next_hop)
-        self.host, self._cloud = host, cloud
+        self.host = host
         self.run(f"ip link add eth0 address {self.mac} type bridge")
         self.configure()
         self.bind(host)
@@ -28,10 +25,9 @@ class MovableGuest(Guest):
 
     def bind(self, *hosts: Host) -> None:
         """Request the port's chassis. With two, the second takes over at the guest's RARP."""
-        options = {"requested-chassis": ",".join(host.chassis for host in hosts)}
-        if len(hosts) > 1:
-            options["activation-strategy"] = "rarp"
-        self._cloud.update_port(self.port, options=options)
+        options = ["requested-chassis=" + ",".join(host.chassis for host in hosts)]
+        options += ["activation-strategy=rarp"] if hosts[1:] else []
+        self.host.run(["ovn-nbctl", "lsp-set-options", self.port.name, *options])
 
     def plug(self, host: Host) -> None:
         host.cable(self, host.name)

@@ -1,4 +1,4 @@
-"""Networks and ports as values, and the northbound rows that Neutron writes for them."""
+"""Networks and ports as values."""
 
 from __future__ import annotations
 
@@ -65,32 +65,6 @@ class Port:
     @property
     def ips(self) -> list[str]:
         return [cidr.partition("/")[0] for cidr in self.cidrs]
-
-    def row(self) -> dict[str, Any]:
-        """Return the Logical_Switch_Port. On a plain network it has no `neutron:` keys."""
-        address = " ".join([self.mac, *self.ips])
-        row: dict[str, Any] = {
-            "name": self.name,
-            "type": self.type,
-            "addresses": [address],
-            "port_security": [address] if self.secure else [],
-        }
-        if not self.network or self.network.plain_name:
-            return row
-        if not self.secure and not self.type:
-            row["addresses"].append("unknown")
-        keys = {
-            "cidrs": " ".join(self.cidrs),
-            "device_id": self.instance,
-            "device_owner": self.owner,
-            "project_id": self.project,
-            "network_name": self.network.switch,
-            "mtu": str(self.network.mtu),
-            "port_name": "",
-            "revision_number": "1",
-            "security_group_ids": "",
-        }
-        return row | {"external_ids": {f"neutron:{key}": value for key, value in keys.items()}}
 
     def instance_file(self) -> dict[str, Any]:
         """Return the least of an instance file that names this port's instance."""

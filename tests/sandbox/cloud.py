@@ -63,6 +63,24 @@ class Cloud(cloud.Cloud):
         self.add_ports(port)
         return port
 
+    def add_ports(self, *ports: Port, **columns: Any) -> None:
+        """Add ports in one transaction. `columns` replace those of `row_of`."""
+        operations: list[dict[str, Any]] = []
+        members: dict[tuple[Any, ...], list[Any]] = {}
+        for index, port in enumerate(ports):
+            row = {"uuid-name": f"port{index}", "row": encode(row_of(port) | columns)}
+            operations.append({"op": "insert", "table": "Logical_Switch_Port", **row})
+            members.setdefault(_switch_of(port), []).append(["named-uuid", f"port{index}"])
+        for switch, added in members.items():
+            change = {"where": [switch], "mutations": [["ports", "insert", ["set", added]]]}
+            operations.append({"op": "mutate", "table": "Logical_Switch", **change})
+        self.nb.transact(*operations)
+
+    def update_port(self, port: Port, **columns: Any) -> None:
+        """Write a port's row again, after its fields were changed."""
+        change = {"where": [["name", "==", port.name]], "row": encode(row_of(port) | columns)}
+        self.nb.transact({"op": "update", "table": "Logical_Switch_Port", **change})
+
     def remove_port(self, port: Port) -> None:
         self.nbctl("lsp-del", port.name)
 
@@ -127,3 +145,37 @@ def next_hop(port: Port) -> str:
     subnets = {ipaddress.ip_interface(cidr).network for cidr in port.cidrs if "." in cidr}
     theirs = map(ipaddress.ip_interface, localport.cidrs if localport else [])
     return next((str(address.ip) for address in theirs if address.network in subnets), "")
+
+
+def row_of(port: Port) -> dict[str, Any]:
+    """Return the Logical_Switch_Port. On a plain network it has no `neutron:` keys."""
+    address = " ".join([port.mac, *port.ips])
+    row: dict[str, Any] = {
+        "name": port.name,
+        "type": port.type,
+        "addresses": [address],
+        "port_security": [address] if port.secure else [],
+    }
+    if not port.network or port.network.plain_name:
+        return row
+    if not port.secure and not port.type:
+        row["addresses"].append("unknown")
+    keys = {
+        "cidrs": " ".join(port.cidrs),
+        "device_id": port.instance,
+        "device_owner": port.owner,
+        "project_id": port.project,
+        "network_name": port.network.switch,
+        "mtu": str(port.network.mtu),
+        "port_name": "",
+        "revision_number": "1",
+        "security_group_ids": "",
+    }
+    return row | {"external_ids": {f"neutron:{key}": value for key, value in keys.items()}}
+
+
+def _switch_of(port: Port) -> tuple[Any, ...]:
+    assert port.network, "only a port with a network has a place in the northbound"
+    if port.network.plain_name:  # which need not be unique
+        return "_uuid", "==", ("uuid", port.network.id)
+    return "name", "==", port.network.switch

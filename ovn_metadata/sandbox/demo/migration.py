@@ -17,8 +17,8 @@ def tell(topology: OvnTopology) -> None:
     Agent(target).start({**settings, "metadata.instance_dir": topology.agent.instance_dir})
     port = Port([network.cidr(11)], network, name="green-eth0")
     topology.agent.write_instance(port.instance_file())
-    cloud.add_ports(port)
-    guest = MovableGuest(cloud, port, source, "green")
+    topology.add_port(network, port)
+    guest = MovableGuest(port, source, "green")
     narrator.tool("wait", port.name)
 
     def ask_until(is_done: Condition, what: str) -> None:

@@ -38,13 +38,16 @@ class OvnTopology(Topology):
         self.narrator.run(
             f"ovn-nbctl ls-add {name} -- set Logical_Switch {name} other_config:subnet={subnet}"
         )
-        self.narrator.run(
-            f"ovn-nbctl lsp-add {name} {port.name} -- lsp-set-addresses {port.name} "
-            f"'{port.mac} {port.ips[0]}'"
-        )
         switch = self.cloud.nb.row("Logical_Switch", name=name)
         port.network = Network([subnet], id=switch["_uuid"], plain_name=name)
+        self.add_port(port.network, port)
         return port.network
+
+    def add_port(self, network: Network, port: Port) -> None:
+        self.narrator.run(
+            f"ovn-nbctl lsp-add {network.switch} {port.name} -- lsp-set-addresses {port.name} "
+            f"'{port.mac} {port.ips[0]}'"
+        )
 
     def boot(self) -> dict[str, Guest]:
         self.narrator.step(

@@ -26,7 +26,7 @@ class Fleet:
     def boot(self, host, network=None, number=10):
         network = network or self.cloud.add_network()
         self.cloud.add_ports(port := Port([network.cidr(number)], network))
-        return MovableGuest(self.cloud, port, host, next_hop=next_hop(port))
+        return MovableGuest(port, host, next_hop=next_hop(port))
 
     def leader(self):
         running = [member for member in self.cloud.members if member.is_running()]
