@@ -20,49 +20,34 @@ from ovn_metadata.macvtap.launch import Launch
 from ovn_metadata.store.directory import search
 from ovn_metadata.store.instance import canonical_id
 
-DEFAULT_TIMEOUT_S = 30
+_TIMEOUT = "how long to wait for a running agent to serve the NICs; 0 does not wait (default: 30)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
-    def add(name: str, action: Callable[..., int], summary: str) -> argparse.ArgumentParser:
-        added = actions.add_parser(name, help=summary, description=action.__doc__)
-        added.set_defaults(action=action)
+    def action(name: str, function: Callable[..., int], summary: str) -> arguments.Add:
+        added = actions.add_parser(name, help=summary, description=function.__doc__)
+        added.set_defaults(action=function, parser=added)
+        add = arguments.adder(added)
         if name in ("up", "down", "exec"):
-            added.add_argument("instance", metavar="INSTANCE", help="an instance's id or name")
+            add("instance INSTANCE", "an instance's id or name")
         if name in ("up", "exec"):
-            added.add_argument(
-                "--timeout",
-                type=arguments.seconds,
-                default=DEFAULT_TIMEOUT_S,
-                metavar="S",
-                help="how long to wait for a running agent to serve the NICs; 0 "
-                f"does not wait (default: {DEFAULT_TIMEOUT_S})",
-            )
-        if name != "exec":
+            add("--timeout S", _TIMEOUT, type=arguments.seconds, default=30)
+        if name == "exec":
+            added.usage = "%(prog)s [-h] [--timeout S] [--vhost] INSTANCE -- COMMAND..."
+        else:
             output.add_format(added)
-        return added
+        return add
 
-    add("up", _up, "create an instance's NICs")
-    execute = add("exec", _exec, "run QEMU with an instance's NICs, and remove them when it ends")
-    execute.usage = "%(prog)s [-h] [--timeout S] [--vhost] INSTANCE -- COMMAND..."
-    execute.add_argument(
-        "--vhost",
-        action="store_true",
-        help="use vhost-net, if the host has it, for NICs whose file does not say",
-    )
-    execute.add_argument(
-        "command", metavar="COMMAND", nargs=argparse.REMAINDER, help="QEMU and its arguments"
-    )
-    execute.set_defaults(parser=execute)
-    add("down", _down, "remove an instance's NICs").add_argument(
-        "--force", action="store_true", help="even from a running guest"
-    )
-    add("list", _list, "list the NICs, and who holds each open")
-    add("prune", _prune, "remove the NICs that no guest holds open").add_argument(
-        "--dry-run", action="store_true", help="only say which"
-    )
+    action("up", _up, "create an instance's NICs")
+    add = action("exec", _exec, "run QEMU with an instance's NICs, and remove them when it ends")
+    add("--vhost", "use vhost-net, if the host has it, for NICs whose file does not say")
+    add("command COMMAND", "QEMU and its arguments", nargs=argparse.REMAINDER, type=str)
+    action("down", _down, "remove an instance's NICs")("--force", "even from a running guest")
+    action("list", _list, "list the NICs, and who holds each open")
+    add = action("prune", _prune, "remove the NICs that no guest holds open")
+    add("--dry-run", "only say which")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -70,13 +70,12 @@ def test_the_fence_goes_with_its_datapath_though_no_guest_was_ever_served(rig):
 
 @pytest.mark.parametrize("rig", [TapRig], indirect=True)
 def test_a_guest_of_libvirt_waits_for_its_file_and_a_vpn_and_the_host_are_spared(rig):
-    start_agent(rig.agent, {"metadata.datapaths": "tap"})
     routed, vpn = rig.new_guest(10), rig.new_guest(11)
     routed.port.mac = "52:54:00:00:00:10"  # as libvirt chooses them
     routed.run(f"ip link set eth0 address {routed.mac}")
     for each in (routed, vpn):
         (rig.agent.instance_dir / f"{each.instance}.json").unlink()
-    wait(lambda: vpn.mac not in rig.host.run("nft list ruleset"), "the fence to forget the NIC")
+    start_agent(rig.agent, {"metadata.datapaths": "tap"})
     rig.host.run(f"ip address add {METADATA_IPV4}/32 dev lo")  # as another service might
     with socket.create_server((METADATA_IPV4, 80)), rig.agent.freeze():
         routed.tap = "vnet7"
@@ -98,9 +97,9 @@ def test_a_guest_of_libvirt_waits_for_its_file_and_a_vpn_and_the_host_are_spared
 
 @pytest.mark.parametrize("rig", [TapRig], indirect=True)
 def test_a_guest_waits_for_its_file_whatever_its_mac_begins_with(rig):
-    start_agent(rig.agent, {"metadata.datapaths": "tap"})
     guest = rig.new_guest(10)
     (rig.agent.instance_dir / f"{guest.instance}.json").unlink()
+    start_agent(rig.agent, {"metadata.datapaths": "tap"})
     guest.tap = "vnet0"
     assert not guest.mac.startswith("52")
     rig.plug(guest)

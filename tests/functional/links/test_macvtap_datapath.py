@@ -66,7 +66,7 @@ def faults(agent, guest):
         agent.state.agent_control, "inspect", datapath="macvtap", attachment=attachment
     )
     assert findings
-    return [finding["hop"] for finding in findings if not finding["ok"]]
+    return [hop for hop, ok, _ in findings if not ok]
 
 
 def packets_about(ipv4, ipv6):
