@@ -127,7 +127,7 @@ def test_a_purge_leaves_only_the_operators_files(host, operator):
 
 
 def test_no_request_fails_over_an_upgrade_from_the_last_release(host, operator):
-    operator.follow("From a package", 1, "/out/last")
+    host.run("apt install /out/last/*.deb")
     operator.use_tutorials_config()
     host.run("ovn-metadata wait web1-eth0; ip -n web1 neighbour flush dev eth0")
     with operator.guest_asking():
