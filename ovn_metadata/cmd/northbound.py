@@ -14,9 +14,10 @@ import json
 import logging
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-from ovn_metadata.cmd import output
+from ovn_metadata.cmd import arguments, output
 from ovn_metadata.config import Remote, reading
 from ovn_metadata.ovn.northbound import plan
 from ovn_metadata.ovn.northbound.apply import Northbound
@@ -26,51 +27,38 @@ from ovn_metadata.system import threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(
-        title="actions", metavar="ACTION", required=True, parser_class=argparse.ArgumentParser
-    )
-    for name, planner, summary in [
-        ("sync", plan.sync, "add, update and remove our rows to suit the switches and routers"),
-        ("remove", plan.remove, "take back all that sync wrote; stop every watching copy first"),
+    action = arguments.actions(parser)
+    epilog = "Exits 1 if an error is reported; the rest of the work is still done."
+    for name, steps, summary in [
+        ("sync", plan.SYNC, "add, update and remove our rows to suit the switches and routers"),
+        ("remove", plan.REMOVE, "take back all that sync wrote; stop every watching copy first"),
     ]:
-        action = actions.add_parser(
-            name,
-            help=summary,
-            description=f"{summary.capitalize()}.",
-            epilog="Exits 1 if an error is reported; the rest of the work is still done.",
-        )
-        action.set_defaults(planner=planner, watch=False)
+        flags = argparse.ArgumentParser(add_help=False)
+        add = arguments.adder(flags)
         if name == "sync":
-            action.add_argument(
-                "--watch",
-                action="store_true",
-                help="keep running and follow changes; JSON is one object a line",
-            )
-        action.add_argument(
-            "--dry-run", action="store_true", help="print what would change, and change nothing"
-        )
-        output.add_format(action)
+            add("--watch", "keep running and follow changes; JSON is one object a line")
+        add("--dry-run", "print what would change, and change nothing")
+        description = f"{summary.capitalize()}."
+        action(name, steps, summary, description=description, epilog=epilog, parents=[flags])
 
 
 def run(args: argparse.Namespace) -> int:
     remote = reading.load(args.config_flags).northbound
-    if args.watch:
+    if getattr(args, "watch", False):
         return _watch(args, remote)
     logging.getLogger().addHandler(logging.NullHandler())  # a failure is raised as well
-    northbound = Northbound(remote)
+    northbound = Northbound(remote, args.action)
     with contextlib.closing(northbound.database):
         northbound.connect()
-        done = (northbound.preview if args.dry_run else northbound.converge)(args.planner)
+        done = northbound.preview() if args.dry_run else northbound.converge()
     output.report(args, _as_data(args, done), [*_lines(done), _summary(args, done)])
     return int(any(problem.level == "error" for problem in done.problems))
 
 
 def _watch(args: argparse.Namespace, remote: Remote) -> int:
     def report(fresh: Plan) -> None:
-        as_json = args.format == "json"
-        print(
-            json.dumps(_as_data(args, fresh)) if as_json else "\n".join(_lines(fresh)), flush=True
-        )
+        lines = [json.dumps(_as_data(args, fresh))] if args.format == "json" else _lines(fresh)
+        print("\n".join(lines), flush=True)
 
     logging.basicConfig(level=logging.WARNING, format="ovn-metadata: %(message)s")
     logging.getLogger("ovn_metadata").setLevel(logging.INFO)
@@ -89,15 +77,11 @@ def _as_data(args: argparse.Namespace, done: Plan) -> dict[str, Any]:
     }
 
 
-def _lines(done: Plan) -> list[str]:
-    colours = {"error": "red", "warning": "yellow"}
-    return [
-        *map(str, done.changes),
-        *(
-            f"{output.paint(problem.level, colours[problem.level])}: {problem}"
-            for problem in done.problems
-        ),
-    ]
+def _lines(done: Plan) -> Iterator[str]:
+    yield from map(str, done.changes)
+    for problem in done.problems:
+        colour = "red" if problem.level == "error" else "yellow"
+        yield f"{output.paint(problem.level, colour)}: {problem}"
 
 
 def _summary(args: argparse.Namespace, done: Plan) -> str:

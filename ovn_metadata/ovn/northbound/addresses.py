@@ -8,13 +8,15 @@ import ipaddress
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
 from ovn_metadata.model import METADATA_IPV4, is_unicast, link_local, parse_mac
 
 Ip = IPv4Address | IPv6Address
 Subnet = IPv4Network | IPv6Network
+Ips = dict[Subnet, Ip]  # a port's address in each subnet
+Ranges = list[tuple[Ip, Ip]]
+Taken = tuple[Callable[[Ip], bool], Ranges]  # whether somebody has an address, and `exclude_ips`
 
 # Each pass reads every port again, and parsing is most of its cost.
 _CACHED_TEXTS = 1 << 16
@@ -66,7 +68,7 @@ def usable(subnets: Iterable[Subnet | None]) -> list[Subnet]:
     )
 
 
-def excluded_ranges(text: str) -> tuple[list[tuple[Ip, Ip]], list[str]]:
+def excluded_ranges(text: str) -> tuple[Ranges, list[str]]:
     """Return the ranges in an `exclude_ips` value, and the words that are none."""
     ranges, unreadable = [], []
     for word in re.findall(r"[^,\s]+", re.sub(r"\s*\.\.\s*", "..", text)):
@@ -78,22 +80,6 @@ def excluded_ranges(text: str) -> tuple[list[tuple[Ip, Ip]], list[str]]:
         else:
             unreadable.append(word)
     return ranges, unreadable
-
-
-@dataclass(frozen=True)
-class Taken:
-    """The addresses that the localport must not have."""
-
-    ips: frozenset[Ip]
-    ranges: Sequence[tuple[Ip, Ip]]
-    elsewhere: Callable[[Ip], bool] = lambda ip: False  # asked only about the candidates
-
-    def start_of(self, ip: Ip) -> int | None:
-        """Return the lowest address of a taken stretch that holds `ip`, or None if it is free."""
-        for first, last in self.ranges:
-            if first.version == ip.version and int(first) <= int(ip) <= int(last):
-                return int(first)
-        return int(ip) if ip in self.ips or self.elsewhere(ip) else None
 
 
 def choose_mac(seed: str, current: Sequence[str], taken: set[str]) -> str:
@@ -109,34 +95,36 @@ def choose_mac(seed: str, current: Sequence[str], taken: set[str]) -> str:
 
 def choose_ips(
     subnets: Sequence[Subnet], current: Sequence[Ip], taken: Taken, mac: str, may_pick: bool = True
-) -> dict[Subnet, Ip]:
+) -> Ips:
     """Return an address for each subnet that has room. Nested subnets share one.
 
     Unless we `may_pick`, it is a `current` one, or the IPv6 address that `mac` makes unique.
     """
     edges = {subnet[end] for subnet in subnets for end in (0, -1) if subnet.num_addresses > 2}
-    taken = Taken(taken.ips | edges | {IPv4Address(METADATA_IPV4)}, taken.ranges, taken.elsewhere)
-    chosen: dict[Subnet, Ip] = {}
+    edges.add(IPv4Address(METADATA_IPV4))
+    is_held, ranges = taken
+    chosen: Ips = {}
     for subnet in subnets:
         # Leases name the current address, so it stays for as long as it can.
-        wishes = [*chosen.values(), *current, *_autoconfigured(subnet, mac)]
-        ip = next((ip for ip in wishes if ip in subnet and taken.start_of(ip) is None), None)
-        if ip := ip or (_highest_free(subnet, taken) if may_pick else None):
-            chosen[subnet] = ip
+        wishes = [*chosen.values(), *current]
+        if subnet.version == 6 and subnet.prefixlen <= 64:  # as autoconfiguration would
+            wishes.append(subnet[int(IPv6Address(link_local(mac))) % (1 << 64)])
+        for ip in itertools.chain(wishes, _downwards(subnet, ranges) if may_pick else ()):
+            if ip in subnet and not (ip in edges or _starts_around(ip, ranges) or is_held(ip)):
+                chosen[subnet] = ip
+                break
     return chosen
 
 
-def _autoconfigured(subnet: Subnet, mac: str) -> Iterator[Ip]:
-    if subnet.version == 6 and subnet.prefixlen <= 64:
-        yield subnet[int(IPv6Address(link_local(mac))) % (1 << 64)]
+def _starts_around(ip: Ip, ranges: Ranges) -> list[int]:
+    """Return where each range that holds `ip` starts."""
+    ends = ((int(first), int(last)) for first, last in ranges if first.version == ip.version)
+    return [first for first, last in ends if first <= int(ip) <= last]
 
 
-def _highest_free(subnet: Subnet, taken: Taken) -> Ip | None:
+def _downwards(subnet: Subnet, ranges: Ranges) -> Iterator[Ip]:
     # People and ovn-northd both count upwards, so the top is least likely to be wanted later.
-    base, offset = int(subnet[0]), subnet.num_addresses - 1
+    offset = subnet.num_addresses - 1
     while offset >= 0:
-        start = taken.start_of(subnet[offset])
-        if start is None:
-            return subnet[offset]
-        offset = start - base - 1
-    return None
+        yield (ip := subnet[offset])
+        offset = min(_starts_around(ip, ranges), default=int(ip)) - int(subnet[0]) - 1

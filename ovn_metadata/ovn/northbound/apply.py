@@ -10,8 +10,7 @@ from ovn_metadata.config import Remote
 from ovn_metadata.errors import DatabaseError
 from ovn_metadata.ovn.northbound import replica
 from ovn_metadata.ovn.northbound.changes import Change, Plan
-from ovn_metadata.ovn.northbound.facts import Facts
-from ovn_metadata.ovn.northbound.plan import STEPS
+from ovn_metadata.ovn.northbound.facts import Steps
 from ovn_metadata.ovs import session
 from ovn_metadata.ovs.database import Database, Tables
 
@@ -22,15 +21,13 @@ SCHEMA = "OVN_Northbound"
 _RETRY_PAUSES_S = (0, 0.1, 0.5)
 _MAX_PASSES = 5  # more are needed only while others keep writing
 
-Planner = Callable[[Facts], Plan]
-
 
 class Northbound:
     """A connection to the northbound, with a replica to plan on."""
 
-    def __init__(self, remote: Remote, on_change: Callable[[], None] = lambda: None) -> None:
-        self._on_change = on_change
-        self._replica, self._facts = replica.Replica({}), Facts(STEPS)
+    def __init__(self, remote: Remote, steps: Steps, on_change: Callable[[], None] = lambda: None):
+        self._steps, self._on_change = steps, on_change
+        self.replica = replica.Replica({}, steps)
         self.database = Database(remote, SCHEMA, replica.COLUMNS, on_change=self._note_changes)
 
     def connect(self) -> None:
@@ -45,23 +42,18 @@ class Northbound:
         self.database.start()
         self.database.wait_until_settled(remote.timeout_s)
 
-    def preview(self, planner: Planner) -> Plan:
+    def preview(self) -> Plan:
         with self.database.read():
-            return self._plan(planner)
+            return self.replica.plan()
 
-    def _plan(self, planner: Planner) -> Plan:
-        for uuid, row in self._replica.take():
-            self._facts.put(uuid, row)
-        return planner(self._facts)
-
-    def commit(self, planner: Planner) -> Plan:
+    def commit(self) -> Plan:
         """Plan and commit once, and return the plan that went through."""
 
         def edit(transaction: Any, tables: Tables) -> Plan:
             # This runs again, on newer rows, whenever one of the plan's guards fails.
             if not self.database.live:
                 raise DatabaseError(f"cannot write to {self.database}: {self.database.problem}")
-            plan = self._plan(planner)
+            plan = self.replica.plan()
             transaction.add_comment("ovn-metadata northbound")
             for operation in plan.guards + plan.writes:
                 transaction.add_op(operation)
@@ -76,21 +68,22 @@ class Northbound:
                 time.sleep(pause_s)
         return self.database.transact(edit)
 
-    def converge(self, planner: Planner) -> Plan:
+    def converge(self) -> Plan:
         """Commit until nothing is left to do. Return all the changes and the last problems."""
         changes: list[Change] = []
         for _ in range(_MAX_PASSES):
-            plan = self.commit(planner)
+            plan = self.commit()
             changes += plan.changes
             if not plan.changes:
                 break
         return Plan(changes, plan.problems)
 
     def _note_changes(self) -> None:
-        if self.database.live:
-            if (changes := self.database.take_changes()) is None:
-                self._replica, self._facts = replica.Replica(self.database.tables), Facts(STEPS)
-            else:
-                self._replica.note(changes)
-            if changes is None or changes:
-                self._on_change()
+        if not self.database.live:
+            return
+        if (changes := self.database.take_changes()) is None:
+            self.replica = replica.Replica(self.database.tables, self._steps)
+        for table, uuids in (changes or {}).items():
+            self.replica.changed[table] |= uuids
+        if changes is None or changes:
+            self._on_change()

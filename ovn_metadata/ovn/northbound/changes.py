@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ovn_metadata.ovn.northbound.rows import Row
 
 Operation = dict[str, Any]
-Action = Literal["add", "update", "remove"]
-Item = Literal["localport", "addresses", "route", "policy"]
-Kind = Literal["switch", "port", "dhcp-options", "router"]
+Level = Literal["error", "warning"]
 
 _row_numbers = itertools.count()  # plans are joined, so each new row has a name of its own
 
@@ -21,13 +18,9 @@ _row_numbers = itertools.count()  # plans are joined, so each new row has a name
 class Subject:
     """The operator's row that a change or a problem is about."""
 
-    kind: Kind
+    kind: str
     name: str
     uuid: str
-
-    @classmethod
-    def of(cls, kind: Kind, row: Row) -> Subject:
-        return cls(kind, row.label, row.uuid)
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
@@ -36,13 +29,9 @@ class Subject:
 @dataclass(frozen=True)
 class Change:
     subject: Subject
-    action: Action
-    item: Item
+    action: str  # add, update or remove
+    item: str  # localport, addresses, route or policy
     detail: str
-
-    @staticmethod
-    def action_for(found: object, wanted: object) -> Action:
-        return "add" if found is None else "remove" if wanted is None else "update"
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.action} {self.item} {self.detail}"
@@ -53,7 +42,7 @@ class Problem:
     """An error, which needs the operator, or a warning about a limit or a choice of theirs."""
 
     subject: Subject
-    level: Literal["error", "warning"]
+    level: Level
     message: str
 
     def __str__(self) -> str:
@@ -72,79 +61,65 @@ class Plan:
     guards: list[Operation] = field(default_factory=list)
     writes: list[Operation] = field(default_factory=list)
 
-    def extend(self, other: Plan) -> None:
-        self.changes += other.changes
-        self.problems += other.problems
-        self.guards += other.guards
-        self.writes += other.writes
+    def error(self, row: Row, message: str, level: Level = "error") -> None:
+        self.problems.append(Problem(Subject(row.kind, row.label, row.uuid), level, message))
 
-    def error(self, subject: Subject, message: str) -> None:
-        self.problems.append(Problem(subject, "error", message))
+    def warn(self, row: Row, message: str) -> None:
+        self.error(row, message, "warning")
 
-    def warn(self, subject: Subject, message: str) -> None:
-        self.problems.append(Problem(subject, "warning", message))
+    def change(self, row: Row, found: object, wanted: object, item: str, detail: str) -> None:
+        """Record a change from `found` to `wanted`, of which either may be None."""
+        action = "add" if found is None else "remove" if wanted is None else "update"
+        self.changes.append(Change(Subject(row.kind, row.label, row.uuid), action, item, detail))
 
-    def require(self, table: str, row: Row, **columns: Any) -> None:
+    def require(self, row: Row, **columns: Any) -> None:
         """Fail the transaction unless the row still has these values."""
-        self._wait(_on(table, row), list(columns), [_encode_all(columns)])
+        self.require_rows(_on(row), list(columns), [columns])
 
-    def require_children(self, table: str, row: Row, **columns: Iterable[Row]) -> None:
-        """Fail the transaction unless the row still refers to these rows and no others."""
-        self.require(
-            table,
-            row,
-            **{
-                name: tuple(["uuid", child.uuid] for child in children)
-                for name, children in columns.items()
-            },
-        )
+    def require_rows(self, selection: Operation, columns: list[str], rows: list[Any]) -> None:
+        """Fail the transaction unless these rows, and no others, are selected."""
+        wait = {"op": "wait", "timeout": 0, "until": "==", "columns": columns}
+        self.guards.append(selection | wait | {"rows": list(map(_encode_all, rows))})
 
-    def require_only(self, table: str, rows: Iterable[Row], column: str, value: str) -> None:
-        """Fail the transaction unless these rows, and no others, have that value."""
-        expected = [{"_uuid": ["uuid", row.uuid]} for row in rows]
-        self._wait({"table": table, "where": [[column, "==", value]]}, ["_uuid"], expected)
-
-    def _wait(self, selection: Operation, columns: list[str], rows: list[Any]) -> None:
-        wait = {"op": "wait", "timeout": 0, "until": "==", "columns": columns, "rows": rows}
-        self.guards.append(selection | wait)
-
-    def insert(self, table: str, parent: Row, column: str, child_table: str, **row: Any) -> None:
+    def insert(self, parent: Row, row: Row) -> None:
+        """Add a child, with the columns that are not at their defaults."""
         name = f"row{next(_row_numbers)}"
+        columns = {key: it for key, it in vars(row).items() if it != getattr(type(row), key, {})}
         self.writes.append(
-            {"op": "insert", "table": child_table, "uuid-name": name, "row": _encode_all(row)}
+            {"op": "insert", "table": row.table, "uuid-name": name, "row": _encode_all(columns)}
         )
-        self._mutate(table, parent, [column, "insert", ["named-uuid", name]])
+        self._mutate(parent, row.column, "insert", ["named-uuid", name])
 
-    def detach(self, table: str, parent: Row, column: str, child: Row) -> None:
+    def detach(self, parent: Row, child: Row) -> None:
         """Drop a reference; the server deletes a row that nothing refers to."""
-        self._mutate(table, parent, [column, "delete", ["uuid", child.uuid]])
+        self._mutate(parent, child.column, "delete", child)
 
-    def update(self, table: str, row: Row, **columns: Any) -> None:
-        self.writes.append({**_on(table, row), "op": "update", "row": _encode_all(columns)})
+    def update(self, row: Row, **columns: Any) -> None:
+        """Set columns, unless they have changed meanwhile. Of a map, set keys; None deletes one."""
+        self.require(row, **{name: getattr(row, name) for name in columns})
+        for name, value in columns.items():
+            if isinstance(value, dict):
+                self._mutate(row, name, "delete", tuple(value))
+                self._mutate(row, name, "insert", value)
+            else:
+                self.writes.append(_on(row) | {"op": "update", "row": {name: _encode(value)}})
 
-    def set_keys(self, table: str, row: Row, column: str, keys: Mapping[str, str | None]) -> None:
-        """Set some keys of a map and leave the others; None deletes one."""
-        values = {key: value for key, value in keys.items() if value is not None}
-        self._mutate(
-            table,
-            row,
-            [column, "delete", _encode(tuple(keys))],
-            [column, "insert", _encode(values)],
-        )
-
-    def _mutate(self, table: str, row: Row, *mutations: list[Any]) -> None:
-        self.writes.append({**_on(table, row), "op": "mutate", "mutations": list(mutations)})
+    def _mutate(self, row: Row, column: str, how: str, value: Any) -> None:
+        mutation = [column, how, _encode(value)]
+        self.writes.append(_on(row) | {"op": "mutate", "mutations": [mutation]})
 
 
-def _on(table: str, row: Row) -> Operation:
-    return {"table": table, "where": [["_uuid", "==", ["uuid", row.uuid]]]}
+def _on(row: Row) -> Operation:
+    return {"table": row.table, "where": [["_uuid", "==", _encode(row)]]}
 
 
-def _encode_all(columns: Mapping[str, Any]) -> dict[str, Any]:
+def _encode_all(columns: dict[str, Any]) -> dict[str, Any]:
     return {name: _encode(value) for name, value in columns.items()}
 
 
 def _encode(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return ["map", [list(pair) for pair in value.items()]]
-    return ["set", list(value)] if isinstance(value, tuple) else value
+    if isinstance(value, Row):
+        return ["uuid", value.uuid]
+    if isinstance(value, dict):
+        return ["map", [[key, text] for key, text in value.items() if text is not None]]
+    return ["set", list(map(_encode, value))] if isinstance(value, tuple) else value

@@ -17,7 +17,6 @@ OPTION = "classless_static_route"
 MAX_OPTION_BYTES = 255  # an option's length is one octet
 
 METADATA = IPv4Network(METADATA_IPV4)
-EVERYWHERE = IPv4Network("0.0.0.0/0")
 ON_LINK = IPv4Address("0.0.0.0")
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from types import UnionType
 from typing import Any, Generic, TypeVar
 
@@ -22,53 +23,53 @@ class Kind(Generic[V]):
     """A kind of fact, whose values are of type V."""
 
 
-Step = Callable[[Any, "Facts", Plan], None]
-Steps = Sequence[tuple[type[Row] | UnionType, Step]]
+Steps = Sequence[tuple[type[Row] | UnionType, Callable[[Any, "Run"], None]]]
 _Key = tuple[Kind[Any], Hashable]
-_Run = tuple[int, str]  # a step's place in the list, and a row's UUID
+_RunId = tuple[int, str]  # a step's place in the list, and a row's UUID
 
-_ROW: Kind[Any] = Kind()
-_GIVEN = -1  # in place of a step, for what comes from outside
+_ROW: Kind[Row] = Kind()
+_READ: Kind[bool] = Kind()  # by a kind and a key: to have read a fact is itself a fact
+
+
+@dataclass(kw_only=True)
+class Run(Plan):
+    """One step's plan for one row, with the facts that it has stated. No value is None."""
+
+    facts: Facts
+    stated: dict[_Key, Any] = field(default_factory=dict)
+
+    def get(self, kind: Kind[V], key: Hashable) -> list[V]:
+        """Return what each earlier run has stated under a key, in no order."""
+        self.state(_READ, (kind, key), True)
+        return list(self.facts.values.get((kind, key), {}).values())
+
+    def row(self, uuid: str) -> Any:
+        """Return another row, or None."""
+        self.state(_READ, (_ROW, uuid), True)
+        return self.facts.rows.get(uuid)
+
+    def state(self, kind: Kind[V], key: Hashable, value: V) -> None:
+        self.stated[kind, key] = value
 
 
 class Facts:
     """The rows, the facts that steps have stated, and which runs have read each."""
 
     def __init__(self, steps: Steps) -> None:
+        self.rows: dict[str, Row] = {}
+        self.values: dict[_Key, dict[_RunId, Any]] = defaultdict(dict)
         self._steps = steps
-        self._rows: dict[str, Row] = {}
-        self._values: dict[_Key, dict[_Run, Any]] = defaultdict(dict)
-        self._readers: dict[_Key, set[_Run]] = defaultdict(set)
-        self._stated: dict[_Run, dict[_Key, Any]] = {}
-        self._read: dict[_Run, set[_Key]] = {}
-        self._plans: dict[_Run, Plan] = {}  # but for the empty ones
+        self._stated: dict[_RunId, dict[_Key, Any]] = {}
+        self._plans: dict[_RunId, Plan] = {}  # but for the empty ones
         self._due: list[set[str]] = [set() for _ in steps]
-        self._stating: dict[_Key, Any] = {}
-        self._reading: set[_Key] = set()
-
-    def get(self, kind: Kind[V], key: Hashable = ()) -> list[V]:
-        """In a step: return what each earlier run has stated under a key, in no order."""
-        self._reading.add((kind, key))
-        return list(self._values.get((kind, key), {}).values())
-
-    def row(self, uuid: str) -> Any:
-        """In a step: return another row, or None."""
-        return next(iter(self.get(_ROW, uuid)), None)
-
-    def state(self, kind: Kind[V], key: Hashable, value: V) -> None:
-        self._stating[kind, key] = value
-
-    def give(self, kind: Kind[V], value: V) -> None:
-        """Set a fact that has no key, from outside."""
-        self._restate((_GIVEN, repr(kind)), {(kind, ()): value})
 
     def put(self, uuid: str, row: Row | None) -> None:
         """Take in a row that may have come, changed or gone."""
-        before = self._rows.pop(uuid, None)
+        before = self.rows.pop(uuid, None)
         if row:
-            self._rows[uuid] = row
+            self.rows[uuid] = row
         if row != before:
-            self._restate((_GIVEN, uuid), {(_ROW, uuid): row} if row else {})
+            self._rerun_readers((_ROW, uuid))
             for (row_type, _), due in zip(self._steps, self._due, strict=True):
                 if isinstance(row or before, row_type):
                     due.add(uuid)
@@ -77,42 +78,35 @@ class Facts:
         """Return the plan for the whole database."""
         for place, due in enumerate(self._due):
             for uuid in due:
-                self._run((place, uuid))
+                self._run(place, uuid)
             due.clear()
         whole = Plan()
-        for run in sorted(self._plans, key=lambda run: (run[0], self._rows[run[1]].name, run[1])):
-            whole.extend(self._plans[run])
+        for run in sorted(self._plans, key=lambda run: (run[0], self.rows[run[1]].name, run[1])):
+            for name, joined in vars(whole).items():
+                joined.extend(getattr(self._plans[run], name))
         return whole
 
-    def _run(self, run: _Run) -> None:
-        self._stating, self._reading, plan = {}, set(), Plan()
-        if row := self._rows.get(run[1]):
-            self._steps[run[0]][1](row, self, plan)
-        for key in self._read.pop(run, set()) - self._reading:
-            self._readers[key].remove(run)
-            if not self._readers[key]:
-                del self._readers[key]
-        for key in self._reading:
-            self._readers[key].add(run)
-        if self._reading:
-            self._read[run] = self._reading
-        self._restate(run, self._stating)
-        self._plans.pop(run, None)
-        if plan.changes or plan.problems:
-            self._plans[run] = plan
-
-    def _restate(self, run: _Run, stated: dict[_Key, Any]) -> None:
-        before = self._stated.pop(run, {})
-        if stated:
-            self._stated[run] = stated
-        for key in before.keys() | stated.keys():
-            if key not in stated:
-                del self._values[key][run]
-                if not self._values[key]:
-                    del self._values[key]
-            elif key in before and before[key] == stated[key]:
-                continue
+    def _run(self, place: int, uuid: str) -> None:
+        run, name = Run(facts=self), (place, uuid)
+        before = self._stated.get(name, {})
+        if row := self.rows.get(uuid):
+            self._steps[place][1](row, run)
+            self._stated[name] = run.stated
+        else:
+            self._stated.pop(name, None)
+        self._plans.pop(name, None)
+        if run.changes or run.problems:
+            self._plans[name] = run
+        for key in before | run.stated:
+            if key in run.stated:
+                self.values[key][name] = run.stated[key]
+            elif len(self.values[key]) > 1:
+                del self.values[key][name]
             else:
-                self._values[key][run] = stated[key]
-            for place, uuid in self._readers.get(key, ()):
-                self._due[place].add(uuid)
+                del self.values[key]
+            if before.get(key) != run.stated.get(key):
+                self._rerun_readers(key)
+
+    def _rerun_readers(self, key: _Key) -> None:
+        for place, uuid in self.values.get((_READ, key), ()):
+            self._due[place].add(uuid)

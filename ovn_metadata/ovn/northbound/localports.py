@@ -2,151 +2,104 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from ipaddress import IPv4Address
+from typing import Any
 
 from ovn_metadata.ovn import DYNAMIC_ADDRESSES
 from ovn_metadata.ovn.northbound import addresses, switches
-from ovn_metadata.ovn.northbound.addresses import Ip, Subnet
-from ovn_metadata.ovn.northbound.changes import Change, Plan, Subject
+from ovn_metadata.ovn.northbound.addresses import Ip, Ips
+from ovn_metadata.ovn.northbound.facts import Run
 from ovn_metadata.ovn.northbound.rows import MARK, VERSION, Switch, SwitchPort
-from ovn_metadata.ovn.northbound.switches import Surroundings
 
-_SWITCH, _PORT = "Logical_Switch", "Logical_Switch_Port"
 _CHOSEN = "ovn-metadata:chosen"  # on a localport: those of its addresses that the operator set
 
 
-@dataclass(frozen=True)
-class Localport:
-    """The port that a switch is to have."""
-
-    where: Surroundings
-    mac: str
-    ips: Mapping[Subnet, Ip]
-    chosen: Collection[Ip]
-
-    def ipv4_in(self, cidr: str) -> IPv4Address | None:
-        subnet = addresses.subnet_of(cidr)
-        ip = self.ips.get(subnet) if subnet else None
-        return ip if isinstance(ip, IPv4Address) else None
-
-    @property
-    def prefix_lengths(self) -> dict[Ip, int]:
-        lengths: dict[Ip, int] = {}
-        for subnet, ip in self.ips.items():
-            lengths[ip] = min(subnet.prefixlen, lengths.get(ip, subnet.prefixlen))
-        return lengths
-
-    @property
-    def external_ids(self) -> dict[str, str | None]:
-        mtu = self.where.mtu()
-        return {
-            MARK: VERSION,
-            _CHOSEN: " ".join(str(ip) for ip in self.prefix_lengths if ip in self.chosen),
-            "neutron:device_id": switches.device_id(self.where.switch),
-            "neutron:cidrs": " ".join(f"{ip}/{n}" for ip, n in self.prefix_lengths.items()),
-            "neutron:mtu": str(mtu) if mtu else None,
-        }
+def converge(switch: Switch, run: Run) -> Ips:
+    """Give the switch its localport, as like the present one as can be. Return its addresses."""
+    name = switches.localport_name(switch)
+    port = next((port for port in switch.ports if port.is_ours and port.name == name), None)
+    remove(switch, run, but=port)
+    mac, ips, chosen = _choose(switch, port or SwitchPort(), run)
+    # Of nested subnets that share an address, the widest comes last and so gives the length.
+    lengths = {ip: subnet.prefixlen for subnet, ip in ips.items()}
+    entry = " ".join([mac, *map(str, lengths)])
+    ids: dict[str, Any] = {
+        MARK: VERSION,
+        _CHOSEN: " ".join(str(ip) for ip in lengths if ip in chosen),
+        "neutron:device_id": switches.device_id(switch),
+        "neutron:cidrs": " ".join(f"{ip}/{length}" for ip, length in lengths.items()),
+        "neutron:mtu": _mtu(switch, run),
+    }
+    # Port security would drop the replies, which come from the metadata address.
+    columns: dict[str, Any] = {"type": "localport", "addresses": (entry,), "port_security": ()}
+    if not port:
+        run.insert(switch, SwitchPort(name=name, external_ids=ids, **columns))
+    elif any(getattr(port, column) != value for column, value in columns.items()) or any(
+        port.external_ids.get(key) != value for key, value in ids.items()
+    ):
+        run.update(port, external_ids=ids, **columns)
+    else:
+        return ips
+    run.change(switch, port, entry, "localport", f"{name} ({entry})")
+    return ips
 
 
-def desired_localport(where: Surroundings, plan: Plan) -> Localport:
-    """Return the localport that the switch is to have, as like its present one as can be."""
-    switch, port = where.switch, _present(where.switch)
-    entry = " ".join(port.addresses) if port else ""
-    mac = addresses.choose_mac(switch.uuid, addresses.macs_in(entry), where.taken_macs())
-    subnets, taken, current = where.subnets(), where.taken(plan), addresses.ips_in(entry)
-    ids = port.external_ids if port else {}
+def _choose(switch: Switch, port: SwitchPort, run: Run) -> tuple[str, Ips, set[Ip]]:
+    """Return the port's MAC and addresses, and the addresses that the operator has set."""
+    entry, ids = " ".join(port.addresses), port.external_ids
+    # OVN does not know the machines of a physical network.
+    is_physical = any(each.type in ("localnet", "l2gateway", "vtep") for each in switch.ports)
+    taken, taken_macs = switches.taken(switch, run)
+    mac = addresses.choose_mac(switch.uuid, addresses.macs_in(entry), taken_macs)
+    subnets, current = switches.subnets(switch, run), addresses.ips_in(entry)
     if _CHOSEN in ids:  # an address that we have not written to `cidrs` was set just now
         chosen = set(current).difference(addresses.ips_in(ids.get("neutron:cidrs", "")))
         chosen.update(addresses.ips_in(ids[_CHOSEN]))
-    elif switch.is_physical and "exclude_ips" in switch.other_config:
+    elif is_physical and "exclude_ips" in switch.other_config:
         chosen = set(current)  # version 1 had no such record, and had operators choose this way
     else:
         chosen = set(current).difference(addresses.choose_ips(subnets, (), taken, mac).values())
-    kept = [ip for ip in current if ip in chosen or not switch.is_physical]
-    ips = addresses.choose_ips(subnets, kept, taken, mac, may_pick=not switch.is_physical)
+    kept = [ip for ip in current if ip in chosen or not is_physical]
+    ips = addresses.choose_ips(subnets, kept, taken, mac, may_pick=not is_physical)
     for subnet in (subnet for subnet in subnets if subnet not in ips):
-        if switch.is_physical:
-            plan.warn(
-                Subject.of("switch", switch),
+        if is_physical:
+            run.warn(
+                switch,
                 f"subnet {subnet} extends to a physical network, so the metadata localport takes "
                 "no address there, and guests need an on-link route; to choose a free one, run "
                 f"ovn-nbctl lsp-set-addresses {switches.localport_name(switch)} '{mac} ADDRESS'",
             )
         else:
-            plan.error(
-                Subject.of("switch", switch),
+            run.error(
+                switch,
                 f"subnet {subnet} is full: no free address for the metadata localport; "
                 "free one, or shorten other_config:exclude_ips",
             )
-    return Localport(where, mac, ips, chosen)
+    return mac, ips, chosen
 
 
-def _present(switch: Switch) -> SwitchPort | None:
-    name = switches.localport_name(switch)
-    return next((port for port in switch.ports if port.is_ours and port.name == name), None)
+def _mtu(switch: Switch, run: Run) -> str | None:
+    """Return the smallest MTU that DHCP tells the guests."""
+    told = (dhcp.options.get("mtu", "").strip() for dhcp in switches.dhcp_of(switch, run))
+    numbers = (int(mtu) for mtu in told if mtu.isdecimal() and len(mtu) <= 5)
+    return min((str(mtu) for mtu in numbers if 68 <= mtu <= 65535), key=int, default=None)
 
 
-def converge(switch: Switch, wanted: Localport | None, plan: Plan) -> None:
-    """Plan to add, update or remove the switch's localport."""
-    subject = Subject.of("switch", switch)
-    kept = _present(switch) if wanted else None
+def remove(switch: Switch, run: Run, but: SwitchPort | None = None) -> None:
     for port in switch.ports:
-        if port.is_ours and port is not kept:
-            plan.changes.append(Change(subject, "remove", "localport", port.label))
-            plan.require_children(_SWITCH, switch, ports=switch.ports)
-            plan.detach(_SWITCH, switch, "ports", port)
-    if not wanted:
-        return
-    name, ids = switches.localport_name(switch), wanted.external_ids
-    entry = " ".join([wanted.mac, *map(str, wanted.prefix_lengths)])
-    if not kept:
-        plan.changes.append(Change(subject, "add", "localport", f"{name} ({entry})"))
-        plan.insert(
-            _SWITCH,
-            switch,
-            "ports",
-            _PORT,
-            name=name,
-            type="localport",
-            addresses=entry,
-            external_ids={key: value for key, value in ids.items() if value is not None},
-        )
-    elif (kept.type, kept.addresses, kept.port_security) != ("localport", (entry,), ()) or any(
-        kept.external_ids.get(key) != value for key, value in ids.items()
-    ):
-        plan.changes.append(Change(subject, "update", "localport", f"{name} ({entry})"))
-        plan.require(_PORT, kept, addresses=kept.addresses, external_ids=kept.external_ids)
-        # Port security would drop the replies, which come from the metadata address.
-        plan.update(_PORT, kept, type="localport", addresses=entry, port_security=())
-        plan.set_keys(_PORT, kept, "external_ids", ids)
+        if port.is_ours and port is not but:
+            run.change(switch, port, None, "localport", port.label)
+            run.require(switch, ports=switch.ports)
+            run.detach(switch, port)
 
 
-def copy_dynamic_addresses(switch: Switch, in_scope: bool, plan: Plan) -> None:
+def copy_dynamic_addresses(switch: Switch, in_scope: bool, run: Run) -> None:
     """Put what ovn-northd assigned into external_ids, which it copies to the southbound."""
     for port in switch.ports:
-        dynamic = (
-            in_scope
-            and port.is_guest
-            and any("dynamic" in entry.split() for entry in port.addresses)
-        )
-        wanted = port.dynamic_addresses if dynamic and port.dynamic_addresses else None
-        found = port.external_ids.get(DYNAMIC_ADDRESSES)
-        if wanted != found:
-            plan.changes.append(
-                Change(
-                    Subject.of("port", port),
-                    Change.action_for(found, wanted),
-                    "addresses",
-                    wanted or repr(found),
-                )
-            )
+        assigned = port.dynamic_addresses
+        is_dynamic = port.is_guest and "dynamic" in " ".join(port.addresses).split()
+        wanted = assigned if in_scope and is_dynamic and assigned else None
+        if wanted != (found := port.external_ids.get(DYNAMIC_ADDRESSES)):
+            run.change(port, found, wanted, "addresses", wanted or repr(found))
             # A copy that lags must not give this port an address that is another's by now.
-            plan.require(
-                _PORT,
-                port,
-                addresses=port.addresses,
-                dynamic_addresses=((port.dynamic_addresses,) if port.dynamic_addresses else ()),
-            )
-            plan.set_keys(_PORT, port, "external_ids", {DYNAMIC_ADDRESSES: wanted})
+            run.require(port, addresses=port.addresses, dynamic_addresses=assigned or ())
+            run.update(port, external_ids={DYNAMIC_ADDRESSES: wanted})

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
-from ovn_metadata.model import METADATA_IPV4
+from ovn_metadata.ovn.northbound.addresses import subnet_of
 
 # Every row that we create has this key in its external_ids. The value is the version of what
 # we write; a row that a later version marked is not ours to change.
@@ -20,6 +21,9 @@ Map = Mapping[str, str]
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
+    table: ClassVar[str]
+    column: ClassVar[str]  # the one in which its parents refer to it
+    kind: ClassVar[str]  # what a message calls it
     uuid: str = ""
     name: str = ""
     external_ids: Map = field(default_factory=dict)
@@ -41,6 +45,7 @@ class Row:
 
 @dataclass(frozen=True, kw_only=True)
 class SwitchPort(Row):
+    table, column, kind = "Logical_Switch_Port", "ports", "port"
     type: str = ""
     addresses: tuple[str, ...] = ()
     dynamic_addresses: str = ""
@@ -56,34 +61,37 @@ class SwitchPort(Row):
 
 @dataclass(frozen=True, kw_only=True)
 class Switch(Row):
+    table, kind = "Logical_Switch", "switch"
     other_config: Map = field(default_factory=dict)
     ports: tuple[SwitchPort, ...] = ()
     load_balancer_group: tuple[str, ...] = ()
 
-    @property
-    def is_physical(self) -> bool:
-        """Whether it extends to a physical network, whose machines OVN does not know."""
-        return any(port.type in ("localnet", "l2gateway", "vtep") for port in self.ports)
-
 
 @dataclass(frozen=True, kw_only=True)
 class DhcpOptions(Row):
+    table, kind = "DHCP_Options", "dhcp-options"
     cidr: str = ""
     options: Map = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.uuid[:8]} ({subnet_of(self.cidr)})"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Router(Row):
     """A router, without its ports and rules, or each new one would have them all planned again."""
 
+    table, kind = "Logical_Router", "router"
     options: Map = field(default_factory=dict)
     load_balancer_group: tuple[str, ...] = ()
     has_nexthops: bool = True  # its policies have that column, since OVN 21.03
-    has_route_tables: bool = True  # since OVN 21.12
+    has_tables: bool = True  # route tables, since OVN 21.12
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterPort(Row):
+    table, column = "Logical_Router_Port", "ports"
     mac: str = ""
     networks: tuple[str, ...] = ()
     options: Map = field(default_factory=dict)
@@ -95,59 +103,46 @@ class RouterPort(Row):
 
 @dataclass(frozen=True, kw_only=True)
 class Nat(Row):
+    table, column = "NAT", "nat"
     external_ip: str = ""
-
-    @property
-    def claims(self) -> str:
-        return self.external_ip
 
 
 @dataclass(frozen=True, kw_only=True)
 class Balancer(Row):
+    table, column = "Load_Balancer", "load_balancer"
     vips: Map = field(default_factory=dict)
-    ip_port_mappings: Map = field(
-        default_factory=dict
-    )  # each value is a health check's PORT:SOURCE
+    ip_port_mappings: Map = field(default_factory=dict)  # to a health check's PORT:SOURCE
 
-    @property
-    def claims(self) -> str:
-        sources = (check.partition(":")[2] for check in self.ip_port_mappings.values())
-        return " ".join([*self.vips, *sources])
+
+class BalancerGroup(Row):
+    table = "Load_Balancer_Group"
 
 
 @dataclass(frozen=True, kw_only=True)
 class StaticRoute(Row):
+    table, column, kind = "Logical_Router_Static_Route", "static_routes", "route"
     ip_prefix: str = ""
     nexthop: str = ""
     route_table: str = ""
     policy: str = "dst-ip"
 
-    @property
-    def content(self) -> tuple[object, ...]:
-        return self.ip_prefix, self.nexthop, self.route_table, self.policy
-
-    @property
-    def claims(self) -> str:
-        """Its next hop; but one for the metadata address may be the localport, whoever wrote it."""
-        return "" if self.ip_prefix.strip().removesuffix("/32") == METADATA_IPV4 else self.nexthop
+    def __str__(self) -> str:
+        table = f" in table {self.route_table!r}" if self.route_table else ""
+        return f"{self.ip_prefix} via {self.nexthop}{table}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy(Row):
+    table, column, kind = "Logical_Router_Policy", "policies", "policy"
     priority: int = 0
     match: str = ""
     action: str = ""
     nexthop: tuple[str, ...] = ()  # the older of the two columns
     nexthops: tuple[str, ...] = ()
 
-    @property
-    def content(self) -> tuple[object, ...]:
-        return self.priority, self.match, self.action, *self.nexthop, *self.nexthops
-
-    @property
-    def claims(self) -> str:
-        return "" if METADATA_IPV4 in self.match else " ".join(self.nexthop + self.nexthops)
+    def __str__(self) -> str:
+        hops = self.nexthop + self.nexthops
+        return " ".join([str(self.priority), repr(self.match), self.action, *hops])
 
 
-Rule = StaticRoute | Policy  # two with the same `content` are the same rule
-Claimant = Rule | Nat | Balancer  # its `claims` hold addresses that somebody has
+Rule = StaticRoute | Policy

@@ -26,11 +26,8 @@ def log_changes(fresh: Plan) -> None:
     for change in fresh.changes:
         LOG.info("northbound: %s", change)
     for problem in fresh.problems:
-        LOG.log(
-            logging.ERROR if problem.level == "error" else logging.WARNING,
-            "northbound: %s",
-            problem,
-        )
+        log = LOG.error if problem.level == "error" else LOG.warning
+        log("northbound: %s", problem)
 
 
 class Watcher:
@@ -40,10 +37,10 @@ class Watcher:
         self, remote: Remote, *, dry_run: bool = False, report: Callable[[Plan], None] = log_changes
     ) -> None:
         self._task, self._backoff = watcher.Task(self._sync), Backoff(0.5, 30)
-        self._northbound, self._rests_until = Northbound(remote, self._task.wake), 0.0
+        self._northbound, self._rests_until = Northbound(remote, plan.SYNC, self._task.wake), 0.0
         self._dry_run, self._report = dry_run, report
         self._problems: list[Problem] = []
-        self._previewed: set[Change] = set()
+        self._reported: set[Change | Problem] = set()
         self._failure = ""
 
     def start(self) -> None:
@@ -68,10 +65,10 @@ class Watcher:
     def _sync(self) -> float | None:
         if (started := time.monotonic()) < self._rests_until:
             return self._rests_until - started
-        if not self._northbound.database.live:
+        if not (northbound := self._northbound).database.live:
             return None
         try:
-            self._pass()
+            self._report_fresh(northbound.preview() if self._dry_run else northbound.commit())
         except Exception as error:
             if str(error) != self._failure:
                 bug = None if isinstance(error, DatabaseError) else error
@@ -85,15 +82,12 @@ class Watcher:
         self._rests_until = now + min(max(now - started, _SHORTEST_REST_S), _LONGEST_REST_S)
         return self._backoff.next_s() if self._failure else None
 
-    def _pass(self) -> None:
-        done = (self._northbound.preview if self._dry_run else self._northbound.commit)(plan.sync)
-        known = set(self._problems)
+    def _report_fresh(self, done: Plan) -> None:
         fresh = Plan(
-            [change for change in done.changes if change not in self._previewed],
-            [problem for problem in done.problems if problem not in known],
+            [change for change in done.changes if change not in self._reported],
+            [problem for problem in done.problems if problem not in self._reported],
         )
         self._problems = done.problems
-        if self._dry_run:
-            self._previewed = set(done.changes)
+        self._reported = {*done.problems, *(done.changes if self._dry_run else ())}
         if fresh.changes or fresh.problems:
             self._report(fresh)

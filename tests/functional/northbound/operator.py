@@ -37,21 +37,21 @@ class Operator:
         for connection in self._connections:
             connection.database.close()
 
-    def connect(self):
-        self._connections.append(Northbound(self.remote))
+    def connect(self, steps=plan.SYNC):
+        self._connections.append(Northbound(self.remote, steps))
         self._connections[-1].connect()
         return self._connections[-1]
 
-    def sync(self, planner=plan.sync):
+    def sync(self, steps=plan.SYNC):
         """Return the problems, after checking that a second pass has nothing to do."""
-        connection = self.connect()
-        done = connection.commit(planner)
-        assert connection.preview(planner).changes == []
+        connection = self.connect(steps)
+        done = connection.commit()
+        assert connection.preview().changes == []
         connection.database.close()
         return [f"{problem.level}: {problem}" for problem in done.problems]
 
     def remove(self):
-        return self.sync(plan.remove)
+        return self.sync(plan.REMOVE)
 
     def ctl(self, commands):
         """Run ovn-nbctl commands, one a line, as one transaction."""

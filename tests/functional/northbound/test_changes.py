@@ -7,7 +7,6 @@ import random
 
 from bench import northbound_rows
 from ovn_metadata.ovn.northbound import plan
-from ovn_metadata.ovn.northbound.facts import Facts
 from ovn_metadata.ovn.northbound.replica import Replica
 from ovn_metadata.sandbox.machine import SandboxError
 from tests.functional.northbound.operator import MD
@@ -47,11 +46,8 @@ EDITS = [
 
 
 def afresh(connection):
-    facts = Facts(plan.STEPS)
     with connection.database.read() as tables:
-        for uuid, row in Replica(tables).take():
-            facts.put(uuid, row)
-    return plan.sync(facts)
+        return Replica(tables, plan.SYNC).plan()
 
 
 def test_after_any_edits_it_plans_what_a_new_copy_would(nb):
@@ -64,10 +60,10 @@ def test_after_any_edits_it_plans_what_a_new_copy_would(nb):
         with contextlib.suppress(SandboxError):  # it names a row that is missing, or there
             nb.ctl(edit)
         connection.database.catch_up_with_server()
-        found, wanted = connection.preview(plan.sync), afresh(connection)
+        found, wanted = connection.preview(), afresh(connection)
         assert (found.changes, found.problems) == (wanted.changes, wanted.problems), edit
         if chance.random() < 0.7:
-            seen |= {(each.action, each.item) for each in connection.commit(plan.sync).changes}
+            seen |= {(each.action, each.item) for each in connection.commit().changes}
             assert afresh(connection).changes == [], edit
     items = ("localport", "route", "policy")
     assert seen >= {(action, item) for action in ("add", "remove") for item in items}
@@ -78,8 +74,8 @@ def test_a_change_costs_the_same_on_a_router_with_ten_times_the_switches(nb):
         nb.database.transact(*operations)
         connection.database.catch_up_with_server()
         with cProfile.Profile() as profile:
-            changes = connection.preview(plan.sync).changes
-        connection.converge(plan.sync)
+            changes = connection.preview().changes
+        connection.converge()
         return len(changes), pstats.Stats(profile).total_calls
 
     nb.ctl("lr-add r")

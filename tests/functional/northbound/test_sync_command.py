@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from ovn_metadata.config import Remote
-from ovn_metadata.ovn.northbound import plan
 from ovn_metadata.ovn.northbound.apply import SCHEMA
 from ovn_metadata.ovn.northbound.watch import Watcher
 from ovn_metadata.sandbox.database import Database
@@ -29,6 +28,17 @@ def populate(nb):
               lr-policy-add r 100 'ip4.src == 10.1.0.7' drop
               lsp-set-addresses b-vm dynamic
               set Logical_Switch_Port b-vm 'dynamic_addresses="02:00:00:00:00:09 10.1.0.2"'""")
+
+
+def before_first_plan(copy, happen):
+    """Have something happen once the copy's rows are held still for its next transaction."""
+
+    def plan():
+        del copy.replica.plan
+        happen()
+        return copy.replica.plan()
+
+    copy.replica.plan = plan
 
 
 def test_sync_then_remove_leaves_the_dump_as_it_was_and_dry_runs_change_nothing(nb, tool):
@@ -81,13 +91,8 @@ def test_copies_that_plan_from_the_same_rows_make_each_thing_once(nb, router_onl
     all_planned = threading.Barrier(len(copies), timeout=20)
 
     def race(copy):
-        waits = iter([all_planned.wait])
-
-        def planner(snapshot):
-            next(waits, lambda: None)()
-            return plan.sync(snapshot)
-
-        return bool(copy.commit(planner).changes)
+        before_first_plan(copy, all_planned.wait)
+        return bool(copy.commit().changes)
 
     with ThreadPoolExecutor(len(copies)) as pool:
         assert sorted(pool.map(race, copies)) == [False, False, False, True]
@@ -98,14 +103,10 @@ def test_copies_that_plan_from_the_same_rows_make_each_thing_once(nb, router_onl
 def test_an_edit_between_plan_and_commit_is_not_lost(nb):
     nb.switch("sw")
     dhcp = nb.dhcp("10.0.0.0/24", "sw-vm")
-    edits = [{"classless_static_route": "{10.5.0.0/16,10.0.0.5}"}]
-
-    def planner(snapshot):
-        if edits:
-            nb.set_options(dhcp, **edits.pop())
-        return plan.sync(snapshot)
-
-    nb.sync(planner)
+    copy, theirs = nb.connect(), "{10.5.0.0/16,10.0.0.5}"
+    before_first_plan(copy, lambda: nb.set_options(dhcp, classless_static_route=theirs))
+    copy.commit()
+    assert copy.preview().changes == []
     assert nb.option(dhcp) == f"{{{MD}/32,10.0.0.254, 10.5.0.0/16,10.0.0.5}}"
 
 

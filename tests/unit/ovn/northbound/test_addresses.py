@@ -5,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovn_metadata.ovn.northbound import addresses, classless_routes
-from ovn_metadata.ovn.northbound.addresses import Taken
 
 MAC = "02:00:00:00:00:01"
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -14,7 +13,7 @@ offsets = st.integers(0, 15)
 
 def choose(*cidrs, exclude="", current=""):
     subnets = addresses.usable(map(ip_network, cidrs))
-    taken = Taken(frozenset(), addresses.excluded_ranges(exclude)[0])
+    taken = (lambda ip: False, addresses.excluded_ranges(exclude)[0])
     chosen = addresses.choose_ips(subnets, addresses.ips_in(current), taken, MAC)
     return [str(ip) for ip in chosen.values()]
 
@@ -24,7 +23,7 @@ def choose(*cidrs, exclude="", current=""):
 def test_the_choice_is_free_whenever_anything_is(held, ranges, current):
     subnet = ip_network("10.0.0.16/28")
     text = " ".join(f"{subnet[first]}..{subnet[last]}" for first, last in ranges)
-    taken = Taken(frozenset(subnet[n] for n in held), addresses.excluded_ranges(text)[0])
+    taken = ({subnet[n] for n in held}.__contains__, addresses.excluded_ranges(text)[0])
     free = [
         n
         for n in range(1, 15)
