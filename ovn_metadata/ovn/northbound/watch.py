@@ -41,12 +41,13 @@ class Watcher:
         self._dry_run, self._report = dry_run, report
         self._problems: list[Problem] = []
         self._reported: set[Change | Problem] = set()
-        self._failure = ""
+        self._failure, self._is_stopped = "", False
 
     def start(self) -> None:
         self._northbound.database.start()
 
     def stop(self) -> None:
+        self._is_stopped = True  # a transaction that this cuts short is no failure
         self._task.close()
         self._northbound.database.close()
 
@@ -70,7 +71,7 @@ class Watcher:
         try:
             self._report_fresh(northbound.preview() if self._dry_run else northbound.commit())
         except Exception as error:
-            if str(error) != self._failure:
+            if str(error) != self._failure and not self._is_stopped:
                 bug = None if isinstance(error, DatabaseError) else error
                 LOG.error("northbound: sync failed, and will be retried: %s", error, exc_info=bug)
             self._failure = str(error) or repr(error)
