@@ -32,6 +32,7 @@ def number(value: int, lowest: int, highest: int) -> int:
 uuid = _check("a UUID", model.is_uuid)
 mac = _check("a MAC address", model.is_mac)
 ip = _check("an IP address", lambda text: "%" not in text and ipaddress.ip_address(text))
+ipv4 = _check("an IPv4 address", ipaddress.IPv4Address)
 cidr = _check(
     "an address with a prefix length",
     lambda text: "/" in text and "%" not in text and ipaddress.ip_interface(text),

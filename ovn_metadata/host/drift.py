@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator
 
 from ovn_metadata.host import root_sockets
 from ovn_metadata.host.kernel import netlink, netns
-from ovn_metadata.host.kernel.rtnetlink import NUD_NOARP, NUD_PERMANENT
 from ovn_metadata.system import watcher
 
 GATHER_S = 0.5  # for the rest of a change
@@ -28,10 +27,10 @@ _DELETIONS = {17, 21, 25, 29, 33, 37, 45}  # link, address, route, neighbour, ru
 def may_be_drift(kind: int, neighbour_state: int) -> bool:
     """Judge an event by its netlink type and, if it is about a neighbour, that one's state."""
     if kind == netlink.NEW_NEIGHBOUR:
-        return bool(neighbour_state & NUD_PERMANENT)
+        return bool(neighbour_state & netlink.NUD_PERMANENT)
     if kind == netlink.DELETE_NEIGHBOUR:
         # The kernel expires its own loopback and multicast entries, in all namespaces at once.
-        return neighbour_state != NUD_NOARP
+        return neighbour_state != netlink.NUD_NOARP
     return kind == netlink.NEW_LINK or kind in _DELETIONS
 
 

@@ -23,7 +23,6 @@ from oslo_privsep import capabilities, daemon, priv_context
 import ovn_metadata
 from ovn_metadata.config import Config
 from ovn_metadata.errors import HostError, InputError
-from ovn_metadata.host.kernel import rtnetlink
 from ovn_metadata.system import compat
 
 ROOTWRAP_CONFIG = "/etc/ovn-metadata/rootwrap.conf"
@@ -65,11 +64,8 @@ def privileged(function: Callable[P, R]) -> Callable[P, R]:
     def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             return function(*args, **kwargs)
-        except HostError:
-            raise
-        except Exception as error:
-            cause = rtnetlink.cause(error)
-            raise HostError(f"{function.__name__.replace('_', ' ')}: {cause}") from None
+        except OSError as error:
+            raise HostError(f"{function.__name__.replace('_', ' ')}: {error}") from None
 
     return cast(Callable[P, R], CONTEXT.entrypoint(guarded))
 

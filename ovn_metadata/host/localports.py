@@ -11,11 +11,14 @@ from typing import NamedTuple
 
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import openflow
-from ovn_metadata.model import Finding, is_uuid
+from ovn_metadata.model import Finding, Network, is_uuid
 from ovn_metadata.ovs.vswitch import Interface, Vswitch
 
 IFINDEX = "ovn-metadata:ifindex"  # a link that is made again under its name stays dead in OVS
+NEW_VETH = "veth"  # among a network's changes
 COUNT_TRIES = 5  # a busy ovs-vswitchd must not make served networks look unserved
+
+End = tuple[Network, str, int]  # with the name and the index of its localport's link
 
 
 class Plug(NamedTuple):
@@ -76,12 +79,22 @@ def plug(
 class Localports:
     """The ports of the integration bridge whose mark `ovn-metadata:<datapath>` is a network."""
 
-    def __init__(self, vswitch: Vswitch, datapath: str, on_drift: Callable[[str], None]) -> None:
+    def __init__(
+        self, vswitch: Vswitch, datapath: str, request_resync: Callable[[str | None], None]
+    ) -> None:
+        self.trusted: set[str] = set()  # nothing has touched these networks since their set-up
         self._vswitch, self._mark = vswitch, f"ovn-metadata:{datapath}"
-        follow(vswitch, self._mark, on_drift)
+        self._request_resync = request_resync
+        follow(vswitch, self._mark, self.drifted)
+
+    def drifted(self, network: str | None) -> None:
+        """Have a network set up again in full; with None, all of them."""
+        self.trusted.difference_update(list(self.trusted) if network is None else [network])
+        self._request_resync(network)
 
     def resync(self) -> set[str]:
-        """Return the networks that have a port."""
+        """Return the networks that have a port, and trust none."""
+        self.trusted.clear()
         self._vswitch.wait_until_loaded()
         return {network for network, _ in marked(self._vswitch, self._mark) if is_uuid(network)}
 
@@ -90,15 +103,15 @@ class Localports:
         interface = self._vswitch.interface(link)
         return bool(interface and interface.iface_id != localport)
 
-    def wanted(self, network: str, localport: str, ifindex: int, anew: bool) -> Plug:
-        return Plug({"iface-id": localport, self._mark: network, IFINDEX: str(ifindex)}, anew)
-
-    def plug(self, plugs: Mapping[str, Plug]) -> set[str]:
-        """Make these links their networks' only ports. Return the networks whose port differed."""
-        networks = {name: each.external_ids[self._mark] for name, each in plugs.items()}
+    def plug(self, links: Iterable[End], changes: Mapping[str, list[str]]) -> None:
+        """Make these links their networks' only ports, and add to each network's `changes`."""
+        plugs, networks = {}, {}
+        for network, name, index in links:
+            ids = {"iface-id": network.localport.name, self._mark: network.id, IFINDEX: str(index)}
+            plugs[name], networks[name] = Plug(ids, NEW_VETH in changes[network.id]), network.id
         self._vswitch.unplug(self._names(set(networks.values())) - plugs.keys(), wait=True)
-        differed = plug(self._vswitch, self._vswitch.integration_bridge, plugs)
-        return {networks[name] for name in differed}
+        for name in plug(self._vswitch, self._vswitch.integration_bridge, plugs):
+            changes[networks[name]].append("OVS port")
 
     def unplug(self, networks: Collection[str], others: Iterable[str] = ()) -> None:
         """Remove networks' ports, and `others` that the caller has proved to be ours."""

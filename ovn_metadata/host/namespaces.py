@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ovn_metadata.errors import HostError
 from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.kernel import netlink, netns
@@ -25,6 +26,20 @@ def pairs_into(namespace: str) -> list[tuple[Link, Link]]:
         for outer, inner in pairs
         if outer and (outer.veth_peer, outer.peer_nsid) == (inner.ifindex, nsid)
     ]
+
+
+def add_pair(namespace: str, outer: str, inner: str, mac: str) -> tuple[Link, Link] | None:
+    """In the helper: make a veth pair into `namespace`. None if the name `outer` is another's."""
+    with netlink.Socket() as kernel:
+        if holder := kernel.link(outer):
+            if holder.alias != namespace:
+                return None
+            kernel.delete_links([holder.ifindex])  # it leads to a namespace that has lost its name
+        kernel.add_veth(outer, inner, namespace, peer_mac=mac)
+    for pair in pairs_into(namespace):
+        if pair[0].name == outer:
+            return pair
+    raise HostError(f"the veth into {namespace} has vanished")
 
 
 @privileged

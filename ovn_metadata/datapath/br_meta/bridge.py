@@ -42,10 +42,6 @@ def check_options(config: Config) -> None:
             )
 
 
-def is_open(port: Interface | None) -> bool:
-    return bool(port and (port.ofport or 0) > 0 and not port.is_down)
-
-
 class MetaBridge:
     """Builds and removes br-meta, in one thread at a time. `on_drift` means: call `build`."""
 
@@ -53,9 +49,9 @@ class MetaBridge:
         self.is_trusted = False  # nothing has touched it since it was built
         self._config, self._vswitch, self._drift = parts.config, parts.vswitch, parts.drift
         self._on_drift = on_drift
-        self._haproxies = Haproxies(parts.config, NAMESPACE.__eq__, self._namespace_drifted)
-        parts.drift.subscribe(self._namespace_drifted)
-        localports.follow(parts.vswitch, MARK, self._port_drifted)
+        self._haproxies = Haproxies(parts.config, NAMESPACE.__eq__, self._drifted)
+        parts.drift.subscribe(self._drifted)
+        localports.follow(parts.vswitch, MARK, self._drifted)
         parts.vswitch.subscribe(self._check_bridge)
 
     def links(self) -> list[tuple[str, Interface]]:
@@ -69,7 +65,12 @@ class MetaBridge:
 
     @property
     def is_listening(self) -> bool:
-        return self._haproxies.is_running(NAMESPACE) and is_open(self._vswitch.interface(OUTER))
+        return self._haproxies.is_running(NAMESPACE) and bool(self.ofport(OUTER))
+
+    def ofport(self, name: str) -> int:
+        """Return the ofport of a port of any bridge; 0 unless it is open and up."""
+        port = self._vswitch.interface(name)
+        return max(port.ofport or 0, 0) if port and not port.is_down else 0
 
     def resync(self) -> bool:
         """Return whether any of it is on the host."""
@@ -146,11 +147,11 @@ class MetaBridge:
         ]
 
     def inspect_ports(self, hop: str, names: Collection[str]) -> Finding:
-        ports = {name: self._vswitch.interface(name) for name in names}
-        for name, port in ports.items():
-            if not is_open(port):
+        for name in names:
+            if not self.ofport(name):
                 return Finding(hop, False, f"{name} is not an open port of Open vSwitch")
-        places = (f"{p.name} is port {p.ofport} of {p.bridge}" for p in ports.values() if p)
+        ports = filter(None, map(self._vswitch.interface, names))
+        places = (f"{port.name} is port {port.ofport} of {port.bridge}" for port in ports)
         return Finding(hop, True, "; ".join(places))
 
     def inspect_listener(self) -> list[Finding]:
@@ -161,17 +162,11 @@ class MetaBridge:
             self._haproxies.inspect(NAMESPACE),
         ]
 
-    def _drifted(self) -> None:
-        self.is_trusted = False
-        self._on_drift()
-
-    def _namespace_drifted(self, namespace: str | None) -> None:
-        if namespace in (None, NAMESPACE):
-            self._drifted()
-
-    def _port_drifted(self, use: str) -> None:
-        if use == _LISTENER:
-            self._drifted()
+    def _drifted(self, where: str | None = None) -> None:
+        """`where` is a namespace or the mark of a port; None is anywhere."""
+        if where in (None, NAMESPACE, _LISTENER):
+            self.is_trusted = False
+            self._on_drift()
 
     def _check_bridge(self, _: object) -> None:
         if self.is_trusted and not self._bridge_is_right():

@@ -9,20 +9,18 @@ from __future__ import annotations
 import functools
 import ipaddress
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from ovn_metadata import model
 from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.br_meta import veths
-from ovn_metadata.datapath.br_meta.bridge import MARK, is_open
+from ovn_metadata.datapath.br_meta.bridge import MARK
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, OvnPort
-from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, MetaSwitch, Nic, Plan
+from ovn_metadata.datapath.br_meta.switch import COMMON, Entries, Groups, MetaSwitch, Nic, Plan
 from ovn_metadata.datapath.br_meta.veths import pair_of
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import HostError
-from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.host import localports
-from ovn_metadata.host.localports import IFINDEX, Localports, Plug
+from ovn_metadata.host.localports import IFINDEX, NEW_VETH, Localports, Plug
 from ovn_metadata.model import Finding, Network, Port
 
 
@@ -54,13 +52,7 @@ def plan(network: Network, link: int, next_hops: Sequence[str]) -> Plan:
         for port in network.ports
         for mac in port.macs
     ]
-    return Plan(network, pair_of(network.id).meta_end, nics)
-
-
-class _Served(NamedTuple):
-    network: Network
-    link: int
-    entries: Mapping[Key, Entry]
+    return Plan(network, pair_of(network.id).meta_end, nics, {})
 
 
 class FlowDatapath:
@@ -70,71 +62,53 @@ class FlowDatapath:
 
     def __init__(self, parts: Parts, request_resync: RequestResync) -> None:
         self._next_hops, self._vswitch = parts.config.flow.next_hops, parts.vswitch
-        self._switch, self._request_resync = parts.shared(MetaSwitch), request_resync
-        self._served: dict[str, _Served] = {}
-        self._trusted: set[str] = set()  # nothing has touched them since they were served
-        self._localports = Localports(parts.vswitch, "flow", self._drifted)
-        localports.follow(parts.vswitch, MARK, self._drifted)
-
-    def _drifted(self, network: str | None) -> None:
-        if network is None:
-            self._trusted.clear()
-        else:
-            self._trusted.discard(network)
-        self._request_resync(network)
+        self._switch = parts.shared(MetaSwitch)
+        self._served: dict[str, tuple[Network, Entries]] = {}
+        self._localports = Localports(parts.vswitch, "flow", request_resync)
+        localports.follow(parts.vswitch, MARK, self._localports.drifted)
 
     def resync(self) -> set[str]:
-        self._trusted.clear()
         found = self._localports.resync() | veths.networks()
         found.update(use for use, _ in self._switch.bridge.links() if model.is_uuid(use))
         return self._switch.resync(model.is_uuid, found)
 
     def provision(self, attachments: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
         changes: dict[str, list[str]] = {network.id: [] for network in attachments}
-        served = {network: self._served.pop(network, None) for network in changes}
-        unverified = changes.keys() - self._trusted
-        self._trusted.update(changes)  # first, so that drift during the work is not forgotten
-        common = self._switch.enter(changes, self._drifted)
+        served = {each: self._served.pop(each) for each in changes.keys() & self._served.keys()}
+        intact = changes.keys() & self._localports.trusted
+        self._localports.trusted.update(changes)  # first, so that drift meanwhile is not forgotten
+        common = self._switch.enter(changes, self._localports.drifted)
         changes[attachments[0].id] += common
-        failed = self._plug(attachments, changes)
-        plans, now = [], {}
+        failed, plans = self._plug(attachments, changes), []
         for network in attachments:
             link = self._vswitch.interface(name := pair_of(network.id).meta_end)
             if link and (ofport := link.ofport or 0) > 0 and network.id not in failed:
-                is_intact = not (common or changes[network.id] or network.id in unverified)
-                step, kept = self._plan(network, ofport, served[network.id] if is_intact else None)
-                plans.append(step)
-                now[network.id] = _Served(network, ofport, kept)
+                is_intact = network.id in intact and not (common or changes[network.id])
+                before = served.get(network.id, ()) if is_intact else ()
+                plans.append(self._plan(network, ofport, *before))
             else:
                 failed.setdefault(network.id, HostError(f"ovs-vswitchd cannot open {name}"))
-        results = self._switch.serve(plans, changes, {})
-        for network_id, result in results.items():
-            entries = {**now[network_id].entries, **result.entries}
-            results[network_id] = result._replace(entries=entries)
-            if not result.failure:
-                self._served[network_id] = now[network_id]._replace(entries=entries)
+        results = self._switch.serve(plans, changes)
+        for network in attachments:
+            if (result := results.get(network.id)) and not result.failure:
+                self._served[network.id] = network, result.entries
         return {**failed, **results}
 
     def _plan(
-        self, network: Network, link: int, served: _Served | None
-    ) -> tuple[Plan, Mapping[Key, Entry]]:
-        """Plan for the new ports alone if possible. Also return the entries that then stay."""
-        if (
-            served
-            and served.link == link
-            and (added := model.added_ports(served.network, network))
-            and _addresses(added).isdisjoint(self._next_hops)
-        ):
-            hops = _free_hops(network, self._next_hops)
-            return plan(added, link, hops)._replace(is_addition=True), served.entries
-        return plan(network, link, self._next_hops), {}
+        self, network: Network, link: int, was: Network | None = None, served: Entries | None = None
+    ) -> Plan:
+        """Plan for the new ports alone, if they are all that has changed since it was served."""
+        added = model.added_ports(was, network)
+        if added and _addresses(added).isdisjoint(self._next_hops):
+            return plan(added, link, _free_hops(network, self._next_hops))._replace(served=served)
+        return plan(network, link, self._next_hops)
 
     def _plug(
         self, networks: Sequence[Network], changes: dict[str, list[str]]
     ) -> dict[str, Exception]:
         """Make each network's veth pair and its two OVS ports match. Return the failures."""
         failed: dict[str, Exception] = {}
-        ovn_ends, meta_ends = {}, {}
+        ovn_ends, meta_ends = [], {}
         for network, made in zip(networks, veths.change_veths(list(changes)), strict=True):
             ovn_end, meta_end, _ = pair_of(network.id)
             if not made:
@@ -143,29 +117,25 @@ class FlowDatapath:
                 )
                 continue
             changes[network.id] += made["changes"]
-            (ovn_index, meta_index), is_new = made["indices"], veths.NEW in made["changes"]
-            ovn_ends[ovn_end] = self._localports.wanted(
-                network.id, network.localport.name, ovn_index, is_new
-            )
+            ovn_index, meta_index = made["indices"]
+            ovn_ends.append((network, ovn_end, ovn_index))
             found = self._vswitch.interface(meta_end)
             is_unmarked = bool(found and found.external_ids.get(MARK) != network.id)
             ids = {MARK: network.id, IFINDEX: str(meta_index)}
-            meta_ends[meta_end] = Plug(ids, anew=is_new or is_unmarked)
+            meta_ends[meta_end] = Plug(ids, anew=NEW_VETH in made["changes"] or is_unmarked)
         # br-int goes first: ovn-controller then works on its flows while we work on ours.
-        for network_id in self._localports.plug(ovn_ends):
-            changes[network_id].append("OVS port")
+        self._localports.plug(ovn_ends, changes)
         for name in self._switch.bridge.plug(meta_ends):
             changes[meta_ends[name].external_ids[MARK]].append(f"port on {BRIDGE}")
         self._vswitch.wait_until_opened(meta_ends)
         return failed
 
     def ready(self, attachments: Collection[str]) -> set[str]:
-        return (
-            self._localports.with_flows(attachments) if self._switch.bridge.is_listening else set()
-        )
+        is_listening = self._switch.bridge.is_listening
+        return self._localports.with_flows(attachments) if is_listening else set()
 
     def remove(self, *attachments: str) -> None:
-        self._trusted.difference_update(attachments)
+        self._localports.trusted.difference_update(attachments)
         if links := {each: pair_of(each).meta_end for each in attachments if each != COMMON}:
             for network in links:
                 self._served.pop(network, None)
@@ -176,11 +146,7 @@ class FlowDatapath:
         self._switch.leave(attachments)
 
     def inspect(self, attachment: Network) -> list[Finding]:
-        link = self._vswitch.interface(name := pair_of(attachment.id).meta_end)
+        link = self._switch.bridge.ofport(name := pair_of(attachment.id).meta_end)
+        wanted = plan(attachment, link, self._next_hops) if link else None
         findings = self._localports.inspect(attachment.id, attachment.localport.name)
-        findings.append(self._switch.bridge.inspect_ports(f"link to {BRIDGE}", [name]))
-        if link and is_open(link):
-            findings += self._switch.inspect(
-                plan(attachment, link.ofport or 0, self._next_hops), {}
-            )
-        return findings + self._switch.bridge.inspect_listener()
+        return findings + self._switch.inspect([name], wanted)

@@ -1,4 +1,4 @@
-"""The entry point that changes our flows. It takes numbers and addresses, never text.
+"""Changes our flows, through an entry point that takes numbers and addresses, never text.
 
 On br-meta every flow is ours to judge. On any other bridge, only those with our cookie are.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from ovn_metadata.datapath.br_meta import flow_tables, listener
@@ -37,27 +37,24 @@ def _ofport(value: int) -> int:
     return checks.number(value, 1, openflow.HIGHEST_OFPORT)
 
 
-def _ipv4s(values: Sequence[str]) -> tuple[str, ...]:
-    if not isinstance(values, tuple | list) or any(":" in checks.ip(value) for value in values):
-        raise HostError(f"{values!r} are not all IPv4 addresses")
-    return tuple(values)
+def _each(check: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
+    def check_all(values: Any) -> tuple[Any, ...]:
+        if not isinstance(values, tuple | list):
+            raise HostError(f"{values!r} is not a list")
+        return tuple(map(check, values))
 
-
-def _ofports(values: Sequence[int]) -> tuple[int, ...]:
-    if not isinstance(values, tuple | list):
-        raise HostError(f"{values!r} are not ofports")
-    return tuple(map(_ofport, values))
+    return check_all
 
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "key": _key,
     "link": _ofport,
     "ofport": _ofport,
-    "spared": _ofports,
+    "spared": _each(_ofport),
     "mac": checks.mac,
     "localport_mac": checks.mac,
-    "ips": _ipv4s,
-    "next_hops": _ipv4s,
+    "ips": _each(checks.ipv4),
+    "next_hops": _each(checks.ipv4),
 }
 
 
@@ -146,3 +143,37 @@ def _count_by_cookie(bridge: str) -> dict[int, int]:
         for line in listing.splitlines()
         if "actions=" in line
     )
+
+
+class BridgeFlows:
+    """The agent's record of our flows on a bridge, so that a change costs its own flows alone.
+
+    It begins by deleting those of any key but `keep`. For one thread at a time.
+    """
+
+    def __init__(self, bridge: str, meta: MetaRange, keep: Sequence[int]) -> None:
+        self._bridge, self._meta = bridge, meta
+        self.counts = dict(change_flows(bridge, keep_only=keep)[1])  # of flows, by key
+        self._verified: dict[int, Group] = {}
+
+    def count(self, without: Collection[int] = ()) -> int:
+        """Return how many of our flows the bridge should have."""
+        return sum(count for key, count in self.counts.items() if key not in without)
+
+    def invalidate(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self._verified.pop(key, None)
+
+    def put(self, groups: Sequence[Group]) -> set[int]:
+        """Make these groups match, in one bundle. Return the keys of those that did not."""
+        if not (unverified := {g.key: g for g in groups if self._verified.get(g.key) != g}):
+            return set()
+        sizes = {key: len(flow_tables.render(unverified[key], self._meta)) for key in unverified}
+        # What an earlier agent left may well be right. Then it stays, with its counters.
+        plausible = {k for k in sizes.keys() - self._verified if self.counts.get(k) == sizes[k]}
+        self.invalidate(sizes)
+        put = pack(unverified[key] for key in unverified.keys() - plausible)
+        changed, _ = change_flows(self._bridge, put, verify=pack(unverified[k] for k in plausible))
+        self.counts.update(sizes)
+        self._verified.update(unverified)
+        return set(changed)

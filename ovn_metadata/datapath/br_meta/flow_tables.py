@@ -49,6 +49,40 @@ class Common(NamedTuple):
 
     key: int = COMMON_KEY
 
+    def flows(self, meta: MetaRange) -> list[str]:
+        stamp = (
+            f"set_field:{meta.next_hop_mac}->eth_src,move:{_KEY}->{_ETH_SRC}[0..15],"
+            f"set_field:{meta.listener_mac}->eth_dst"
+        )
+        to_listener = f"output:{LISTENER_OFPORT}"
+        flows = [
+            f"table=0,priority=200,in_port={LISTENER_OFPORT} actions=goto_table:20",
+            f"table=10,priority=100,{_arp_for(METADATA_IPV4)} actions={_ARP_REPLY}",
+            # Only some datapaths let flows build an advertisement, so the listener's kernel does.
+            f"table=10,priority=100,{_SOLICITATION} "
+            f"actions={stamp},move:{_ETH_SRC}[]->NXM_NX_ND_SLL[],{to_listener}",
+            f"table=20,priority=100,{_ADVERTISEMENT},dl_dst={meta.next_hop_mac}/ff:ff:ff:ff:00:00 "
+            f"actions=move:{_ETH_DST}[0..15]->{_KEY},goto_table:30",
+            # Open vSwitch sends nothing back to its in_port, unless that is forgotten.
+            f"table=40,priority=100,arp actions=move:{_ETH_SRC}[]->NXM_NX_ARP_SHA[],"
+            f"set_field:ANY->in_port,output:{_LINK}",
+            f"table=40,priority=100,{_ADVERTISEMENT} "
+            f"actions=move:{_ETH_SRC}[]->NXM_NX_ND_TLL[],output:{_LINK}",
+            f"table=40,priority=0 actions=output:{_LINK}",
+        ]
+        for request, tcp, field, name, base, service in [
+            (_REQUEST_IPV4, "tcp", "NXM_OF_IP", "ip_src", meta.ipv4(0), METADATA_IPV4),
+            (_REQUEST_IPV6, "tcp6", "NXM_NX_IPV6", "ipv6_src", meta.ipv6(0), METADATA_IPV6),
+        ]:
+            swap = f"move:{field}_SRC[]->{field}_DST[]"
+            flows += [
+                f"table=10,priority=100,{request} actions={swap},set_field:{base}->{name},"
+                f"move:{_KEY}->{field}_SRC[0..15],{stamp},{to_listener}",
+                f"table=20,priority=100,{tcp},tp_src=80 actions=move:{field}_DST[0..15]->{_KEY},"
+                f"{swap},set_field:{service}->{name},goto_table:30",
+            ]
+        return flows
+
 
 class OvnPort(NamedTuple):
     """On br-meta: one MAC of a port on an OVN network."""
@@ -60,6 +94,17 @@ class OvnPort(NamedTuple):
     ips: tuple[str, ...]  # IPv4; a request that a router forwards has lost the guest's MAC
     next_hops: tuple[str, ...]
 
+    def flows(self, meta: MetaRange) -> list[str]:
+        identified = _identified(self.key)
+        return [
+            f"table=0,priority=100,in_port={self.link},dl_src={self.mac} actions={identified}",
+            *(
+                f"table=0,priority=90,in_port={self.link},ip,nw_src={ip} actions={identified}"
+                for ip in self.ips
+            ),
+            *_port(self, self.localport_mac),
+        ]
+
 
 class PlainPort(NamedTuple):
     """On br-meta: a port of a plain bridge."""
@@ -69,12 +114,23 @@ class PlainPort(NamedTuple):
     mac: str
     next_hops: tuple[str, ...]
 
+    def flows(self, meta: MetaRange) -> list[str]:
+        mark = _MARK | self.key
+        return [
+            f"table=0,priority=100,in_port={self.link},pkt_mark={mark:#x} "
+            f"actions={_set_mark(0)},{_identified(self.key)}",
+            *_port(self, meta.listener_mac, f"{_set_mark(mark)},"),
+        ]
+
 
 class Guard(NamedTuple):
     """On a plain bridge: nothing but replies to known ports comes in from br-meta."""
 
     key: int
     link: int  # the ofport of that bridge's end of the patch pair
+
+    def flows(self, meta: MetaRange) -> list[str]:
+        return [f"table=0,priority={PLAIN_PRIORITY},in_port={self.link} actions=drop"]
 
 
 class Diversion(NamedTuple):
@@ -85,6 +141,20 @@ class Diversion(NamedTuple):
     ofport: int
     next_hops: tuple[str, ...]
 
+    def flows(self, meta: MetaRange) -> list[str]:
+        mark, head = _MARK | self.key, f"table=0,priority={PLAIN_PRIORITY + 1}"
+        arps = map(_arp_for, (METADATA_IPV4, *self.next_hops))
+        # A frame that the guest has tagged itself belongs to another network, and meets the fence.
+        return [
+            *(
+                f"{head},in_port={self.ofport},vlan_tci=0/0x1000,{request} "
+                f"actions={_set_mark(mark)},output:{self.link}"
+                for request in (*arps, _REQUEST_IPV4, _REQUEST_IPV6, _SOLICITATION)
+            ),
+            f"{head},in_port={self.link},pkt_mark={mark:#x} "
+            f"actions={_set_mark(0)},output:{self.ofport}",
+        ]
+
 
 class Fence(NamedTuple):
     """On a plain bridge: drops the requests that no diversion takes, except from some ports."""
@@ -92,65 +162,29 @@ class Fence(NamedTuple):
     key: int
     spared: tuple[int, ...]
 
+    def flows(self, meta: MetaRange) -> list[str]:
+        """Return the fence. A spared request is marked, and looked up again among other flows."""
+        flows, passing = [], f"set_field:{_SPARED:#x}/{_SPARED:#x}->reg15,resubmit(,0)"
+        for request in (_REQUEST_IPV4, _REQUEST_IPV6):
+            match = f"reg15=0/{_SPARED:#x},{request}"
+            flows.append(f"table=0,priority={PLAIN_PRIORITY - 2},{match} actions=drop")
+            flows += [
+                f"table=0,priority={PLAIN_PRIORITY - 1},in_port={port},{match} actions={passing}"
+                for port in ("LOCAL", *self.spared)
+            ]
+        return flows
+
 
 Group = Common | OvnPort | PlainPort | Guard | Diversion | Fence  # the flows that share a cookie
 
 
 def render(group: Group, meta: MetaRange) -> list[str]:
     """Return a group's flows. No two have the same match, so a bridge holds just as many."""
-    match group:
-        case Common():
-            flows = _common(meta)
-        case OvnPort():
-            flows = _ovn_port(group)
-        case PlainPort():
-            flows = _plain_port(group, meta)
-        case Guard():
-            flows = [f"table=0,priority={PLAIN_PRIORITY},in_port={group.link} actions=drop"]
-        case Diversion():
-            flows = _diversion(group)
-        case Fence():
-            flows = _fence(group)
-    return [f"cookie={COOKIE | group.key:#x},{flow}" for flow in dict.fromkeys(flows)]
+    return [f"cookie={COOKIE | group.key:#x},{flow}" for flow in dict.fromkeys(group.flows(meta))]
 
 
 def _arp_for(ip: str) -> str:
     return f"arp,arp_op=1,arp_tpa={ip}"
-
-
-def _common(meta: MetaRange) -> list[str]:
-    stamp = (
-        f"set_field:{meta.next_hop_mac}->eth_src,move:{_KEY}->{_ETH_SRC}[0..15],"
-        f"set_field:{meta.listener_mac}->eth_dst"
-    )
-    to_listener = f"output:{LISTENER_OFPORT}"
-    flows = [
-        f"table=0,priority=200,in_port={LISTENER_OFPORT} actions=goto_table:20",
-        f"table=10,priority=100,{_arp_for(METADATA_IPV4)} actions={_ARP_REPLY}",
-        # Flows can build an advertisement only on some datapaths, so the listener's kernel does.
-        f"table=10,priority=100,{_SOLICITATION} "
-        f"actions={stamp},move:{_ETH_SRC}[]->NXM_NX_ND_SLL[],{to_listener}",
-        f"table=20,priority=100,{_ADVERTISEMENT},dl_dst={meta.next_hop_mac}/ff:ff:ff:ff:00:00 "
-        f"actions=move:{_ETH_DST}[0..15]->{_KEY},goto_table:30",
-        # Open vSwitch sends nothing back to its in_port, unless that is forgotten.
-        f"table=40,priority=100,arp actions=move:{_ETH_SRC}[]->NXM_NX_ARP_SHA[],"
-        f"set_field:ANY->in_port,output:{_LINK}",
-        f"table=40,priority=100,{_ADVERTISEMENT} "
-        f"actions=move:{_ETH_SRC}[]->NXM_NX_ND_TLL[],output:{_LINK}",
-        f"table=40,priority=0 actions=output:{_LINK}",
-    ]
-    for request, tcp, field, name, base, service in [
-        (_REQUEST_IPV4, "tcp", "NXM_OF_IP", "ip_src", meta.ipv4(0), METADATA_IPV4),
-        (_REQUEST_IPV6, "tcp6", "NXM_NX_IPV6", "ipv6_src", meta.ipv6(0), METADATA_IPV6),
-    ]:
-        swap = f"move:{field}_SRC[]->{field}_DST[]"
-        flows += [
-            f"table=10,priority=100,{request} actions={swap},set_field:{base}->{name},"
-            f"move:{_KEY}->{field}_SRC[0..15],{stamp},{to_listener}",
-            f"table=20,priority=100,{tcp},tp_src=80 actions=move:{field}_DST[0..15]->{_KEY},"
-            f"{swap},set_field:{service}->{name},goto_table:30",
-        ]
-    return flows
 
 
 def _identified(key: int) -> str:
@@ -169,54 +203,5 @@ def _port(port: OvnPort | PlainPort, sender_mac: str, also: str = "") -> list[st
     ]
 
 
-def _ovn_port(port: OvnPort) -> list[str]:
-    identified = _identified(port.key)
-    return [
-        f"table=0,priority=100,in_port={port.link},dl_src={port.mac} actions={identified}",
-        *(
-            f"table=0,priority=90,in_port={port.link},ip,nw_src={ip} actions={identified}"
-            for ip in port.ips
-        ),
-        *_port(port, port.localport_mac),
-    ]
-
-
 def _set_mark(mark: int) -> str:
     return f"set_field:{mark:#x}->pkt_mark"
-
-
-def _plain_port(port: PlainPort, meta: MetaRange) -> list[str]:
-    mark = _MARK | port.key
-    return [
-        f"table=0,priority=100,in_port={port.link},pkt_mark={mark:#x} "
-        f"actions={_set_mark(0)},{_identified(port.key)}",
-        *_port(port, meta.listener_mac, f"{_set_mark(mark)},"),
-    ]
-
-
-def _diversion(port: Diversion) -> list[str]:
-    mark, head = _MARK | port.key, f"table=0,priority={PLAIN_PRIORITY + 1}"
-    arps = map(_arp_for, (METADATA_IPV4, *port.next_hops))
-    # A frame that the guest has tagged itself belongs to another network, and meets the fence.
-    return [
-        *(
-            f"{head},in_port={port.ofport},vlan_tci=0/0x1000,{request} "
-            f"actions={_set_mark(mark)},output:{port.link}"
-            for request in (*arps, _REQUEST_IPV4, _REQUEST_IPV6, _SOLICITATION)
-        ),
-        f"{head},in_port={port.link},pkt_mark={mark:#x} "
-        f"actions={_set_mark(0)},output:{port.ofport}",
-    ]
-
-
-def _fence(fence: Fence) -> list[str]:
-    """Return the fence. A spared request is marked, and looked up again among other flows."""
-    flows, passing = [], f"set_field:{_SPARED:#x}/{_SPARED:#x}->reg15,resubmit(,0)"
-    for request in (_REQUEST_IPV4, _REQUEST_IPV6):
-        match = f"reg15=0/{_SPARED:#x},{request}"
-        flows.append(f"table=0,priority={PLAIN_PRIORITY - 2},{match} actions=drop")
-        flows += [
-            f"table=0,priority={PLAIN_PRIORITY - 1},in_port={port},{match} actions={passing}"
-            for port in ("LOCAL", *fence.spared)
-        ]
-    return flows

@@ -6,16 +6,16 @@ take one fixed next hop, so nothing has to be resolved, and nothing there change
 
 from __future__ import annotations
 
-import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from socket import AF_INET, AF_INET6
 from typing import Any
 
 from ovn_metadata.datapath.br_meta.addresses import IPV6_PREFIX, MetaRange
 from ovn_metadata.errors import HostError
 from ovn_metadata.host import helper, namespaces
 from ovn_metadata.host.helper import privileged
-from ovn_metadata.host.kernel import links, netlink, netns, rtnetlink
-from ovn_metadata.host.kernel.rtnetlink import RT_SCOPE_HOST, RT_TABLE_MAIN, RTNH_F_ONLINK
+from ovn_metadata.host.kernel import links, netlink, netns
+from ovn_metadata.host.kernel.netlink import RT_TABLE_MAIN, Route
 from ovn_metadata.model import METADATA_IPV6
 
 NAMESPACE = "ovn-metadata-flow"
@@ -41,21 +41,23 @@ def build_listener(dry_run: bool = False) -> dict[str, Any]:
     A dry run returns the first `fault` instead, if there is any.
     """
     meta = MetaRange(helper.settings().config.flow)
-    with rtnetlink.connect() as route:
-        outer = _outer()
-        if dry_run and not (outer and outer.up):
+    pairs = namespaces.pairs_into(NAMESPACE)
+    pair = next((ends for ends in pairs if (ends[0].name, ends[1].name) == (OUTER, INNER)), None)
+    if dry_run:
+        if not (pair and pair[0].up):
             return {"fault": f"{NAMESPACE} is missing, or its veth {OUTER} is missing or down"}
-        changed = {"namespace": netns.ensure(NAMESPACE), OUTER: not outer}
-        outer = outer or _add_veth(route, meta)
-        if not dry_run:
-            changed["outer link"] = links.ensure_sysctls({f"ipv6/conf/{OUTER}/disable_ipv6": 1})
-            changed["outer link"] |= (outer.alias, outer.up) != (NAMESPACE, True)
-            route.link("set", index=outer.ifindex, ifalias=NAMESPACE, arp=False)
-            route.link("set", index=outer.ifindex, state="up")
-    with netns.inside(NAMESPACE), rtnetlink.connect() as route:
-        if dry_run:
-            return {"fault": _fault(route, meta)}
-        changed["listener's addresses and routes"] = _configure(route, meta)
+        with netns.inside(NAMESPACE), netlink.Socket() as kernel:
+            return {"fault": _fault(kernel, pair[1], meta)}
+    changed = {"namespace": netns.ensure(NAMESPACE), OUTER: not pair}
+    if not (pair := pair or namespaces.add_pair(NAMESPACE, OUTER, INNER, meta.listener_mac)):
+        raise HostError(f"a link named {OUTER} exists, and is not ours; remove it")
+    outer, inner = pair
+    changed["outer link"] = links.ensure_sysctls({f"ipv6/conf/{OUTER}/disable_ipv6": 1})
+    changed["outer link"] |= (outer.alias, outer.up) != (NAMESPACE, True)
+    with netlink.Socket() as kernel:
+        kernel.set_link(outer.ifindex, alias=NAMESPACE, arp=False, up=True)
+    with netns.inside(NAMESPACE), netlink.Socket() as kernel:
+        changed["listener's addresses and routes"] = _configure(kernel, inner, meta)
     return {"ifindex": outer.ifindex, "changes": [what for what in changed if changed[what]]}
 
 
@@ -67,82 +69,46 @@ def abort_connections(keys: Iterable[int]) -> None:
             netlink.abort_connections([ip for key in keys for ip in meta.ips(key)])
 
 
-def _link(which: int | str) -> links.Link | None:
-    with netlink.Socket() as kernel:
-        return kernel.link(which)
+def _routes(link: int, meta: MetaRange) -> Iterator[tuple[Route, Route]]:
+    """Yield, for each IP version, the route to the Meta IPs and the one that makes all local."""
+    to_ports = Route(AF_INET, RT_TABLE_MAIN, link, meta.next_hop_ipv4, cidr=str(meta.network))
+    yield to_ports, Route(AF_INET, _TABLE, links.LOOPBACK)
+    if links.has_ipv6(INNER):  # a link-local destination needs a route on the link where it arrived
+        to_ports = Route(
+            AF_INET6, RT_TABLE_MAIN, link, meta.next_hop_ipv6, cidr=f"{IPV6_PREFIX}/64"
+        )
+        yield to_ports, Route(AF_INET6, _TABLE, link)
 
 
-def _outer() -> links.Link | None:
-    pairs = namespaces.pairs_into(NAMESPACE)
-    return next((end for end, inner in pairs if (end.name, inner.name) == (OUTER, INNER)), None)
-
-
-def _add_veth(route: Any, meta: MetaRange) -> links.Link:
-    if holder := _link(OUTER):
-        if holder.alias != NAMESPACE:
-            raise HostError(f"a link named {OUTER} exists, and is not ours; remove it")
-        route.link("del", index=holder.ifindex)  # it leads to a namespace that has lost its name
-    with open(netns.path(NAMESPACE)) as home:
-        peer = {"ifname": INNER, "net_ns_fd": home.fileno(), "address": meta.listener_mac}
-        route.link("add", ifname=OUTER, kind="veth", peer=peer)
-    if not (outer := _outer()):
-        raise HostError(f"the veth {OUTER} has vanished")
-    return outer
-
-
-def _next_hops(meta: MetaRange) -> list[tuple[int, str, str]]:
-    """Return the family, the range of Meta IPs and its next hop, for each IP version."""
-    ipv6 = [(socket.AF_INET6, f"{IPV6_PREFIX}/64", meta.next_hop_ipv6)] * links.has_ipv6(INNER)
-    return [(socket.AF_INET, str(meta.network), meta.next_hop_ipv4), *ipv6]
-
-
-def _has_rule(route: Any, family: int) -> bool:
-    rules = route.get_rules(family=family)
-    return (INNER, _TABLE) in [(rule.get_attr("FRA_IIFNAME"), rule["table"]) for rule in rules]
-
-
-def _configure(route: Any, meta: MetaRange) -> bool:
+def _configure(kernel: netlink.Socket, link: links.Link, meta: MetaRange) -> bool:
     changed = links.ensure_sysctls(_SYSCTLS) | links.ensure_own_checksums(INNER)
-    if not _fault(route, meta) or not (link := _link(INNER)):
+    if not _fault(kernel, link, meta):
         return changed
-    index = link.ifindex
-    route.link("set", index=links.LOOPBACK, state="up")
-    route.link("set", index=index, address=meta.listener_mac, mtu=_MTU, state="up")
-    for family, cidr, next_hop in _next_hops(meta):
-        neighbour = {"lladdr": meta.next_hop_mac, "state": rtnetlink.NUD_PERMANENT}
-        route.neigh("replace", family=family, ifindex=index, dst=next_hop, **neighbour)
-        local = {"family": family, "table": _TABLE, "type": "local"}
-        if family == socket.AF_INET:
-            route.route("replace", dst="0.0.0.0/0", oif=1, scope=RT_SCOPE_HOST, **local)
-            route.route("replace", dst=cidr, gateway=next_hop, oif=index, flags=RTNH_F_ONLINK)
-        else:  # a link-local destination matches only a route on the link where it arrived
-            no_dad = rtnetlink.IFA_F_NODAD
-            route.addr("replace", index=index, address=METADATA_IPV6, prefixlen=64, flags=no_dad)
-            route.route("replace", dst="::/0", oif=index, **local)
-            route.route("replace", dst=cidr, gateway=next_hop, oif=index)
-        if not _has_rule(route, family):
-            route.rule("add", family=family, iifname=INNER, table=_TABLE, priority=_TABLE)
+    kernel.set_link(links.LOOPBACK, up=True)
+    kernel.set_link(link.ifindex, mac=meta.listener_mac, mtu=_MTU, up=True)
+    if links.has_ipv6(INNER):
+        kernel.ensure_addresses(link.ifindex, [f"{METADATA_IPV6}/64"])
+    for to_ports, local in _routes(link.ifindex, meta):
+        kernel.put_neighbour(link.ifindex, to_ports.ip, meta.next_hop_mac)
+        kernel.ensure_route(local)
+        kernel.ensure_route(to_ports)
+        kernel.ensure_rule(local.family, INNER, _TABLE)
     return True
 
 
-def _fault(route: Any, meta: MetaRange) -> str:
-    link, loopback = _link(INNER), _link(links.LOOPBACK)
-    if not link or not loopback or not (link.up and loopback.up):
+def _fault(kernel: netlink.Socket, link: links.Link, meta: MetaRange) -> str:
+    if not (link.up and (loopback := kernel.link(links.LOOPBACK)) and loopback.up):
         return f"{INNER} or lo is down"
     if (link.mac, link.mtu) != (meta.listener_mac, _MTU):
         return f"{INNER} has another MAC or MTU"
-    addresses = [each.get_attr("IFA_ADDRESS") for each in route.get_addr(index=link.ifindex)]
+    addresses = [str(each.ip) for each in kernel.addresses(link.ifindex)]
     if links.has_ipv6(INNER) and METADATA_IPV6 not in addresses:
         return f"{INNER} lacks {METADATA_IPV6}"
-    routes = {(r["table"], r.get_attr("RTA_GATEWAY") or r["family"]) for r in route.route("dump")}
-    neighbours = {
-        each.get_attr("NDA_DST"): each.get_attr("NDA_LLADDR")
-        for each in route.neigh("dump")
-        if each["state"] & rtnetlink.NUD_PERMANENT
-    }
-    for family, cidr, next_hop in _next_hops(meta):
-        if (RT_TABLE_MAIN, next_hop) not in routes or neighbours.get(next_hop) != meta.next_hop_mac:
-            return f"the route to {cidr}, or its next hop, is missing"
-        if (_TABLE, family) not in routes or not _has_rule(route, family):
+    for to_ports, local in _routes(link.ifindex, meta):
+        next_hop_mac = kernel.neighbours(link.ifindex).get(to_ports.ip)
+        if kernel.ensure_route(to_ports, dry_run=True) or next_hop_mac != meta.next_hop_mac:
+            return f"the route to {to_ports.cidr}, or its next hop, is missing"
+        lacks_rule = kernel.ensure_rule(local.family, INNER, _TABLE, dry_run=True)
+        if lacks_rule or kernel.ensure_route(local, dry_run=True):
             return f"routing table {_TABLE}, or a rule that leads to it, is missing"
     return ""

@@ -12,15 +12,10 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 
 from ovn_metadata.datapath.base import Provisioned, RequestResync
-from ovn_metadata.datapath.br_meta.bridge import MARK, NOT_SWITCHED, is_open
+from ovn_metadata.datapath.br_meta import flow_tables
+from ovn_metadata.datapath.br_meta.bridge import MARK, NOT_SWITCHED
 from ovn_metadata.datapath.br_meta.fence import Fences
-from ovn_metadata.datapath.br_meta.flow_tables import (
-    BRIDGE,
-    COMMON_KEY,
-    Diversion,
-    Guard,
-    PlainPort,
-)
+from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, COMMON_KEY, Diversion, PlainPort
 from ovn_metadata.datapath.br_meta.switch import COMMON, Groups, MetaSwitch, Nic, Plan
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.errors import Error, HostError
@@ -67,8 +62,9 @@ def plan(attachment: Attachment, ends: tuple[int, int], next_hops: tuple[str, ..
 
     # Without a MAC not even a refusal can be sent, and the port is left to the fence.
     nics = [Nic(port, mac, groups) for mac in port.macs]
+    guard = {bridge: flow_tables.Guard(COMMON_KEY, ends[1])}
     # A guest that waits for us to learn whose it is must keep its connection when we do.
-    return Plan(attachment, our_end(bridge), nics, by_owner=False)
+    return Plan(attachment, our_end(bridge), nics, guard, by_owner=False)
 
 
 class BridgeDatapath:
@@ -77,7 +73,8 @@ class BridgeDatapath:
     batch_size = 256
 
     def __init__(self, parts: Parts, request_resync: RequestResync) -> None:
-        self._config, self._vswitch, self._fences = parts.config, parts.vswitch, Fences(parts)
+        self._next_hops, self._vswitch = parts.config.flow.next_hops, parts.vswitch
+        self._fences = Fences(parts)
         self._switch, self._request_resync = parts.shared(MetaSwitch), request_resync
         if "bridge" in parts.config.datapaths:
             parts.at_start.append(self._fences.start)
@@ -108,9 +105,7 @@ class BridgeDatapath:
             attachments = self._switch.resync(is_plain, ()) - {COMMON}
             for attachment in attachments:
                 self._attachments.setdefault(place_of(attachment)[0], set()).add(attachment)
-            idle = {
-                attachment_id(bridge, _NO_OFPORT) for bridge in patched - self._attachments.keys()
-            }
+            idle = {attachment_id(each, _NO_OFPORT) for each in patched - self._attachments.keys()}
         fences = {bridge + _FENCE for bridge in self._fences.left_over()}
         return fences | (attachments | idle or self._switch.resync(is_plain, ()))
 
@@ -137,10 +132,10 @@ class BridgeDatapath:
             self._attachments.setdefault(bridge, set()).update(ids)
         changes: dict[str, list[str]] = {attachment: [] for attachment in ids}
         changes[ids[0]] = self._switch.enter(ids, self._request_resync) + self._patch(bridge)
-        if not (ends := self._ends(bridge)):
+        if not all(ends := self._ends(bridge)):
             raise HostError(f"ovs-vswitchd cannot open the patch pair of {bridge}")
-        plans = [plan(attachment, ends, self._config.flow.next_hops) for attachment in attachments]
-        return self._switch.serve(plans, changes, {bridge: Guard(COMMON_KEY, ends[1])})
+        plans = [plan(attachment, ends, self._next_hops) for attachment in attachments]
+        return self._switch.serve(plans, changes)
 
     def _patch(self, bridge: str) -> list[str]:
         theirs, ours = self._vswitch.bridge(bridge), self._vswitch.bridge(BRIDGE)
@@ -158,11 +153,9 @@ class BridgeDatapath:
         self._vswitch.wait_until_opened([near, far])
         return ["patch pair"] if differed else []
 
-    def _ends(self, bridge: str) -> tuple[int, int] | None:
-        near, far = map(self._vswitch.interface, (our_end(bridge), their_end(bridge)))
-        if near and far and is_open(near) and is_open(far):
-            return near.ofport or 0, far.ofport or 0
-        return None
+    def _ends(self, bridge: str) -> tuple[int, int]:
+        ofport = self._switch.bridge.ofport
+        return ofport(our_end(bridge)), ofport(their_end(bridge))
 
     def ready(self, attachments: Collection[str]) -> set[str]:
         return set(attachments if self._switch.bridge.is_listening else ())
@@ -192,12 +185,9 @@ class BridgeDatapath:
         findings = [Finding("OVS port", True, f"{port.name} is port {ofport} of {bridge}")]
         if not port.macs:
             return [*findings, Finding("flows", False, f"it has none: {port.refusal}")]
-        pair = [their_end(bridge), our_end(bridge)]
-        findings.append(self._switch.bridge.inspect_ports(f"link to {BRIDGE}", pair))
-        if ends := self._ends(bridge):
-            wanted = plan(attachment, ends, self._config.flow.next_hops)
-            findings += self._switch.inspect(wanted, {bridge: Guard(COMMON_KEY, ends[1])})
-        return findings + self._switch.bridge.inspect_listener()
+        ends = self._ends(bridge)
+        wanted = plan(attachment, ends, self._next_hops) if all(ends) else None
+        return findings + self._switch.inspect([their_end(bridge), our_end(bridge)], wanted)
 
 
 def _patch_to(peer: str) -> dict[str, object]:

@@ -2,18 +2,28 @@
 
 A key that has been used is the last choice. It is given out again only after a quarantine, and
 only if no connection from its earlier holder is left.
+
+A lease is stored in the external ids of the link on br-meta by which its port's requests arrive,
+and tap-meta says how much of which range has been used. The first word of each is the format:
+
+    ovn-metadata:lease:100.100.0.2 = "1 fa:16:ee:00:00:02 <attachment> <fingerprint> <port>"
+    ovn-metadata:issued = "1 100.100.0.0/16,fa:16:ee:00:00:00 <number>"
 """
 
 from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.model import Port
 
 QUARANTINE_S = 10  # longer than the proxy lets a request wait for its address to become known
+FORMAT = "1"
+
+_LEASE, _ISSUED = "ovn-metadata:lease:", "ovn-metadata:issued"
 
 
 class Lease(NamedTuple):
@@ -66,9 +76,7 @@ class MetaPool:
 
     def take(self, leases: Sequence[Lease]) -> None:
         """Give a key to each of `leases` that has none, for as long as there are any."""
-        lacking = [
-            each for each in leases if each not in self._by_attachment.get(each.attachment, ())
-        ]
+        lacking = [it for it in leases if it not in self._by_attachment.get(it.attachment, ())]
         keys = list(self._keys[self.issued : self.issued + len(lacking)])
         reused = self._reusable()[: len(lacking) - len(keys)] if len(keys) < len(lacking) else []
         self.issued += len(keys)
@@ -92,3 +100,33 @@ class MetaPool:
         rested = [key for key, freed_at in self._freed_at.items() if freed_at <= latest]
         connected = set(self._connected()) if rested else set()
         return [key for key in rested if key not in connected]
+
+
+def labels(meta: MetaRange, leases: Mapping[Lease, int]) -> dict[str, str]:
+    """Return the external ids that store these leases, each of which is given with its key."""
+    return {
+        _LEASE + meta.ipv4(key): " ".join([FORMAT, meta.mac(key), *lease])
+        for lease, key in leases.items()
+    }
+
+
+def issued_label(meta: MetaRange, issued: int) -> dict[str, str]:
+    return {_ISSUED: f"{FORMAT} {meta} {issued}"}
+
+
+def read_issued(meta: MetaRange, external_ids: Mapping[str, str]) -> int | None:
+    """Return how many keys were used; None if nothing is stored for this range and format."""
+    number = external_ids.get(_ISSUED, "").removeprefix(f"{FORMAT} {meta} ")
+    return int(number) if number.isascii() and number.isdecimal() and len(number) < 6 else None
+
+
+def read_leases(meta: MetaRange, links: Iterable[Mapping[str, str]]) -> dict[int, Lease]:
+    """Return the leases by key. What is garbled, or stored twice, is nobody's."""
+    found: dict[int, list[Lease]] = {}
+    for external_ids in links:
+        for name, text in external_ids.items():
+            key = meta.key_of(name.removeprefix(_LEASE)) if name.startswith(_LEASE) else None
+            words = text.split(" ", 4)
+            if key and len(words) == 5 and words[:2] == [FORMAT, meta.mac(key)]:
+                found.setdefault(key, []).append(Lease(*words[2:]))
+    return {key: leases[0] for key, leases in found.items() if len(leases) == 1}

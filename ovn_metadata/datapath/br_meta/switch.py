@@ -14,10 +14,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ovn_metadata.datapath.base import Provisioned, RequestResync
-from ovn_metadata.datapath.br_meta import flow_mods, flow_tables, lease_store, listener
+from ovn_metadata.datapath.br_meta import flow_mods, flow_tables, listener, pool
 from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.bridge import SCOPE, MetaBridge
-from ovn_metadata.datapath.br_meta.flow_cache import BridgeFlows
 from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, COMMON_KEY, Group
 from ovn_metadata.datapath.br_meta.pool import QUARANTINE_S, Lease, MetaPool, lease_for
 from ovn_metadata.datapath.parts import Parts
@@ -32,7 +31,9 @@ LOG = logging.getLogger(__name__)
 COMMON = "common"  # an attachment that stands for br-meta and its listener, when no link is left
 WATCH_INTERVAL_S = 0.75  # flows are to be back within 2 s
 
+Entries = Mapping[Key, Entry]
 Groups = Mapping[str, Group]  # by bridge
+_TABLES = {BRIDGE: flow_tables.Common()}
 
 
 class Nic(NamedTuple):
@@ -49,7 +50,8 @@ class Plan(NamedTuple):
     attachment: Attachment
     link: str  # the port of br-meta by which its requests arrive
     nics: Sequence[Nic]
-    is_addition: bool = False  # these are further NICs; the other leases are left alone
+    shared: Groups  # a group for each other bridge on which the NICs have flows
+    served: Entries | None = None  # if `nics` are further ones: the others, which are left alone
     by_owner: bool = True  # a NIC's lease, and so its connections, end when it changes hands
 
     def leases(self) -> dict[Lease, Nic]:
@@ -70,14 +72,12 @@ class MetaSwitch:
         self._watch = watcher.Task(self._check)
         self.bridge = MetaBridge(parts, self._watch.wake)
         self._pool = MetaPool(self.range.keys, self._connected_keys)
-        self._flows: dict[str, BridgeFlows] = {}
+        self._flows: dict[str, flow_mods.BridgeFlows] = {}  # of the bridges that have been read
         self._users: dict[str, RequestResync] = {}  # by attachment, from `enter` until `leave`
         self._also_counted: dict[openflow.Query, tuple[int, Callable[[], None]]] = {}
         self._is_loaded = False
         self._leaving: set[int] = set()  # keys whose flows a teardown is deleting
         self._is_inherited = False  # what is on the host was made for leases that we do not have
-        # The helper then imports pyroute2 while the databases load, and not while a guest waits.
-        parts.at_start.append(lambda: watcher.Pool().submit(listener.build_listener, dry_run=True))
 
     def resync(self, is_mine: Callable[[str], object], found: Collection[str]) -> set[str]:
         """Return the attachments that the caller has `found`, and those of its that have leases."""
@@ -87,19 +87,17 @@ class MetaSwitch:
             if not self._is_loaded:
                 self._load(has_common)
             attachments = {*found, *filter(is_mine, self._pool.attachments())}
-            keys = [
-                key for attachment in attachments for key in self._pool.held(attachment).values()
-            ]
+            keys = [key for each in attachments for key in self._pool.held(each).values()]
             for flows in self._flows.values():
                 flows.invalidate([COMMON_KEY, *keys])
             return attachments or ({COMMON} if has_common and not self._is_in_use() else set())
 
     def _load(self, has_common: bool) -> None:
         port = self._vswitch.interface(listener.OUTER)
-        issued = lease_store.read_issued(self.range, port.external_ids if port else {})
+        issued = pool.read_issued(self.range, port.external_ids if port else {})
         if issued is not None:
             links = [link.external_ids for _, link in self.bridge.links()]
-            self._pool.restore(lease_store.read_leases(self.range, links), issued)
+            self._pool.restore(pool.read_leases(self.range, links), issued)
         self._is_inherited = has_common and issued is None
         self._is_loaded = True
 
@@ -118,50 +116,45 @@ class MetaSwitch:
             self._watch.wake(WATCH_INTERVAL_S)
             if self._is_inherited:  # its connections could be anybody's
                 self._remove_common()
-            changes = self.bridge.build(lease_store.issued_label(self.range, self._pool.issued))
-            if self._flows_on(BRIDGE).put([flow_tables.Common()]):
+            changes = self.bridge.build(pool.issued_label(self.range, self._pool.issued))
+            if self._put(BRIDGE, [_TABLES]):
                 changes.append("br-meta's tables")
             return changes
 
-    def _flows_on(self, bridge: str) -> BridgeFlows:
+    def _put(self, bridge: str, groups: Iterable[Groups]) -> set[int]:
+        """Make those of the groups match that are on a bridge. Return the keys that did not."""
         if bridge not in self._flows:
-            self._flows[bridge] = BridgeFlows(bridge, self.range, self._pool.keys)
-        return self._flows[bridge]
+            keep = [COMMON_KEY, *self._pool.keys()]
+            self._flows[bridge] = flow_mods.BridgeFlows(bridge, self.range, keep)
+        return self._flows[bridge].put([each[bridge] for each in groups if bridge in each])
 
-    def serve(
-        self, plans: Sequence[Plan], changes: Mapping[str, Sequence[str]], shared: Groups
-    ) -> dict[str, Provisioned]:
+    def serve(self, plans: Sequence[Plan], done: Mapping[str, list[str]]) -> dict[str, Provisioned]:
         """Give each NIC of the plans a lease and flows, and end their attachments' other leases.
 
-        `changes` are what was done for each attachment so far. `shared` has a group for each
-        bridge, other than br-meta, on which the NICs have flows.
+        `done` has the changes that were made for each attachment so far.
         """
         with self._lock:
-            wanted = {plan.attachment.id: plan.leases() for plan in plans}
-            for plan in (plan for plan in plans if not plan.by_owner):  # version 1 stored them so
-                for lease, nic in wanted[plan.attachment.id].items():
+            wanted = [(plan, plan.leases()) for plan in plans]
+            for plan, leases in wanted:
+                for lease, nic in () if plan.by_owner else leases.items():  # as version 1 had them
                     self._pool.rename(lease_for(lease.attachment, nic.port, nic.mac), lease)
-            self._pool.take([lease for leases in wanted.values() for lease in leases])
-            kept: dict[str, dict[int, Nic]] = {}
-            labels = {listener.OUTER: lease_store.issued_label(self.range, self._pool.issued)}
-            for plan in plans:
-                attachment, leases = plan.attachment.id, wanted[plan.attachment.id]
-                held = self._pool.held(attachment, leases if plan.is_addition else None)
+            self._pool.take([lease for _, leases in wanted for lease in leases])
+            kept: list[tuple[Plan, dict[int, Nic]]] = []
+            labels = {listener.OUTER: pool.issued_label(self.range, self._pool.issued)}
+            for plan, leases in wanted:
+                held = self._pool.held(plan.attachment.id, None if plan.served is None else leases)
                 lost = {lease: held.pop(lease) for lease in held.keys() - leases.keys()}
-                self._end({plan.link: lost}, list(shared))
-                kept[attachment] = {key: leases[lease] for lease, key in held.items()}
-                labels.setdefault(plan.link, {}).update(lease_store.labels(self.range, held))
+                self._end({plan.link: lost}, list(plan.shared))
+                kept.append((plan, {key: leases[lease] for lease, key in held.items()}))
+                labels.setdefault(plan.link, {}).update(pool.labels(self.range, held))
             self._store(labels)
-            groups = [nic.groups(key) for nics in kept.values() for key, nic in nics.items()]
-            put: set[int] = set()
-            for bridge in [BRIDGE, *shared]:
-                on_it = [each[bridge] for each in [shared, *groups] if bridge in each]
-                put |= self._flows_on(bridge).put(on_it)
+            shared = {bridge: group for plan in plans for bridge, group in plan.shared.items()}
+            groups = [shared, *(nic.groups(key) for _, nics in kept for key, nic in nics.items())]
+            put = {key for bridge in [BRIDGE, *shared] for key in self._put(bridge, groups)}
             results = {}
-            for plan in plans:
-                nics = kept[plan.attachment.id]
-                done = [*changes[plan.attachment.id], *(["flows"] if put & nics.keys() else [])]
-                results[plan.attachment.id] = self._outcome(plan, nics, done)
+            for plan, nics in kept:
+                changes = done[plan.attachment.id] + (["flows"] if put & nics.keys() else [])
+                results[plan.attachment.id] = self._outcome(plan, nics, changes)
             return results
 
     def _store(self, labels: Mapping[str, Mapping[str, str | None]]) -> None:
@@ -185,11 +178,9 @@ class MetaSwitch:
                 f"{len(self.range.keys)}, and a freed one rests for {QUARANTINE_S} s; "
                 "configure a larger range"
             )
-        entries = {
-            Key(SCOPE, ip): Entry(nic.port)
-            for key, nic in nics.items()
-            for ip in self.range.ips(key)
-        }
+        entries = dict(plan.served or {})
+        for key, nic in nics.items():
+            entries.update({Key(SCOPE, ip): Entry(nic.port) for ip in self.range.ips(key)})
         return Provisioned(entries, changes, failure)
 
     def release(self, links: Mapping[str, str], bridges: Sequence[str] = ()) -> None:
@@ -212,13 +203,13 @@ class MetaSwitch:
         try:
             for bridge in [*([BRIDGE] if self.bridge.exists else []), *bridges]:
                 flow_mods.change_flows(bridge, drop=keys)
-            labels = {link: lease_store.labels(self.range, by_link[link]) for link in by_link}
+            labels = {link: pool.labels(self.range, by_link[link]) for link in by_link}
             self._store({link: dict.fromkeys(labels[link]) for link in labels})
             with self._lock:
-                for flows in self._flows.values():
-                    flows.note_dropped(keys)
-                for lease in held:
+                for lease, key in held.items():
                     self._pool.free(lease)
+                    for flows in self._flows.values():
+                        flows.counts.pop(key, None)
         finally:
             self._leaving.difference_update(keys)
 
@@ -248,7 +239,12 @@ class MetaSwitch:
             step()
         self._is_inherited = False
 
-    def inspect(self, plan: Plan, shared: Groups) -> list[Finding]:
+    def inspect(self, links: Sequence[str], plan: Plan | None) -> list[Finding]:
+        """Describe the hops from an attachment's links on. It has a `plan` if they are open."""
+        link = self.bridge.inspect_ports(f"link to {BRIDGE}", links)
+        return [link, *(self._inspect_plan(plan) if plan else ()), *self.bridge.inspect_listener()]
+
+    def _inspect_plan(self, plan: Plan) -> list[Finding]:
         held, leases = self._pool.held(plan.attachment.id), plan.leases()
         nics = {held[lease]: nic for lease, nic in leases.items() if lease in held}
         if len(nics) < len(leases):
@@ -256,14 +252,9 @@ class MetaSwitch:
         else:
             named = [f"{nic.port.name} is {self.range.ipv4(key)}" for key, nic in nics.items()]
             detail = "; ".join(named[:4]) + (f"; and {len(named) - 4} more" if named[4:] else "")
-        groups = [shared, {BRIDGE: flow_tables.Common()}, *(n.groups(k) for k, n in nics.items())]
-        return [
-            Finding("Meta IP", len(nics) == len(leases), detail or "no port needs one"),
-            *(
-                _inspect_flows(bridge, [each[bridge] for each in groups if bridge in each])
-                for bridge in [*shared, BRIDGE]
-            ),
-        ]
+        groups = [plan.shared, _TABLES, *(nic.groups(key) for key, nic in nics.items())]
+        meta_ip = Finding("Meta IP", len(nics) == len(leases), detail or "no port needs one")
+        return [meta_ip, *(_inspect_flows(bridge, groups) for bridge in [*plan.shared, BRIDGE])]
 
     def expect(self, query: openflow.Query, count: int, on_drift: Callable[[], None]) -> None:
         """Count these flows too from now on, and call `on_drift` if there are more or fewer."""
@@ -285,8 +276,7 @@ class MetaSwitch:
             attachment = next(iter(self._users))
             self._users[attachment] = request_resync = self._users.pop(attachment)
             request_resync(attachment)
-        leaving, also = set(self._leaving), self._also_counted.copy()
-        read = {name: flows for name, flows in self._flows.items() if flows.is_read}
+        leaving, also, read = set(self._leaving), self._also_counted.copy(), self._flows.copy()
         counts = openflow.count_flows([*also, *((it, *flow_mods.cookies_on(it), 0) for it in read)])
         for (expected, on_drift), count in zip(also.values(), counts, strict=False):
             if count not in (None, expected):
@@ -294,14 +284,15 @@ class MetaSwitch:
         for (name, flows), count in zip(read.items(), counts[len(also) :], strict=True):
             if count is not None and not flows.count(leaving) <= count <= flows.count():
                 LOG.warning("%s has %d flows of ours instead of %d", name, count, flows.count())
-                flows.forget()
+                del self._flows[name]
                 for request_resync in set(self._users.values()):
                     request_resync(None)
 
 
-def _inspect_flows(bridge: str, groups: Sequence[Group]) -> Finding:
+def _inspect_flows(bridge: str, groups: Iterable[Groups]) -> Finding:
+    packed = flow_mods.pack(each[bridge] for each in groups if bridge in each)
     try:
-        wrong, _ = flow_mods.change_flows(bridge, verify=flow_mods.pack(groups), dry_run=True)
+        wrong, _ = flow_mods.change_flows(bridge, verify=packed, dry_run=True)
     except HostError as error:
         return Finding(f"flows on {bridge}", False, str(error))
     cookies = ", ".join(f"{flow_tables.COOKIE | key:#x}" for key in wrong[:4])

@@ -13,8 +13,8 @@ from ovn_metadata import model
 from ovn_metadata.host import checks
 from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.kernel import links, netlink
+from ovn_metadata.host.localports import NEW_VETH
 
-NEW = "veth"  # among the changes
 _ALIAS = "ovn-metadata:flow:"  # followed by the network's id
 
 
@@ -49,13 +49,8 @@ def change_veths(build: Sequence[str] = (), remove: Sequence[str] = ()) -> Seque
     """
     with netlink.Socket() as kernel:
         pairs = [pair_of(checks.uuid(network)) for network in remove]
-        kernel.delete_links(
-            [
-                end.ifindex
-                for pair in pairs
-                if (end := kernel.link(pair.ovn_end)) and _is_ours(end, pair)
-            ]
-        )
+        ends = [(kernel.link(pair.ovn_end), pair) for pair in pairs]
+        kernel.delete_links([end.ifindex for end, pair in ends if end and _is_ours(end, pair)])
         return [_build(kernel, checks.uuid(network)) for network in build]
 
 
@@ -72,5 +67,5 @@ def _build(kernel: netlink.Socket, network: str) -> dict[str, Any] | None:
         # On the userspace datapath the host's own stack hears these links. It must not answer.
         links.ensure_sysctls({f"ipv6/conf/{link.name}/disable_ipv6": 1})
         kernel.set_link(link.ifindex, alias=_ALIAS + network, arp=False, up=True)
-    changes = [NEW] if is_new else ["veth's settings"] if ends else []
+    changes = [NEW_VETH] if is_new else ["veth's settings"] if ends else []
     return {"indices": (first.ifindex, second.ifindex), "changes": changes}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from ovn_metadata.guest_table import Entry, Key
 from ovn_metadata.host import namespaces
 from ovn_metadata.host.haproxy.haproxies import Haproxies
 from ovn_metadata.host.kernel import netns
-from ovn_metadata.host.localports import Localports, Plug
+from ovn_metadata.host.localports import End, Localports
 from ovn_metadata.model import Finding, Network
 
 DEFAULT_MTU = 1500
@@ -51,11 +52,14 @@ def plan(network: Network, earlier: Layout | None = None) -> Layout:
         return Layout(
             network, earlier.cidrs | cidrs, earlier.owners | owners, earlier.entries | entries
         )
-    owners = {
-        address.ip: Owner(address.mac, port.name, port.instance, port.plug_id)
-        for port in network.ports
-        for address in port.addresses
-    }
+    owners, entries = {}, {}
+    for port in network.ports:
+        for ip, mac in port.addresses:
+            owners[ip] = Owner(mac, port.name, port.instance, port.plug_id)
+            entries[Key(network.id, ip)] = Entry(port)
+    for port in network.ports:
+        for ip in itertools.filterfalse(model.is_mac, port.disputed):
+            entries[Key(network.id, ip)] = Entry(port, "two ports claim this address")
     # A routed network has subnets that belong to other hosts' segments.
     subnets = [ipaddress.ip_interface(cidr) for cidr in network.localport.cidrs if ":" not in cidr]
     cidrs = frozenset(
@@ -63,21 +67,7 @@ def plan(network: Network, earlier: Layout | None = None) -> Layout:
         for subnet in subnets
         if any(ipaddress.ip_address(ip) in subnet.network for ip in owners if ":" not in ip)
     )
-    return Layout(network, cidrs, owners, _entries(network))
-
-
-def _entries(network: Network) -> dict[Key, Entry]:
-    table = {
-        Key(network.id, address.ip): Entry(port)
-        for port in network.ports
-        for address in port.addresses
-    }
-    return table | {
-        Key(network.id, address): Entry(port, "two ports claim this address")
-        for port in network.ports
-        for address in port.disputed
-        if not model.is_mac(address)
-    }
+    return Layout(network, cidrs, owners, entries)
 
 
 class NamespaceDatapath:
@@ -86,32 +76,25 @@ class NamespaceDatapath:
     batch_size = 128  # ovs-vswitchd looks at every port again after each transaction
 
     def __init__(self, parts: Parts, request_resync: RequestResync) -> None:
-        self._drift, self._request_resync = parts.drift, request_resync
+        self._drift = parts.drift
         self._built: dict[str, Layout] = {}
-        self._trusted: set[str] = set()  # nothing has touched them since they were built
-        self._localports = Localports(parts.vswitch, "namespace", self._drifted)
+        self._localports = Localports(parts.vswitch, "namespace", request_resync)
+        self._trusted = self._localports.trusted
         self._haproxies = Haproxies(parts.config, model.network_of, self._namespace_drifted)
         parts.drift.subscribe(self._namespace_drifted)
 
-    def _drifted(self, network: str) -> None:
-        self._trusted.discard(network)
-        self._request_resync(network)
-
     def _namespace_drifted(self, namespace: str | None) -> None:
-        if namespace is None:
-            self._request_resync(None)
-        elif network := model.network_of(namespace):
-            self._drifted(network)
+        if (network := namespace and model.network_of(namespace)) or namespace is None:
+            self._localports.drifted(network)
 
     def resync(self) -> set[str]:
-        self._trusted.clear()
         names = {*netns.names(), *self._haproxies.resync()}
         return self._localports.resync().union(filter(None, map(model.network_of, names)))
 
     def provision(self, attachments: Sequence[Network]) -> Mapping[str, Provisioned | Exception]:
         failed: dict[str, Exception] = {}
         changes: dict[str, list[str]] = {network.id: [] for network in attachments}
-        plugs: dict[str, tuple[str, Plug]] = {}  # each after its link
+        plugs: dict[str, End] = {}
 
         @contextlib.contextmanager
         def failing(*networks: str) -> Iterator[None]:
@@ -127,8 +110,7 @@ class NamespaceDatapath:
                     plugs[network.id] = plug
         # The ports go first: ovn-controller then works on them while the haproxies start.
         with failing(*plugs):
-            for network_id in self._localports.plug(dict(plugs.values())):
-                changes[network_id].append("OVS port")
+            self._localports.plug(plugs.values(), changes)
         for network_id in plugs.keys() - failed.keys():
             with failing(network_id):
                 if self._haproxies.start(model.namespace_of(network_id), scope=network_id):
@@ -143,8 +125,8 @@ class NamespaceDatapath:
             for network_id, done in changes.items()
         }
 
-    def _build(self, network: Network, changes: list[str]) -> tuple[str, Plug] | None:
-        """Make the namespace match. Return its plug, unless only the ports have changed."""
+    def _build(self, network: Network, changes: list[str]) -> End | None:
+        """Make the namespace match. Return its link, unless only the ports have changed."""
         built = self._built.get(network.id)
         layout = plan(network, built)
         before = built.owners if built else {}
@@ -171,10 +153,7 @@ class NamespaceDatapath:
         made = wiring.build_namespace(network.id, neighbours, lost, settings)
         self._built[network.id] = layout
         changes += made["changes"]
-        plug = self._localports.wanted(
-            network.id, localport.name, made["ifindex"], "veth" in changes
-        )
-        return made["outer"], plug
+        return network, made["outer"], made["ifindex"]
 
     def ready(self, attachments: Collection[str]) -> set[str]:
         return self._localports.with_flows(attachments)

@@ -41,8 +41,11 @@ def build_namespace(
     namespace = model.namespace_of(checks.uuid(network))
     neighbours = {checks.ip(ip): checks.mac(mac) for ip, mac in neighbours.items()}
     changed_hands = [checks.ip(ip) for ip in changed_hands]
+    pairs = namespaces.pairs_into(namespace)
     if settings is None:
-        _, inner = _pair(namespace)
+        if not pairs:
+            raise HostError(f"the veth into {namespace} has vanished")
+        _, inner = pairs[0]
         with netns.inside(namespace), netlink.Socket() as kernel:
             netlink.abort_connections(changed_hands)
             added = _usable(neighbours, inner)
@@ -52,10 +55,9 @@ def build_namespace(
         return {}
     mac, mtu = checks.mac(settings[0]), checks.number(settings[1], 68, 65535)
     cidrs = [checks.cidr(cidr) for cidr in settings[2]]
-    changed = {"namespace": netns.ensure(namespace)}
+    changed = {"namespace": netns.ensure(namespace), "veth": not pairs}
     with netlink.Socket() as kernel:
-        changed["veth"] = not (pairs := namespaces.pairs_into(namespace))
-        outer, inner = pairs[0] if pairs else _add_veth(kernel, network, mac, settings[3])
+        outer, inner = pairs[0] if pairs else _add_veth(network, mac, settings[3])
         changed["outer link"] = kernel.ensure_link(outer, mtu=mtu, alias=namespace, up=True)
     # Afterwards, since a change of MTU can reset it. A new pair has no carrier yet.
     links.ensure_sysctls({f"ipv6/conf/{outer.name}/disable_ipv6": 1})
@@ -66,22 +68,11 @@ def build_namespace(
     return {"outer": outer.name, "ifindex": outer.ifindex, "changes": changes}
 
 
-def _pair(namespace: str) -> tuple[Link, Link]:
-    for pair in namespaces.pairs_into(namespace):
-        return pair
-    raise HostError(f"the veth into {namespace} has vanished")
-
-
-def _add_veth(kernel: netlink.Socket, network: str, mac: str, is_taken: bool) -> tuple[Link, Link]:
-    namespace = model.namespace_of(network)
+def _add_veth(network: str, mac: str, is_taken: bool) -> tuple[Link, Link]:
     names = [usual_link_name(network), f"ovm{hashlib.sha256(network.encode()).hexdigest()[:11]}0"]
     for name in names[1:] if is_taken else names:
-        if holder := kernel.link(name):
-            if holder.alias != namespace:
-                continue
-            kernel.delete_links([holder.ifindex])  # it leads to a namespace that has lost its name
-        kernel.add_veth(name, f"{name[:-1]}1", namespace, peer_mac=mac)
-        return _pair(namespace)
+        if pair := namespaces.add_pair(model.namespace_of(network), name, f"{name[:-1]}1", mac):
+            return pair
     raise HostError(f"the link names {' and '.join(names)} are both taken by others")
 
 

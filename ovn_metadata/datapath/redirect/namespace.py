@@ -15,8 +15,7 @@ from typing import NamedTuple
 from ovn_metadata.datapath.redirect import nft
 from ovn_metadata.dhcp.lease import Lease
 from ovn_metadata.host.kernel import links, netlink, netns
-from ovn_metadata.host.kernel.netlink import Route
-from ovn_metadata.host.kernel.rtnetlink import RT_TABLE_MAIN
+from ovn_metadata.host.kernel.netlink import RT_TABLE_MAIN, Route
 from ovn_metadata.model import METADATA_IPV6
 
 LINK_PREFIX = "nic"

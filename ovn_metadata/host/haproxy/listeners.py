@@ -14,7 +14,7 @@ import time
 from ovn_metadata import model
 from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.host import helper
-from ovn_metadata.host.kernel import netlink, netns
+from ovn_metadata.host.kernel import links, netlink, netns
 
 ACKNOWLEDGE_TIMEOUT_S = 0.5  # a living guest takes a few milliseconds
 
@@ -45,11 +45,8 @@ def take(namespace: str) -> dict[str, socket.socket]:
     release(namespace)
     with netns.inside(namespace):
         # Since Linux 5.14, this has a listener that closes leave its queue to the others.
-        with (
-            contextlib.suppress(FileNotFoundError),
-            open("/proc/sys/net/ipv4/tcp_migrate_req", "wb", 0) as setting,
-        ):
-            setting.write(b"1")
+        with contextlib.suppress(FileNotFoundError):
+            links.ensure_sysctls({"ipv4/tcp_migrate_req": 1})
         families = {"LISTENER_IPV4": socket.AF_INET}
         if os.path.exists("/proc/sys/net/ipv6"):
             families["LISTENER_IPV6"] = socket.AF_INET6

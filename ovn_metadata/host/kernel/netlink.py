@@ -1,8 +1,7 @@
-"""The netlink requests that are packed by hand: those that every network, port or NIC repeats.
+"""The netlink requests of the datapaths, packed by hand: every network, port or NIC repeats them.
 
 pyroute2 takes some thirty times as long for each, and a fifth of a second to import, which a
-booting guest would wait for; nor can it encode a classic BPF filter or a chain on a link. All other
-work goes through it; see `rtnetlink`.
+booting guest would wait for; nor can it encode a classic BPF filter or a chain on a link.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from ipaddress import IPv4Interface, IPv6Interface
 from typing import Any, NamedTuple
 
-from ovn_metadata.host.kernel import netns, rtnetlink
+from ovn_metadata.host.kernel import netns
 from ovn_metadata.host.kernel.links import Link
 
 SOCK_DIAG, NETFILTER = 4, 12
@@ -30,15 +29,18 @@ NEW_NEIGHBOUR, DELETE_NEIGHBOUR, GET_NEIGHBOUR = 28, 29, 30
 NEW_RULE, GET_RULE, NEW_QDISC, DELETE_QDISC, GET_QDISC = 32, 34, 36, 37, 38
 NEW_FILTER, DELETE_FILTER, GET_FILTER = 44, 45, 46
 IFLA_ADDRESS, IFLA_IFNAME, IFLA_LINKINFO, IFLA_IFALIAS = 1, 3, 18, 20
+NUD_NOARP, NUD_PERMANENT, RT_TABLE_MAIN = 0x40, 0x80, 254
 
 _REQUEST, _ERROR, _DONE, _NESTED = 0x1, 2, 3, 0x8000
 _SOL_NETLINK, _STRICT_CHECK = 270, 12
 _IFLA_MTU, _IFLA_LINK, _IFLA_MASTER, _IFLA_GROUP, _IFLA_LINK_NETNSID = 4, 5, 10, 27, 37
 _IFLA_NET_NS_FD, _IFLA_NUM_TX_QUEUES, _IFLA_NUM_RX_QUEUES = 28, 31, 32
+_IFF_UP, _IFF_NOARP, _IFF_LOWER_UP, _IFA_F_NODAD = 0x1, 0x80, 0x10000, 0x2
+_RT_SCOPE_LINK, _RT_SCOPE_HOST, _RTNH_F_ONLINK, _RTPROT_STATIC = 253, 254, 0x4, 4
 _MACVLAN_MODES = {1: "private", 2: "vepa", 4: "bridge", 8: "passthru", 16: "source"}
 _GET_NSID, _NETNSA_NSID, _NETNSA_FD = 90, 1, 3
 _DESTINATION, _IFA_LOCAL, _NDA_LLADDR, _RTA_OIF, _UNICAST = 1, 2, 2, 4, 1
-_RTA_GATEWAY, _PRIORITY, _MARK, _LOCAL, _TO_TABLE = 5, 6, 10, 2, 1
+_RTA_GATEWAY, _PRIORITY, _FROM_LINK, _MARK, _LOCAL, _TO_TABLE = 5, 6, 3, 10, 2, 1
 _GET_SOCKETS, _DESTROY_SOCKET = 20, 21
 _LISTENING, _TIME_WAIT, _CLOSED = 1 << 10, 1 << 6, 1 << 7  # masks of TCP states
 
@@ -75,6 +77,7 @@ class Route(NamedTuple):
     link: int
     ip: str = ""
     metric: int = 0
+    cidr: str = ""  # to lead to all of these, and not to the gateway alone
 
 
 class Filter(NamedTuple):
@@ -160,10 +163,7 @@ class Socket(socket.socket):
     def set_link(self, index: int, **settings: Any) -> None:
         """Set any of a link's `up`, `arp`, `mac`, `mtu`, `alias` and `group`."""
         flags = mask = 0
-        for name, bit, sets in [
-            ("up", rtnetlink.IFF_UP, True),
-            ("arp", rtnetlink.IFF_NOARP, False),
-        ]:
+        for name, bit, sets in [("up", _IFF_UP, True), ("arp", _IFF_NOARP, False)]:
             if name in settings:
                 flags, mask = flags | bit * (settings.pop(name) == sets), mask | bit
         kinds = {"mac": IFLA_ADDRESS, "mtu": _IFLA_MTU, "alias": IFLA_IFALIAS, "group": _IFLA_GROUP}
@@ -213,7 +213,7 @@ class Socket(socket.socket):
         wanted, found = set(map(ipaddress.ip_interface, cidrs)), self.addresses(index)
         unwanted = [each for each in found - wanted if each.version == 4 or not each.is_link_local]
         for each in [*unwanted, *sorted(wanted - found, key=str)]:
-            no_dad = rtnetlink.IFA_F_NODAD * (each.version == 6)
+            no_dad = _IFA_F_NODAD * (each.version == 6)
             body = _ADDRESS.pack(family_of(str(each)), each.network.prefixlen, no_dad, index)
             body += attribute(_DESTINATION, each.packed) + attribute(_IFA_LOCAL, each.packed)
             if each in wanted:
@@ -227,7 +227,7 @@ class Socket(socket.socket):
         return {
             socket.inet_ntop(family, fields[_DESTINATION]): fields.get(_NDA_LLADDR, b"").hex(":")
             for (family, link, state), fields in self._dump(GET_NEIGHBOUR, _NEIGHBOUR)
-            if link == index and state & rtnetlink.NUD_PERMANENT
+            if link == index and state & NUD_PERMANENT
         }
 
     def neighbour(self, index: int, ip: str) -> str:
@@ -236,7 +236,7 @@ class Socket(socket.socket):
         return attributes(entry[_NEIGHBOUR.size :]).get(_NDA_LLADDR, b"").hex(":")
 
     def put_neighbour(self, index: int, ip: str, mac: str) -> None:
-        entry = _neighbour(index, ip, rtnetlink.NUD_PERMANENT)
+        entry = _neighbour(index, ip, NUD_PERMANENT)
         self.ask(NEW_NEIGHBOUR, entry + attribute(_NDA_LLADDR, _packed_mac(mac)), CREATE | REPLACE)
 
     def delete_neighbour(self, index: int, ip: str) -> None:
@@ -244,7 +244,7 @@ class Socket(socket.socket):
 
     def host_routes(self, index: int) -> set[str]:
         """Return the addresses that have a static route of their own by a link."""
-        ours = rtnetlink.RT_TABLE_MAIN, rtnetlink.RTPROT_STATIC, struct.pack("=I", index)
+        ours = RT_TABLE_MAIN, _RTPROT_STATIC, struct.pack("=I", index)
         return {
             socket.inet_ntop(family, fields[_DESTINATION])
             for (family, length, table, protocol, *_), fields in self._dump(GET_ROUTE, _ROUTE)
@@ -254,7 +254,7 @@ class Socket(socket.socket):
 
     def change_host_routes(self, index: int, add: Iterable[str], drop: Iterable[str]) -> None:
         def route(ip: str) -> bytes:
-            kind = rtnetlink.RT_TABLE_MAIN, rtnetlink.RTPROT_STATIC, rtnetlink.RT_SCOPE_LINK
+            kind = RT_TABLE_MAIN, _RTPROT_STATIC, _RT_SCOPE_LINK
             header = _ROUTE.pack(family_of(ip), 128 if ":" in ip else 32, *kind, _UNICAST, 0)
             return header + _destination(ip) + attribute(_RTA_OIF, index)
 
@@ -265,30 +265,32 @@ class Socket(socket.socket):
 
     def ensure_route(self, route: Route, *, dry_run: bool = False) -> bool:
         """Add a route unless it exists, and return whether it was missing."""
-        family, table, link, ip, metric = route
+        family, table, link, ip, metric, cidr = route
         kind, by_link = _UNICAST if ip else _LOCAL, attribute(_RTA_OIF, link)
-        packed = socket.inet_pton(family, ip) if ip else b""
         query = _ROUTE.pack(family, 0, table, 0, 0, kind, 0) + by_link
-        found = [
-            fields.get(_DESTINATION, b"") for _, fields in self._dump(GET_ROUTE, _ROUTE, query)
-        ]
-        if packed not in found and not dry_run:
-            scope = 0 if ip else rtnetlink.RT_SCOPE_HOST
-            flags = rtnetlink.RTNH_F_ONLINK * bool(ip and family == socket.AF_INET)
-            body = _ROUTE.pack(
-                family, 8 * len(packed), table, rtnetlink.RTPROT_STATIC, scope, kind, flags
-            )
-            body += _destination(ip) + attribute(_RTA_GATEWAY, packed) if ip else b""
+        length, wanted = 0, {}
+        if ip:
+            target, gateway = ipaddress.ip_interface(cidr or ip), socket.inet_pton(family, ip)
+            length = target.network.prefixlen
+            wanted = {_DESTINATION: target.packed, _RTA_GATEWAY: gateway}
+        found = self._dump(GET_ROUTE, _ROUTE, query)
+        is_missing = not any(at[1] == length and wanted.items() <= it.items() for at, it in found)
+        if is_missing and not dry_run:
+            scope = 0 if ip else _RT_SCOPE_HOST
+            flags = _RTNH_F_ONLINK * bool(ip and family == socket.AF_INET)
+            body = _ROUTE.pack(family, length, table, _RTPROT_STATIC, scope, kind, flags)
+            body += b"".join(map(attribute, wanted, wanted.values()))
             self.ask(NEW_ROUTE, body + by_link + attribute(_PRIORITY, metric), CREATE | REPLACE)
-        return packed not in found
+        return is_missing
 
-    def ensure_rule(self, family: int, mark: int, table: int, *, dry_run: bool = False) -> bool:
-        """Have marked packets looked up in a table, and return whether that rule was missing."""
-        by_mark = attribute(_MARK, mark)
+    def ensure_rule(self, family: int, by: int | str, table: int, *, dry_run: bool = False) -> bool:
+        """Send packets to a table `by` their mark or their link's name. Return if that was new."""
+        match = attribute(_FROM_LINK if isinstance(by, str) else _MARK, by)
         rules = self.find(GET_RULE, _ROUTE.pack(family, 0, 0, 0, 0, 0, 0), DUMP)
-        if (is_missing := not any(by_mark in rule for rule in rules)) and not dry_run:
+        is_missing = not any(match in it and _ROUTE.unpack_from(it)[2] == table for it in rules)
+        if is_missing and not dry_run:
             header = _ROUTE.pack(family, 0, table, 0, 0, _TO_TABLE, 0)
-            self.ask(NEW_RULE, header + by_mark + attribute(_PRIORITY, table), CREATE)
+            self.ask(NEW_RULE, header + match + attribute(_PRIORITY, table), CREATE)
         return is_missing
 
     def qdisc(self, link: int, parent: int) -> tuple[str, int]:
@@ -550,8 +552,8 @@ def parse_link(body: bytes) -> Link:
         kind=kind,
         mac=fields.get(IFLA_ADDRESS, b"").hex(":"),
         mtu=number(_IFLA_MTU),
-        up=bool(flags & rtnetlink.IFF_UP),
-        has_carrier=bool(flags & rtnetlink.IFF_LOWER_UP),
+        up=bool(flags & _IFF_UP),
+        has_carrier=bool(flags & _IFF_LOWER_UP),
         alias=text(fields.get(IFLA_IFALIAS, b"")),
         group=number(_IFLA_GROUP),
         master=number(_IFLA_MASTER),

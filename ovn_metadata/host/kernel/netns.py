@@ -1,8 +1,7 @@
 """Named network namespaces, as `ip netns` keeps them.
 
 pyroute2 forks to create or enter one, which costs several times the rest of a network's set-up.
-Here the calling thread enters instead. A pyroute2 socket belongs to the namespace that its thread
-is in when it is used, so open, use and close it within one `inside` block.
+Here the calling thread enters instead.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovn_metadata.config import Flow
-from ovn_metadata.datapath.br_meta import lease_store
+from ovn_metadata.datapath.br_meta import pool
 from ovn_metadata.datapath.br_meta.addresses import MetaRange
 from ovn_metadata.datapath.br_meta.pool import QUARANTINE_S, Lease, MetaPool, lease_for
 from ovn_metadata.errors import InputError
@@ -125,18 +125,18 @@ def test_no_key_has_two_holders_within_one_quarantine(steps):
 
 def test_the_stored_form_is_stable_and_holds_any_port_name():
     meta, stored = meta_range(), Lease("br0:5", "0123456789abcdef", "a name\nwith = anything")
-    label = lease_store.labels(meta, {stored: 2})
+    label = pool.labels(meta, {stored: 2})
     text = f"1 fa:16:ee:00:00:02 br0:5 0123456789abcdef {stored.port}"
     assert label == {"ovn-metadata:lease:100.100.0.2": text}
-    assert lease_store.read_leases(meta, [label, {"iface-id": "x"}]) == {2: stored}
-    assert lease_store.read_issued(meta, lease_store.issued_label(meta, 7)) == 7
+    assert pool.read_leases(meta, [label, {"iface-id": "x"}]) == {2: stored}
+    assert pool.read_issued(meta, pool.issued_label(meta, 7)) == 7
 
 
 def test_what_is_stored_twice_garbled_or_for_another_range_is_not_believed():
     meta, other = meta_range(), meta_range("100.100.0.0/24")
-    label = lease_store.labels(meta, {lease("a"): 2})
+    label = pool.labels(meta, {lease("a"): 2})
     [(key, text)] = label.items()
     for links in ([label, label], [{key: "1"}], [{key: f"2{text[1:]}"}], [{f"{key}x": text}]):
-        assert lease_store.read_leases(meta, links) == {}
-    assert lease_store.read_issued(other, lease_store.issued_label(meta, 7)) is None
-    assert lease_store.read_issued(meta, {}) is None
+        assert pool.read_leases(meta, links) == {}
+    assert pool.read_issued(other, pool.issued_label(meta, 7)) is None
+    assert pool.read_issued(meta, {}) is None

@@ -8,13 +8,13 @@ import pytest
 
 from ovn_metadata.config import Flow
 from ovn_metadata.datapath.br_meta import flow_mods, flow_tables, plain_bridge, switch
-from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE, Guard
+from ovn_metadata.datapath.br_meta.flow_tables import BRIDGE
 from ovn_metadata.datapath.br_meta.listener import OUTER
 from ovn_metadata.errors import HostError
 from ovn_metadata.model import Attachment, Port
 from ovn_metadata.sandbox.machine import wait
 
-LINK, SHARED = "meta-to-br0", {"br0": Guard(0, 9)}
+LINK = "meta-to-br0"
 
 
 class Host:
@@ -30,14 +30,14 @@ class Host:
 
     def start_agent(self, cidr="100.100.0.0/16"):
         config = SimpleNamespace(flow=Flow(cidr, "fa:16:ee:00:00:00", (), ()))
-        self.switch = switch.MetaSwitch(SimpleNamespace(config=config, vswitch=self, at_start=[]))
+        self.switch = switch.MetaSwitch(SimpleNamespace(config=config, vswitch=self))
         return self.switch.resync(plain_bridge.is_plain, ())
 
     def serve(self, port, ofport=5, **changes):
         attachment = Attachment(f"br0:{ofport}", (port,))
         self.switch.enter([attachment.id], self.resyncs.append)
         plan = plain_bridge.plan(attachment, (8, 9), ())._replace(**changes)
-        return self.switch.serve([plan], {attachment.id: []}, SHARED)[attachment.id]
+        return self.switch.serve([plan], {attachment.id: []})[attachment.id]
 
     def stored(self):
         return {int(name.rpartition(".")[2]) for name in self.ports[LINK].external_ids}
