@@ -87,11 +87,9 @@ def rival_of(holder: Interface, claimants: Iterable[Interface]) -> str:
 
     ovs-vswitchd takes an ofport from its holder for one that requests it, unless both do.
     """
+    has_asked = holder.requested_ofport == holder.ofport
     for other in claimants:
-        keeps_it = holder.requested_ofport == holder.ofport and other.ofport not in (
-            None,
-            holder.ofport,
-        )
+        keeps_it = has_asked and other.ofport not in (None, holder.ofport)
         if other.uuid != holder.uuid and not keeps_it:
             return other.name
     return ""
@@ -129,10 +127,8 @@ class Interfaces:
     """The `Source` for `bridge`."""
 
     def __init__(self, parts: Parts) -> None:
-        self._bridges, self._needs_project = (
-            parts.config.flow.bridges,
-            parts.config.has_remote_backend,
-        )
+        self._bridges = parts.config.flow.bridges
+        self._needs_project = parts.config.has_remote_backend
         self._vswitch, self._instances, self._wake = parts.vswitch, parts.instances, parts.wake
         self._holders: dict[str, _Holder] = {}
         self._missing: set[str] = set()  # bridges

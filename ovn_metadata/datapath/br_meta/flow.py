@@ -143,7 +143,7 @@ class FlowDatapath:
             ours = [it.name for use, it in self._switch.bridge.links() if use in links]
             self._localports.unplug(links, ours)
             veths.change_veths(remove=list(links))
-        self._switch.leave(attachments)
+        self._switch.leave()
 
     def inspect(self, attachment: Network) -> list[Finding]:
         link = self._switch.bridge.ofport(name := pair_of(attachment.id).meta_end)

@@ -6,6 +6,7 @@ On br-meta every flow is ours to judge. On any other bridge, only those with our
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -23,18 +24,12 @@ Packed = Sequence[Any]  # a group on its way to the helper: the name of its kind
 _ON_BR_META = (flow_tables.Common, flow_tables.OvnPort, flow_tables.PlainPort)
 _ON_PLAIN_BRIDGES = (flow_tables.Guard, flow_tables.Diversion, flow_tables.Fence)
 _COOKIE = re.compile(r"\bcookie=(0x[0-9a-f]+)")
+_key = functools.partial(checks.number, lowest=0, highest=flow_tables.FENCE_KEY)
+_ofport = functools.partial(checks.number, lowest=1, highest=openflow.HIGHEST_OFPORT)
 
 
 def pack(groups: Iterable[Group]) -> list[Packed]:
     return [(type(group).__name__, *group) for group in groups]
-
-
-def _key(value: int) -> int:
-    return checks.number(value, 0, flow_tables.FENCE_KEY)
-
-
-def _ofport(value: int) -> int:
-    return checks.number(value, 1, openflow.HIGHEST_OFPORT)
 
 
 def _each(check: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:

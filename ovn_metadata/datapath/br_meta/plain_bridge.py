@@ -78,15 +78,16 @@ class BridgeDatapath:
         self._switch, self._request_resync = parts.shared(MetaSwitch), request_resync
         if "bridge" in parts.config.datapaths:
             parts.at_start.append(self._fences.start)
-        self._lock = threading.Lock()  # held to change `_attachments`
         # By bridge: held while its patch pair goes, so that no set-up there counts on it.
         self._unpatching: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
-        self._attachments: dict[str, set[str]] = {}  # by bridge, those that need its patch pair
         for mark in (MARK, _THEIR_MARK):
             localports.follow(self._vswitch, mark, self._patch_drifted)
 
+    def _bridges_in_use(self) -> set[str]:
+        return {place_of(each)[0] for each in filter(is_plain, self._switch.attachments())}
+
     def _patch_drifted(self, bridge: str) -> None:
-        if self._attachments.get(bridge):
+        if bridge in self._bridges_in_use():
             self._request_resync(None)
 
     def _patch_ends(self) -> list[tuple[str, str]]:
@@ -99,15 +100,11 @@ class BridgeDatapath:
         ]
 
     def resync(self) -> set[str]:
-        self._vswitch.wait_until_loaded()
-        patched = {bridge for bridge, _ in self._patch_ends()}
-        with self._lock:
-            attachments = self._switch.resync(is_plain, ()) - {COMMON}
-            for attachment in attachments:
-                self._attachments.setdefault(place_of(attachment)[0], set()).add(attachment)
-            idle = {attachment_id(each, _NO_OFPORT) for each in patched - self._attachments.keys()}
+        found = self._switch.resync(is_plain, ())
+        unused = {bridge for bridge, _ in self._patch_ends()} - self._bridges_in_use()
+        idle = {attachment_id(bridge, _NO_OFPORT) for bridge in unused}
         fences = {bridge + _FENCE for bridge in self._fences.left_over()}
-        return fences | (attachments | idle or self._switch.resync(is_plain, ()))
+        return fences | ((found - {COMMON}) | idle or found)
 
     def provision(self, attachments: Sequence[Attachment]) -> Mapping[str, Provisioned | Exception]:
         batches: dict[str, list[Attachment]] = {}
@@ -127,11 +124,10 @@ class BridgeDatapath:
                 f"{bridge} is ovn-controller's, which would delete our flows; "
                 "use the flow or namespace datapath for it"
             )
-        ids = [attachment.id for attachment in attachments]
-        with self._unpatching[bridge], self._lock:
-            self._attachments.setdefault(bridge, set()).update(ids)
-        changes: dict[str, list[str]] = {attachment: [] for attachment in ids}
-        changes[ids[0]] = self._switch.enter(ids, self._request_resync) + self._patch(bridge)
+        changes: dict[str, list[str]] = {attachment.id: [] for attachment in attachments}
+        common = self._switch.enter(changes, self._request_resync)
+        with self._unpatching[bridge]:
+            changes[attachments[0].id] = common + self._patch(bridge)
         if not all(ends := self._ends(bridge)):
             raise HostError(f"ovs-vswitchd cannot open the patch pair of {bridge}")
         plans = [plan(attachment, ends, self._next_hops) for attachment in attachments]
@@ -171,14 +167,11 @@ class BridgeDatapath:
             has_flows = [bridge] if self._vswitch.bridge(bridge) else []
             self._switch.release(dict.fromkeys(leaving, our_end(bridge)), has_flows)
             with self._unpatching[bridge]:
-                with self._lock:
-                    if others := self._attachments.pop(bridge, set()) - leaving:
-                        self._attachments[bridge] = others
-                if not others:
+                if bridge not in self._bridges_in_use():
                     # The flows go first: the pair is how a later resync would know of them.
                     self._switch.clear(bridge)
                     self._vswitch.unplug([name for of, name in self._patch_ends() if of == bridge])
-        self._switch.leave(attachments)
+        self._switch.leave()
 
     def inspect(self, attachment: Attachment) -> list[Finding]:
         [port], (bridge, ofport) = attachment.ports, place_of(attachment.id)

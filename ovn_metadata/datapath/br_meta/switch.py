@@ -9,6 +9,7 @@ br-meta is built for the first attachment and removed with the last, whichever d
 from __future__ import annotations
 
 import logging
+import random
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -73,7 +74,7 @@ class MetaSwitch:
         self.bridge = MetaBridge(parts, self._watch.wake)
         self._pool = MetaPool(self.range.keys, self._connected_keys)
         self._flows: dict[str, flow_mods.BridgeFlows] = {}  # of the bridges that have been read
-        self._users: dict[str, RequestResync] = {}  # by attachment, from `enter` until `leave`
+        self._users: dict[str, RequestResync] = {}  # by attachment, from `enter` to `release`
         self._also_counted: dict[openflow.Query, tuple[int, Callable[[], None]]] = {}
         self._is_loaded = False
         self._leaving: set[int] = set()  # keys whose flows a teardown is deleting
@@ -105,6 +106,10 @@ class MetaSwitch:
         """Return the keys that have a connection. Not every kernel lets us abort one."""
         found = namespaces.describe_namespace(listener.NAMESPACE)
         return set(filter(None, map(self.range.key_of, found["connected"] if found else ())))
+
+    def attachments(self) -> set[str]:
+        """Return those that have entered or have leases. It never waits."""
+        return {*self._users, *self._pool.attachments()}
 
     def _is_in_use(self) -> bool:
         return bool(self._users or self.bridge.links())
@@ -188,6 +193,7 @@ class MetaSwitch:
         by_link: dict[str, dict[Lease, int]] = {}
         with self._lock:
             for attachment, link in links.items():
+                self._users.pop(attachment, None)
                 by_link.setdefault(link, {}).update(self._pool.held(attachment))
         self._end(by_link, bridges)
 
@@ -222,11 +228,9 @@ class MetaSwitch:
         if self._vswitch.bridge(bridge):
             flow_mods.change_flows(bridge, keep_only=[])
 
-    def leave(self, attachments: Iterable[str]) -> None:
-        """Forget attachments of which nothing else is left, and remove br-meta after the last."""
+    def leave(self) -> None:
+        """Remove br-meta, if nothing is left of any attachment."""
         with self._lock:
-            for attachment in attachments:
-                self._users.pop(attachment, None)
             if not self._is_in_use():
                 self._remove_common(is_wanted=self._is_in_use)
 
@@ -272,9 +276,8 @@ class MetaSwitch:
     def _notice_drift(self) -> None:
         """Count our flows, since ovs-vswitchd starts without any and tells nobody."""
         if self._users and not self.bridge.is_trusted:
-            # Any set-up repairs what all attachments share. They take turns: one may be leaving.
-            attachment = next(iter(self._users))
-            self._users[attachment] = request_resync = self._users.pop(attachment)
+            # Any set-up repairs what all attachments share. Not always the same: it may be leaving.
+            attachment, request_resync = random.choice(list(self._users.items()))
             request_resync(attachment)
         leaving, also, read = set(self._leaving), self._also_counted.copy(), self._flows.copy()
         counts = openflow.count_flows([*also, *((it, *flow_mods.cookies_on(it), 0) for it in read)])

@@ -56,8 +56,8 @@ def build_namespace(
     mac, mtu = checks.mac(settings[0]), checks.number(settings[1], 68, 65535)
     cidrs = [checks.cidr(cidr) for cidr in settings[2]]
     changed = {"namespace": netns.ensure(namespace), "veth": not pairs}
+    outer, inner = pairs[0] if pairs else _add_veth(network, mac, settings[3])
     with netlink.Socket() as kernel:
-        outer, inner = pairs[0] if pairs else _add_veth(network, mac, settings[3])
         changed["outer link"] = kernel.ensure_link(outer, mtu=mtu, alias=namespace, up=True)
     # Afterwards, since a change of MTU can reset it. A new pair has no carrier yet.
     links.ensure_sysctls({f"ipv6/conf/{outer.name}/disable_ipv6": 1})

@@ -52,18 +52,13 @@ def names() -> list[str]:
         return []
 
 
-@functools.cache
-def _namespace_device() -> int:
-    return os.stat(_OWN).st_dev
-
-
 def identity(name: str) -> int | None:
     """Return a number that differs between live namespaces, or None if there is no such one."""
     try:
         status = os.stat(f"{DIRECTORY}/{name}")
     except FileNotFoundError:
         return None
-    return status.st_ino if status.st_dev == _namespace_device() else None  # else a bare file
+    return status.st_ino if status.st_dev == os.stat(_OWN).st_dev else None  # else a bare file
 
 
 @contextlib.contextmanager
