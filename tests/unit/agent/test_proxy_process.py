@@ -20,14 +20,15 @@ from ovn_metadata.system import unix_socket
 
 # It answers a ping with its secret, as if that were a condition.
 PROXY = """
-import json, socket
+import socket
+from ovn_metadata.proxy.settings import Settings
 channel = socket.socket(fileno=0)
 socket.recv_fds(channel, 1, 16)
 for line in channel.makefile("rb"):
     if line == b"?\\n":
         channel.sendall(b"[1]\\nnot json\\n!" + secret.encode() + b"\\n")
     else:
-        secret = json.loads(line)["secret"]
+        secret = Settings.decode(line).secret
 """
 
 
@@ -53,7 +54,7 @@ def proxy(config, errors, monkeypatch):
             children[hung_pid].kill()
         with unix_socket.connect(config.state.proxy_launch, 5) as channel:
             channel.setblocking(True)
-            child = subprocess.Popen([sys.executable, "-Sc", PROXY], stdin=channel)
+            child = subprocess.Popen([sys.executable, "-c", PROXY], stdin=channel)
         children[child.pid] = child
         return child.pid
 
