@@ -26,7 +26,7 @@ _TIMEOUT = "how long to wait for a running agent to serve the NICs; 0 does not w
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
-    def action(name: str, function: Callable[..., int], summary: str) -> arguments.Add:
+    def action(name: str, function: Callable[..., object], summary: str) -> arguments.Add:
         added = actions.add_parser(name, help=summary, description=function.__doc__)
         added.set_defaults(action=function, parser=added)
         add = arguments.adder(added)
@@ -51,16 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    status: int = args.action(args, reading.load(args.config_flags))
-    return status
+    return args.action(args, reading.load(args.config_flags)) or 0
 
 
-def _up(args: argparse.Namespace, config: Config) -> int:
+def _up(args: argparse.Namespace, config: Config) -> None:
     """Create an instance's macvtap NICs, all or none, in place of any stale ones. If an agent is
     running, return once it serves them."""
-    macvtaps = _launch(args, config).up()
-    _show(args, _describe(macvtaps, config))
-    return 0
+    _show(args, _describe(_launch(args, config).up(), config))
 
 
 def _exec(args: argparse.Namespace, config: Config) -> int:
@@ -71,7 +68,7 @@ def _exec(args: argparse.Namespace, config: Config) -> int:
     return _launch(args, config).run(command, vhost=args.vhost)
 
 
-def _down(args: argparse.Namespace, config: Config) -> int:
+def _down(args: argparse.Namespace, config: Config) -> None:
     """Remove an instance's macvtap NICs, unless a guest holds one open. If the instance's file is
     gone, give its id."""
     with nics.lock():
@@ -84,17 +81,15 @@ def _down(args: argparse.Namespace, config: Config) -> int:
         removed = _describe(macvtaps, config)
         nics.remove(macvtaps)
     _show_removed(args, removed, "removed", f"{args.instance} has no macvtap NIC up")
-    return 0
 
 
-def _list(args: argparse.Namespace, config: Config) -> int:
+def _list(args: argparse.Namespace, config: Config) -> None:
     """List the macvtap NICs that these commands made. One that is idle has not been opened yet,
     or is stale."""
     _show(args, _describe(nics.ours(), config))
-    return 0
 
 
-def _prune(args: argparse.Namespace, config: Config) -> int:
+def _prune(args: argparse.Namespace, config: Config) -> None:
     """Remove the macvtap NICs that these commands made and no process holds open: those left by
     a crash, a shutdown or a migration, and those whose guest has not been started yet."""
     with nics.lock():
@@ -103,7 +98,6 @@ def _prune(args: argparse.Namespace, config: Config) -> int:
         if not args.dry_run:
             nics.remove(stale)
     _show_removed(args, removed, "would remove" if args.dry_run else "removed", "no NIC is stale")
-    return 0
 
 
 def _launch(args: argparse.Namespace, config: Config) -> Launch:
@@ -126,7 +120,7 @@ def _command(args: argparse.Namespace) -> list[str]:
 
 
 def _describe(macvtaps: Sequence[Link], config: Config) -> list[dict[str, Any]]:
-    holders, unheld = device.holders(macvtaps), "idle" if device.sees_all_processes() else "unknown"
+    unheld = "idle" if device.sees_all_processes() else "unknown"
     instances = {link.instance for link in macvtaps if link.instance}
     directory = search.mentioning(config.instance_dir, *instances)
     return [
@@ -139,10 +133,10 @@ def _describe(macvtaps: Sequence[Link], config: Config) -> list[dict[str, Any]]:
             "mode": link.mode,
             "ifindex": link.ifindex,
             "device": f"/dev/tap{link.ifindex}",
-            "state": "in-use" if holders[link.ifindex] else unheld,
-            "pids": holders[link.ifindex],
+            "state": "in-use" if pids else unheld,
+            "pids": pids,
         }
-        for link in macvtaps
+        for link, pids in device.holders(macvtaps).items()
     ]
 
 

@@ -6,12 +6,13 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import glob
 import os
 import socket
 import stat
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
 from ovn_metadata.errors import HostError
@@ -27,97 +28,65 @@ _syscall = ctypes.CDLL(None).syscall
 
 
 def number(link: Link) -> int:
-    """Return the device's number, which unlike the N of /dev/tapN is unique on the machine."""
-    with _sysfs() as root:
-        try:
-            text = (root / "class/net" / link.name / f"macvtap/tap{link.ifindex}/dev").read_text()
-        except OSError as error:
-            raise HostError(f"cannot find the device of {link.name} in sysfs") from error
-    major, minor = map(int, text.split(":"))
-    return os.makedev(major, minor)
+    """Return the device's number, which unlike the N of /dev/tapN is unique on the machine.
 
-
-@contextlib.contextmanager
-def _sysfs() -> Iterator[Path]:
-    """Yield a sysfs that shows our network namespace. After `nsenter --net`, /sys shows another.
-
-    It is mounted nowhere. Who may not mount one gets /sys.
+    After `nsenter --net`, /sys shows another namespace. So whoever may mount a sysfs reads one of
+    their own, which is attached nowhere.
     """
     with contextlib.ExitStack() as cleanup:
-        mount = -1
+        root = "/sys"
         if (context := _syscall(_SYS_FSOPEN, b"sysfs", 0)) >= 0:
             cleanup.callback(os.close, context)
             _syscall(_SYS_FSCONFIG, context, _FSCONFIG_CMD_CREATE, None, None, 0)
             if (mount := _syscall(_SYS_FSMOUNT, context, 0, 0)) >= 0:
                 cleanup.callback(os.close, mount)
-        yield Path("/sys" if mount < 0 else f"/proc/self/fd/{mount}")
+                root = f"/proc/self/fd/{mount}"
+        try:
+            text = Path(root, "class/net", link.name, f"macvtap/tap{link.ifindex}/dev").read_text()
+        except OSError as error:
+            raise HostError(f"cannot find the device of {link.name} in sysfs") from error
+    return os.makedev(*map(int, text.split(":")))
 
 
 def open_queues(link: Link, count: int, *, vnet_header: bool = True) -> list[int]:
     """Return one descriptor for each queue."""
-    flags = (
-        _IFF_TAP
-        | _IFF_NO_PI
-        | (_IFF_VNET_HDR if vnet_header else 0)
-        | (_IFF_MULTI_QUEUE if count > 1 else 0)
-    )
-    queues = []
-    with contextlib.ExitStack() as undo:
-        try:
-            with _node(link) as path:
-                for _ in range(count):
-                    queues.append(os.open(path, os.O_RDWR))
-                    undo.callback(os.close, queues[-1])
-                    fcntl.ioctl(queues[-1], _TUNSETIFF, _IFREQ.pack(b"", flags))
-        except OSError as error:
-            raise HostError(f"cannot open the device of {link.name}: {error.strerror}") from error
-        undo.pop_all()
+    flags = _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR * vnet_header | _IFF_MULTI_QUEUE * (count > 1)
+    device, path, queues = number(link), f"/dev/tap{link.ifindex}", []
+    try:
+        with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as undo:
+            if _device_at(path) != device:  # it is missing, or another namespace's
+                directory = tempfile.TemporaryDirectory(dir="/dev", prefix=".ovn-metadata-")
+                path = f"{cleanup.enter_context(directory)}/tap"
+                os.mknod(path, stat.S_IFCHR | 0o600, device)
+            for _ in range(count):
+                queues.append(os.open(path, os.O_RDWR))
+                undo.callback(os.close, queues[-1])
+                fcntl.ioctl(queues[-1], _TUNSETIFF, _IFREQ.pack(b"", flags))
+            undo.pop_all()
+    except OSError as error:
+        raise HostError(f"cannot open the device of {link.name}: {error.strerror}") from error
     return queues
 
 
-@contextlib.contextmanager
-def _node(link: Link) -> Iterator[str]:
-    """Yield /dev/tapN, or a node of our own if that is missing or another namespace's."""
-    device, usual = number(link), f"/dev/tap{link.ifindex}"
-    if _device_at(usual) == device:
-        yield usual
-        return
-    with tempfile.TemporaryDirectory(dir="/dev", prefix=".ovn-metadata-") as directory:
-        os.mknod(f"{directory}/tap", stat.S_IFCHR | 0o600, device)
-        yield f"{directory}/tap"
-
-
-def holders(links: Iterable[Link]) -> dict[int, list[int]]:
-    """Return, by link index, the processes that have the link's device open."""
-    by_device, found = {}, dict[int, set[int]]()
+def holders(links: Sequence[Link]) -> dict[Link, list[int]]:
+    """Return the processes that have each link's device open."""
+    by_device, found = {}, {link: set[int]() for link in links}
     for link in links:
-        found[link.ifindex] = set()
         try:
             by_device[number(link)] = link
         except HostError:
             if (link.ifindex, link.name) in socket.if_nameindex():  # else it has just been removed
                 raise
-    if by_device:
-        for pid, descriptor, device in _open_devices():
-            if device in by_device and not _outlived_its_link(pid, descriptor):
-                found[by_device[device].ifindex].add(pid)
-    return {index: sorted(pids) for index, pids in found.items()}
+    for path in glob.iglob("/proc/[0-9]*/fd/*") if by_device else ():
+        pid, descriptor = map(int, path.split("/")[2::2])
+        if (held := by_device.get(_device_at(path))) and not _outlived_its_link(pid, descriptor):
+            found[held].add(pid)
+    return {link: sorted(pids) for link, pids in found.items()}
 
 
 def sees_all_processes() -> bool:
     """Return whether `holders` can be trusted to miss nobody."""
     return os.geteuid() == 0
-
-
-def _open_devices() -> Iterator[tuple[int, int, int]]:
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            descriptors = os.listdir(f"/proc/{pid}/fd")
-        except OSError:
-            continue
-        for descriptor in descriptors:
-            if device := _device_at(f"/proc/{pid}/fd/{descriptor}"):
-                yield int(pid), int(descriptor), device
 
 
 def _device_at(path: str) -> int:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ovn_metadata.config import Config
 from ovn_metadata.datapath.redirect import tc
@@ -15,7 +15,6 @@ from ovn_metadata.errors import Error, InputError
 from ovn_metadata.host.kernel import netlink
 from ovn_metadata.host.kernel.links import Link
 from ovn_metadata.macvtap import device, nics, plan, process, qemu
-from ovn_metadata.macvtap.plan import Wanted
 from ovn_metadata.store.instance import Instance
 from ovn_metadata.system import agent_lock, control
 
@@ -51,20 +50,12 @@ class Launch:
             undo.callback(self._remove)
             with nics.lock():  # until they are open, the links would look stale
                 self._create()
-                handovers = [
-                    self._open(each, link, vhost)
-                    for each, link in zip(self._wanted, self._links, strict=True)
-                ]
-            reaper = process.Reaper(self._remove_unheld)
-            undo.callback(reaper.dismiss)
+                handovers = list(self._open(vhost))
+            token = process.start_reaper(lambda: self._remove(nics.unheld), undo)
             self._wait()
-            status = process.run(
-                qemu.command(command, handovers, self._instance.id),
-                [
-                    reaper.token,
-                    *(fd for each in handovers for fd in (*each.queues, *each.vhosts)),
-                ],
-            )
+            descriptors = [fd for each in handovers for fd in (*each.queues, *each.vhosts)]
+            command = qemu.command(command, handovers, self._instance.id)
+            status = process.run(command, [token, *descriptors])
             if not status and nics.unheld(self._links) != self._links:
                 undo.pop_all()  # the guest lives on, as with -daemonize; the reaper removes them
         return status
@@ -121,20 +112,18 @@ class Launch:
                 return ": ".join(filter(None, [f"{link.name} is {port['state']}", port["error"]]))
         return ""
 
-    def _open(self, each: Wanted, link: Link, vhost: bool) -> qemu.Handover:
-        queues, vhosts = device.open_queues(link, each.queues), []
-        if vhost if each.vhost is None else each.vhost:
-            try:
-                vhosts = [os.open(VHOST_NET, os.O_RDWR) for _ in queues]
-            except OSError as error:
-                self._warn(f"NIC {link.mac} goes without vhost-net: {VHOST_NET}: {error.strerror}")
-        return qemu.Handover(each.nic, queues, vhosts)
+    def _open(self, vhost: bool) -> Iterator[qemu.Handover]:
+        for each, link in zip(self._wanted, self._links, strict=True):
+            queues, vhosts = device.open_queues(link, each.queues), []
+            if vhost if each.vhost is None else each.vhost:
+                try:
+                    vhosts = [os.open(VHOST_NET, os.O_RDWR) for _ in queues]
+                except OSError as error:
+                    cause = f"{VHOST_NET}: {error.strerror}"
+                    self._warn(f"NIC {link.mac} goes without vhost-net: {cause}")
+            yield qemu.Handover(each.nic, queues, vhosts)
 
-    def _remove(self) -> None:
+    def _remove(self, select: Callable[[list[Link]], list[Link]] = list) -> None:
         if self._links:
             with nics.lock():
-                nics.remove(self._links)
-
-    def _remove_unheld(self) -> None:
-        with nics.lock():
-            nics.remove(nics.unheld(self._links))
+                nics.remove(select(self._links))

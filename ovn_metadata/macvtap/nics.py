@@ -35,12 +35,9 @@ def lock() -> Iterator[None]:
             "changing macvtap NICs needs root, which alone can tell whether a guest "
             "holds one open; run this with sudo"
         )
-    descriptor = os.open(_LOCK, os.O_RDONLY | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with open(os.open(_LOCK, os.O_RDONLY | os.O_CREAT, 0o600), "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
         yield
-    finally:
-        os.close(descriptor)
 
 
 def ours() -> list[Link]:
@@ -55,20 +52,22 @@ def lower_of(link: Link) -> Link | None:
 
 def create(instance: Instance, nics: Sequence[Wanted]) -> list[Link]:
     """Make all of `nics` or none, in place of what an earlier run of the instance left."""
-    with netlink.Socket() as route, contextlib.ExitStack() as undo:
+    macs = {each.nic.mac for each in nics}
+
+    def is_in_the_way(link: Link) -> bool:
+        return plan.is_ours(link) and (link.instance in ("", instance.id) or link.mac in macs)
+
+    with netlink.Socket() as route:
         present, lowers = route.links(), [_named_lower(route, each) for each in nics]
-        stale = plan.in_the_way(instance, nics, present)
+        stale = list(filter(is_in_the_way, present))
         require_unheld(stale, "end that guest first")
-        plan.check(nics, lowers, _without(stale, present))
+        plan.check(nics, lowers, present, stale)
         remove(stale)
-        names, made = plan.free_names(_without(stale, present)), []
-        undo.callback(lambda: remove([link for link in ours() if not link.instance]))
-        for each, lower in zip(nics, lowers, strict=True):
-            link = _require(route, _add(each, lower, names))
-            undo.callback(remove, [link])
-            made.append(_finish(route, link, each, instance))
-        undo.pop_all()
-    return made
+        try:
+            return [_make(route, instance, *pair) for pair in zip(nics, lowers, strict=True)]
+        except BaseException:
+            remove(list(filter(is_in_the_way, ours())))
+            raise
 
 
 def remove(macvtaps: Sequence[Link]) -> None:
@@ -80,32 +79,16 @@ def remove(macvtaps: Sequence[Link]) -> None:
 
 
 def unheld(macvtaps: Sequence[Link]) -> list[Link]:
-    holders = device.holders(macvtaps)
-    return [link for link in macvtaps if not holders[link.ifindex]]
+    return [link for link, pids in device.holders(macvtaps).items() if not pids]
 
 
 def require_unheld(macvtaps: Sequence[Link], advice: str) -> None:
-    holders = device.holders(macvtaps)
-    for link in macvtaps:
-        if pids := holders[link.ifindex]:
+    for link, pids in device.holders(macvtaps).items():
+        if pids:
             raise Error(
                 f"{link.name} with MAC {link.mac} is in use by a running guest, process "
                 f"{pids[0]}; {advice}"
             )
-
-
-def _without(stale: Sequence[Link], present: Sequence[Link]) -> list[Link]:
-    """Return the links as they will be, less those whose MAC is on loan from a stale one."""
-    lenders = [link for link in stale if link.mode == "passthru"]
-    return [
-        link
-        for link in present
-        if link not in stale
-        and not any(
-            link.mac == lender.mac and lender.lower in (link.ifindex, link.lower)
-            for lender in lenders
-        )
-    ]
 
 
 def _named_lower(route: netlink.Socket, each: Wanted) -> Link:
@@ -117,24 +100,18 @@ def _named_lower(route: netlink.Socket, each: Wanted) -> Link:
     )
 
 
-def _add(each: Wanted, lower: Link, names: Iterator[str]) -> str:
-    """Create a link under the first name that is still free, and return that."""
+def _make(route: netlink.Socket, instance: Instance, each: Wanted, lower: Link) -> Link:
+    """Create a link. The kernel gives it the first free name, and it is the only unfinished one."""
     settings = {"macvtap_mode": each.mode, "address": each.nic.mac, "group": plan.UNFINISHED_GROUP}
     settings |= {"num_tx_queues": each.queues, "num_rx_queues": each.queues}
-    with IPRoute(groups=0) as route:
-        while True:
-            try:
-                name = next(names)
-                route.link("add", ifname=name, kind="macvtap", link=lower.ifindex, **settings)
-                return name
-            except NetlinkError as error:
-                if error.code != errno.EEXIST:
-                    reason = _REFUSALS.get(error.code, os.strerror(error.code))
-                    message = f"cannot make NIC {each.nic.mac} on {lower.name}: {reason}"
-                    raise HostError(message) from error
-
-
-def _finish(route: netlink.Socket, link: Link, each: Wanted, instance: Instance) -> Link:
+    try:
+        with IPRoute(groups=0) as creator:
+            creator.link("add", ifname="vtap%d", kind="macvtap", link=lower.ifindex, **settings)
+    except NetlinkError as error:
+        reason = _REFUSALS.get(error.code, os.strerror(error.code))
+        raise HostError(f"cannot make NIC {each.nic.mac} on {lower.name}: {reason}") from error
+    if not (link := next((link for link in ours() if not link.instance), None)):
+        raise HostError(f"someone removed the new macvtap link on {lower.name}")
     # While no guest holds the link, the host would speak on it, with the guest's MAC and so with
     # the guest's link-local address.
     with contextlib.suppress(OSError):  # /proc/sys is read-only in a container
@@ -147,12 +124,8 @@ def _finish(route: netlink.Socket, link: Link, each: Wanted, instance: Instance)
         # The mark comes last, for it tells the agent that the link is as it should be.
         route.set_link(link.ifindex, alias=links.NIC_MARK + instance.id, group=0)
     except OSError as error:
-        reason = _REFUSALS[error.errno] if error.errno == errno.EADDRINUSE else error.strerror
-        raise HostError(f"cannot bring NIC {each.nic.mac} up on {each.lower}: {reason}") from error
-    return _require(route, link.ifindex)
-
-
-def _require(route: netlink.Socket, which: int | str) -> Link:
-    if link := route.link(which):
-        return link
-    raise HostError(f"someone removed the new macvtap link {which}")
+        cause = _REFUSALS[error.errno] if error.errno == errno.EADDRINUSE else error.strerror
+        raise HostError(f"cannot bring NIC {each.nic.mac} up on {each.lower}: {cause}") from error
+    if not (made := route.link(link.ifindex)):
+        raise HostError(f"someone removed the new macvtap link {link.name}")
+    return made

@@ -7,19 +7,11 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
 
 from ovn_metadata.errors import InputError
 
-RELAYED = {
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-}
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
+RELAYED = {*_FROM_KEYBOARD, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _SI_KERNEL = 0x80
 
 
@@ -27,7 +19,7 @@ _SI_KERNEL = 0x80
 def unwinding_on_signals() -> Iterator[None]:
     """Turn a signal that would end us into an exception, so that what is half made is removed."""
 
-    def leave(number: int, _frame: FrameType | None) -> None:
+    def leave(number: int, _frame: object) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)  # a second one must not stop the removal
         raise SystemExit(128 + number)
 
@@ -75,33 +67,25 @@ def run(command: Sequence[str], descriptors: Sequence[int]) -> int:
     return status if status >= 0 else 128 - status
 
 
-class Reaper:
-    """A process that calls `remove` once nobody has the descriptor `token` open any more.
+def start_reaper(remove: Callable[[], object], dismissal: contextlib.ExitStack) -> int:
+    """Return a descriptor, and start a process that calls `remove` once nobody has that open.
 
-    We and the guest hold the token. So the NICs go even if we are killed, or the guest detaches.
+    We and the guest hold it. So the NICs go even if we are killed, or the guest detaches.
     """
-
-    def __init__(self, remove: Callable[[], object]) -> None:
-        watched, self.token = os.pipe()
-        self._pid = os.fork()
-        if not self._pid:
-            try:
-                self._detach(watched)
-                os.read(watched, 1)
-                remove()
-            finally:
-                os._exit(0)
-        os.close(watched)
-
-    def dismiss(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
-        os.waitpid(self._pid, 0)
-
-    @staticmethod
-    def _detach(kept: int) -> None:
-        os.setsid()
-        os.chdir("/")
-        signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
-        null = os.open(os.devnull, os.O_RDWR)
-        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {kept, null}:
-            os.dup2(null, descriptor)  # not closed, for Python objects still own these numbers
+    watched, token = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.setsid()
+            os.chdir("/")
+            signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
+            null = os.open(os.devnull, os.O_RDWR)
+            for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {watched, null}:
+                os.dup2(null, descriptor)  # not closed, for Python objects still own these numbers
+            os.read(watched, 1)
+            remove()
+        finally:
+            os._exit(0)
+    os.close(watched)
+    dismissal.callback(os.waitpid, pid, 0)
+    dismissal.callback(os.kill, pid, signal.SIGKILL)
+    return token

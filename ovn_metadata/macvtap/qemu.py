@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ovn_metadata.model import is_uuid
 from ovn_metadata.store.instance import Nic
@@ -18,8 +18,7 @@ _WITHOUT_SMBIOS = re.compile(r"qemu-system-(?!x86_64|i386|aarch64|arm|riscv64|lo
 _ON_ROOT_BUS = re.compile(r"0000:00:([0-9a-f]{2})\.0")
 
 
-@dataclass(frozen=True)
-class Handover:
+class Handover(NamedTuple):
     nic: Nic
     queues: Sequence[int]  # descriptors
     vhosts: Sequence[int]  # one for each queue, or none
@@ -27,17 +26,18 @@ class Handover:
 
 def command(given: Sequence[str], nics: Sequence[Handover], instance_id: str) -> list[str]:
     """Return `given` with the NICs added, and the UUID and the product name unless it sets them."""
-    words = list(given)
-    text = " ".join(given)
+    words, text = list(given), " ".join(given)
+    # QEMU may come after a wrapper, such as numactl.
+    programs = [os.path.basename(word) for word in given]
     ids = (name for n in itertools.count() if (name := f"macvtap{n}") not in text)
-    model = _model(given)
+    model = _model(given, programs)
     # QEMU fills slots in order: a NIC with a fixed one goes before those that take any.
     backends = [(handover, next(ids)) for handover in nics]
     for handover, name in sorted(backends, key=lambda pair: not _slot(pair[0].nic)):
         words += ["-netdev", _netdev(handover, name), "-device", _device(handover, name, model)]
     if is_uuid(instance_id) and not (any(_values(given, "uuid")) or _sets(given, "uuid")):
         words += ["-uuid", instance_id]
-    if _takes_smbios(given) and not _sets(given, "product"):
+    if not any(map(_WITHOUT_SMBIOS.match, programs)) and not _sets(given, "product"):
         words += ["-smbios", SMBIOS]
     return words
 
@@ -69,17 +69,13 @@ def _slot(nic: Nic) -> int:
     return int(found[1], 16) if found else 0
 
 
-def _model(given: Sequence[str]) -> str:
-    if "qemu-system-s390x" in _programs(given):
+def _model(given: Sequence[str], programs: Sequence[str]) -> str:
+    if "qemu-system-s390x" in programs:
         return "virtio-net-ccw"
     machines = [*_values(given, "machine"), *_values(given, "M")]
     if any({"microvm", "type=microvm"} & set(machine.split(",")) for machine in machines):
         return "virtio-net-device"
     return "virtio-net-pci"
-
-
-def _takes_smbios(given: Sequence[str]) -> bool:
-    return not any(map(_WITHOUT_SMBIOS.match, _programs(given)))
 
 
 def _sets(given: Sequence[str], key: str) -> bool:
@@ -89,11 +85,6 @@ def _sets(given: Sequence[str], key: str) -> bool:
         if "file" in fields or (fields.get("type") == "1" and key in fields):
             return True
     return False
-
-
-def _programs(given: Sequence[str]) -> list[str]:
-    """QEMU may come after a wrapper, such as numactl."""
-    return [name for word in given if (name := os.path.basename(word)).startswith("qemu-system-")]
 
 
 def _values(given: Sequence[str], option: str) -> Iterator[str]:

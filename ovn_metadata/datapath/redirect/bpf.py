@@ -45,7 +45,7 @@ class _Step(NamedTuple):
 _Listing = list[_Step | str]
 
 
-def _assemble(listing: _Listing) -> bytes:
+def _assemble(*listing: _Step | str) -> bytes:
     """Resolve each jump to the nearest label of that name below it."""
     labels: dict[str, int] = {}
     backwards: list[tuple[int, int, int, int]] = []
@@ -62,31 +62,29 @@ def _assemble(listing: _Listing) -> bytes:
     return b"".join(struct.pack("=HBBI", *step) for step in reversed(backwards))
 
 
+def _unless(load: int, offset: int, value: int, label: str) -> _Listing:
+    """Go to `label` unless the frame has this value."""
+    return [_Step(load, offset), _Step(_IF_EQUAL, value, otherwise=label)]
+
+
 def _if_address(offset: int, address: bytes, then: str) -> _Listing:
     listing: _Listing = []
     for number, (word,) in enumerate(struct.iter_unpack("!I", address)):
-        listing += [
-            _Step(_LOAD_WORD, offset + 4 * number),
-            _Step(_IF_EQUAL, word, otherwise="differs"),
-        ]
+        listing += _unless(_LOAD_WORD, offset + 4 * number, word, "differs")
     return [*listing, _Step(_GO, then=then), "differs"]
 
 
 def _step_over_tag() -> _Listing:
     """Add the length of one VLAN tag or SNAP header to X, or go to `untagged`."""
+    add_four = [_Step(_X_TO_A), _Step(_ADD, 4), _Step(_A_TO_X)]
     return [
         _Step(_LOAD_HALF, _TYPE),
         *(_Step(_IF_EQUAL, tag, then="vlan") for tag in (0x8100, 0x88A8, 0x9100)),
         _Step(_IF_GREATER, _MAX_LENGTH_FIELD, then="untagged"),
-        _Step(_LOAD_HALF, _SNAP),
-        _Step(_IF_EQUAL, 0xAAAA, otherwise="untagged"),
-        _Step(_X_TO_A),
-        _Step(_ADD, 4),
-        _Step(_A_TO_X),
+        *_unless(_LOAD_HALF, _SNAP, 0xAAAA, "untagged"),
+        *add_four,
         "vlan",
-        _Step(_X_TO_A),
-        _Step(_ADD, 4),
-        _Step(_A_TO_X),
+        *add_four,
     ]
 
 
@@ -111,8 +109,7 @@ def _search(*, from_metadata_too: bool) -> _Listing:
         _Step(_GO, then="other"),
         "ipv6",
         *either(_IPV6_DESTINATION, _IPV6_SOURCE, _METADATA_IPV6),
-        _Step(_LOAD_BYTE, _IPV6_NEXT),
-        _Step(_IF_EQUAL, _ICMPV6, otherwise="other"),
+        *_unless(_LOAD_BYTE, _IPV6_NEXT, _ICMPV6, "other"),
         _Step(_LOAD_BYTE, _ICMPV6_TYPE),
         _Step(_IF_EQUAL, _SOLICITATION, then="discovery"),
         _Step(_IF_EQUAL, _ADVERTISEMENT, otherwise="other"),
@@ -123,45 +120,38 @@ def _search(*, from_metadata_too: bool) -> _Listing:
 
 def _guard(*exception: _Step) -> bytes:
     return _assemble(
-        [
-            *exception,
-            _Step(_SET_X, 0),
-            *(step for _ in range(MAX_TAGS + 1) for step in _step_over_tag()),
-            _Step(_RETURN, _DROP),
-            "untagged",
-            *_search(from_metadata_too=True),
-            "other",
-            _Step(_RETURN, _CONTINUE),
-            "metadata",
-            _Step(_RETURN, _DROP),
-        ]
+        *exception,
+        _Step(_SET_X, 0),
+        *(step for _ in range(MAX_TAGS + 1) for step in _step_over_tag()),
+        _Step(_RETURN, _DROP),
+        "untagged",
+        *_search(from_metadata_too=True),
+        "other",
+        _Step(_RETURN, _CONTINUE),
+        "metadata",
+        _Step(_RETURN, _DROP),
     )
 
 
 def _select(*more: _Step | str) -> bytes:
     return _assemble(
-        [
-            _Step(_SET_X, 0),
-            *_search(from_metadata_too=False),
-            "other",
-            *more,
-            _Step(_RETURN, _NO_MATCH),
-            "metadata",
-            _Step(_RETURN, _MATCH),
-        ]
+        _Step(_SET_X, 0),
+        *_search(from_metadata_too=False),
+        "other",
+        *more,
+        _Step(_RETURN, _NO_MATCH),
+        "metadata",
+        _Step(_RETURN, _MATCH),
     )
 
 
 # These select frames for an action. A guest's VLANs, and a DHCP server in it, are not touched.
-EVERYTHING = _assemble([_Step(_RETURN, _MATCH)])
+EVERYTHING = _assemble(_Step(_RETURN, _MATCH))
 REQUESTS = _select()
 REQUESTS_AND_DHCP = _select(
-    _Step(_LOAD_ABSOLUTE, _HAS_TAG),
-    _Step(_IF_EQUAL, 0, otherwise="no"),
-    _Step(_LOAD_HALF, _TYPE),
-    _Step(_IF_EQUAL, _IPV4, otherwise="no"),
-    _Step(_LOAD_BYTE, _IPV4_PROTOCOL),
-    _Step(_IF_EQUAL, _UDP, otherwise="no"),
+    *_unless(_LOAD_ABSOLUTE, _HAS_TAG, 0, "no"),
+    *_unless(_LOAD_HALF, _TYPE, _IPV4, "no"),
+    *_unless(_LOAD_BYTE, _IPV4_PROTOCOL, _UDP, "no"),
     _Step(_LOAD_HALF, _IPV4_FRAGMENT),
     _Step(_IF_ANY_BIT, 0x1FFF, then="no"),  # only the first fragment has the ports
     _Step(_HEADER_LENGTH_TO_X, _IPV4_HEADER),

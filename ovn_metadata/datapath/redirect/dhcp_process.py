@@ -34,10 +34,7 @@ class DhcpProcess:
     def tell(self, leases: Mapping[int, Lease | None]) -> None:
         """Set or withdraw the leases of the links with these indices."""
         message = {
-            str(nft.identities(index)[0]): [
-                IPv4Interface(lease.address).packed.hex(),
-                lease[1].hex(),
-            ]
+            nft.identities(index)[0]: [IPv4Interface(lease.address).packed.hex(), lease[1].hex()]
             if lease and lease.address
             else None
             for index, lease in leases.items()
@@ -56,7 +53,7 @@ class DhcpProcess:
         """Return how long ago each link was given its lease; None if no server answers."""
         with self._lock, contextlib.suppress(OSError):
             if self.pid:
-                links = [str(nft.identities(index)[0]) for index in indices]
+                links = [nft.identities(index)[0] for index in indices]
                 self._channel.send(json.dumps(links).encode())
                 self._unanswered += 1
                 while self._unanswered:

@@ -14,13 +14,7 @@ from collections.abc import Collection, Mapping, Sequence
 from ovn_metadata.datapath.base import Provisioned, RequestResync
 from ovn_metadata.datapath.parts import Parts
 from ovn_metadata.datapath.redirect import fence, link_types, nft, wiring
-from ovn_metadata.datapath.redirect.link_types import (
-    LIBVIRT_SETTLES_S,
-    GuestLink,
-    Wired,
-    attachment_id,
-    ifindex,
-)
+from ovn_metadata.datapath.redirect.link_types import GuestLink, Wired, attachment_id, ifindex
 from ovn_metadata.datapath.redirect.namespace import Nic
 from ovn_metadata.errors import HostError
 from ovn_metadata.guest_table import Entry, Key
@@ -48,10 +42,6 @@ def _nic(attachment: GuestLink) -> Nic:
 def _link(index: int) -> Link | None:
     with netlink.Socket() as route:
         return route.link(index)
-
-
-def _identities(attachment: GuestLink) -> list[str]:
-    return [str(address) for address in nft.identities(ifindex(attachment.id))]
 
 
 def _lease_hop(address: str, ages_s: Sequence[int | None] | None) -> Finding:
@@ -126,7 +116,7 @@ class RedirectDatapath:
                 results[attachment.id] = error if link else Provisioned({})
                 continue
             self._wired[attachment.id] = Wired(attachment, link, outcome["outer"])
-            entries = {Key(self._name, address): Entry(port) for address in _identities(attachment)}
+            entries = {Key(self._name, ip): Entry(port) for ip in nft.identities(link.ifindex)}
             is_lacking = attachment.lease and attachment.lease.address and not dhcp_pid
             failure = HostError("the DHCP server cannot be started") if is_lacking else None
             results[attachment.id] = Provisioned(entries, [*outcome["changes"], *started], failure)
@@ -170,7 +160,7 @@ class RedirectDatapath:
         mode = f", in {link.mode} mode" if link and link.mode else ""
         survey = self._survey([nic], ask_dhcp=bool(nic.lease))
         [(of_filters, in_namespace)] = survey.faults
-        identities = " and ".join(_identities(attachment))
+        identities = " and ".join(nft.identities(nic.ifindex))
         hops = [
             (f"{self._name} link", fault, f"{name} is up{mode}"),
             ("tc filters", of_filters, "they divert its requests, and keep them off the wire"),
@@ -215,8 +205,8 @@ class RedirectDatapath:
             if (attachment := by_veth.get(index, attachment_id(index))) not in self._on_host:
                 self._fence.refresh()  # it may be a lower link, or have a MAC of the host's
             elif kind == netlink.DELETE_QDISC and index == ifindex(attachment):
-                self._settling[attachment] = time.monotonic() + LIBVIRT_SETTLES_S
-                self._auditor.wake(LIBVIRT_SETTLES_S)
+                self._settling[attachment] = time.monotonic() + link_types.LIBVIRT_SETTLES_S
+                self._auditor.wake(link_types.LIBVIRT_SETTLES_S)
             elif kind in (netlink.DELETE_LINK, netlink.DELETE_QDISC, netlink.DELETE_FILTER) or (
                 link and not link.has_carrier
             ):

@@ -12,7 +12,6 @@ nftables sees what a macvtap sends before tc does, so a macvtap is fenced on its
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import json
 import re
@@ -184,27 +183,17 @@ def set_fence(datapath: str, guests: Sequence[Any] | None) -> str:
     """Load the fence for these `Guests`, or with None remove it. Return its digest."""
     link_type = link_types.named(datapath)
     if guests is None:
-        tables = [f"table {family} {link_type.namespace}" for family in _families(link_type)]
+        tables = [f"table {family} {link_type.namespace}" for family in link_type.families]
         nft.run(f"{verb} {table}" for table in tables for verb in ("add", "delete"))
     else:
         load(link_type, Guests(*guests))
     return digest(link_type)
 
 
-def _families(link_type: LinkType) -> list[str]:
-    return ["bridge", "inet"] if link_type is TAP else ["netdev"]
-
-
 def digest(link_type: LinkType) -> str:
     """Return a digest of the rules as the kernel has them; empty if there are none."""
     with netlink.Nftables() as kernel:
-        return _digest(link_type, kernel.generation())
-
-
-@functools.lru_cache(2)
-def _digest(link_type: LinkType, _generation: int) -> str:
-    with netlink.Nftables() as kernel:
-        tables = [kernel.rules(family, link_type.namespace) for family in _families(link_type)]
+        tables = [kernel.rules(family, link_type.namespace) for family in link_type.families]
     content = b"".join(rule for rules in tables for _, rule in rules)
     return hashlib.sha256(content).hexdigest() if content else ""
 
@@ -214,7 +203,7 @@ def load(link_type: LinkType, guests: Guests) -> None:
     if not all(map(_is_link_name, guests.links)):
         raise HostError("that is not a link's name")
     lines: list[str] = []
-    for family in _families(link_type):
+    for family in link_type.families:
         table = f"{family} {link_type.namespace}"
         lines += [f"add table {table}", *_macs(table, "macs", guests.macs, guests.is_complete)]
         lines += _macs(table, "leased", guests.leased, guests.is_complete)

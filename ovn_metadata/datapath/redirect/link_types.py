@@ -36,6 +36,7 @@ class LinkType(NamedTuple):
     from_guest: str  # tc's hooks
     to_guest: str
     qdisc: str  # the one that we add to a link that has no ingress hook
+    families: tuple[str, ...]  # of the fence's tables
     drops: tuple[Filter, ...]  # with these alone a guest has no metadata, nor any from a stranger
 
     @property
@@ -56,6 +57,7 @@ MACVTAP = LinkType(
     from_guest="egress",
     to_guest="ingress",
     qdisc="clsact",
+    families=("netdev",),
     drops=(
         Filter("egress", 254, bpf.DROP_METADATA),
         Filter("ingress", 254, bpf.DROP_METADATA_UNLESS_REDIRECTED),
@@ -69,14 +71,15 @@ TAP = LinkType(
     from_guest="ingress",
     to_guest="egress",
     qdisc="ingress",
+    families=("bridge", "inet"),
     drops=(Filter("ingress", 254, bpf.DROP_METADATA),),
 )
+BY_DATAPATH = {each.datapath: each for each in (MACVTAP, TAP)}
 
 
 def named(datapath: str) -> LinkType:
-    for link_type in (MACVTAP, TAP):
-        if link_type.datapath == datapath:
-            return link_type
+    if isinstance(datapath, str) and datapath in BY_DATAPATH:
+        return BY_DATAPATH[datapath]
     raise HostError(f"{datapath!r} is not a type of link")
 
 

@@ -47,28 +47,27 @@ class Nic(NamedTuple):
         return f"{LINK_PREFIX}{self.ifindex}"
 
 
-class Namespace:
+class Namespace(contextlib.ExitStack):
     """A datapath's namespace, with sockets in it. A `_fault` method returns "" if all is well."""
 
-    def __init__(self, name: str, route: netlink.Socket, rules: netlink.Nftables) -> None:
-        self.name, self.route, self.rules = name, route, rules
-        self._read_families()
-
-    def _read_families(self) -> None:
-        with netns.inside(self.name):
-            self._families = [socket.AF_INET, socket.AF_INET6][: 1 + links.has_ipv6("default")]
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+        with netns.inside(name):
+            self.route = self.enter_context(netlink.Socket())
+            self.rules = self.enter_context(netlink.Nftables())
+            self._has_ipv6 = links.has_ipv6("default")
 
     def ensure_common(self) -> bool:
         """Set up what all NICs use, and return whether any of it was missing."""
         with netns.inside(self.name):
             changed = links.ensure_sysctls(_SYSCTLS)
-            if table := nft.faulty_table(self.rules):
+            self._has_ipv6 = links.has_ipv6("default")
+            if fault := self.common_fault():
                 nft.load()
-        self._read_families()
-        if is_faulty := bool(self.common_fault()):
-            self.route.set_link(links.LOOPBACK, up=True)
-            self._ensure_local_routes(dry_run=False)
-        return changed or bool(table) or is_faulty
+                self.route.set_link(links.LOOPBACK, up=True)
+                self._ensure_local_routes(dry_run=False)
+        return changed or bool(fault)
 
     def common_fault(self) -> str:
         if table := nft.faulty_table(self.rules):
@@ -81,14 +80,14 @@ class Namespace:
     def _ensure_local_routes(self, *, dry_run: bool) -> bool:
         local = Route(socket.AF_INET, _TABLE, links.LOOPBACK)
         missing = self.route.ensure_route(local, dry_run=dry_run)
-        for family in self._families:
+        for family in [socket.AF_INET, socket.AF_INET6][: 1 + self._has_ipv6]:
             missing |= self.route.ensure_rule(family, nft.SWAPPED_MARK, _TABLE, dry_run=dry_run)
         return missing
 
     def build(self, nic: Nic, link: int) -> None:
         """Set up the new inner end of a NIC's veth pair."""
         self.route.set_link(link, up=True)
-        if socket.AF_INET6 in self._families:
+        if self._has_ipv6:
             self.route.ensure_addresses(link, [METADATA_IPV6])
         for route in self._routes(nic, link):
             self.route.ensure_route(route)
@@ -107,7 +106,7 @@ class Namespace:
             if route.ip and self.route.neighbour(link.ifindex, route.ip) != nic.mac:
                 return f"{nic.inner} lacks its neighbour entry for {route.ip}"
         has_address = ipaddress.ip_interface(METADATA_IPV6) in self.route.addresses(link.ifindex)
-        is_sound = has_address or socket.AF_INET6 not in self._families
+        is_sound = has_address or not self._has_ipv6
         return "" if is_sound else f"{nic.inner} lacks its address {METADATA_IPV6}"
 
     def _routes(self, nic: Nic, link: int) -> Iterator[Route]:
@@ -115,10 +114,12 @@ class Namespace:
 
         With no gateway, the kernel would resolve the destination that a reply has after its swap.
         """
-        for family, identity in zip(self._families, nft.identities(nic.ifindex), strict=False):
-            yield Route(family, RT_TABLE_MAIN, link, str(identity))
-            if family == socket.AF_INET6:  # a link-local destination needs a route on its own link
-                yield Route(family, _TABLE, link, metric=nic.ifindex)
+        ipv4, ipv6 = nft.identities(nic.ifindex)
+        yield Route(socket.AF_INET, RT_TABLE_MAIN, link, ipv4)
+        if self._has_ipv6:
+            yield Route(socket.AF_INET6, RT_TABLE_MAIN, link, ipv6)
+            # A link-local destination needs a route on its own link.
+            yield Route(socket.AF_INET6, _TABLE, link, metric=nic.ifindex)
 
     def set_rules(self, nic: Nic, *, is_wanted: bool = True) -> None:
         """Give the frames of a NIC's link its identities, or remove what does that."""
@@ -135,14 +136,5 @@ class Namespace:
         """Delete NICs' veth pairs. An index can be used again, so their connections end too."""
         if found := {nic: link.ifindex for nic in nics if (link := self.route.link(nic.inner))}:
             with netns.inside(self.name):
-                ips = [str(ip) for nic in found for ip in nft.identities(nic.ifindex)]
-                netlink.abort_connections(ips)
+                netlink.abort_connections([ip for n in found for ip in nft.identities(n.ifindex)])
             self.route.delete_links(found.values())
-
-
-@contextlib.contextmanager
-def opened(name: str) -> Iterator[Namespace]:
-    with netns.inside(name):
-        route, rules = netlink.Socket(), netlink.Nftables()
-    with route, rules:
-        yield Namespace(name, route, rules)

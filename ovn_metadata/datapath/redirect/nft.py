@@ -28,16 +28,15 @@ MAX_INDEX = _IPV4_IDENTITIES.num_addresses - 2
 
 REQUESTS, CHAIN = "requests", "metadata"  # the table that NICs add to, and each table's chain
 
-Identity = ipaddress.IPv4Address | ipaddress.IPv6Address
 
-
-def identities(index: int) -> tuple[Identity, ...]:
+def identities(index: int) -> tuple[str, str]:
     """Return the addresses that stand for the guest's link with this index."""
-    return _IPV4_IDENTITIES[index], _IPV6_IDENTITIES[index]
+    return str(_IPV4_IDENTITIES[index]), str(_IPV6_IDENTITIES[index])
 
 
 def map_values(index: int) -> dict[str, bytes]:
-    return {f"identities{each.version}": each.packed for each in identities(index)}
+    addresses = _IPV4_IDENTITIES[index], _IPV6_IDENTITIES[index]
+    return {f"identities{each.version}": each.packed for each in addresses}
 
 
 def _request_rules() -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ovn_metadata.datapath.redirect import fence, link_types, namespace, nft, tc
+from ovn_metadata.datapath.redirect import fence, link_types, nft, tc
 from ovn_metadata.datapath.redirect.dhcp_process import DhcpProcess
 from ovn_metadata.datapath.redirect.link_types import LinkType
 from ovn_metadata.datapath.redirect.namespace import LINK_PREFIX, Namespace, Nic
@@ -18,9 +18,7 @@ from ovn_metadata.host.helper import privileged
 from ovn_metadata.host.kernel import links, netlink, netns
 from ovn_metadata.host.kernel.links import Link
 
-_dhcp = {
-    each.datapath: DhcpProcess(each.namespace) for each in (link_types.TAP, link_types.MACVTAP)
-}
+_dhcp = {name: DhcpProcess(each.namespace) for name, each in link_types.BY_DATAPATH.items()}
 
 
 def _outer_name(index: int) -> str:
@@ -43,21 +41,18 @@ def _nics(nics: Sequence[Sequence[Any]]) -> list[Nic]:
     ]
 
 
-def _guest_link(host: netlink.Socket, link_type: LinkType, index: int) -> Link | None:
-    link = host.link(index)
-    return link if link and link.kind == link_type.kind else None
-
-
-def _outer(host: netlink.Socket, link_type: LinkType, index: int) -> Link | None:
-    link = host.link(_outer_name(index))
-    return link if link and link.veth_peer and link.alias == _mark(link_type, index) else None
+def _ends(host: netlink.Socket, link_type: LinkType, index: int) -> tuple[Link | None, Link | None]:
+    """Return the guest's link and the outer end of its pair, each only if it is what it seems."""
+    link, outer = host.link(index), host.link(_outer_name(index))
+    is_ours = outer and outer.veth_peer and outer.alias == _mark(link_type, index)
+    return link if link and link.kind == link_type.kind else None, outer if is_ours else None
 
 
 def _find_wired(link_type: LinkType) -> list[int]:
     """Return the indices of the links, present or past, for which we have made anything."""
     names = []
     if netns.identity(link_type.namespace):
-        with namespace.opened(link_type.namespace) as inside:
+        with Namespace(link_type.namespace) as inside:
             names = [link.name for link in inside.route.links()] + inside.rules.chains()
     with netlink.Socket() as host:
         present = host.links()
@@ -77,7 +72,7 @@ def wire(datapath: str, nics: Sequence[Sequence[Any]]) -> tuple[int, list[dict[s
     link_type, checked = link_types.named(datapath), _nics(nics)
     results: list[dict[str, Any]] = []
     netns.ensure(link_type.namespace)
-    with netlink.Socket() as host, namespace.opened(link_type.namespace) as inside:
+    with netlink.Socket() as host, Namespace(link_type.namespace) as inside:
         common = ["namespace"] if inside.ensure_common() else []
         with contextlib.suppress(OSError):  # metadata does without; the agent sees no pid
             _dhcp[datapath].tell({nic.ifindex: nic.lease for nic in checked})
@@ -95,23 +90,24 @@ def _wire(
     host: netlink.Socket, inside: Namespace, link_type: LinkType, nic: Nic
 ) -> tuple[Link, list[str]]:
     """Without a sound pair, make a new one: that repairs every fault inside in the same way."""
-    if not _guest_link(host, link_type, nic.ifindex):
+    link, outer = _ends(host, link_type, nic.ifindex)
+    if not link:
         raise HostError("the link has just been removed")
-    changes = []
-    outer, inner = _outer(host, link_type, nic.ifindex), inside.route.link(nic.inner)
+    changes, inner = [], inside.route.link(nic.inner)
     is_pair = outer and inner and (outer.lower, inner.lower) == (inner.ifindex, outer.ifindex)
     if not outer or not is_pair or not outer.up or inside.nic_fault(nic):
         tc.ensure(host, nic.ifindex, link_type.drops, link_type.qdisc)
-        outer, changes = _replace_veth(host, inside, link_type, nic), ["veth"]
+        inside.delete_links([nic])
+        if outer:  # it outlasts its peer if that is in a namespace with no name
+            host.delete_links([outer.ifindex])
+        outer, changes = _add_veth(host, inside, link_type, nic), ["veth"]
     filters = link_type.filters(nic.ifindex, outer.ifindex, bool(nic.lease))
     if sum(tc.ensure(host, *each) for each in filters):
         changes.append("tc filters")
     return outer, changes
 
 
-def _replace_veth(host: netlink.Socket, inside: Namespace, link_type: LinkType, nic: Nic) -> Link:
-    inside.delete_links([nic])
-    _delete_outer(host, link_type, nic.ifindex)
+def _add_veth(host: netlink.Socket, inside: Namespace, link_type: LinkType, nic: Nic) -> Link:
     if host.link(name := _outer_name(nic.ifindex)):
         raise HostError(f"the link name {name} is taken by another's link")
     host.add_veth(name, nic.inner, inside.name, peer_mac=nft.SERVER_MAC)
@@ -132,12 +128,6 @@ def _existing(route: netlink.Socket, name: str) -> Link:
     raise HostError(f"the new veth {name} has vanished")
 
 
-def _delete_outer(host: netlink.Socket, link_type: LinkType, index: int) -> None:
-    """Delete an outer end that outlasts its peer, as it leads to a namespace with no name."""
-    if outer := _outer(host, link_type, index):
-        host.delete_links([outer.ifindex])
-
-
 @privileged
 def unwire(datapath: str, indices: Sequence[int] | None) -> None:
     """Remove all that was made for the links with these indices; with None, end the DHCP server."""
@@ -148,14 +138,16 @@ def unwire(datapath: str, indices: Sequence[int] | None) -> None:
     nics = [Nic(_index(index), "") for index in indices]
     _dhcp[datapath].tell(dict.fromkeys(indices))
     if netns.identity(link_type.namespace):
-        with namespace.opened(link_type.namespace) as inside:
+        with Namespace(link_type.namespace) as inside:
             inside.delete_links(nics)
             for nic in nics:
                 inside.set_rules(nic, is_wanted=False)
     with netlink.Socket() as host:
         for index in indices:
-            _delete_outer(host, link_type, index)
-            if _guest_link(host, link_type, index) and tc.ours(host, index):
+            link, outer = _ends(host, link_type, index)
+            if outer:
+                host.delete_links([outer.ifindex])
+            if link and tc.ours(host, index):
                 tc.clear(host, index)
 
 
@@ -179,7 +171,7 @@ def survey(datapath: str, nics: Sequence[Sequence[Any]] | None, ask_dhcp: bool) 
         return found._replace(wired=_find_wired(link_type))
     if not netns.identity(link_type.namespace):
         return found._replace(faults=[("", f"{link_type.namespace} is missing")] * len(nics))
-    with netlink.Socket() as host, namespace.opened(link_type.namespace) as inside:
+    with netlink.Socket() as host, Namespace(link_type.namespace) as inside:
         common = inside.common_fault() if nics else ""
         return found._replace(
             foreign_changes=inside.foreign_changes(),
@@ -190,7 +182,7 @@ def survey(datapath: str, nics: Sequence[Sequence[Any]] | None, ask_dhcp: bool) 
 
 
 def _filter_fault(host: netlink.Socket, link_type: LinkType, nic: Nic) -> str:
-    link, outer = _guest_link(host, link_type, nic.ifindex), _outer(host, link_type, nic.ifindex)
+    link, outer = _ends(host, link_type, nic.ifindex)
     if not link or not outer or not outer.up:
         return f"the link or its veth {_outer_name(nic.ifindex)} is missing or down"
     for index, wanted, _ in link_type.filters(nic.ifindex, outer.ifindex, bool(nic.lease)):
