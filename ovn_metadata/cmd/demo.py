@@ -13,45 +13,43 @@ import shutil
 import sys
 import time
 
-from ovn_metadata.cmd import issuer, output
+from ovn_metadata.cmd import arguments, issuer, output
 from ovn_metadata.errors import Error, InputError
 from ovn_metadata.sandbox import seal
-from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.demo import bridge, macvtap, migration, ovn, shell, tap
-from ovn_metadata.sandbox.demo.narrator import Narrator
+from ovn_metadata.sandbox.demo import links, shell, switches
 from ovn_metadata.sandbox.demo.story import Story
-from ovn_metadata.sandbox.demo.topology import Topology
-from ovn_metadata.sandbox.host import Host
 
+# Programs that the demo runs, and the Debian package of each.
 _PROGRAMS = {"ip": "iproute2", "ethtool": "ethtool", "haproxy": "haproxy"}
+_OVS = {"ovs-vswitchd": "openvswitch-switch"}
+_OVN = {**_OVS, "ovn-northd": "ovn-central", "ovn-controller": "ovn-host"}
+_FILTERS = {"nft": "nftables", "tc": "iproute2"}
+
 _LOG_LINES_SHOWN = 20
-_FLAGS = {
-    "--outage": "also show a boot that outlasts a stopped backend",
-    "--identity": "also show identity tokens and the guards",
-    "--migrate": "also show a live migration between two hosts",
-    "--shell": "afterwards, stay in a shell inside the cloud",
-}
-TOPOLOGIES: dict[str, type[Topology]] = {
-    "namespace": ovn.NamespaceTopology,
-    "flow": ovn.FlowTopology,
-    "bridge": bridge.BridgeTopology,
-    "macvtap": macvtap.MacvtapTopology,
-    "tap": tap.TapTopology,
+_DATAPATHS = {
+    "namespace": (switches.boot_on_ovn, _OVN),
+    "flow": (switches.boot_on_ovn, _OVN),
+    "bridge": (switches.boot_on_bridge, _OVS),
+    "macvtap": (links.boot_on_macvtap, _FILTERS),
+    "tap": (links.boot_on_tap, _FILTERS),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = arguments.adder(parser)
     what = "how requests reach the agent (default: %(default)s)"
-    parser.add_argument("--datapath", choices=TOPOLOGIES, default="namespace", help=what)
-    for flag, what in _FLAGS.items():
-        parser.add_argument(flag, action="store_true", help=what)
+    add("--datapath", what, choices=_DATAPATHS, default="namespace")
+    add("--outage", "also show a boot that outlasts a stopped backend")
+    add("--identity", "also show identity tokens and the guards")
+    add("--migrate", "also show a live migration between two hosts")
+    add("--shell", "afterwards, stay in a shell inside the cloud")
 
 
 def run(args: argparse.Namespace) -> int:
-    topology_class: type[Topology] = TOPOLOGIES[args.datapath]
-    if args.migrate and (args.outage or not issubclass(topology_class, ovn.OvnTopology)):
+    boot, programs = _DATAPATHS[args.datapath]
+    if args.migrate and (args.outage or boot is not switches.boot_on_ovn):
         raise InputError("--migrate needs the datapath namespace or flow, and no --outage")
-    _check_needs({**_PROGRAMS, **topology_class.programs})
+    _check_needs(_PROGRAMS | programs)
     if args.identity:
         _check_needs({"nft": "nftables", "openssl": "openssl"})
         issuer.check_libraries()
@@ -60,24 +58,23 @@ def run(args: argparse.Namespace) -> int:
     seal.enter()
     print(output.paint(f"ovn-metadata-agent on the {args.datapath} datapath", "bold"))
     print("All of this runs in private namespaces, and is gone when the demo ends.")
-    agent = Agent(Host())
-    narrator = Narrator(agent, output.paint)
-    story = Story(topology := topology_class(agent, narrator), agent, narrator)
+    story = Story(output.paint, args.datapath, with_outage=args.outage)
     try:
-        story.tell(with_outage=args.outage)
-        if args.migrate and isinstance(topology, ovn.OvnTopology):
-            migration.tell(topology)
+        boot(story)
+        story.tell()
+        if args.migrate:
+            switches.migrate(story)
         if args.identity:
-            identity.tell(agent, narrator, story.guests)
+            identity.tell(story)
     except Error:
-        _show_log(agent)
+        _show_log(story)
         raise
-    narrator.conclude(time.monotonic() - started)
-    if narrator.failures:
-        _show_log(agent)
+    story.conclude(time.monotonic() - started)
+    if story.failures:
+        _show_log(story)
     if args.shell:
-        shell.stay(agent, story.guests, narrator, topology_class.suggestions)
-    return int(bool(narrator.failures))
+        shell.stay(story)
+    return int(bool(story.failures))
 
 
 def _check_needs(packages: dict[str, str]) -> None:
@@ -94,6 +91,6 @@ def _check_needs(packages: dict[str, str]) -> None:
         raise InputError("; ".join(filter(None, needs)))
 
 
-def _show_log(agent: Agent) -> None:
-    if lines := agent.log().splitlines()[-_LOG_LINES_SHOWN:]:
+def _show_log(story: Story) -> None:
+    if lines := story.agent.log().splitlines()[-_LOG_LINES_SHOWN:]:
         print("\nThe end of the agent's log:", *lines, sep="\n", file=sys.stderr)

@@ -31,19 +31,11 @@ _NOT_SERVED = "the agent here does not serve it"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "names",
-        nargs="+",
-        metavar="NAME",
-        help="a logical switch port; without OVN, an instance, a domain or a port",
-    )
-    parser.add_argument(
-        "--timeout",
-        type=arguments.seconds,
-        default=DEFAULT_TIMEOUT_S,
-        metavar="S",
-        help=f"seconds to wait; 0 looks once (default: {DEFAULT_TIMEOUT_S})",
-    )
+    add = arguments.adder(parser)
+    what = "a logical switch port; without OVN, an instance, a domain or a port"
+    add("names NAME", what, nargs="+")
+    what = f"seconds to wait; 0 looks once (default: {DEFAULT_TIMEOUT_S})"
+    add("--timeout S", what, type=arguments.seconds, default=DEFAULT_TIMEOUT_S)
     output.add_format(parser)
 
 

@@ -11,6 +11,7 @@ import logging
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 from uuid import UUID
@@ -143,7 +144,8 @@ class Database:
 
     def take_changes(self) -> Changes | None:
         """In `on_change`: the rows that came, changed or went. None after a dump: any may have."""
-        changes: Changes | None = self._link.idl.take_changes()
+        idl: session.Idl = self._link.idl
+        changes, idl.changes = idl.changes, defaultdict(set)
         return changes
 
     def watch(self, table: str, clauses: Clauses) -> None:

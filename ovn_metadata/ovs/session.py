@@ -10,7 +10,6 @@ import random
 import socket
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from uuid import UUID, uuid4
@@ -185,11 +184,11 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         self.writers: dict[object, float] = {}  # transactions that a caller waits for, since when
         self.selects: dict[str, Any] = {}  # by key: the operation; None once it has been sent
         self.selected: dict[str, list[str]] = {}  # by key: the UUIDs in the reply
+        self.changes: dict[str, set[UUID]] | None = None  # by table; None if any row may have
         self._after_run, self._progress = after_run, progress
         self._is_drained = self._was_live = self._ping_wanted = self._probe_wanted = False
         self._connected_at, self._received, self._move_to = 0.0, 0, ""
         self._pinged_at = self._probed_at = math.inf  # while one is without a reply
-        self._changes: dict[str, set[UUID]] | None = None
         self._alarm, self._alarm_sender = socket.socketpair(
             type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK
         )
@@ -221,14 +220,10 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
         with contextlib.suppress(OSError):  # already awake, or closed
             self._alarm_sender.send(b"x")
 
-    def take_changes(self) -> dict[str, set[UUID]] | None:
-        changes, self._changes = self._changes, defaultdict(set)
-        return changes
-
     def notify(self, event: str, row: Any, updates: Any = None) -> None:
         # With ovs 3.5, a change of leader comes here too, as a row of the database `_Server`.
-        if self._changes is not None and (table := compat.table_of(row)) in self.tables:
-            self._changes[table].add(row.uuid)
+        if self.changes is not None and (table := compat.table_of(row)) in self.tables:
+            self.changes[table].add(row.uuid)
 
     def wait(self, waiting: Any) -> None:
         waiting.fd_wait(self._alarm, poller.POLLIN)
@@ -269,12 +264,12 @@ class Idl(compat.IdlPatches, connection.OvsdbIdl):  # type: ignore[misc]
     def _report(self, problem: str | None, was_heard: bool) -> None:
         was_live, self._was_live = self._was_live, problem == ""
         if not self._was_live:
-            self._changes = None  # the next dump reports no deletes
+            self.changes = None  # the next dump reports no deletes
         if was_heard or was_live != self._was_live:
             try:
                 self._after_run(problem)
             except Exception:
-                self._changes = None  # or those that it took would be lost
+                self.changes = None  # or those that it took would be lost
                 raise
 
     def _status(self) -> Any:

@@ -2,5 +2,5 @@
 
 Call `seal.enter()` first: from then on, the machine is out of reach. `Host()` is a hypervisor,
 `Cloud(host)` is OVN with that chassis, and `Agent(host)` is the agent on it. `cloud.add_chassis()`
-is a further hypervisor, and `Cloud(host, members=3)` clusters the southbound.
+is a further hypervisor.
 """

@@ -37,7 +37,6 @@ class Agent(Daemon):
         super().__init__(
             host, "agent", [*program("ovn-metadata-agent"), "--config-file", self.config_path]
         )
-        host.daemons[self.name] = self
         self.instance_dir.mkdir(parents=True)
 
     def configure(self, settings: Settings | None = None) -> None:
@@ -54,13 +53,11 @@ class Agent(Daemon):
             section, _, option = key.rpartition(".")
             if value is not None:
                 config.read_dict({section or "DEFAULT": {option: str(value)}})
-        config.write(text := io.StringIO())
+        config.write(buffer := io.StringIO())
+        content = buffer.getvalue().encode()
         # Only if it differs, for an agent that is reloading would find it empty.
-        if (
-            not self.config_path.exists()
-            or self.config_path.read_bytes() != text.getvalue().encode()
-        ):
-            self.config_path.write_text(text.getvalue())
+        if not self.config_path.exists() or self.config_path.read_bytes() != content:
+            self.config_path.write_bytes(content)
 
     def start(self, settings: Settings | None = None) -> None:
         """Start the process. That a guest is served, only the guest can tell."""

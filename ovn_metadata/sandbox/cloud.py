@@ -2,39 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 
 from ovn_metadata.ovn.southbound.chassis import NETWORKS_KEY
-from ovn_metadata.sandbox.database import Database, form_cluster
+from ovn_metadata.sandbox.database import Database
 from ovn_metadata.sandbox.host import DATAPATH_TYPE, Host
 
 
 class Cloud:
     """OVN, with its databases and ovn-northd on `host`, which is also the first chassis.
 
-    With several `members` the southbound is a RAFT cluster, and `sb` is the first of them. The
-    sockets are where ovn-nbctl and ovn-sbctl look for them, on every host.
+    The sockets are where ovn-nbctl and ovn-sbctl look for them, on every host.
     """
 
-    def __init__(
-        self,
-        host: Host,
-        southbound_schema: Path | None = None,
-        members: int = 1,
-        election_s: int = 1,
-    ) -> None:
+    def __init__(self, host: Host, southbound_schema: Path | None = None) -> None:
         self.host, self.hosts = host, [host]
         self.nb = Database(host, "northbound", "OVN_Northbound", Path("/run/ovn/ovnnb_db.sock"))
-        self.members = [
-            self._southbound(n, southbound_schema) for n in ("", *range(2, members + 1))
-        ]
-        self.sb = self.members[0]
-        self.southbound = ",".join(member.address for member in self.members)
-        if members > 1:
-            form_cluster(self.members, election_s)
+        self.sb = self._southbound("", southbound_schema)
+        self.nb.start()
+        self.southbound = self._start_southbound()
         for database, table in [(self.nb, "NB_Global"), (self.sb, "SB_Global")]:
-            if not database.is_running():
-                database.start()
             database.transact({"op": "insert", "table": table, "row": {}})
         remotes = [f"--ovnnb-db={self.nb.address}", f"--ovnsb-db={self.southbound}"]
         self.northd = host.spawn("ovn-northd", ["ovn-northd", *remotes, "--pidfile"])
@@ -43,6 +31,11 @@ class Cloud:
     def _southbound(self, suffix: object, schema: Path | None = None) -> Database:
         path = Path(f"/run/ovn/ovnsb{suffix}_db.sock")
         return Database(self.host, f"southbound{suffix}", "OVN_Southbound", path, schema=schema)
+
+    def _start_southbound(self) -> str:
+        """Start `sb`, and return the remote by which clients reach it."""
+        self.sb.start()
+        return self.sb.address
 
     def _join(self, host: Host) -> None:
         host.start_ovs()
@@ -78,15 +71,11 @@ class Cloud:
                         ip address replace {_tunnel_ip(end)}/24 dev br-phy""")
         self.hosts.append(host)
         if DATAPATH_TYPE == "netdev":
-            self._introduce_tunnel_ends()
+            # Spare the first packet in each tunnel, which OVS drops while it asks for the MAC.
+            macs = {each: each.links()["br-phy"]["address"] for each in self.hosts}
+            for end, other in itertools.permutations(self.hosts, 2):
+                end.run(["ovs-appctl", "tnl/neigh/set", "br-phy", _tunnel_ip(other), macs[other]])
         return host
-
-    def _introduce_tunnel_ends(self) -> None:
-        """Spare the first packet in each tunnel, which OVS drops while it asks for the MAC."""
-        macs = {host: host.links()["br-phy"]["address"] for host in self.hosts}
-        for host in self.hosts:
-            for other in set(self.hosts) - {host}:
-                host.run(["ovs-appctl", "tnl/neigh/set", "br-phy", _tunnel_ip(other), macs[other]])
 
     def published(self, host: Host | None = None) -> list[str]:
         """Return the ids of the networks that a host's agent says it serves."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ovn_metadata.sandbox.machine import TIMEOUT_S, Daemon, Machine, SandboxError, wait
+from ovn_metadata.sandbox.machine import TIMEOUT_S, Daemon, Machine, SandboxError
 
 Row = dict[str, Any]
 
@@ -38,7 +38,6 @@ class Database(Daemon):
         self.schema = schema or Path(_SCHEMAS[database])
         self._options = [f"--remote=p{self.address}", f"--unixctl={self._control}", *arguments]
         super().__init__(machine, name, ["ovsdb-server", self.file, *self._options], self._listens)
-        machine.daemons[name] = self
 
     def start(self) -> None:
         """Start the server; with an empty database if `file` is not there."""
@@ -50,13 +49,6 @@ class Database(Daemon):
         """Start the server as a relay of those at `source`."""
         self.command = ["ovsdb-server", f"relay:{self.database}:{source}", *self._options]
         self.start()
-
-    def cluster_status(self) -> str:
-        return self.appctl("cluster/status", self.database)
-
-    def isolate(self, is_isolated: bool = True) -> None:
-        """Cut a member off from its cluster, in silence. Its clients still reach it."""
-        self.appctl("cluster/failure-test", "stop-raft-rpc" if is_isolated else "clear")
 
     def _listens(self) -> bool:
         """Return whether both sockets are open. The control socket comes last."""
@@ -88,24 +80,6 @@ class Database(Daemon):
     def row(self, table: str, **equal: Any) -> Row:
         """Return the first such row, or an empty one."""
         return next(iter(self.rows(table, **equal)), {})
-
-
-def form_cluster(members: Sequence[Database], election_s: int) -> None:
-    """Start new databases as one RAFT cluster."""
-    first, timer = members[0], f"--election-timer={election_s * 1000}"
-    seed = f"{first.address}.raft"
-    for member in members:
-        own, schema = f"{member.address}.raft", member.schema
-        member.machine.run(
-            f"ovsdb-tool {timer} create-cluster {first.file} {schema} {own}"
-            if member is first
-            else f"ovsdb-tool join-cluster {member.file} {first.database} {own} {seed}"
-        )
-        member.start()
-    wait(
-        lambda: all("Status: cluster member" in member.cluster_status() for member in members),
-        "the cluster to form",
-    )
 
 
 def encode(row: Mapping[str, Any]) -> Row:

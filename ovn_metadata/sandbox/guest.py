@@ -7,7 +7,7 @@ import itertools
 import json
 import socket
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -152,28 +152,16 @@ class Guest(Machine):
 
     def wait_served(self, within_s: float = TIMEOUT_S, **options: Any) -> Reply:
         """Ask, with the options of `get`, until the answer is this guest's own."""
-        return self._ask_until(
-            lambda reply: reply.instance == self.instance, "be served", within_s, options
-        )
+        return self.wait_status(None, within_s, **options)
 
-    def wait_status(self, status: int, within_s: float = TIMEOUT_S, **options: Any) -> Reply:
-        return self._ask_until(
-            lambda reply: reply.status == status, f"get a {status}", within_s, options
-        )
-
-    def _ask_until(
-        self,
-        is_wanted: Callable[[Reply], bool],
-        what: str,
-        within_s: float,
-        options: dict[str, Any],
-    ) -> Reply:
-        last = Reply(0)
+    def wait_status(self, status: int | None, within_s: float = TIMEOUT_S, **options: Any) -> Reply:
+        """Likewise until the answer has this status. None stands for the guest's own answer."""
+        last, what = Reply(0), "be served" if status is None else f"get a {status}"
 
         def ask() -> bool:
             nonlocal last
             last = self.probe(**options)
-            return is_wanted(last)
+            return last.instance == self.instance if status is None else last.status == status
 
         try:
             wait(ask, f"{self.name} to {what}", within_s)

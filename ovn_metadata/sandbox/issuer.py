@@ -46,7 +46,6 @@ class Issuer(Daemon):
             f"--tls-client-ca={authority.certificate}",
         ]
         super().__init__(host, f"issuer-{port}", [*self.tool, "serve", *self.flags], self._answers)
-        host.daemons[self.name] = self
 
     def _answers(self) -> bool:
         return self.ask("/.well-known/openid-configuration").status == 200

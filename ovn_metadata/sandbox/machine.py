@@ -83,7 +83,7 @@ class Machine:
 
     def spawn(self, name: str, command: Command, ready: Condition = lambda: True) -> Daemon:
         """Start a program that stays in the foreground, and wait until it is `ready`."""
-        daemon = self.daemons[name] = Daemon(self, name, command, ready)
+        daemon = Daemon(self, name, command, ready)
         daemon.start()
         return daemon
 
@@ -101,6 +101,7 @@ class Daemon:
         self.machine, self.name, self.command, self._ready = machine, name, command, ready
         self.log_path = machine.directory / f"{name}.log"
         self._process: subprocess.Popen[bytes] | None = None
+        machine.daemons[name] = self
 
     @property
     def process(self) -> subprocess.Popen[bytes]:

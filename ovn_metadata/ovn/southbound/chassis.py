@@ -27,6 +27,7 @@ BRIDGE_KEY = "neutron:ovn-bridge"
 VERSION_KEY = "ovn-metadata:version"
 STATE_KEY = "ovn-metadata:state"  # FINE, what is wrong, or STOPPED and the last heartbeat
 PING_KEY = "ovn-metadata:ping"  # `wait` sets it, and an agent that runs removes it
+_KEYS_OF_ANY_KIND = NETWORKS_KEY, VERSION_KEY, STATE_KEY, PING_KEY
 FINE, STOPPED = "ok", "stopped"
 MAX_STATE_CHARACTERS = 200
 
@@ -98,15 +99,7 @@ def own_keys_in(ids: Mapping[str, str]) -> list[str]:
     """Return those of a row's external ids that are ours to remove."""
     kind = _kind_in(ids) if record_in(ids).version else METADATA_AGENT
     shared = [] if kind is METADATA_AGENT and OVN_AGENT.id_key in ids else [BRIDGE_KEY]
-    ours = [
-        kind.id_key,
-        kind.heartbeat_key,
-        *shared,
-        NETWORKS_KEY,
-        VERSION_KEY,
-        STATE_KEY,
-        PING_KEY,
-    ]
+    ours = [kind.id_key, kind.heartbeat_key, *shared, *_KEYS_OF_ANY_KIND]
     return [key for key in ours if key in ids]
 
 

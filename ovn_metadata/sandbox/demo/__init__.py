@@ -1,1 +1,1 @@
-"""`ovn-metadata demo`: one story, told in the topology of whichever datapath is chosen."""
+"""`ovn-metadata demo`: one story, told on whichever datapath is chosen."""

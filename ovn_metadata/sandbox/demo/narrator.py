@@ -6,7 +6,8 @@ import shlex
 import textwrap
 from collections.abc import Callable
 
-from ovn_metadata.sandbox.agent import Agent
+from ovn_metadata.sandbox.agent import Agent, Settings
+from ovn_metadata.sandbox.host import Host
 from ovn_metadata.sandbox.machine import Command
 
 Paint = Callable[[str, str], str]  # text and the name of a colour
@@ -15,10 +16,11 @@ _WIDTH = 96
 
 
 class Narrator:
-    """Prints the demo, and counts its checks."""
+    """Prints the demo of one agent and its host, and counts its checks."""
 
-    def __init__(self, agent: Agent, paint: Paint) -> None:
-        self._agent, self._paint = agent, paint
+    def __init__(self, paint: Paint) -> None:
+        self.host = Host()
+        self.agent, self._paint = Agent(self.host), paint
         self._steps = self.checks = self.failures = 0
 
     def step(self, title: str, explanation: str = "") -> None:
@@ -35,14 +37,18 @@ class Narrator:
     def quote(self, text: str) -> None:
         self._print(textwrap.indent(text, "  "))
 
+    def quote_settings(self, settings: Settings) -> None:
+        for key, value in settings.items():
+            self.quote("[{}] {} = {}".format(*key.split("."), value))
+
     def run(self, script: str, command: Command = "") -> None:
         """Show a line of shell, run it or `command` on the host, and show the output."""
         self.action("$", script)
-        self.quote(self._agent.host.run(command or script))
+        self.quote(self.host.run(command or script))
 
     def tool(self, *arguments: str) -> None:
         """Likewise for `ovn-metadata`, which is given the agent's config."""
-        self.run(shlex.join(["ovn-metadata", *arguments]), self._agent.tool_argv(*arguments))
+        self.run(shlex.join(["ovn-metadata", *arguments]), self.agent.tool_argv(*arguments))
 
     def check(self, what: str, found: object, expected: object) -> None:
         """Show what was found. If it is not what was expected, the demo will fail."""

@@ -6,30 +6,27 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
 
 from ovn_metadata.model import METADATA_IPV4
-from ovn_metadata.sandbox.agent import Agent
-from ovn_metadata.sandbox.demo.narrator import Narrator
-from ovn_metadata.sandbox.guest import META_DATA, Guest
+from ovn_metadata.sandbox.demo.story import Story
+from ovn_metadata.sandbox.guest import META_DATA
 
 
-def stay(
-    agent: Agent, guests: Mapping[str, Guest], narrator: Narrator, suggestions: Sequence[str]
-) -> None:
+def stay(story: Story) -> None:
     """Return when the user leaves the shell."""
-    narrator.step(
+    agent, guests = story.agent, story.guests
+    story.step(
         "Look around",
         "This shell is inside the sandbox, which goes when you leave. "
         f"'guest NAME COMMAND' runs a command in {' or '.join(guests)}. Try:",
     )
     for command in [
-        f"guest {next(iter(guests))} curl -s {METADATA_IPV4}{META_DATA}",
-        *suggestions,
+        f"guest red curl -s {METADATA_IPV4}{META_DATA}",
+        *story.suggestions,
         "ovn-metadata --help",
         f"tail {agent.log_path}",
     ]:
-        narrator.quote(command)
+        story.quote(command)
     print(flush=True)
     programs = agent.host.directory / "bin"
     programs.mkdir()

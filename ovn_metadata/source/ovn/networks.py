@@ -1,4 +1,4 @@
-"""Makes ports and networks of the text of bindings, with no I/O."""
+"""Makes ports and networks of the text of bindings, with no I/O. Only changed rows are read."""
 
 from __future__ import annotations
 
@@ -6,18 +6,66 @@ import dataclasses
 import functools
 import ipaddress
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from ovn_metadata import model
 from ovn_metadata.model import Address, Attachment, Localport, Network, Port, Unservable
-from ovn_metadata.ovn.southbound.bindings import Binding
+from ovn_metadata.ovn.southbound.bindings import GUEST_TYPES, Binding, LocalBinding
+
+# The id and project of the instance whose file names a port, or why the port has to wait.
+FromFile = tuple[str, str] | str | None
 
 
-def port_of(binding: Binding, plug_id: str, from_file: tuple[str, str] | str | None) -> Port:
-    """Return a port with all that it claims. `from_file` is an instance file's id and project.
+class _Row(NamedTuple):
+    local: LocalBinding
+    from_file: FromFile
+    port: Port | None  # None for a localport
 
-    As text, it says why the port's guest has to wait.
-    """
+
+class BindingIndex:
+    """The local bindings by network. `from_file` finds the instance of a plain OVN port."""
+
+    def __init__(self, from_file: Callable[[str], FromFile]) -> None:
+        self._from_file = from_file
+        self._rows: dict[str, _Row] = {}
+
+    def update(self, rows: Mapping[str, LocalBinding | None]) -> dict[str, Attachment | None]:
+        """Take in rows that may have changed or gone. Return the attachments of those that did."""
+        changed: dict[str, list[_Row]] = {}  # by network
+        for uuid, local in rows.items():
+            before = self._rows.pop(uuid, None)
+            if after := local and self._read(local, before):
+                self._rows[uuid] = after
+            if after is not before:
+                changed |= {row.local.network: [] for row in (before, after) if row}
+        for row in self._rows.values() if changed else ():
+            if row.local.network in changed:
+                changed[row.local.network].append(row)
+        return {network: _attachment(network, members) for network, members in changed.items()}
+
+    def _read(self, local: LocalBinding, before: _Row | None) -> _Row:
+        binding = local.binding
+        filed = local.why_pending or (None if binding.device_id else self._from_file(binding.name))
+        if before and before[:2] == (local, filed):
+            return before
+        port = port_of(binding, local.plug_id, filed) if binding.type in GUEST_TYPES else None
+        return _Row(local, filed, port)
+
+
+def _attachment(network: str, rows: Collection[_Row]) -> Attachment | None:
+    claimed = sorted((row.port for row in rows if row.port), key=lambda port: port.name)
+    if not (ports := without_disputes(claimed)):
+        return None
+    datapath, *others = {row.local.binding.datapath for row in rows if row.port}
+    if others:
+        return Unservable(network, ports, "two logical switches have this id in their name")
+    localports = (row.local.binding for row in rows if not row.port)
+    return network_of(network, ports, (each for each in localports if each.datapath == datapath))
+
+
+def port_of(binding: Binding, plug_id: str, from_file: FromFile) -> Port:
+    """Return a port with all that it claims."""
     macs: list[str] = []
     addresses: dict[str, Address] = {}
     for entry in binding.macs:

@@ -31,8 +31,8 @@ from ovn_metadata.model import Attachment
 from ovn_metadata.ovn.southbound.bindings import Binding, LocalBinding, Replica
 from ovn_metadata.ovs.vswitch import Change, Interface, Vswitch
 from ovn_metadata.source.base import View
-from ovn_metadata.source.ovn.binding_index import BindingIndex, FromFile
 from ovn_metadata.source.ovn.last_bindings import LastBindings
+from ovn_metadata.source.ovn.networks import BindingIndex, FromFile
 from ovn_metadata.system import conditions
 
 LOG = logging.getLogger(__name__)
@@ -196,10 +196,8 @@ class OvnSource:
             self._pending.pop(before.uuid, None)
             self._touch(before.iface_id)
         if after and after.iface_id:
-            if not plug or (plug.interface.seen_at, plug.interface.bridge) != (
-                after.seen_at,
-                after.bridge,
-            ):
+            was = plug.interface if plug else after
+            if not plug or (was.seen_at, was.bridge) != (after.seen_at, after.bridge):
                 plug = _Plug(after, after.seen_at + LONGEST_WAIT_S)
                 self._replica.database.ping()
             plug.interface = after

@@ -11,6 +11,35 @@ from tests.sandbox.agent import Agent
 from tests.sandbox.cloud import Cloud, next_hop
 
 
+def cluster_status(member):
+    return member.appctl("cluster/status", member.database)
+
+
+class ClusteredCloud(Cloud):
+    """OVN whose southbound is a RAFT cluster of three `members`. `sb` is the first of them."""
+
+    def __init__(self, host, election_s):
+        self._timer = f"--election-timer={election_s * 1000}"
+        super().__init__(host)
+
+    def _start_southbound(self):
+        self.members = [self.sb, self._southbound(2), self._southbound(3)]
+        seed = f"{self.sb.address}.raft"
+        for member in self.members:
+            own = f"{member.address}.raft"
+            self.host.run(
+                f"ovsdb-tool {self._timer} create-cluster {member.file} {member.schema} {own}"
+                if member is self.sb
+                else f"ovsdb-tool join-cluster {member.file} {member.database} {own} {seed}"
+            )
+            member.start()
+        wait(
+            lambda: all("Status: cluster member" in cluster_status(each) for each in self.members),
+            "the cluster to form",
+        )
+        return ",".join(member.address for member in self.members)
+
+
 class Fleet:
     """The agents are configured, and not started."""
 
@@ -31,7 +60,7 @@ class Fleet:
     def leader(self):
         running = [member for member in self.cloud.members if member.is_running()]
         [found] = wait(
-            lambda: [each for each in running if "Role: leader" in each.cluster_status()],
+            lambda: [each for each in running if "Role: leader" in cluster_status(each)],
             "a leader",
         )
         return found
@@ -59,7 +88,7 @@ def election_s():
 @pytest.fixture
 def cloud(host, need, election_s):
     need("ovn-northd", "ovn-controller", "ovs-vswitchd", "ethtool")
-    return Cloud(host, members=3, election_s=election_s)
+    return ClusteredCloud(host, election_s)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ def isolate_last_member(cloud):
     for host in cloud.hosts:
         host.vsctl("set", "Open_vSwitch", ".", f"external_ids:ovn-remote={remote}")
     cloud.settle()
-    follower.isolate()
+    follower.appctl("cluster/failure-test", "stop-raft-rpc")  # its clients still reach it
 
 
 def hand_over(cloud, guest):

@@ -10,8 +10,7 @@ from ovn_metadata import model
 from ovn_metadata.datapath.namespace import driver
 from ovn_metadata.model import Unservable
 from ovn_metadata.ovn.southbound.bindings import Binding, LocalBinding
-from ovn_metadata.source.ovn.binding_index import BindingIndex
-from ovn_metadata.source.ovn.networks import Network
+from ovn_metadata.source.ovn.networks import BindingIndex, Network
 
 MACS = [f"fa:16:3e:00:00:0{number}" for number in range(1, 7)]
 IPS = ["10.0.0.5", "10.0.0.6", "10.0.0.7", "10.0.1.5", "10.0.1.6", ""]
