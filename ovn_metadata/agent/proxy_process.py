@@ -157,6 +157,11 @@ class ProxyProcess:
         if not self._has_sockets():
             self._bind()
         launch, *handed_over = self._sockets
+        # A start that failed halfway may have left a connection, which is not the next proxy's.
+        launch.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                launch.accept()[0].close()
         pid = processes.start_proxy(old_pid if is_hung else 0)
         self.restarts += bool(old_pid)
         launch.settimeout(1)  # the helper has already connected

@@ -88,6 +88,12 @@ def test_errors_from_the_helper_are_outlasted(proxy, errors):
     wait_for_successor(proxy, pid)
 
 
+def test_the_connection_of_a_failed_start_is_not_taken_for_the_next_proxys(proxy, config):
+    unix_socket.connect(config.state.proxy_launch, 5).close()
+    os.kill(pid := proxy.pid, signal.SIGKILL)
+    wait_for_successor(proxy, pid)
+
+
 def test_a_deleted_socket_comes_back(proxy, config):
     pid = proxy.pid
     config.proxy_socket.unlink()
