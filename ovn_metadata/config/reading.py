@@ -4,37 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import ipaddress
 import os
 import re
 import string
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from oslo_config import cfg
 
 import ovn_metadata
-from ovn_metadata.config import (
-    Config,
-    Flow,
-    Identity,
-    Macvtap,
-    Nova,
-    Outages,
-    RateLimit,
-    Remote,
-    Timeouts,
-    ini,
-    options,
-    selection,
-    spelling,
-)
+from ovn_metadata.config import Config, Identity, ini, options, selection, spelling
 from ovn_metadata.config.datapaths import DATAPATHS
 from ovn_metadata.errors import InputError
-from ovn_metadata.model import Guard, parse_mac
+from ovn_metadata.model import parse_mac
 from ovn_metadata.system import compat
 
 _OVSDB_ADDRESS = re.compile(r"unix:.+|(tcp|ssl):(\[[^\]]+\]|[^:\s]+):\d{1,5}")
@@ -93,66 +79,32 @@ def _syntax_error(path: str, detail: str) -> str:
 
 def build(conf: Any) -> Config:
     """Return the checked values of a parsed ConfigOpts."""
-    main, metadata, ovn, ovs, macvtap, haproxy = (
-        _section(conf, name)
-        for name in ["DEFAULT", "metadata", "ovn", "ovs", "macvtap", "metadata_haproxy"]
-    )
-    if metadata.register_as == "ovn-agent":
+    config: Config = _fill(Config, conf)
+    if config.register_as == "ovn-agent":
         spelling.refuse_other_extensions(ini.assignments(conf))
-    return Config(
-        state_path=Path(main.state_path).absolute(),
-        external_pids=Path(main.external_pids).absolute(),
-        proxy_socket=Path(main.metadata_proxy_socket).absolute(),
-        proxy_socket_mode=main.metadata_proxy_socket_mode,
-        proxy_user=main.metadata_proxy_user,
-        proxy_group=main.metadata_proxy_group,
-        backlog=main.metadata_backlog,
-        agent_down_time_s=main.agent_down_time,
-        shared_secret=main.metadata_proxy_shared_secret,
-        datapaths=tuple(dict.fromkeys(metadata.datapaths)),
-        backend=metadata.backend,
-        instance_dir=Path(metadata.instance_dir).absolute(),
-        publish_networks=metadata.publish_networks,
-        register_as=metadata.register_as,
-        metrics_listen=(
-            host_and_port(metadata.metrics_listen, "[metadata] metrics_listen")
-            if metadata.metrics_listen not in ("", "off")
-            else None
-        ),
-        manage_northbound=_section(conf, "northbound").manage,
-        nova=Nova(
-            main.nova_metadata_host,
-            main.nova_metadata_port,
-            main.nova_metadata_protocol,
-            main.nova_metadata_insecure,
-            main.auth_ca_cert,
-            main.nova_client_cert,
-            main.nova_client_priv_key,
-        ),
-        southbound=_ovn_remote(ovn, "ovn_sb"),
-        northbound=_ovn_remote(ovn, "ovn_nb"),
-        vswitch=Remote(
-            _addresses([ovs.ovsdb_connection], "[ovs] ovsdb_connection"),
-            timeout_s=ovs.ovsdb_connection_timeout,
-            retry_max_s=1,
-        ),
-        outages=Outages(
-            metadata.outage_patience,
-            metadata.stale_for,
-            metadata.backend_concurrency,
-            metadata.read_ahead,
-        ),
-        rate_limit=_rate_limit(_section(conf, "metadata_rate_limiting")),
-        timeouts=Timeouts(
-            **{name.removeprefix("timeout_"): seconds for name, seconds in vars(haproxy).items()}
-        ),
-        flow=_flow(_section(conf, "flow")),
-        macvtap=Macvtap(macvtap.default_link, macvtap.default_mode),
-        libvirt_uri=_libvirt_uri(conf, metadata.datapaths),
-        answer_dhcp=metadata.answer_dhcp,
-        guard=Guard(**vars(_section(conf, "guard"))),
-        identity=_identity(_section(conf, "identity"), ovn),
+    return dataclasses.replace(
+        config,
+        libvirt_uri=_libvirt_uri(conf, config),
+        rate_limit=config.rate_limit if config.rate_limit_enabled else None,
+        identity=_identity(config),
     )
+
+
+def _fill(holder: Any, conf: Any) -> Any:
+    """Return a dataclass of options, with their values."""
+
+    def value(field: dataclasses.Field[Any]) -> Any:
+        if "group" in field.metadata:
+            return _fill(field.metadata["group"], conf)
+        section, option = options.BY_FIELD[field]
+        found = value_of(conf, section, option)
+        if convert := _CONVERTERS.get(option.dest):
+            return convert(found, f"[{section}] {option.dest}")
+        if field.type == "Path":
+            return Path(found).absolute()
+        return tuple(found) if isinstance(found, list) else found
+
+    return holder(*map(value, dataclasses.fields(holder)))
 
 
 def host_and_port(text: str, what: str) -> tuple[str, int]:
@@ -170,12 +122,6 @@ def https_url(text: str, what: str) -> str:
         if is_plain and url.scheme == "https" and url.hostname and url.port != 0:
             return text
     raise InputError(f"{what}: {text!r} is not https://HOST[:PORT][/PATH]")
-
-
-def _section(conf: Any, name: str) -> SimpleNamespace:
-    return SimpleNamespace(
-        **{option.dest: value_of(conf, name, option) for option in options.SECTIONS[name]}
-    )
 
 
 def value_of(conf: Any, section: str, option: Any) -> Any:
@@ -229,49 +175,22 @@ def _addresses(addresses: Sequence[str], what: str) -> tuple[str, ...]:
     return tuple(addresses)
 
 
-def _ovn_remote(ovn: SimpleNamespace, prefix: str) -> Remote:
-    addresses, *tls_files = (
-        getattr(ovn, f"{prefix}_{name}")
-        for name in ["connection", "private_key", "certificate", "ca_cert"]
-    )
-    return Remote(
-        _addresses(addresses, f"[ovn] {prefix}_connection"),
-        ovn.ovsdb_connection_timeout,
-        ovn.ovsdb_retry_max_interval,
-        ovn.ovsdb_probe_interval,
-        *tls_files,
-    )
-
-
-def _libvirt_uri(conf: Any, datapaths: Sequence[str]) -> str:
-    uri: str = _section(conf, "libvirt").uri
-    if uri != "auto":
-        return uri
-    is_wanted = conf.libvirt.uri and any(DATAPATHS[name].source != "ovn" for name in datapaths)
-    if is_wanted and any(map(os.path.exists, _LIBVIRT_SOCKETS)):
+def _libvirt_uri(conf: Any, config: Config) -> str:
+    if config.libvirt_uri != "auto":
+        return config.libvirt_uri
+    sources = {DATAPATHS[name].source for name in config.datapaths}
+    if conf.libvirt.uri and sources - {"ovn"} and any(map(os.path.exists, _LIBVIRT_SOCKETS)):
         with contextlib.suppress(OSError):  # a container may see the socket, and lack the library
             ctypes.CDLL("libvirt.so.0")
             return "qemu:///system"
     return ""
 
 
-def _rate_limit(limits: SimpleNamespace) -> RateLimit | None:
-    if not limits.rate_limit_enabled:
-        return None
-    return RateLimit(
-        tuple(sorted({int(version) for version in limits.ip_versions})),
-        limits.base_window_duration,
-        limits.base_query_rate_limit,
-        limits.burst_window_duration,
-        limits.burst_query_rate_limit,
-    )
-
-
-def _identity(identity: SimpleNamespace, ovn: SimpleNamespace) -> Identity | None:
-    if not identity.issuer_url:
+def _identity(config: Config) -> Identity | None:
+    if not ((identity := config.identity) and identity.issuer_url):
         return None
     files = {
-        name: getattr(identity, name) or getattr(ovn, f"ovn_sb_{name}")
+        name: getattr(identity, name) or getattr(config.southbound, name)
         for name in ("ca_cert", "certificate", "private_key")
     }
     for name in ("certificate", "private_key"):
@@ -280,20 +199,31 @@ def _identity(identity: SimpleNamespace, ovn: SimpleNamespace) -> Identity | Non
                 f"[identity] {name}: empty, as is [ovn] ovn_sb_{name}, but the issuer knows a "
                 "host by its certificate"
             )
-    return Identity(
-        https_url(identity.issuer_url, "[identity] issuer_url"),
-        **files,
-        allow_containers=identity.allow_containers,
-    )
+    https_url(identity.issuer_url, "[identity] issuer_url")
+    return dataclasses.replace(identity, **files)
 
 
-def _flow(flow: SimpleNamespace) -> Flow:
+def _network(text: str, what: str) -> str:
     try:
-        cidr = ipaddress.IPv4Network(flow.provider_cidr)
+        return str(ipaddress.IPv4Network(text))
     except ValueError as error:
-        raise InputError(f"[flow] provider_cidr: {error}") from None
-    if not (mac := parse_mac(flow.provider_base_mac)):
-        raise InputError(
-            f"[flow] provider_base_mac: {flow.provider_base_mac!r} is not a MAC address"
-        )
-    return Flow(str(cidr), mac, tuple(flow.bridges), tuple(flow.next_hops))
+        raise InputError(f"{what}: {error}") from None
+
+
+def _mac(text: str, what: str) -> str:
+    if not (mac := parse_mac(text)):
+        raise InputError(f"{what}: {text!r} is not a MAC address")
+    return mac
+
+
+# By option: what checks its value further, and gives it the form of its field.
+_CONVERTERS: dict[str, Callable[[Any, str], object]] = {
+    "datapaths": lambda names, _: tuple(dict.fromkeys(names)),
+    "metrics_listen": lambda text, what: None if text in ("", "off") else host_and_port(text, what),
+    "ovn_sb_connection": _addresses,
+    "ovn_nb_connection": _addresses,
+    "ovsdb_connection": lambda address, what: _addresses([address], what)[0],
+    "provider_cidr": _network,
+    "provider_base_mac": _mac,
+    "ip_versions": lambda versions, _: tuple(sorted(set(map(int, versions)))),
+}

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ovn_metadata.config import MACVTAP_MODES
 from ovn_metadata.errors import InputError
 from ovn_metadata.model import Guard, is_uuid
 from ovn_metadata.store.format import devices, document, encoding, kinds, merging, review, ssh_keys
@@ -24,7 +25,6 @@ MAX_FILE_BYTES = 4 * 2**20
 MAX_USER_DATA_BYTES = 16 * 2**20
 PROFILES = "profiles/"  # below the directory of instance files
 
-_MODES = ("bridge", "vepa", "private", "passthru")
 _IDS = ("id", "domain", "domain_uuid")
 _OF_ONE_MACHINE = (*_IDS, "guest_instance_id", "name", "hostname", "nics", "disks", "profiles")
 _FILE_KEYS = ("user_data_file", "vendor_data_file", "public_keys_file")
@@ -112,7 +112,7 @@ _MACVTAP = kinds.record(
     Macvtap,
     {
         "link": (kinds.LINK, "The host's interface to attach to. Default: [macvtap] default_link."),
-        "mode": (kinds.choice(*_MODES), "Default: [macvtap] default_mode."),
+        "mode": (kinds.choice(*MACVTAP_MODES), "Default: [macvtap] default_mode."),
         "queues": (kinds.integer(1, 256), "Number of queues. Default: 1."),
         "vhost": (kinds.BOOLEAN, "Whether to use vhost-net."),
     },
