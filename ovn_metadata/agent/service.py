@@ -83,6 +83,7 @@ class Agent(service.Service):  # type: ignore[misc]
         self.parts = Parts(config, self.loop.wake)
         self._socket = AgentSocket(self.parts, self.loop.table)
         datapaths.add_reconcilers(self.loop, self.parts)
+        self._publishers = [each.publisher for each in self.loop.reconcilers if each.publisher]
         self.northbound = None
         if config.manage_northbound:
             from ovn_metadata.ovn.northbound import watch
@@ -145,8 +146,8 @@ class Agent(service.Service):  # type: ignore[misc]
         """Remove nothing: haproxy holds the requests until the next agent's proxy is there."""
         LOG.info("stopping; the host stays as it is")
         self.proxy.stop()
-        for reconciler in self.loop.reconcilers:
-            reconciler.report_stop()
+        for publisher in self._publishers:
+            publisher.report_stop()
         self.log.flush()
         self.helper.stop()
 
@@ -182,8 +183,8 @@ class Agent(service.Service):  # type: ignore[misc]
                 problems.add("loop_stalled")
             if any(reconciler.is_failing() for reconciler in self.loop.reconcilers):
                 problems.add("guests_not_served")
-            for reconciler in self.loop.reconcilers:
-                reconciler.report(tuple(sorted(problems)))
+            for publisher in self._publishers:
+                publisher.report(tuple(sorted(problems)))
             if self._notify_socket and not is_stalled:
                 self._feed_watchdog()
         except Exception as error:  # oslo.service would just stop the timer

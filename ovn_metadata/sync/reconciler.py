@@ -47,12 +47,12 @@ class Reconciler:
         publisher: Publisher | None = None,
         new_worker: Callable[[], Executor] = watcher.Pool,
     ) -> None:
-        self.name, self.datapath = name, datapath
+        self.name, self.datapath, self.publisher = name, datapath, publisher
         self.attachments = Attachments()
         self.view = View({}, loaded=False, complete=False)
         self.repairs = 0
         self.on_served: Callable[[float], None] = lambda seconds: None
-        self._source, self._table, self._wake, self._publisher = source, table, wake, publisher
+        self._source, self._table, self._wake = source, table, wake
         self._workers = {job: new_worker() for job in ("set up", "check", "tear down")}
         self._jobs: dict[str, tuple[Future[Any], Callable[[Any, float], None]]] = {}
         self._drifted: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -74,15 +74,6 @@ class Reconciler:
             each.attachment and (each.error or not each.wanted)
             for each in list(self.attachments.values())
         )
-
-    def report(self, problems: tuple[str, ...]) -> None:
-        """Tell the publisher, if there is one, what is wrong on this host."""
-        if self._publisher:
-            self._publisher.report(problems)
-
-    def report_stop(self) -> None:
-        if self._publisher:
-            self._publisher.report_stop()
 
     def entries(self, attachment: str) -> Mapping[Key, Entry]:
         return self._table.entries(Owner(self.name, attachment))
@@ -107,9 +98,9 @@ class Reconciler:
 
     def act(self, now: float) -> float:
         """Start the work that is due, and return when more will be."""
-        if self._publisher:
+        if self.publisher:
             undecided = frozenset(self._undecided) if self.view.complete else None
-            self._publisher.publish(frozenset(self._served), undecided)
+            self.publisher.publish(frozenset(self._served), undecided)
         pending = self.attachments.due(State.PENDING, now)
         if "set up" not in self._jobs:
             self._start_set_up([each for each in pending if self.attachments[each].wanted], now)
@@ -315,7 +306,7 @@ class Reconciler:
     def _start_teardown(self, unwanted: Iterable[str]) -> None:
         batch = []
         for attachment_id in unwanted:
-            if self._publisher and self._publisher.is_published(attachment_id):
+            if self.publisher and self.publisher.is_published(attachment_id):
                 continue
             if self.attachments[attachment_id].on_host:
                 batch.append(attachment_id)
