@@ -65,12 +65,11 @@ def run(args: argparse.Namespace) -> int:
     user = layout.installed(root).user if args.user is None else args.user
     target = layout.Target(user, bin_dir, placing.systemd_version())
     wanted = {file.path: file for file in layout.files(target)}
-    operators, advice, setup = {layout.CONFIG}, [], None
+    operators, advice = {layout.CONFIG}, list[str]()
     if args.libvirt:
-        setup = libvirt_host.Setup(root, args.key)
-        wanted |= {file.path: file for file in (setup.config, setup.profile)}
-        operators.add(setup.profile.path)
-        advice = setup.advice
+        wanted[layout.CONFIG], profile, advice = libvirt_host.files(root, args.key)
+        wanted[profile.path] = profile
+        operators.add(profile.path)
         if layout.is_ours(root, layout.CONFIG):
             operators.remove(layout.CONFIG)
     elif args.key:
@@ -81,8 +80,8 @@ def run(args: argparse.Namespace) -> int:
     }
     if is_this_host and not args.dry_run:
         placing.activate()
-        if setup and actions[str(setup.profile.path)] == "created":
-            shutil.chown(setup.profile.path, group=user)
+        if args.libvirt and actions[str(profile.path)] == "created":
+            shutil.chown(profile.path, group=user)
     warnings = [*(placing.hazards(bin_dir) if is_this_host else []), *advice]
     edit = "" if args.libvirt and not advice else f"edit {layout.CONFIG}, "
     step = "run 'ovn-metadata check-config', and then 'systemctl enable --now ovn-metadata-agent'"

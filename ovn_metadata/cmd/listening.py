@@ -5,10 +5,8 @@ from __future__ import annotations
 import argparse
 import logging
 import signal
-import socket
 import ssl
 
-from ovn_metadata.cmd import arguments
 from ovn_metadata.config import reading
 from ovn_metadata.errors import InputError
 from ovn_metadata.http import tcp_socket
@@ -21,11 +19,6 @@ LOG = logging.getLogger(__name__)
 DRAIN_S = 5
 CHECK_TLS_EVERY_S = 2
 _SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
-
-
-def add_listen(parser: argparse.ArgumentParser, usual_port: int) -> None:
-    what = f"where to listen, such as 0.0.0.0:{usual_port} or [::]:{usual_port}; may be repeated"
-    arguments.adder(parser)("--listen HOST:PORT...", what, required=True)
 
 
 def tls(args: argparse.Namespace, clients: ssl.VerifyMode) -> ssl.SSLContext | None:
@@ -60,22 +53,17 @@ def _stamps(args: argparse.Namespace) -> list[tuple[int, ...]]:
     return [stamp(path) for path in (args.tls_cert, args.tls_key, args.tls_client_ca) if path]
 
 
-def _listen(text: str, backlog: int, *, is_alone: bool) -> socket.socket:
-    host, port = reading.host_and_port(text, "--listen")
-    try:
-        return tcp_socket.listen(host, port, backlog, dual_stack=is_alone)
-    except InputError as error:
-        raise InputError(f"--listen: {error}") from None
-
-
 class Service:
     """An HTTP server that listens from its creation on. Requests wait in the queue until `run`."""
 
     def __init__(self, args: argparse.Namespace, backlog: int, tls: ssl.SSLContext | None) -> None:
         self._args, self._tls, self._stamps = args, tls, _stamps(args)
-        self.listeners = [
-            _listen(text, backlog, is_alone=len(args.listen) == 1) for text in args.listen
-        ]
+        places = [reading.host_and_port(text, "--listen") for text in args.listen]
+        try:
+            is_alone = len(places) == 1
+            self.listeners = [tcp_socket.listen(*at, backlog, dual_stack=is_alone) for at in places]
+        except InputError as error:
+            raise InputError(f"--listen: {error}") from None
         confinement.raise_descriptor_limit()
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
         threads.end_process_on_failure()

@@ -13,10 +13,8 @@ import hmac
 import ipaddress
 import json
 import ssl
-from collections.abc import Iterable
-from typing import Any
 
-import webob
+import webob.dec
 
 from ovn_metadata.cmd import arguments, listening
 from ovn_metadata.config import reading
@@ -32,48 +30,39 @@ from ovn_metadata.store.views import trees
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    listening.add_listen(parser, 8775)
     add = arguments.adder(parser)
+    what = "where to listen, such as 0.0.0.0:8775 or [::]:8775; may be repeated"
+    add("--listen HOST:PORT...", what, required=True)
     add("--tls-cert FILE", "speak HTTPS with this certificate chain, in PEM")
     add("--tls-key FILE", "its private key, unencrypted (default: in the certificate's file)")
     add("--tls-client-ca FILE", "admit only clients with a certificate from this authority")
     add("--insecure", "allow clear text on an address other than loopback")
 
 
-class SignedStore:
-    """The WSGI application: believes a request's headers if they are signed with `secret`."""
-
-    def __init__(self, store: LocalBackend, secret: str) -> None:
-        self._store, self._secret = store, secret
-
-    def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        return self._answer(webob.Request(environ))(environ, start_response)
-
-    def _answer(self, request: webob.Request) -> webob.Response:
-        if not request.environ["PATH_INFO"].strip("/"):  # as in Nova; load balancers probe it
-            return backend.reply(trees.listing(trees.EC2_VERSIONS))
-        values = []
-        for header in ["X-Instance-ID", "X-Instance-ID-Signature", "X-Tenant-ID"]:
-            values.append(request.headers.get(header, "").strip())
-            if not values[-1]:
-                return backend.refusal(400, f"{header} header is missing from request.")
-        instance, signature, project = values
-        if not hmac.compare_digest(
-            signing.signature(self._secret, instance).encode(), signature.encode()
-        ):
-            self._store.warn(
-                "wrong signature",
-                f"refusing a wrong signature from {request.remote_addr}; it needs "
-                "the same metadata_proxy_shared_secret",
-            )
-            return backend.refusal(403, "Invalid proxy request signature.")
-        address = request.headers.get("X-Forwarded-For", "").partition(",")[0].strip()
-        caller = Caller(instance, project, address)
-        with contextlib.suppress(KeyError, ValueError, TypeError, RecursionError):  # another agent
-            plug, is_confirmed, hops, refuses = json.loads(request.headers[wire.CALLER])
-            guard = Guard(int(hops), refuses is True)
-            caller = caller._replace(plug=str(plug), is_confirmed=is_confirmed is True, guard=guard)
-        return self._store.answer(request, caller)
+def _answer(request: webob.Request, store: LocalBackend, secret: str) -> webob.Response:
+    """Believe a request's headers if they are signed with `secret`."""
+    if not request.environ["PATH_INFO"].strip("/"):  # as in Nova; load balancers probe it
+        return backend.reply(trees.listing(trees.EC2_VERSIONS))
+    values = []
+    for header in ["X-Instance-ID", "X-Instance-ID-Signature", "X-Tenant-ID"]:
+        values.append(request.headers.get(header, "").strip())
+        if not values[-1]:
+            return backend.refusal(400, f"{header} header is missing from request.")
+    instance, signature, project = values
+    if not hmac.compare_digest(signing.signature(secret, instance).encode(), signature.encode()):
+        store.warn(
+            "wrong signature",
+            f"refusing a wrong signature from {request.remote_addr}; it needs "
+            "the same metadata_proxy_shared_secret",
+        )
+        return backend.refusal(403, "Invalid proxy request signature.")
+    address = request.headers.get("X-Forwarded-For", "").partition(",")[0].strip()
+    caller = Caller(instance, project, address)
+    with contextlib.suppress(KeyError, ValueError, TypeError, RecursionError):  # another agent
+        plug, is_confirmed, hops, refuses = json.loads(request.headers[wire.CALLER])
+        guard = Guard(int(hops), refuses is True)
+        caller = caller._replace(plug=str(plug), is_confirmed=is_confirmed is True, guard=guard)
+    return store.answer(request, caller)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -107,6 +96,7 @@ def run(args: argparse.Namespace) -> int:
 
         Follower(config.libvirt_uri, directory, Records(config.state.shared)).start()
     directory.start()
-    store = SignedStore(LocalBackend(directory.latest, config.state.shared), config.shared_secret)
-    service.run(store, f"the instances of {directory.path}")
+    store = LocalBackend(directory.latest, config.state.shared)
+    application = webob.dec.wsgify(lambda request: _answer(request, store, config.shared_secret))
+    service.run(application, f"the instances of {directory.path}")
     return 0

@@ -6,16 +6,16 @@ Exit status 1 if something is not served; 'explain' then says why.
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import logging
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from ovn_metadata.cmd import output
-from ovn_metadata.config import Config, reading
+from ovn_metadata.config import reading
 from ovn_metadata.config.datapaths import DATAPATHS
-from ovn_metadata.diagnosis.overview import Json, gather
+from ovn_metadata.diagnosis.agent import Json
+from ovn_metadata.diagnosis.overview import gather
 from ovn_metadata.model import is_uuid
 
 _UNITS_S = {"d": 86400, "h": 3600, "min": 60, "s": 1}
@@ -30,22 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = reading.load(args.config_flags)
     if args.fleet:
-        return _fleet(args, config)
-    found = gather(config)
-    output.report(args, found, "\n\n".join(_paragraphs(found)))
+        from ovn_metadata.diagnosis import fleet  # the OVSDB library is slow to import
+
+        logging.getLogger().addHandler(logging.NullHandler())  # the error says what went wrong
+        hosts = fleet.gather(config)
+        found: Json = {"ok": not any(each["problems"] for each in hosts), "hosts": hosts}
+        rows = [[*(each | {"problems": "; ".join(each["problems"])}).values()] for each in hosts]
+        text = _table(["chassis", "host", "version", "heartbeat", "problems"], rows)
+    else:
+        text = "\n\n".join(_paragraphs(found := gather(config)))
+    output.report(args, found, text)
     return int(not found["ok"])
-
-
-def _fleet(args: argparse.Namespace, config: Config) -> int:
-    from ovn_metadata.diagnosis import fleet  # the OVSDB library is slow to import
-
-    logging.getLogger().addHandler(logging.NullHandler())  # the error says what went wrong
-    hosts = fleet.gather(config)
-    rows = [[*dataclasses.astuple(each)[:-1], "; ".join(each.problems)] for each in hosts]
-    is_fine = not any(each.problems for each in hosts)
-    data = {"ok": is_fine, "hosts": list(map(dataclasses.asdict, hosts))}
-    output.report(args, data, _table(["chassis", "host", "version", "heartbeat", "problems"], rows))
-    return int(not is_fine)
 
 
 def _paragraphs(found: Json) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Asks the running agent and its proxy, and returns their answers as typed values."""
+"""Asks the running agent and its proxy, or says why they do not answer."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ import re
 import socket
 import struct
 import typing
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import ovn_metadata
 from ovn_metadata.agent import report
@@ -22,40 +21,7 @@ from ovn_metadata.system import agent_lock, control, unix_socket
 
 _RESTART = "if that lasts, restart it"
 
-
-class Request(TypedDict):
-    time: float
-    path: str
-    status: int
-
-
-class Failure(TypedDict):
-    time: float
-    error: str
-
-
-class WaitingBoot(TypedDict):
-    instance: str
-    port: str
-    since: float
-    path: str
-    cause: str
-
-
-class Boots(TypedDict):
-    waiting: list[WaitingBoot]
-
-
-@dataclass(frozen=True)
-class ProxyStatus:
-    pid: int
-    backend: dict[str, Any]  # differs by backend, and is printed as it is
-    requests: dict[str, int]
-    last_requests: dict[str, Request]  # by port
-    last_errors: dict[str, Failure]
-    conditions: list[report.Condition]
-    boots: Boots
-
+Json = dict[str, Any]
 
 _field_types = functools.cache(typing.get_type_hints)
 
@@ -115,15 +81,15 @@ def _why_absent(config: Config) -> tuple[str, str]:
     return f"{detail}, but on {other.parent.parent}", step
 
 
-def ask_proxy(config: Config, agent: report.Status) -> ProxyStatus | None:
+def ask_proxy(config: Config, agent: report.Status) -> Json | None:
     # The agent holds the socket open, so without a proxy a request would only wait.
     if agent.proxy.pid:
         with contextlib.suppress(Error):
-            answer = control.status(config.state.proxy_control)
-            return typing.cast(ProxyStatus, _decode(ProxyStatus, answer))
+            return control.status(config.state.proxy_control)
     return None
 
 
-def conditions(agent: report.Status, proxy: ProxyStatus | None) -> list[report.Condition]:
+def conditions(agent: report.Status, proxy: Json | None) -> list[report.Condition]:
     """Return what the two say is wrong with them. Both may say the same."""
-    return list(dict.fromkeys(agent.conditions + (proxy.conditions if proxy else [])))
+    further = _decode(list[report.Condition], proxy["conditions"] if proxy else [])
+    return list(dict.fromkeys(agent.conditions + further))

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ovn_metadata.diagnosis.hops import host_hops, libvirt, ovn, unplugged
+from ovn_metadata.config import Config
+from ovn_metadata.diagnosis.hops import host_hops, libvirt, ovn
 from ovn_metadata.diagnosis.query import MOST_PORTS, Query
 from ovn_metadata.diagnosis.southbound import CONNECT_TIMEOUT_S
 from ovn_metadata.diagnosis.verdicts import Explanation, Verdict, fault, ok
 from ovn_metadata.errors import DatabaseError, Error
+from ovn_metadata.host.kernel import netlink
 from ovn_metadata.libvirt import following
-from ovn_metadata.ovs.vswitch import Vswitch
+from ovn_metadata.ovs.vswitch import Interface, Vswitch
+from ovn_metadata.source.links.plan import tap_mac
 from ovn_metadata.store.directory.instances import InstanceDirectory
+from ovn_metadata.store.instance import Instance, Nic
 
 
 def explain(query: Query) -> list[Explanation]:
@@ -66,12 +70,54 @@ def _not_served(
     for each in query.interfaces:
         macs.add(each.external_ids.get("attached-mac", "").lower())
         if vswitch and not {each.name, each.iface_id} & explained:
-            cause = unplugged.interface(query.config, each, vswitch.integration_bridge)
+            cause = _stray(query.config, each, vswitch.integration_bridge)
             yield each.iface_id or each.name, "", cause
     names = explained | {each.iface_id for each in query.interfaces if each.iface_id}
     for instance, nic in query.nics:
         if nic.port not in names and nic.mac not in macs and not instance.domain_id:
-            yield nic.port or nic.mac, instance.id, unplugged.nic(query.config, instance, nic)
+            yield nic.port or nic.mac, instance.id, _unplugged(query.config, instance, nic)
+
+
+def _stray(config: Config, port: Interface, integration_bridge: str) -> Verdict:
+    """Say why an Open vSwitch port leads to no guest of the agent's."""
+    if config.uses("southbound") and port.bridge == integration_bridge:
+        cause = f"but no port in the southbound has its iface-id, {port.iface_id!r}"
+        step = "compare that with 'ovn-nbctl show', and check that ovn-northd runs"
+    elif "bridge" in config.datapaths and port.bridge in config.flow.bridges:
+        cause = "but is not taken for a guest's port"
+        step = "check that its device exists, and its external_ids iface-id, attached-mac and vm-id"
+    else:
+        cause = "which the agent does not serve"
+        step = "add the bridge to [flow] bridges, and 'bridge' to [metadata] datapaths"
+    return fault("binding", f"{port.name} is on bridge {port.bridge}, {cause}", step)
+
+
+def _unplugged(config: Config, instance: Instance, nic: Nic) -> Verdict:
+    """Say why a NIC of an instance file is not plugged in."""
+    if nic.macvtap and "macvtap" not in config.datapaths:
+        detail = "it is a macvtap NIC, and the agent does not serve those"
+        return fault("binding", detail, "add 'macvtap' to [metadata] datapaths")
+    if not (nic.port or nic.macvtap or "tap" in config.datapaths) and (tap := _tap_of(nic)):
+        detail = f"it is on the tap {tap}, and the agent does not serve taps"
+        return fault("binding", detail, "add 'tap' to [metadata] datapaths")
+    if nic.macvtap:
+        step = f"run 'ovn-metadata macvtap up {instance.id}'"
+    elif nic.port or "tap" not in config.datapaths:
+        step = "start the instance, and check the NIC's port name"
+    elif nic.tap:
+        step = f"start the guest, on a tap named {nic.tap}"
+    elif config.libvirt_uri:
+        step = "give the file a 'domain', or the NIC a 'tap' if libvirt does not run the guest"
+    else:
+        step = f"start the guest; its tap needs the MAC {tap_mac(nic.mac)}, or the NIC a 'tap'"
+    detail = f"{instance.file} has a NIC with MAC {nic.mac}, but it is not plugged in here"
+    return fault("binding", detail, step)
+
+
+def _tap_of(nic: Nic) -> str:
+    with netlink.Socket() as route:
+        taps = {link.mac: link.name for link in route.links() if link.kind == "tun"}
+    return nic.tap or taps.get(tap_mac(nic.mac), "")
 
 
 def _not_found(query: Query, file_problems: list[str]) -> Explanation:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import time
-from dataclasses import dataclass
 
 from ovn_metadata.config import Config
+from ovn_metadata.diagnosis.agent import Json
 from ovn_metadata.diagnosis.southbound import CONNECT_TIMEOUT_S, DUMP_TIMEOUT_S
 from ovn_metadata.ovn.southbound import bindings, chassis
 from ovn_metadata.ovn.southbound.lookup import Chassis, Lookup
@@ -20,18 +20,7 @@ _COLUMNS = {
 _ALL = [["name", "!=", ""]]
 
 
-@dataclass(frozen=True)
-class Host:
-    """One chassis."""
-
-    chassis: str
-    hostname: str
-    version: str  # empty for Neutron's agents, ours before 2.0, or none
-    heartbeat: str  # "current", "behind", or "none"
-    problems: list[str]
-
-
-def gather(config: Config) -> list[Host]:
+def gather(config: Config) -> list[Json]:
     """Return every chassis. Agents get a moment to echo an nb_cfg that has just been raised."""
     with contextlib.closing(Lookup(config.southbound, DUMP_TIMEOUT_S, _COLUMNS)) as southbound:
         southbound.database.wait_until_settled(CONNECT_TIMEOUT_S)
@@ -50,8 +39,8 @@ def gather(config: Config) -> list[Host]:
             bindings.by_uuid("chassis", bare),
             lambda row: bindings.holders_of(row)[0] if row.type in bindings.GUEST_TYPES else "",
         )
-    hosts = (_host(each, _heartbeat(each, ping), holders.count(each.uuid)) for each in found)
-    return sorted(hosts, key=lambda host: (host.hostname, host.chassis))
+    found.sort(key=lambda each: (each.hostname, each.name))
+    return [_host(each, _heartbeat(each, ping), holders.count(each.uuid)) for each in found]
 
 
 def _age_s(southbound: Lookup, ping: int) -> float:
@@ -69,7 +58,7 @@ def _heartbeat(found: Chassis, ping: int) -> str:
     return "none" if echo is None else "behind" if echo < ping else "current"
 
 
-def _host(found: Chassis, heartbeat: str, guests_without_agent: int) -> Host:
+def _host(found: Chassis, heartbeat: str, guests_without_agent: int) -> Json:
     """Judge a chassis. One with neither an agent nor a guest, such as a gateway, is fine."""
     state = found.agent.state
     problems = [] if state in ("", chassis.FINE) else state.split("; ")
@@ -77,4 +66,6 @@ def _host(found: Chassis, heartbeat: str, guests_without_agent: int) -> Host:
         problems.insert(0, "no heartbeat: the agent or its host is down, or cut off")
     if guests_without_agent:
         problems.append(f"no agent has registered, and it holds {guests_without_agent} port(s)")
-    return Host(found.name, found.hostname, found.agent.version, heartbeat, problems)
+    version = found.agent.version  # empty for Neutron's agents, ours before 2.0, or none
+    row = {"chassis": found.name, "hostname": found.hostname, "version": version}
+    return {**row, "heartbeat": heartbeat, "problems": problems}

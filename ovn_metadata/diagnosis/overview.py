@@ -5,18 +5,16 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import Any
 
 from ovn_metadata.agent import report
 from ovn_metadata.config import Config
 from ovn_metadata.diagnosis import agent, backend
+from ovn_metadata.diagnosis.agent import Json
 from ovn_metadata.diagnosis.verdicts import Verdict, first_fault
 from ovn_metadata.errors import Error
 from ovn_metadata.system import control
 
 MOST_NAMED = 5  # causes, files or instances; the tables and the JSON have them all
-
-Json = dict[str, Any]
 
 
 def gather(config: Config) -> Json:
@@ -71,10 +69,7 @@ def _hung_processes(config: Config) -> Iterator[str]:
 
 
 def _guest(
-    config: Config,
-    attachment: report.AttachmentStatus,
-    port: report.PortStatus,
-    proxy: agent.ProxyStatus | None,
+    config: Config, attachment: report.AttachmentStatus, port: report.PortStatus, proxy: Json | None
 ) -> Json:
     shown = ("instance", "project", "macs", "addresses", "state", "error")
     row = {"port": port.name, "network": attachment.id, "datapath": attachment.datapath}
@@ -83,22 +78,20 @@ def _guest(
     can_probe = proxy and port.state == "served" and not config.has_remote_backend
     if can_probe and (broken := first_fault(backend.probe(config, port))):
         guest.update(state="failing", error=broken.detail)
-    request = proxy.last_requests.get(port.name) if proxy else None
-    error = proxy.last_errors.get(port.name) if proxy else None
+    request = proxy["last_requests"].get(port.name) if proxy else None
+    error = proxy["last_errors"].get(port.name) if proxy else None
     return guest | {"last_request": request, "last_error": error}
 
 
-def _fill_backend(
-    found: Json, config: Config, status: report.Status, proxy: agent.ProxyStatus
-) -> Iterator[str]:
+def _fill_backend(found: Json, config: Config, status: report.Status, proxy: Json) -> Iterator[str]:
     described = asdict(status.files)
     if config.has_remote_backend:
         broken = first_fault(backend.probe(config))
         described = {"problems": [f"{broken.name}: {broken.detail}"] if broken else []}
         yield from described["problems"]
         proxy = agent.ask_proxy(config, status) or proxy  # a good answer has ended any outage
-    found["backend"] = {"failing_since": None, **proxy.backend, **described}
-    found["backend"] |= {"requests": proxy.requests, "waiting": proxy.boots["waiting"]}
+    found["backend"] = {"failing_since": None, **proxy["backend"], **described}
+    found["backend"] |= {"requests": proxy["requests"], "waiting": proxy["boots"]["waiting"]}
     yield from describe_outage(proxy)
 
 
@@ -115,11 +108,11 @@ def _unserved(guests: list[Json]) -> Iterator[str]:
         )
 
 
-def describe_outage(proxy: agent.ProxyStatus, port: str = "") -> Iterator[str]:
+def describe_outage(proxy: Json, port: str = "") -> Iterator[str]:
     """Say since when the backend fails, and who is kept waiting: at that port, or at any."""
-    if since := proxy.backend.get("failing_since"):
+    if since := proxy["backend"].get("failing_since"):
         yield f"the backend has been failing since {_moment(since)}"
-    if waiting := [boot for boot in proxy.boots["waiting"] if port in ("", boot["port"])]:
+    if waiting := [boot for boot in proxy["boots"]["waiting"] if port in ("", boot["port"])]:
         first = min(waiting, key=lambda boot: boot["since"])
         yield (
             f"kept waiting at boot since {_moment(first['since'])}, for {first['path']} "

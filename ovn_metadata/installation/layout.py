@@ -26,7 +26,7 @@ INSTANCES = STATE / "instances"
 REPLACED = CONFIG.with_name("replaced")  # copies of what somebody else had put in our files' place
 
 LIBVIRT_CONFIG = "etc/ovn-metadata-libvirt.conf"
-_SOURCES = {
+SOURCES = {
     CONFIG: "etc/ovn-metadata-agent.conf",
     Path(f"{CONFIG}.sample"): "etc/ovn-metadata-agent.conf.sample",
     CONFIG.with_name("alerts.yaml"): "etc/ovn-metadata-alerts.yaml",
@@ -57,7 +57,7 @@ class Target(NamedTuple):
 class File(NamedTuple):
     path: Path
     content: bytes
-    mode: int
+    mode: int = 0o640
 
 
 def below(root: Path, path: Path) -> Path:
@@ -79,7 +79,7 @@ def files(target: Target) -> list[File]:
             "must be an absolute path of letters, digits and @+._- alone"
         )
     return [
-        File(path, _content(path, target).encode(), _MODES.get(path, 0o644)) for path in _SOURCES
+        File(path, _content(path, target).encode(), _MODES.get(path, 0o644)) for path in SOURCES
     ]
 
 
@@ -88,7 +88,7 @@ def source(name: str) -> str:
 
 
 def _content(path: Path, target: Target) -> str:
-    text = source(_SOURCES[path])
+    text = source(SOURCES[path])
     if path in _NAMING_THE_USER:
         text = re.sub(rf"(?<![\w/-]){DEFAULT_USER}(?![\w/.-])", target.user, text)
     if target.systemd < _FILTERS_SINCE_SYSTEMD:
@@ -113,5 +113,5 @@ def is_ours(root: Path, path: Path) -> bool:
         return False
     text = there.read_text("utf-8", "replace")
     if path == CONFIG:
-        return text in (source(_SOURCES[CONFIG]), source(LIBVIRT_CONFIG))
+        return text in (source(SOURCES[CONFIG]), source(LIBVIRT_CONFIG))
     return text.startswith(_MARK)

@@ -14,44 +14,36 @@ from ovn_metadata.store.editing import rendering
 from ovn_metadata.store.format import encoding, instance_file, ssh_keys
 
 
-class Setup:
-    """The two files, and `advice` on what to add to those that are the operator's already."""
+def files(root: Path, key_files: Sequence[str]) -> tuple[layout.File, layout.File, list[str]]:
+    """Return the config, the profile, and what to add to those that are the operator's already."""
+    keys = list(dict.fromkeys(key for path in key_files for key in _keys_in(path)))
+    text, there = layout.source(layout.LIBVIRT_CONFIG), layout.below(root, layout.CONFIG)
+    instance_dir, lacking = layout.INSTANCES, {}
+    if there.exists() and not layout.is_ours(root, layout.CONFIG):
+        config = reading.load(["--config-file", str(there)])
+        instance_dir = config.instance_dir
+        if not ("tap" in config.datapaths and config.backend == "local" and config.libvirt_uri):
+            lacking[layout.CONFIG] = re.findall(r"(?m)^[^#\n].*", text[text.index("[metadata]") :])
+    path = instance_dir / instance_file.PROFILES / "default.yaml"
+    for other in map(path.with_suffix, (".yaml", ".yml", ".json")):
+        with contextlib.suppress(FileNotFoundError):
+            theirs = layout.below(root, other).read_text("utf-8", "replace")
+            missing = [key for key in keys if ssh_keys.checked(key).split()[1] not in theirs]
+            path, lacking[other] = other, _profile(missing, "report_boot" not in theirs)
+            break
+    head = "# What every guest gets, unless another profile or its own file says otherwise."
+    profile = "\n".join([head, f"format: {instance_file.FORMAT}", *_profile(keys, True), ""])
+    advice = [
+        "\n    ".join([f"{file} is yours, so add this to it:", *lines])
+        for file, lines in lacking.items()
+        if lines
+    ]
+    return layout.File(layout.CONFIG, text.encode()), layout.File(path, profile.encode()), advice
 
-    def __init__(self, root: Path, key_files: Sequence[str]) -> None:
-        self.advice: list[str] = []
-        self._root, self._instance_dir = root, layout.INSTANCES
-        keys = list(dict.fromkeys(key for path in key_files for key in _keys_in(path)))
-        self.config, self.profile = self._config(), self._profile(keys)
 
-    def _config(self) -> layout.File:
-        text, there = layout.source(layout.LIBVIRT_CONFIG), layout.below(self._root, layout.CONFIG)
-        if there.exists() and not layout.is_ours(self._root, layout.CONFIG):
-            config = reading.load(["--config-file", str(there)])
-            self._instance_dir = config.instance_dir
-            if not ("tap" in config.datapaths and config.backend == "local" and config.libvirt_uri):
-                lines = re.findall(r"^[^#\n].*", text[text.index("[metadata]") :], re.MULTILINE)
-                self._advise(layout.CONFIG, lines)
-        return layout.File(layout.CONFIG, text.encode(), 0o640)
-
-    def _profile(self, keys: list[str]) -> layout.File:
-        def lines(keys: list[str], reports: bool) -> list[str]:
-            listed = [f"  {line}" for key in keys for line in rendering.item(key)]
-            return ["public_keys:"] * bool(keys) + listed + ["report_boot: true"] * reports
-
-        path = self._instance_dir / instance_file.PROFILES / "default.yaml"
-        for other in map(path.with_suffix, (".yaml", ".yml", ".json")):
-            with contextlib.suppress(FileNotFoundError):
-                text = layout.below(self._root, other).read_text("utf-8", "replace")
-                missing = [key for key in keys if ssh_keys.checked(key).split()[1] not in text]
-                self._advise(path := other, lines(missing, "report_boot" not in text))
-                break
-        head = ["# What every guest gets, unless another profile or its own file says otherwise."]
-        content = [*head, f"format: {instance_file.FORMAT}", *lines(keys, True), ""]
-        return layout.File(path, "\n".join(content).encode(), 0o640)
-
-    def _advise(self, path: Path, lines: list[str]) -> None:
-        if lines:
-            self.advice.append("\n    ".join([f"{path} is yours, so add this to it:", *lines]))
+def _profile(keys: list[str], reports: bool) -> list[str]:
+    listed = [f"  {line}" for key in keys for line in rendering.item(key)]
+    return ["public_keys:"] * bool(keys) + listed + ["report_boot: true"] * reports
 
 
 def _keys_in(path: str) -> Sequence[str]:

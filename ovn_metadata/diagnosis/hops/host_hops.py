@@ -82,7 +82,7 @@ def _service(query: Query, port: PortStatus | None) -> Iterator[Verdict]:
         yield from backend.probe_nova_directly(config)
         return
     if proxy := agent.ask_proxy(config, status):
-        yield ok("proxy", f"pid {proxy.pid} answers")
+        yield ok("proxy", f"pid {proxy['pid']} answers")
     else:
         yield fault("proxy", "it does not answer", "read the agent's log")
     for condition in agent.conditions(status, proxy):
@@ -110,8 +110,8 @@ def has_asked(hops: list[Verdict]) -> bool:
     return any(hop.name == "last request" and hop.detail != _NO_REQUEST for hop in hops)
 
 
-def _last_request(proxy: agent.ProxyStatus, port: str) -> Verdict:
-    request, failure = proxy.last_requests.get(port), proxy.last_errors.get(port)
+def _last_request(proxy: agent.Json, port: str) -> Verdict:
+    request, failure = proxy["last_requests"].get(port), proxy["last_errors"].get(port)
     if not request:
         step = "if the guest has asked, look at its address, routes and firewall"
         return remark("last request", _NO_REQUEST, step)
