@@ -35,20 +35,29 @@ def adder(parser: argparse.ArgumentParser) -> Add:
 
 
 def actions(parser: argparse.ArgumentParser, *subject: str) -> Callable[..., Add]:
-    """Return a function that adds an action with --format, and sets `args.action` to its function.
+    """Return a function that adds an action, and sets `args.action` to its function.
 
     An action that is `of_one` takes the argument that `subject` spells and describes.
+    One that `reports` a result takes --format.
     """
     group = parser.add_subparsers(
         title="actions", metavar="ACTION", required=True, parser_class=argparse.ArgumentParser
     )
 
-    def action(name: str, function: object, summary: str, of_one: bool = False, **more: Any) -> Add:
+    def action(
+        name: str,
+        function: object,
+        summary: str,
+        of_one: bool = False,
+        reports: bool = True,
+        **more: Any,
+    ) -> Add:
         added = group.add_parser(name, help=summary, **{"description": summary, **more})
         added.set_defaults(action=function)
         if of_one:
             adder(added)(*subject)
-        output.add_format(added)
+        if reports:
+            output.add_format(added)
         return adder(added)
 
     return action

@@ -22,7 +22,7 @@ DAY_S, MOST_DAYS = 86400, 3650
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     action = arguments.actions(parser)
-    add = action("serve", _serve, "sign tokens, and publish and rotate the keys")
+    add = action("serve", _serve, "sign tokens, and publish and rotate the keys", reports=False)
     add("--listen HOST:PORT...", "where to listen, such as 0.0.0.0:443 or [::]:443", required=True)
     add("--url URL", "where verifiers reach the issuer; it is 'iss' in every token", required=True)
     add("--tls-cert FILE", "the issuer's certificate chain, in PEM", required=True)

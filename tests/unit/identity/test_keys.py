@@ -124,3 +124,11 @@ def test_keys_shows_the_schedule_that_rotate_sets(directory, tmp_path, capsys):
     found = json.loads(run("keys", "--format=json"))
     assert [row["state"] for row in found["keys"]] == ["retiring", "signing"]
     assert found["next_rotation"] is None
+
+
+def test_serve_prints_no_result_and_so_takes_no_format(capsys):
+    flags = [f"--{name}=x" for name in ("listen", "url", "tls-cert", "tls-key", "tls-client-ca")]
+    with pytest.raises(SystemExit) as exited:
+        main.main(["issuer", "serve", *flags, "--format=json"])
+    assert exited.value.code == 2
+    assert "unrecognized arguments: --format=json" in capsys.readouterr().err
