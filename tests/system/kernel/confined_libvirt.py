@@ -4,16 +4,18 @@ Each domain stays paused, and a network namespace stands in for its guest: this 
 between that and QEMU's own descriptor of the link.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import os
 import re
 import struct
+import subprocess
 import threading
 import time
 from pathlib import Path
 
-from tests.system.systemd.every_datapath import TIMEOUT_S, ask, boot, open_tap, relay, sh, user_data
+from tests.system.systemd.every_datapath import ask, boot, open_tap, relay, sh, user_data
 
 DOMAIN = """<domain type='qemu'><name>{name}</name><memory unit='MiB'>32</memory>
     <os><type>hvm</type></os><devices><controller type='usb' model='none'/>
@@ -26,6 +28,7 @@ NETWORKS = {
     "macvtap": ("type='direct'><source dev='lower' mode='bridge'/>", "192.168.123"),
 }
 FILE_KB = 600
+FAILED = []
 _PIDFD_GETFD, _TUNGETVNETHDRSZ, _TUNSETVNETHDRSZ = 438, 0x800454D7, 0x400454D8
 
 
@@ -50,11 +53,20 @@ def stand_in(name, mac, network):
         ip netns exec {name} busybox httpd -p 8080 -h /run/www >/dev/null""")
 
 
-def assert_served_and_limited(name, network, kb_per_s):
-    assert ask(name), f"{name} got a wrong answer"
+@contextlib.contextmanager
+def case(title):
+    """Report a failure and go on, since another boot takes minutes."""
+    try:
+        yield
+    except (AssertionError, subprocess.CalledProcessError) as error:
+        FAILED.append(title)
+        print(f"FAILED: {title}: {error}\n{sh('tc -statistics qdisc; ip -brief link')}", flush=True)
+
+
+def assert_limited(name, network, kb_per_s):
     for where, server in [(f"ip netns exec {name}", f"{network}.1"), ("", f"{network}.9")]:
         began = time.monotonic()
-        sh(f"{where} curl -sSf --max-time {TIMEOUT_S} -o /dev/null http://{server}:8080/file")
+        sh(f"{where} curl -sSf --connect-timeout 10 -m 120 -o /dev/null http://{server}:8080/file")
         rate = FILE_KB / (time.monotonic() - began)
         print(f"{name}: {rate:.0f} kB/s from {server}, with a limit of {kb_per_s}", flush=True)
         assert rate < 1.6 * kb_per_s if kb_per_s else rate > 400  # a second's worth is a burst
@@ -71,12 +83,17 @@ def try_domain(name, mac, kb_per_s):
     sh(f"""virsh define /run/domain.xml; virsh start --paused {name}
         ovn-metadata instance create {name} --user-data /run/user-data""")
     stand_in(name, mac, network)
-    assert_served_and_limited(name, network, kb_per_s)
-    for changed in (100, 0):
-        sh(f"virsh domiftune {name} {mac} --live --inbound {changed} --outbound {changed}")
-        assert_served_and_limited(name, network, changed)
-    sh(f"""ovn-metadata status >&2; ovn-metadata instance delete {name}
-        virsh destroy {name}; virsh undefine {name}
+    for step, now in enumerate([kb_per_s, 100, 0]):
+        with case(f"{name} that started with a limit of {kb_per_s}, at {now}"):
+            if step:
+                sh(f"virsh domiftune {name} {mac} --live --inbound {now} --outbound {now}")
+            assert ask(name), "a wrong answer"
+            assert_limited(name, network, now)
+    sh("ovn-metadata status >&2")
+
+
+def remove_domain(name):
+    sh(f"""set +e; ovn-metadata instance delete {name}; virsh destroy {name}; virsh undefine {name}
         kill $(ip netns pids {name}); ip -n {name} link delete eth0; ip netns delete {name}""")
 
 
@@ -90,9 +107,12 @@ def main():
         ovn-metadata install --libvirt; systemctl start ovn-metadata-agent""")
     assert_enforced(sh("systemctl show --property=MainPID --value libvirtd").strip())
     for number, (name, kb_per_s) in enumerate((name, kb) for kb in (200, 0) for name in NETWORKS):
-        try_domain(name, f"52:54:00:09:01:0{number}", kb_per_s)
+        with case(f"{name} that starts with a limit of {kb_per_s}"):
+            try_domain(name, f"52:54:00:09:01:0{number}", kb_per_s)
+        with case(f"removing {name}"):
+            remove_domain(name)
     denied = re.findall(r'apparmor="DENIED".*(?:ovn.meta|tap|tun).*', sh("dmesg"))
-    assert not denied, denied
+    assert not denied and not FAILED, (denied, FAILED)
 
 
 if __name__ == "__main__":
