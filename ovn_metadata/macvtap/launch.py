@@ -65,7 +65,7 @@ class Launch:
         if "macvtap" in self._config.datapaths:  # keep requests off the wire, even with no agent
             with netlink.Socket() as route:
                 for link in self._links:
-                    tc.ensure(route, link.ifindex, MACVTAP.drops, MACVTAP.qdisc)
+                    tc.ensure(route, link.ifindex, MACVTAP.drops)
 
     def _wait(self) -> None:
         """Return once a running agent serves the links, or at once if none is going to."""

@@ -35,7 +35,6 @@ class LinkType(NamedTuple):
     kind: str  # as the kernel calls it
     from_guest: str  # tc's hooks
     to_guest: str
-    qdisc: str  # the one that we add to a link that has no ingress hook
     families: tuple[str, ...]  # of the fence's tables
     drops: tuple[Filter, ...]  # with these alone a guest has no metadata, nor any from a stranger
 
@@ -43,12 +42,12 @@ class LinkType(NamedTuple):
     def namespace(self) -> str:
         return f"ovn-metadata-{self.datapath}"
 
-    def filters(self, link: int, veth: int, has_lease: bool) -> list[tuple[int, list[Filter], str]]:
-        """Return for our veth, and then for the guest's link: its index, filters and qdisc."""
+    def filters(self, link: int, veth: int, has_lease: bool) -> list[tuple[int, list[Filter]]]:
+        """Return for our veth, and then for the guest's link: its index and filters."""
         program = bpf.REQUESTS_AND_DHCP if has_lease else bpf.REQUESTS
         requests = Filter(self.from_guest, 169, program, ("egress", veth))
         replies = Filter("ingress", 169, bpf.EVERYTHING, (self.to_guest, link))
-        return [(veth, [replies], "clsact"), (link, [*self.drops, requests], self.qdisc)]
+        return [(veth, [replies]), (link, [*self.drops, requests])]
 
 
 MACVTAP = LinkType(
@@ -56,21 +55,18 @@ MACVTAP = LinkType(
     "macvtap",
     from_guest="egress",
     to_guest="ingress",
-    qdisc="clsact",
     families=("netdev",),
     drops=(
         Filter("egress", 254, bpf.DROP_METADATA),
         Filter("ingress", 254, bpf.DROP_METADATA_UNLESS_REDIRECTED),
     ),
 )
-# libvirt can replace an ingress qdisc when it sets a bandwidth limit, but fails on clsact. So
-# nothing filters what a tap's guest receives. A stranger sees no request that it could answer.
+# Nothing filters what a tap's guest receives. A stranger sees no request that it could answer.
 TAP = LinkType(
     "tap",
     "tun",
     from_guest="ingress",
     to_guest="egress",
-    qdisc="ingress",
     families=("bridge", "inet"),
     drops=(Filter("ingress", 254, bpf.DROP_METADATA),),
 )

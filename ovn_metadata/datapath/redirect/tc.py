@@ -6,6 +6,7 @@ firewall does not touch them. They share the qdiscs of a bandwidth limit, and co
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from ovn_metadata.errors import HostError
@@ -20,13 +21,13 @@ def ours(route: Socket, link: int) -> set[Filter]:
     return {each for hook, parent in hooks for each in route.filters(link, parent, hook) if each}
 
 
-def ensure(route: Socket, link: int, filters: Sequence[Filter], qdisc: str) -> bool:
+def ensure(route: Socket, link: int, filters: Sequence[Filter]) -> bool:
     """Add or repair `filters`, in their order, and return whether any needed it."""
     found = ours(route, link)
     if not (missing := [wanted for wanted in filters if wanted not in found]):
         return False
     if not _parents(route, link):
-        route.put_qdisc(link, _INGRESS, qdisc, _INGRESS_HANDLE)
+        route.put_qdisc(link, _INGRESS, _qdisc_for(route, link), _INGRESS_HANDLE)
     if any(wanted.hook not in _parents(route, link) for wanted in missing):
         # Beside an ingress qdisc there is no room for clsact, but a root qdisc has filters too.
         kind, handle = route.qdisc(link, _ROOT)
@@ -49,6 +50,19 @@ def clear(route: Socket, link: int) -> None:
     hooks = parents if parents == _CLSACT_PARENTS else {"ingress": _INGRESS_HANDLE}
     if parents and not any(route.filters(link, parent, hook) for hook, parent in hooks.items()):
         route.delete_qdisc(link, _INGRESS)
+
+
+def _qdisc_for(route: Socket, index: int) -> str:
+    """Choose the qdisc for a link that has no ingress hook.
+
+    libvirt can replace an ingress qdisc when it sets a bandwidth limit, but fails on clsact. Other
+    macvtaps keep clsact, as filters on a root qdisc make all of a guest's queues share one lock.
+    """
+    link, (root, handle) = route.link(index), route.qdisc(index, _ROOT)
+    has_room = not handle or root in ("noqueue", "htb")
+    if link and (link.kind == "tun" or (has_room and re.fullmatch(r"macvtap\d+", link.name))):
+        return "ingress"
+    return "clsact"
 
 
 def _parents(route: Socket, link: int) -> dict[str, int]:

@@ -96,7 +96,7 @@ def _wire(
     changes, inner = [], inside.route.link(nic.inner)
     is_pair = outer and inner and (outer.lower, inner.lower) == (inner.ifindex, outer.ifindex)
     if not outer or not is_pair or not outer.up or inside.nic_fault(nic):
-        tc.ensure(host, nic.ifindex, link_type.drops, link_type.qdisc)
+        tc.ensure(host, nic.ifindex, link_type.drops)
         inside.delete_links([nic])
         if outer:  # it outlasts its peer if that is in a namespace with no name
             host.delete_links([outer.ifindex])
@@ -185,7 +185,7 @@ def _filter_fault(host: netlink.Socket, link_type: LinkType, nic: Nic) -> str:
     link, outer = _ends(host, link_type, nic.ifindex)
     if not link or not outer or not outer.up:
         return f"the link or its veth {_outer_name(nic.ifindex)} is missing or down"
-    for index, wanted, _ in link_type.filters(nic.ifindex, outer.ifindex, bool(nic.lease)):
+    for index, wanted in link_type.filters(nic.ifindex, outer.ifindex, bool(nic.lease)):
         if not tc.ours(host, index).issuperset(wanted):
             name = link.name if index == nic.ifindex else outer.name
             return f"a tc filter on {name} is missing or changed"

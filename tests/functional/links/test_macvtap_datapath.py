@@ -320,6 +320,22 @@ def test_up_says_why_a_guest_is_not_served(rig):
     assert "vtap0" not in rig.host.links()
 
 
+def test_libvirt_can_give_a_served_link_its_first_bandwidth_limit(rig):
+    guest = rig.new_guest()
+    start_agent(rig.agent)
+    rig.plug(guest, name="macvtap0")
+    station, forbidden = rig.lans["a"].station, packets_about(METADATA_IPV4, METADATA_IPV6)
+    guest.wait_served()
+    assert crossing(guest, station, BROADCAST, forbidden) == set()
+    assert crossing(station, guest, BROADCAST, forbidden) == set()
+    rig.wait_quiet(guest)
+    with rig.agent.freeze():
+        rig.host.run("""L=macvtap0; tc qdisc del dev $L root || :; tc qdisc del dev $L ingress || :
+            tc qdisc add dev $L root handle 1: htb default 1; tc qdisc add dev $L ingress""")
+    rig.fence(guest.tap)
+    guest.wait_served(v6=True)
+
+
 def test_it_shares_the_qdiscs_of_a_bandwidth_limit(rig):
     """These are libvirt's commands, less the policer and sfq, which not every kernel has."""
     inbound = "tc qdisc add dev $L ingress; tc filter add dev $L parent ffff: u32 match u32 0 0"

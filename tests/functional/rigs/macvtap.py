@@ -58,8 +58,8 @@ class MacvtapRig(Rig):
     def plug_unaided(self, guest):
         self.plug(guest, is_aided=False)
 
-    def plug(self, guest, is_aided=True):
-        name = f"macvtap-{guest.name}"
+    def plug(self, guest, is_aided=True, name=None):
+        name = name or f"macvtap-{guest.name}"
         self.host.run(f"""
             ip link add link {self.lowers[guest]} name {name} type macvtap mode {self.mode}
             ip link set {name} up; ip link set {name} address {guest.mac}""")
@@ -75,7 +75,7 @@ class MacvtapRig(Rig):
                     lambda: tc.ours(route, index).issuperset(link_type.drops), f"a fence on {name}"
                 )
             elif self.datapath not in self.host.run("nft list tables").replace("-", " ").split():
-                tc.ensure(route, index, link_type.drops, link_type.qdisc)  # no agent has run yet
+                tc.ensure(route, index, link_type.drops)  # no agent has run yet
 
     def wait_quiet(self, guest):
         """Before its filters are taken away: the end of a connection would leak."""
