@@ -37,6 +37,12 @@ def assert_enforced(pid):
     assert re.fullmatch(r"libvirt\S+ \(enforce\)\n", label), label
 
 
+def relay_and_close(ends):
+    relay(ends)
+    for end in ends:  # or the tap would outlive its domain
+        os.close(end)
+
+
 def stand_in(name, mac, network):
     qemu = int(Path(f"/run/libvirt/qemu/{name}.pid").read_text())
     assert_enforced(qemu)
@@ -45,7 +51,7 @@ def stand_in(name, mac, network):
     theirs = ctypes.CDLL(None).syscall(_PIDFD_GETFD, os.pidfd_open(qemu), int(number), 0)
     ours = open_tap(f"{name}-nic")
     fcntl.ioctl(ours, _TUNSETVNETHDRSZ, fcntl.ioctl(theirs, _TUNGETVNETHDRSZ, struct.pack("i", 0)))
-    threading.Thread(target=relay, args=[[ours, theirs]], daemon=True).start()
+    threading.Thread(target=relay_and_close, args=[[ours, theirs]], daemon=True).start()
     boot(name, mac, offloads=True)
     # libvirt brings a macvtap up only when its domain runs.
     sh(f"ip link set $(virsh domiflist {name} | awk 'NR == 3 {{ print $1 }}') up")

@@ -40,7 +40,7 @@ def play(host, need):
 
 def test_the_unit_serves_a_guest_on_each_datapath(play):
     console = play("datapaths", *image.OVN_UNITS)
-    assert re.findall(r"served: .*", console) == every_datapath.expected()
+    assert re.findall(r"(?<!not )served: .*", console) == every_datapath.expected()
     assert "system@ovs-system" in console and "netdev@" not in console
 
 
