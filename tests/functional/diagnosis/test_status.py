@@ -141,6 +141,7 @@ def test_an_outage_and_who_waits_for_its_end(cloud, host, agent, nova, guest):
 
 def test_the_fleet_is_shown_from_the_southbound_alone(cloud, host, agent):
     agent.start()
+    wait(lambda: report(agent, "status", "--fleet")[1]["hosts"][0]["version"], "its version")
     wait(lambda: report(agent, "status", "--fleet")[0] == 0, "a fine fleet")
     agent.stop()
     status, found = report(agent, "status", "--fleet")
