@@ -35,7 +35,7 @@ def test_a_pages_scripts_work_in_order(host, need, page):
 
 def test_commands_shown_on_a_serving_hypervisor_work_there(cloud, agent):
     guest = cloud.add_guest(cloud.add_network("10.0.0.0/24"))
-    agent.write_instance({"id": guest.instance, "name": "web1"})
+    agent.write_instance({"id": guest.instance, "name": "web1", "project": guest.project})
     agent.start({"metadata.backend": "local"})
     wait_fine(agent)
     shown = {
