@@ -63,8 +63,6 @@ class Libvirt:
             lambda: not host.attempt(["virsh", "-c", URI, "uri"]).returncode,
         )
         if host.number == 1:
-            events = netlink.Events()
-            watcher.Task(lambda: _make_macvtap_nodes(events)).follow(events.fileno())
             self.virsh("net-start", "default")
 
     def _prepare_first(self):
@@ -186,7 +184,9 @@ def libvirt(host, need):
     need("libvirtd", "virt-install", "dnsmasq", "dbus-daemon", "qemu-system-x86_64", "busybox")
     if not (INITRD.exists() and image.DISK.exists()):
         pytest.skip("there is no guest image; run 'tox -e libvirt'")
-    made = Libvirt(host)
+    made, events = Libvirt(host), netlink.Events()
+    (nodes := watcher.Task(lambda: _make_macvtap_nodes(events))).follow(events.fileno())
     yield made
+    nodes.close()  # or it would bring a thread of this sandbox into the next test's pool
     for console in made.consoles:
         os.close(console)
