@@ -132,8 +132,8 @@ class Agent(service.Service):  # type: ignore[misc]
             },
         )
         self.loop.start(self.parts.catch_up)
-        self.tg.add_timer_args(CHECK_EVERY_S, self._check)
         systemd.notify_once()
+        self.tg.add_timer_args(CHECK_EVERY_S, self._check)
 
     def wait(self) -> NoReturn:
         # oslo.service's own handler would end the agent over a typing error in a config file.
