@@ -122,7 +122,7 @@ def test_memory_descriptors_and_threads_are_flat_over_1000_plugs(cloud, host, ag
         "memory in MiB": 1.25,
         "helper's memory in MiB": 4,
         "descriptors": 4,
-        "threads": 1,
+        "threads": 6,  # a pool keeps as many as were ever busy at once; a leak adds 10 or more
         "processes": 0,
     }
 
