@@ -17,6 +17,7 @@ from ovn_metadata.system import watcher
 from ovn_metadata.system.supervisor import Supervisor
 
 EXIT_TIMEOUT_S = 1
+PING_EVERY_S = 4  # each wakes five threads, and is much of the CPU time at rest
 
 
 class HelperProcess:
@@ -32,7 +33,7 @@ class HelperProcess:
         self.restarts = 0
         self._has_answered, self._disconnected = True, 0
         self._caller = watcher.Task(self._call)
-        self._supervisor = Supervisor("helper", self._ping, self._replace)
+        self._supervisor = Supervisor("helper", self._ping, self._replace, PING_EVERY_S, (1, 2))
         self._supervisor.follow(self.pid)
 
     def stop(self) -> None:

@@ -31,7 +31,9 @@ def test_a_stopped_proxy_and_helper_are_replaced_and_no_request_fails(cloud, age
     with SteadyRequests(guest, timeout_s=60):
         for process in stopped:
             os.kill(process.pid, signal.SIGSTOP)
-        wait(lambda: troubles(agent) == {"proxy_hung", "helper_hung"}, "both to be missed")
+        seen = set()  # the proxy may be replaced just as the helper is missed
+        wait(lambda: seen.update(troubles(agent)) or len(seen) > 1, "both to be missed")
+        assert seen == {"proxy_hung", "helper_hung"}
         wait(lambda: not any(process.is_alive() for process in stopped), "both to be ended")
     cloud.add_guest(cloud.add_network()).wait_served()
     wait(lambda: not troubles(agent), "all to be well")
