@@ -118,7 +118,8 @@ class InstanceDirectory(Tracker):
         words = [name]
         for each in map(self._catalog.by_file.__getitem__, files):
             words += [each.domain_id, *(claimed for _, claimed in catalog.claims(each))]
-            words += [nic.mac for nic in each.nics]
+            # Numbered MACs look alike in a skim, so only one that identifies the guest is sought.
+            words += [nic.mac for nic in each.nics if each.domain_id or not nic.port]
         is_named = self._may_name(filter(None, words))
         return self._awaits(file.removeprefix(self._prefix) for file in files) or is_named
 

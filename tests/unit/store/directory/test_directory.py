@@ -169,9 +169,10 @@ def test_a_named_file_is_read_once_for_all_and_withdrawn_when_missing(
 
 
 def test_a_guest_waits_for_no_file_but_its_own_and_its_rivals(folder, monkeypatch):
+    nic = "nics: [{{mac: 'fa:16:3e:00:{:02x}:{:02x}', port: port-{}x}}]".format
     for number in range(300):
-        write(folder / f"{number}.yaml", "other", f"i{number}")
-    write(folder / "a.yaml", "one", ID)
+        write(folder / f"{number}.yaml", "other", f"i{number}", nic(1, number % 256, number))
+    write(folder / "a.yaml", "one", ID, nic(0, 1, "one"))
     write(folder / "b.yaml", "two", "twin")
     write(folder / "c.yaml", "three", "twin")
     monkeypatch.setattr(tracker, "BATCH_S", 0)
