@@ -26,8 +26,10 @@ def draw(figures_path: str, out_path: str) -> None:
     for axes, (work, figure, title) in zip(chart.subplots(2, 3).flat, PANELS, strict=True):
         values = {
             subject.removesuffix("/nova"): figures[figure]
-            for subject, figures in works.get(work, {}).items()
-            if "/local" not in subject
+            for subject, figures in sorted(
+                works.get(work, {}).items(), key=lambda each: each[0] == "neutron"
+            )
+            if "/local" not in subject and not subject.startswith("base:")
         }
         colours = ["#999999" if subject == "neutron" else "#2a7ab0" for subject in values]
         bars = axes.barh(list(values), list(values.values()), color=colours)
