@@ -140,6 +140,7 @@ def test_a_new_authority_on_both_sides_applies_with_no_signal(host, guest, issue
     new.certificate.replace(old.certificate)
     wait(lambda: issuer.ask("/healthz").status == 200, "the new certificate")
     issuer.restart()  # or the agent's open connection would serve
+    wait(lambda: identity(guest).status == 200, "the agent to take its new files")
     verified(identity(guest), issuer)
 
 
