@@ -79,6 +79,7 @@ class Links:
         self._timer = watcher.Task(lambda: self._invalidate(self._undecided.copy()))
         # What to identify again: links by index, name, MAC ending or instance, or _UNANSWERED.
         self._stale: queue.SimpleQueue[int | str] = queue.SimpleQueue()
+        parts.at_start.append(self._read_links)  # a link made once we are ready must count as new
         self._directory.subscribe(self._instances_changed)
         if self._libvirt:
             self._libvirt.subscribe(self._invalidate)

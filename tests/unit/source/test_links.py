@@ -32,7 +32,7 @@ class Host:
             content = {"id": instance, "nics": [{"mac": MAC, **nic}]}
             (self.directory.path / f"{instance}.json").write_text(json.dumps(content))
         self.libvirt = Follower("", self.directory) if follows_libvirt else None
-        parts = types.SimpleNamespace(
+        self.parts = parts = types.SimpleNamespace(
             config=config,
             instances=self.directory.load(),
             libvirt=self.libvirt,
@@ -86,6 +86,14 @@ def test_a_link_is_refused_while_it_has_another_mac(tmp_path, nic):
     assert host.link(5).answered() == {5: ONE}
     assert host.link(5, mac=MAC2).answered() == {5: REFUSED}
     assert host.link(5).answered() == {5: ONE}
+
+
+def test_a_link_made_between_the_start_and_the_first_poll_may_yet_get_its_mac(tmp_path):
+    host, index = Host(tmp_path, "macvtap", {}), 2**27
+    for start in host.parts.at_start:
+        start()
+    assert index not in host.link(index, mac=MAC2).answered()
+    assert host.link(index).answered()[index] == ONE
 
 
 def test_a_strangers_link_is_left_alone_unless_its_file_may_be_the_broken_one(tmp_path):
