@@ -36,9 +36,15 @@ class Task:
         self._fired: list[int] = []  # descriptors that are disarmed until the job has run
         self._is_running = self._is_woken = self._is_closed = False
 
+    @functools.cached_property
+    def _watcher(self) -> _Watcher:
+        """The one that it first used, even once a sandbox has given the process another."""
+        with _creating:
+            return _create()
+
     def wake(self, after_s: float = 0) -> None:
         """Run the job after that long. Of several pending times, the earliest alone counts."""
-        watcher = _watcher()
+        watcher = self._watcher
         with watcher.lock:
             if after_s <= 0:
                 self._start()
@@ -50,14 +56,14 @@ class Task:
 
         Either may be repeated.
         """
-        watcher = _watcher()
+        watcher = self._watcher
         with watcher.lock:
             self.unfollow(descriptor)
             watcher.epoll.register(descriptor, events | select.EPOLLONESHOT)
             self._events[descriptor], watcher.tasks[descriptor] = events, self
 
     def unfollow(self, descriptor: int) -> None:
-        watcher = _watcher()
+        watcher = self._watcher
         with watcher.lock:
             if self._events.pop(descriptor, None) is not None:
                 del watcher.tasks[descriptor]
@@ -65,7 +71,7 @@ class Task:
 
     def close(self) -> None:
         """Start no further run. One that has begun goes on."""
-        with _watcher().lock:
+        with self._watcher.lock:
             self._is_closed = True
             for descriptor in list(self._events):
                 self.unfollow(descriptor)
@@ -75,10 +81,10 @@ class Task:
             self._is_woken = True
         elif not self._is_closed:
             self._is_running = True
-            _watcher().submit(self._run)
+            self._watcher.submit(self._run)
 
     def _run(self) -> None:
-        watcher = _watcher()
+        watcher = self._watcher
         with watcher.lock:
             self._is_woken, fired, self._fired = False, self._fired, []
         pause_s = self._job()
@@ -159,8 +165,3 @@ class _Watcher:
 _creating = threading.Lock()
 _create = functools.cache(_Watcher)
 os.register_at_fork(after_in_child=_create.cache_clear)  # a child has none of our threads
-
-
-def _watcher() -> _Watcher:
-    with _creating:
-        return _create()

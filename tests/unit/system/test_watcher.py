@@ -66,3 +66,13 @@ def test_jobs_that_block_hold_up_no_other():
 
 def test_the_pool_hands_back_an_error():
     assert isinstance(watcher.Pool().submit(int, "x").exception(TIMEOUT_S), ValueError)
+
+
+def test_a_task_of_an_earlier_sandbox_leaves_the_next_one_s_pool_alone():
+    ran = queue.SimpleQueue()
+    (task := watcher.Task(lambda: ran.put(1))).wake()
+    ran.get(timeout=TIMEOUT_S)
+    watcher._create.cache_clear()
+    task.wake()
+    ran.get(timeout=TIMEOUT_S)
+    assert watcher._create.cache_info().currsize == 0
