@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
+import signal
 import sys
 import time
 
@@ -55,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
         issuer.check_libraries()
         from ovn_metadata.sandbox.demo import identity
     started = time.monotonic()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # it may come twice, and there is nothing to undo
     seal.enter()
     print(output.paint(f"ovn-metadata-agent on the {args.datapath} datapath", "bold"))
     print("All of this runs in private namespaces, and is gone when the demo ends.")

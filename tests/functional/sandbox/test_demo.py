@@ -109,8 +109,9 @@ def test_its_shell_has_ovns_tools_and_the_guests(host):
 def test_it_can_be_ended_half_way(host, send, number, status):
     demo = host.spawn("demo", ["env", "--default-signal=INT", *DEMO])
     demo.wait_for_log("ovn-metadata wait")
-    send(demo.pid, number)
-    assert demo.process.wait(30) == status
+    while demo.process.poll() is None:  # as the sandbox's relays repeat a signal to a group
+        send(demo.pid, number)
+    assert demo.process.returncode == status
     assert "Traceback" not in demo.log()
 
 
