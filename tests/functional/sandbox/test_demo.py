@@ -97,21 +97,27 @@ def test_its_shell_has_ovns_tools_and_the_guests(host):
     assert done.stderr == "usage: guest red|blue [COMMAND...]\n"
 
 
+def killpg_repeatedly(group, number):
+    """So that one comes while the demo is ending, as one from the sandbox's relays can."""
+    for _ in range(20_000):
+        os.killpg(group, number)
+
+
 @pytest.mark.parametrize(
     "send, number, status",
     [
         (os.killpg, signal.SIGINT, 130),
+        (killpg_repeatedly, signal.SIGINT, 130),
         (os.kill, signal.SIGTERM, 143),
         (os.kill, signal.SIGKILL, -9),
     ],
-    ids=["ctrl-c", "terminated", "killed"],
+    ids=["ctrl-c", "ctrl-c-repeated", "terminated", "killed"],
 )
 def test_it_can_be_ended_half_way(host, send, number, status):
     demo = host.spawn("demo", ["env", "--default-signal=INT", *DEMO])
     demo.wait_for_log("ovn-metadata wait")
-    while demo.process.poll() is None:  # as the sandbox's relays repeat a signal to a group
-        send(demo.pid, number)
-    assert demo.process.returncode == status
+    send(demo.pid, number)
+    assert demo.process.wait(30) == status
     assert "Traceback" not in demo.log()
 
 
